@@ -1,0 +1,45 @@
+"""The public Python API: one function per command, and the registry's extension points.
+
+Names load on first use, so that importing this package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mmtool.core.captioning.api import caption
+    from mmtool.core.captioning.family import CaptionFamily, Prompt, Visual
+    from mmtool.core.errors import ItemError, MmtoolError, UsageError
+    from mmtool.core.modalities import Modality
+    from mmtool.core.registry import register_family, register_modality
+    from mmtool.core.run.summary import Summary
+
+__all__ = [
+    "CaptionFamily",
+    "ItemError",
+    "MmtoolError",
+    "Modality",
+    "Prompt",
+    "Summary",
+    "UsageError",
+    "Visual",
+    "caption",
+    "register_family",
+    "register_modality",
+]
+
+_HOMES = {
+    "captioning.api": ["caption"],
+    "captioning.family": ["CaptionFamily", "Prompt", "Visual"],
+    "errors": ["ItemError", "MmtoolError", "UsageError"],
+    "modalities": ["Modality"],
+    "registry": ["register_family", "register_modality"],
+    "run.summary": ["Summary"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Captioning: the task, its decoding loops and the contract for vision-language families."""

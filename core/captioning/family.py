@@ -1,0 +1,109 @@
+"""The contract between the captioning loops and a vision-language family."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from PIL import Image
+from torch import Tensor
+
+from mmtool.core.captioning.slots import CacheShape, LayerStates, SlotCache
+from mmtool.core.checkpoint import Checkpoint
+from mmtool.core.registry import Family
+
+
+@dataclass(eq=False)
+class Visual:
+    """One item's images, on their way through a family."""
+
+    pixels: Mapping[str, Any] = field(default_factory=dict)
+    """The vision tower's input."""
+    layout: Mapping[str, Any] = field(default_factory=dict)
+    """What `prompt` must know about the images, as plain JSON data."""
+    features: Tensor | None = None
+    """The tower's output, (positions, width), once `encode` has run."""
+
+
+@dataclass(eq=False)
+class Prompt:
+    ids: list[int]
+    """One id for every position, those of the images included."""
+    visual: Visual
+    text: str = ""
+    """The marked-up text, for a family that needs it again."""
+
+
+Choose = Callable[[Tensor], list[int | None]]
+"""Takes the batch's next-token logits, (prompts, vocabulary). Returns each row's token, or None once it has ended."""
+
+
+class CaptionFamily(Family):
+    """`process_images` and `prompt` run in several threads at once; everything else in one."""
+
+    command: ClassVar[str] = "caption"
+
+    useful_side: int | None = None
+    """The model gains nothing from an image whose shorter side is longer than this."""
+    context: int | None = None
+    """Positions that the prompt and the answer may take together."""
+    stop_tokens: frozenset[int] = frozenset()
+    repetition_penalty: float = 1.0
+    """The checkpoint's own default."""
+
+    def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
+        self.checkpoint = checkpoint
+        self.detail = detail
+
+    @abstractmethod
+    def process_images(self, images: Sequence[Image.Image]) -> Visual:
+        """The images are upright and in RGB."""
+
+    @abstractmethod
+    def tokenize(self, text: str) -> list[int]:
+        """As plain text: nothing in it becomes a control token."""
+
+    @abstractmethod
+    def detokenize(self, tokens: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def prompt(self, visual: Visual, text: str, system: str | None) -> Prompt: ...
+
+    def encode(self, visuals: Sequence[Visual]) -> None:
+        """Set each one's `features`. It is called once however many prompts an item has."""
+
+    @abstractmethod
+    def generate(self, prompts: Sequence[Prompt], choose: Choose) -> None:
+        """Call `choose` and feed its tokens back, until every row has ended."""
+
+    def dummy_input(self) -> Image.Image:
+        side = self.useful_side or 4096
+        return Image.new("RGB", (side, side), "olive")
+
+    def positions(self, processed: Visual) -> int:
+        bare = self.prompt(Visual(), "", None)
+        return len(self.prompt(processed, "", None).ids) - len(bare.ids)
+
+
+@dataclass
+class Prefilled:
+    logits: Tensor
+    """(prompts, vocabulary), at the last position."""
+    states: list[LayerStates]
+    next_positions: list[int]
+
+
+class SteppingFamily(CaptionFamily):
+    """A family that can advance a changing set of answers by one token, which is the tuned path."""
+
+    cache_shape: CacheShape
+    why_not_stepping: str | None = None
+    """Set where this checkpoint must use `generate` after all."""
+
+    @abstractmethod
+    def prefill(self, prompts: Sequence[Prompt]) -> Prefilled:
+        """The prompts are of one length, and their visuals are encoded."""
+
+    @abstractmethod
+    def step(self, tokens: Tensor, positions: Tensor, cache: SlotCache) -> Tensor:
+        """(rows,) tokens at (rows,) positions -> (rows, vocabulary) logits."""

@@ -1,0 +1,140 @@
+"""Finding a model by hub id or folder, and fetching its files only when they are needed."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmtool.core.errors import MmtoolError, UsageError, describe, require
+from mmtool.core.table.spec import Footer
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.yaml", "*.yml"]
+_MODEL_FILES = re.compile(r".*\.(json|jinja|model|ya?ml|safetensors|bin|pt|pth|ckpt|py)|merges\.txt|vocab\.txt")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    """The hub id, or the absolute path."""
+    revision: str
+    """The hub's commit, or a fingerprint of the local files."""
+    trust_remote_code: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        return os.path.isabs(self.name)
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        path = self.fetch("config.json") / "config.json"
+        try:
+            config = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise MmtoolError(f"Cannot read config.json of the model {self.name}: {describe(error)}.") from error
+        if not isinstance(config, dict):
+            raise MmtoolError(f"config.json of the model {self.name} is not a JSON object.")
+        return config
+
+    def small_files(self) -> Path:
+        """The folder, with everything but the weights."""
+        return self.fetch(*_SMALL_FILES, *(["*.py"] if self.trust_remote_code else []))
+
+    def with_weights(self) -> Path:
+        self.small_files()
+        folder = self.fetch("model*.safetensors")
+        return folder if any(folder.glob("*.safetensors")) else self.fetch("*.safetensors", "pytorch_model*.bin")
+
+    def fetch(self, *patterns: str) -> Path:
+        """The folder, with the top-level files that match."""
+        if self.is_local:
+            return Path(self.name)
+        from huggingface_hub import snapshot_download
+
+        with _hub_errors(self.name, self.revision):
+            return Path(
+                snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+                )
+            )
+
+
+def find_checkpoint(
+    model: str | os.PathLike[str], revision: str | None, stored: Footer | None = None, trust_remote_code: bool = False
+) -> Checkpoint:
+    """A resumed run keeps the commit that it began with, and asks the hub nothing."""
+    name, stored = os.fspath(model), stored or {}
+    path = Path(name).expanduser()
+    if name and path.exists():
+        require(revision is None, f"--revision applies to hub models, and {name} is on disk.")
+        return Checkpoint(str(path.resolve()), _fingerprint(path), trust_remote_code)
+    if not _HUB_ID.fullmatch(name):
+        raise UsageError(f"The model {name!r} is not found: it is neither a folder nor a hub id such as owner/name.")
+    if stored.get("model") == name and revision in (None, stored["revision"]):
+        return Checkpoint(name, stored["revision"], trust_remote_code)
+    from huggingface_hub import hf_hub_download
+
+    with _hub_errors(name, revision):
+        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    return Checkpoint(name, commit, trust_remote_code)
+
+
+def model_settings(checkpoint: Checkpoint, stored: Footer | None) -> dict[str, str]:
+    """The footer's entries for the model. The same files in another folder are the same model."""
+    moved = stored is not None and stored.get("revision") == checkpoint.revision
+    return {"model": stored["model"] if stored and moved else checkpoint.name, "revision": checkpoint.revision}
+
+
+def _fingerprint(path: Path) -> str:
+    """Small files count whole; weights by their size and 256 evenly spread samples, which takes milliseconds."""
+    files = sorted(p for p in path.iterdir() if _MODEL_FILES.fullmatch(p.name)) if path.is_dir() else [path]
+    hasher = hashlib.sha256()
+    for file in filter(Path.is_file, files):
+        size = file.stat().st_size
+        hasher.update(str(size).encode())
+        with file.open("rb") as stream:
+            if size <= 16 << 20:
+                hasher.update(stream.read())
+                continue
+            for offset in range(0, size, size // 256):
+                hasher.update(os.pread(stream.fileno(), 4096, offset))
+    return f"local-{hasher.hexdigest()[:32]}"
+
+
+@contextmanager
+def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise MmtoolError(explain_hub_error(error, f"model {name}", revision)) from error
+
+
+def explain_hub_error(error: BaseException, what: str, revision: str | None = None) -> str:
+    from huggingface_hub import constants, errors
+
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if isinstance(cause, errors.GatedRepoError):
+        return f"The {what} is gated. Accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN."
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"The {what} has no revision {revision!r}. Check --revision."
+    if isinstance(cause, errors.RemoteEntryNotFoundError):
+        return f"The {what} has no config.json, so mmtool cannot tell what it is."
+    if status in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
+        return (
+            f"The {what} is not found on disk or on the hub{f' (HTTP {status})' if status else ''}. "
+            "Check the name; if it is private, run `hf auth login` or set HF_TOKEN."
+        )
+    if constants.HF_HUB_OFFLINE:
+        return f"The {what} is not in the cache, and HF_HUB_OFFLINE keeps mmtool offline. Unset it, or name a folder."
+    if isinstance(cause, OSError) and cause.filename:
+        return f"Cannot store the {what} in {constants.HF_HUB_CACHE}: {describe(cause)}."
+    return (
+        f"The {what} is not in the cache, and the hub cannot be reached ({describe(cause)}).\n"
+        "If this machine is offline, name a folder that holds it."
+    )

@@ -1,0 +1,81 @@
+"""Bit depth, colour profiles and transparency."""
+
+import io
+from functools import lru_cache
+
+import numpy as np
+from PIL import Image, ImageCms, ImageFilter
+
+_WHITE, _GREY, _BLACK = (255, 255, 255), (128, 128, 128), (0, 0, 0)
+
+
+def to_eight_bits(image: Image.Image) -> Image.Image:
+    """An image in mode L, LA, RGB, RGBA or CMYK."""
+    if image.mode.startswith(("I", "F")):
+        return _stretched(image)
+    if image.mode in ("L", "LA", "La", "1"):
+        mode = "LA" if image.has_transparency_data else "L"
+    elif image.mode == "CMYK":
+        mode = "CMYK"
+    else:
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """An opaque RGB image. A profile that is broken or does not fit the pixels is ignored, as viewers do."""
+    alpha = None
+    if image.mode in ("LA", "RGBA"):
+        alpha, image = image.getchannel("A"), image.convert(image.mode[:-1])
+    if profile and (transform := _transform(profile, image.mode)):
+        image = transform.apply(image)
+    elif image.mode != "RGB":
+        image = image.convert("RGB")
+    if alpha is None or alpha.getextrema() == (255, 255):
+        return image
+    return Image.composite(image, Image.new("RGB", image.size, _ground(image, alpha)), alpha)
+
+
+def _stretched(image: Image.Image) -> Image.Image:
+    """16-bit and float data seldom fill their type's range, so they are stretched from minimum to maximum."""
+    values = np.array(image, dtype=np.float32)
+    valid = np.abs(values) < 1e38  # leaves out NaN, infinity and the usual float "no data" marks
+    low, high = float(values.min(where=valid, initial=np.inf)), float(values.max(where=valid, initial=-np.inf))
+    if not low < high:
+        low, high = 0.0, (1.0 if image.mode == "F" else 65535.0)
+    values[~valid] = low
+    values -= low
+    values *= 255 / (high - low)
+    return Image.fromarray(values.clip(0, 255, out=values).round(out=values).astype(np.uint8))
+
+
+@lru_cache(maxsize=16)
+def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        # Without its one-pixel cache, a transform can be shared between threads.
+        transform = ImageCms.buildTransform(
+            source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
+        )
+    except (OSError, TypeError, ImageCms.PyCMSError):
+        return None
+    if mode == "RGB":
+        # The many copies of sRGB differ only by rounding. Leaving their pixels alone keeps float32 exact.
+        levels = np.arange(0, 256, 15, dtype=np.uint8)
+        probe = np.stack(np.meshgrid(levels, levels, levels), axis=-1).reshape(1, -1, 3)
+        if np.abs(np.asarray(transform.apply(Image.fromarray(probe)), dtype=np.int16) - probe).mean() < 0.5:
+            return None
+    return transform
+
+
+def _ground(image: Image.Image, alpha: Image.Image) -> tuple[int, int, int]:
+    """White, unless the outlines of the content are white too and would vanish."""
+    size = (min(image.width, 512), min(image.height, 512))
+    light = np.asarray(image.resize(size, Image.Resampling.NEAREST).convert("L"))
+    alpha = alpha.resize(size, Image.Resampling.NEAREST)
+    cover = np.asarray(alpha, dtype=np.float32)
+    clear_nearby = np.asarray(alpha.filter(ImageFilter.MinFilter(3))) < 32
+    outline = cover * clear_nearby
+    if (cover < 32).mean() < 0.05 or outline[light > 220].sum() <= 0.3 * outline.sum():
+        return _WHITE
+    return _GREY if outline[light < 50].sum() > 0.15 * outline.sum() else _BLACK

@@ -1,0 +1,29 @@
+"""The errors that users see. Each message names the cause and, where there is one, the way out."""
+
+
+class MmtoolError(Exception):
+    """The run cannot go on."""
+
+
+class UsageError(MmtoolError):
+    """An argument is wrong. Nothing was changed."""
+
+
+class ItemError(MmtoolError):
+    """One item cannot be processed. It gets an error row and the run goes on."""
+
+
+def describe(error: BaseException) -> str:
+    """One line about any exception, fit for an error row or a message."""
+    if isinstance(error, MmtoolError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    lines = str(error).strip().splitlines()
+    return lines[0][:400] if lines else type(error).__name__
+
+
+def require(condition: object, message: str) -> None:
+    """Refuse a wrong argument."""
+    if not condition:
+        raise UsageError(message)

@@ -1,0 +1,151 @@
+"""Choosing the device and the number format, and finding what the machine really offers."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from mmtool.core.errors import UsageError, require
+
+if TYPE_CHECKING:
+    import torch
+
+PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+_UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: "torch.device"
+    precision: str
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        import torch
+
+        dtype: torch.dtype = getattr(torch, self.precision)
+        return dtype
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The user's wishes, checked without importing torch."""
+
+    device: str = "auto"
+    precision: str = "auto"
+    batch_size: int | None = None
+    memory: int | None = None
+
+    @classmethod
+    def parse(cls, device: str, precision: str, batch_size: int | str, memory: int | str | None) -> "Hardware":
+        require(
+            re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device),
+            f"--device must be auto, cpu, mps, cuda or cuda:N, not {device!r}.",
+        )
+        require(precision in PRECISIONS, f"--precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
+        require(
+            re.fullmatch(r"auto|0*[1-9][0-9]*", str(batch_size)),
+            f"--batch-size must be auto or a whole number from 1, not {batch_size!r}.",
+        )
+        batch = None if batch_size == "auto" else int(batch_size)
+        return cls(device, precision, batch, None if memory is None else _parse_bytes(str(memory)))
+
+    def settle_precision(self, stored: str | None) -> str:
+        """`auto` keeps the precision of an output that is being resumed."""
+        if self.precision != "auto":
+            return self.precision
+        return stored or _fast_precision(_find_device(self.device))
+
+    def runtime(self, precision: str) -> Runtime:
+        return Runtime(_find_device(self.device), precision)
+
+
+def _parse_bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(ib?|b)?|b)?", text.strip().lower())
+    size = 0
+    if match:
+        size = int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** _UNITS.get(match[2], 0))
+    require(size >= 1 << 20, f"--memory must be a size such as 8GiB or 500MB, not {text!r}.")
+    return size
+
+
+def _find_device(name: str) -> "torch.device":
+    import torch
+
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"--device {name}: torch sees {torch.cuda.device_count()} CUDA devices. Use --device auto.")
+    require(device.type != "mps" or torch.backends.mps.is_available(), "--device mps is not available here.")
+    if torch.get_num_threads() > usable_cores():
+        torch.set_num_threads(usable_cores())
+    return device
+
+
+def _fast_precision(device: "torch.device") -> str:
+    import torch
+
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
+    if device.type == "mps":
+        return "float16"
+    # Without AMX, bfloat16 is emulated or gains little, and can be ten times slower than float32.
+    return "bfloat16" if torch.cpu.get_capabilities().get("amx_bf16") and _bfloat16_wins() else "float32"
+
+
+def _bfloat16_wins() -> bool:
+    """A virtual machine can list AMX and still withhold it, so the flag is confirmed by timing."""
+    import timeit
+
+    import torch
+
+    def seconds(dtype: torch.dtype) -> float:
+        matrix = torch.ones(512, 512, dtype=dtype)
+        return min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=5))
+
+    return seconds(torch.bfloat16) * 1.5 < seconds(torch.float32)
+
+
+@cache
+def usable_cores() -> int:
+    """Cores that this process may use, after CPU affinity and container quotas."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [text.split() for text in _cgroup("", "cpu.max")]
+    quotas += map(list, zip(_cgroup("cpu", "cpu.cfs_quota_us"), _cgroup("cpu", "cpu.cfs_period_us"), strict=False))
+    return min([cores, *(math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit())])
+
+
+def free_memory(device: "torch.device") -> int:
+    """Bytes that can still be taken on the device, container limits included."""
+    if device.type == "cuda":
+        import torch
+
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = [psutil.virtual_memory().available]
+    for controller, limit_file, used in ("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss"):
+        for limit, stats in zip(_cgroup(controller, limit_file), _cgroup(controller, "memory.stat"), strict=False):
+            if limit.isdigit():  # the page cache counts towards the limit too, but gives way
+                free.append(int(limit) - int(dict(map(str.split, stats.splitlines())).get(used, 0)))
+    return max(0, min(free))
+
+
+def _cgroup(controller: str, name: str, root: Path = Path("/")) -> Iterator[str]:
+    """The file in this process's control group and in each parent. Version 2 has no controller name."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controller in controllers.split(","):
+            for folder in (Path(group), *Path(group).parents):
+                path = root / "sys/fs/cgroup" / controller / folder.relative_to("/") / name
+                if path.is_file():
+                    yield path.read_text().strip()

@@ -1,0 +1,1 @@
+"""The one run loop, and the tasks that it can run."""

@@ -1,0 +1,40 @@
+"""What a run has done."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_LISTED_ERRORS = 20
+
+
+@dataclass
+class Summary:
+    """Counts are of items, not rows. The object handed to `on_progress` keeps changing until the run returns it."""
+
+    total: int | None = None
+    """Items in the sources, once that is known."""
+    processed: int = 0
+    """Went through the model in this run."""
+    reused: int = 0
+    """Took their results from an item with the same content."""
+    already_done: int = 0
+    failed: int = 0
+    repeated: int = 0
+    """Further mentions of an item, by any spelling of its path."""
+    in_flight: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    """Files that were passed over, by reason."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """The task's own tallies, such as `cut` for captions that reached the token limit."""
+    errors: list[tuple[str, str]] = field(default_factory=list)
+    """The path and message of the first few failures."""
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    """Every row, when there is neither an output nor an `on_row` to take them."""
+    started: float | None = None
+    """`time.monotonic()` when the model was ready, or None if it was not needed."""
+    seconds: float = 0.0
+    """Time since then, at the last finished item."""
+
+    @property
+    def settled(self) -> int:
+        return self.processed + self.reused + self.already_done + self.failed + self.repeated

@@ -1,0 +1,1 @@
+"""Sources: what the user names, turned into a stream of items."""

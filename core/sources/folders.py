@@ -1,0 +1,106 @@
+"""Walking folders and globs, in sorted order, safely through links."""
+
+import glob
+import os
+import stat
+from collections import Counter
+from collections.abc import Iterator
+
+from mmtool.core.errors import describe
+from mmtool.core.items import Item, digest, file_item, printable
+from mmtool.core.sources.kinds import Kind, extension_of
+
+_CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _CLUTTER
+
+
+class Walker:
+    def __init__(self, kind: Kind, skipped: Counter[str]) -> None:
+        self._kind = kind
+        self._skipped = skipped
+        self._visited: set[str] = set()
+
+    def folder(self, path: str) -> Iterator[Item]:
+        # A stack rather than recursion, which a deep tree would overflow.
+        stack = [self._entries(path)]
+        while stack:
+            entry = next(stack[-1], None)
+            if entry is None:
+                stack.pop()
+            elif isinstance(entry, str):
+                stack.append(self._entries(entry))
+            else:
+                yield entry
+
+    def glob(self, pattern: str) -> Iterator[Item]:
+        for path in _matches(pattern):
+            entry = self._classify(path, os.path.realpath(path))
+            if isinstance(entry, str):
+                yield from self.folder(entry)
+            elif entry:
+                yield entry
+
+    def _entries(self, folder: str) -> Iterator[Item | str]:
+        """The folder's items, and the paths of its subfolders."""
+        real = os.path.realpath(folder)
+        if real in self._visited:
+            return
+        self._visited.add(real)
+        try:
+            names = sorted(os.listdir(folder))
+        except OSError as error:
+            yield Item(printable(folder), digest(real), problem=f"cannot list the folder: {describe(error)}")
+            return
+        prefix, real_prefix = ("" if folder == "." else os.path.join(folder, "")), os.path.join(real, "")
+        for name in names:
+            if is_hidden(name):
+                self._skipped["hidden"] += 1
+            elif entry := self._classify(prefix + name, real_prefix + name):
+                yield entry
+
+    def _classify(self, path: str, real: str) -> Item | str | None:
+        try:
+            status = os.lstat(real)
+            if stat.S_ISLNK(status.st_mode):
+                link, real = real, os.path.realpath(real)
+                status = os.stat(real)
+                if link.startswith(os.path.join(real, "")):  # following it would take in all around the source
+                    self._skipped["link loop"] += 1
+                    return None
+        except OSError:
+            if extension_of(path) in self._kind.extensions:
+                return file_item(path)
+            self._skipped["broken link"] += 1
+            return None
+        if stat.S_ISDIR(status.st_mode):
+            return path
+        if stat.S_ISREG(status.st_mode) and self._kind.includes(path):
+            return file_item(path, real, status)
+        self._skipped[printable(extension_of(path)) or "no extension"] += 1
+        return None
+
+
+def _matches(pattern: str, root: str = "") -> Iterator[str]:
+    """Like `glob`, but `**` does not follow links, and a part that exists as typed, brackets and all, is literal."""
+    if os.path.isabs(pattern):
+        pattern, root = pattern.lstrip(os.sep), os.sep
+    head, _, rest = pattern.partition(os.sep)
+    rest = rest.lstrip(os.sep)
+    if head == "**":
+        if not rest:
+            yield root or "."
+            return
+        for folder, subfolders, _ in os.walk(root or "."):
+            subfolders[:] = sorted(name for name in subfolders if not is_hidden(name))
+            yield from _matches(rest, folder if root else folder[2:])
+        return
+    literal = os.path.lexists(os.path.join(root, head))
+    for name in [head] if literal else sorted(glob.glob(head, root_dir=root or None)):
+        path = os.path.join(root, name)
+        if not rest:
+            yield path
+        elif os.path.isdir(path):
+            yield from _matches(rest, path)

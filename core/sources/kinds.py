@@ -1,0 +1,47 @@
+"""Telling the files that a command can read from the rest."""
+
+import os
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kind:
+    noun: str
+    """In the plural, for messages."""
+    extensions: frozenset[str]
+    signature: re.Pattern[bytes]
+    """The first bytes of such a file, for those with a wrong extension or none."""
+    lookalikes: frozenset[str] = frozenset()
+    """Extensions of other formats that begin with the same bytes."""
+
+    def includes(self, path: str) -> bool:
+        extension = extension_of(path)
+        if extension in self.extensions or extension in self.lookalikes:
+            return extension in self.extensions
+        try:
+            with open(path, "rb", buffering=0) as file:
+                return self.signature.match(file.read(32)) is not None
+        except OSError:
+            return False
+
+
+def extension_of(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+def extensions(names: str) -> frozenset[str]:
+    return frozenset(f".{name}" for name in names.split())
+
+
+IMAGES = Kind(
+    "images",
+    extensions("jpg jpeg jpe jfif png apng gif webp bmp tif tiff heic heif hif avif mpo jp2 j2k ppm pgm pbm pnm"),
+    re.compile(
+        rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0"
+        rb"|....ftyp(?:hei[cxms]|mif1|msf1|avi[fs])",
+        re.DOTALL,
+    ),
+    # Camera raw files are TIFFs inside, of which Pillow would show only a thumbnail.
+    lookalikes=extensions("3fr arw cr2 dcr dng erf iiq mos nef nrw pef sr2 srf srw ovr"),
+)

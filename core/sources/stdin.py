@@ -1,0 +1,38 @@
+"""Paths on standard input."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from mmtool.core.errors import UsageError
+from mmtool.core.sources.text import decoded, split
+
+
+def stdin_paths(null: bool) -> Iterator[str]:
+    # os.read returns what has arrived, and holds no lock that would trouble the interpreter's exit.
+    return paths_in(iter(lambda: os.read(0, 1 << 16), b""), null)
+
+
+def paths_in(chunks: Iterable[bytes], null: bool) -> Iterator[str]:
+    if null:
+        yield from filter(None, split(decoded(chunks), "\0", "Standard input"))
+        return
+    for line in split(map(_lines_only, decoded(chunks)), "\n", "Standard input"):
+        if line.strip():
+            yield as_meant(line)
+
+
+def _lines_only(text: str) -> str:
+    if "\0" in text:
+        raise UsageError("Standard input holds NUL characters. Add -0 for paths from `find -print0`.")
+    return text.replace("\r", "\n")
+
+
+def as_meant(path: str, folder: str = "") -> str:
+    """The path as written if that exists; else without the spaces, quotes or backslashes that Windows adds."""
+    bare = path.strip().lstrip("\ufeff")
+    if len(bare) > 1 and bare[0] == bare[-1] and bare[0] in "\"'":
+        bare = bare[1:-1]
+    for spelling in dict.fromkeys([path, bare, bare.replace("\\", "/")]):
+        if "\0" not in spelling and os.path.lexists(os.path.join(folder, spelling)):
+            return spelling
+    return bare

@@ -1,0 +1,1 @@
+"""Output tables that survive a crash at any moment. See docs/tables.md."""

@@ -1,0 +1,106 @@
+"""The append-only file that holds finished rows until they are published as Parquet.
+
+A journal is a series of frames: payload length, CRC-32, payload. The first payload is an Arrow schema and each later
+one a record batch. A crash can only tear the last frame, which the checksum exposes.
+"""
+
+import os
+import struct
+import uuid
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import pyarrow as pa
+
+from mmtool.core.atomic import sync
+
+_HEADER = struct.Struct("<QI")
+_EXTRA = (pa.field("_order", pa.int64()), pa.field("_replaces", pa.string()))
+"""An item's place in the listing, and the id that it had before its folder was moved."""
+
+
+class Journal:
+    def __init__(self, file: BinaryIO, schema: pa.Schema, end: int) -> None:
+        self._file = file
+        self._schema = schema
+        self._start = end
+        self.size = end
+
+    @classmethod
+    def create(cls, file: BinaryIO, schema: pa.Schema, *, overwrites: bool = False) -> Self:
+        notes = {b"_id": uuid.uuid4().hex[:12], b"_overwrites": "yes" if overwrites else ""}
+        full = pa.schema([*schema, *_EXTRA], metadata={**schema.metadata, **notes})
+        return cls(file, full, _write_frame(file, 0, full.serialize()))
+
+    @classmethod
+    def create_at(cls, path: Path, schema: pa.Schema, *, overwrites: bool) -> Self:
+        journal = cls.create(path.open("w+b", buffering=0), schema, overwrites=overwrites)
+        sync(path.parent)
+        return journal
+
+    @classmethod
+    def open(cls, path: Path) -> Self | None:
+        """What an earlier run left, or None if it stopped before its first frame was whole."""
+        file = path.open("rb", buffering=0)
+        payload = _read_frame(file, 0)
+        if payload is None:
+            file.close()
+            return None
+        return cls(file, pa.ipc.read_schema(pa.py_buffer(payload)), _HEADER.size + len(payload))
+
+    @property
+    def id(self) -> str:
+        return str(self._schema.metadata[b"_id"].decode())
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether publishing it replaces the whole output."""
+        return bool(self._schema.metadata[b"_overwrites"])
+
+    @property
+    def table_schema(self) -> pa.Schema:
+        metadata = {key: value for key, value in self._schema.metadata.items() if not key.startswith(b"_")}
+        return pa.schema(list(self._schema)[: -len(_EXTRA)], metadata=metadata)
+
+    def append(self, rows: list[dict[str, object]]) -> tuple[int, pa.RecordBatch]:
+        """Write one frame; return where it starts, and its content."""
+        batch = pa.RecordBatch.from_pylist(rows, schema=self._schema)
+        offset, self.size = self.size, _write_frame(self._file, self.size, batch.serialize())
+        return offset, batch
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def read(self, offset: int) -> pa.RecordBatch | None:
+        payload = _read_frame(self._file, offset)
+        return None if payload is None else pa.ipc.read_record_batch(pa.py_buffer(payload), self._schema)
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        offset = self._start
+        while (payload := _read_frame(self._file, offset)) is not None:
+            yield pa.ipc.read_record_batch(pa.py_buffer(payload), self._schema)
+            offset += _HEADER.size + len(payload)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _write_frame(file: BinaryIO, offset: int, payload: pa.Buffer) -> int:
+    data = memoryview(_HEADER.pack(len(payload), zlib.crc32(payload)) + payload.to_pybytes())
+    while data:
+        written = os.pwrite(file.fileno(), data, offset)
+        offset, data = offset + written, data[written:]
+    return offset
+
+
+def _read_frame(file: BinaryIO, offset: int) -> bytes | None:
+    header = os.pread(file.fileno(), _HEADER.size, offset)
+    if len(header) < _HEADER.size:
+        return None
+    length, checksum = _HEADER.unpack(header)
+    if not 0 < length <= os.fstat(file.fileno()).st_size - offset - _HEADER.size:
+        return None
+    payload = os.pread(file.fileno(), length, offset + _HEADER.size)
+    return payload if zlib.crc32(payload) == checksum else None

@@ -1,0 +1,171 @@
+"""One run's hold on an output: locking it, checking it, recovering it and publishing to it."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+
+from mmtool.core.atomic import hidden_beside
+from mmtool.core.errors import MmtoolError, UsageError, describe
+from mmtool.core.items import digest
+from mmtool.core.table import parquet
+from mmtool.core.table.journal import Journal
+from mmtool.core.table.layout import Folder, Layout
+from mmtool.core.table.lock import locked
+from mmtool.core.table.spec import FOOTER_KEY, Footer, check_resumable, read_footer
+
+log = logging.getLogger(__name__)
+
+
+class Store:
+    """The base keeps rows only for the run's own use, as `-o -` needs."""
+
+    publishes_midway = False
+
+    def stored_footer(self) -> Footer | None:
+        """The settings of the rows that this run would add to."""
+        return None
+
+    def begin(self, schema: pa.Schema) -> list[Path]:
+        """Check the settings and take in what a killed run left. Returns the files whose rows count."""
+        return []
+
+    def new_journal(self, schema: pa.Schema) -> Journal:
+        return Journal.create(tempfile.TemporaryFile(buffering=0), schema)
+
+    def saved_first_rows(self) -> None:
+        """The new journal holds rows, so an output that is being overwritten is now given up."""
+
+    def publish(self, journal: Journal) -> list[Path]:
+        journal.close()
+        return []
+
+    def damaged(self, path: Path, error: Exception) -> None:
+        """Deal with a file that cannot be read."""
+
+    def completed(self) -> None:
+        """Every item of the job has its rows."""
+
+    def write_failure(self, error: Exception) -> MmtoolError:
+        return MmtoolError(f"Cannot write a scratch file in {tempfile.gettempdir()}: {describe(error)}.")
+
+
+class DiskStore(Store):
+    def __init__(self, layout: Layout, overwrite: bool, sources: str) -> None:
+        self._layout = layout
+        self._overwrite = overwrite
+        self._sources = sources
+        self._journal_path = layout.side_file("journal")
+        self._restart_path = layout.side_file("restart")
+        self._restart_note = ""
+        self.publishes_midway = layout.publishes_midway
+
+    def stored_footer(self) -> Footer | None:
+        files = self._layout.files()  # refuses a folder of other people's files, with or without --overwrite
+        if self._overwrite:
+            return None
+        schema = next(self._stored_schemas(files), None)
+        return None if schema is None else read_footer(schema, self._layout.shown)
+
+    def begin(self, schema: pa.Schema) -> list[Path]:
+        if self._overwrite:
+            # An interrupted --overwrite, run again word for word, goes on instead of starting over once more.
+            self._restart_note = digest(schema.metadata[FOOTER_KEY].decode(), self._sources)
+            if not self._restart_path.exists() or self._restart_path.read_text() != self._restart_note:
+                return []
+            self._overwrite = False
+        for stored in self._stored_schemas(self._layout.files()):
+            check_resumable(stored, schema, self._layout.shown)
+        if journal := self._left_journal():
+            self.publish(journal)
+        return self._layout.files()
+
+    def new_journal(self, schema: pa.Schema) -> Journal:
+        if self._overwrite:
+            self._restart_path.unlink(missing_ok=True)
+        return Journal.create_at(self._journal_path, schema, overwrites=self._overwrite)
+
+    def saved_first_rows(self) -> None:
+        if self._overwrite:
+            self._restart_path.write_text(self._restart_note)
+
+    def publish(self, journal: Journal) -> list[Path]:
+        try:
+            written = self._layout.publish(journal) if next(journal.batches(), None) else []
+            self._journal_path.unlink()
+        except parquet.UNREADABLE as error:
+            raise self.write_failure(error) from error
+        finally:
+            journal.close()
+        self._overwrite = False
+        return written
+
+    def damaged(self, path: Path, error: Exception) -> None:
+        if isinstance(error, PermissionError):
+            raise MmtoolError(f"Cannot read {path}: {describe(error)}.") from error
+        if not isinstance(self._layout, Folder):
+            raise UsageError(
+                f"{self._layout.shown} exists and is not readable Parquet ({describe(error)}).\n"
+                "Choose another output, or replace it with --overwrite."
+            ) from error
+        aside = hidden_beside(path, "damaged")
+        os.replace(path, aside)
+        log.warning("%s is damaged. It is set aside as %s, and its items will be redone.", path, aside.name)
+
+    def completed(self) -> None:
+        self._restart_path.unlink(missing_ok=True)
+
+    def write_failure(self, error: Exception) -> MmtoolError:
+        return MmtoolError(
+            f"Cannot write {self._layout.shown}: {describe(error)}.\n"
+            "What was saved is kept. Put that right and run the same command to finish."
+        )
+
+    def _left_journal(self) -> Journal | None:
+        if not self._journal_path.exists():
+            return None
+        journal = Journal.open(self._journal_path)
+        if journal and next(journal.batches(), None):
+            return journal
+        if journal:
+            journal.close()
+        self._journal_path.unlink()
+        return None
+
+    def _stored_schemas(self, files: list[Path]) -> Iterator[pa.Schema]:
+        if journal := self._left_journal():
+            journal.close()
+            yield journal.table_schema
+            if journal.overwrites:
+                return
+        for path in files:
+            try:
+                schema = parquet.read_schema(path)
+            except parquet.UNREADABLE as error:
+                self.damaged(path, error)
+                continue
+            if read_footer(schema, path) is None:
+                raise UsageError(f"mmtool did not write {path}. Choose another output, or replace it with --overwrite.")
+            yield schema
+
+
+@contextmanager
+def open_store(layout: Layout | None, overwrite: bool, sources: str) -> Iterator[Store]:
+    """`sources` names the job's inputs; it tells a repeated --overwrite from a new one."""
+    if layout is None:
+        yield Store()
+        return
+    with ExitStack() as stack:
+        lock = layout.side_file("lock")
+        try:
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(lock))
+        except BlockingIOError:
+            raise MmtoolError(f"Another run is writing {layout.shown}. Wait for it, or use another output.") from None
+        except OSError as error:
+            raise MmtoolError(f"Cannot write {layout.shown}: {describe(error)}. Choose another output.") from error
+        yield DiskStore(layout, overwrite, sources)

@@ -1,0 +1,182 @@
+"""An open table: what it already holds, and a background thread that saves what is added."""
+
+import sqlite3
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mmtool.core.items import Item
+from mmtool.core.table import parquet
+from mmtool.core.table.journal import Journal
+from mmtool.core.table.ledger import Entry, Ledger
+from mmtool.core.table.spec import Row, TableSpec
+from mmtool.core.table.store import Store
+
+SAVE_SECONDS = 0.5
+MAX_UNSAVED_ITEMS = 4096
+PART_ROWS = 100_000
+PART_BYTES = 512 << 20
+
+
+def full_stamp(item: Item) -> str:
+    return f"{item.stamp}/{item.variant}" if item.variant else item.stamp
+
+
+class Table:
+    """Only the saver thread writes. Signals arrive in the main thread, so they cannot cut a write short."""
+
+    def __init__(self, store: Store, spec: TableSpec) -> None:
+        self.schema = spec.schema
+        self._store = store
+        self._lock = threading.Condition()
+        self._ledger = Ledger()
+        self._files: list[Path | Journal | None] = []
+        self._journal: Journal | None = None
+        self._journal_rows = 0
+        self._cached: tuple[tuple[int, int], pa.Table | pa.RecordBatch | None] = ((-1, -1), None)
+        self._unsaved: list[list[Row]] = []
+        self._recent: dict[str, list[Row]] = {}
+        self._failure: Exception | None = None
+        self._closing = False
+        self._wake = threading.Event()
+        for path in store.begin(self.schema):
+            self._index(path)
+        self._had_rows = bool(self._files)
+        self._saver = threading.Thread(target=self._keep_saving, name="mmtool-saver", daemon=True)
+        self._saver.start()
+
+    def entry(self, key: str) -> Entry | None:
+        if not self._had_rows:
+            return None
+        with self._lock:
+            return self._ledger.by_key(key)
+
+    def rows(self, entry: Entry) -> list[Row]:
+        """The entry's rows; none if they have been replaced since."""
+        with self._lock:
+            place = (entry.file, entry.chunk)
+            if self._cached[0] != place:
+                self._cached = (place, self._read(*place))
+            chunk = self._cached[1]
+        return [] if chunk is None else list(chunk.filter(pc.equal(chunk["item_id"], entry.key)).to_pylist())
+
+    def same_work(self, work: str) -> list[Row]:
+        """The rows of any item that did this work without error."""
+        with self._lock:
+            if work in self._recent:
+                return self._recent[work]
+            for entry in self._ledger.by_work(work):
+                rows = self.rows(self._ledger.by_key(entry.key) or entry)
+                if rows and all(row["work_id"] == work and row["error"] is None for row in rows):
+                    return rows
+        return []
+
+    def add(self, item: Item, order: int, work: str | None, results: Sequence[Row]) -> list[Row]:
+        """Store an item's rows, all or none, in place of any that it had. Returns them with every column."""
+        own = {"path": item.path, "item_id": item.key, "item_stamp": full_stamp(item), "work_id": work}
+        names = self.schema.names
+        rows = [{name: own[name] if name in own else result.get(name) for name in names} for result in results]
+        with self._lock:
+            while len(self._unsaved) >= MAX_UNSAVED_ITEMS and not self._failure:
+                self._wake.set()
+                self._lock.wait()
+            self.check()
+            notes = {"_order": order, "_replaces": self._id_before_move(item, work)}
+            self._unsaved.append([row | notes for row in rows])
+            if work and all(row["error"] is None for row in rows):
+                self._recent[work] = rows
+        return rows
+
+    def check(self) -> None:
+        """Raise what stopped the saver, if anything did."""
+        if isinstance(self._failure, OSError | sqlite3.Error):
+            raise self._store.write_failure(self._failure) from self._failure
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        """Save and publish everything that was added."""
+        self._closing = True
+        self._wake.set()
+        self._saver.join()
+        with self._lock:
+            self._ledger.close()
+        self.check()
+
+    def _id_before_move(self, item: Item, work: str | None) -> str | None:
+        """The same path with the same content under another id: the folder was moved, copied or mounted elsewhere."""
+        if not (work and self._had_rows) or self._ledger.by_key(item.key):
+            return None
+        for entry in self._ledger.by_work_and_path(work, item.path):
+            if entry.stamp.partition("/")[2] == item.variant and self._ledger.by_key(entry.key) == entry:
+                return entry.key
+        return None
+
+    def _keep_saving(self) -> None:
+        try:
+            while not self._closing:
+                self._wake.wait(SAVE_SECONDS)
+                self._wake.clear()
+                self._save()
+                if self._store.publishes_midway and self._journal_is_full():
+                    with self._lock:
+                        for path in self._publish():
+                            self._index(path)
+            self._save()
+            self._publish()
+        except Exception as error:
+            with self._lock:
+                self._failure = error
+                self._lock.notify_all()
+
+    def _save(self) -> None:
+        with self._lock:
+            if not self._unsaved:
+                return
+            rows = [row for item in self._unsaved for row in item]
+            first = self._journal is None
+            if self._journal is None:
+                self._journal = self._store.new_journal(self.schema)
+                self._files.append(self._journal)
+            offset, batch = self._journal.append(rows)
+            self._ledger.add(batch, self._files.index(self._journal), offset)
+            self._journal_rows += len(rows)
+            self._unsaved, self._recent = [], {}
+            self._lock.notify_all()
+        self._journal.sync()
+        if first:
+            self._store.saved_first_rows()
+
+    def _journal_is_full(self) -> bool:
+        return self._journal is not None and (self._journal_rows >= PART_ROWS or self._journal.size >= PART_BYTES)
+
+    def _publish(self) -> list[Path]:
+        with self._lock:
+            journal, self._journal, self._journal_rows = self._journal, None, 0
+            if journal is None:
+                return []
+            self._files[self._files.index(journal)] = None
+            return self._store.publish(journal)
+
+    def _index(self, path: Path) -> None:
+        # Reading a column verifies its checksums. Nested ones can be huge (features), so they are left out.
+        plain = [field.name for field in self.schema if not pa.types.is_nested(field.type)]
+        self._files.append(path)
+        try:
+            for number, rows in enumerate(parquet.row_groups(path, plain)):
+                self._ledger.add(rows, len(self._files) - 1, number)
+        except parquet.UNREADABLE as error:
+            self._store.damaged(path, error)
+            self._ledger.forget(len(self._files) - 1)
+
+    def _read(self, file: int, chunk: int) -> pa.Table | pa.RecordBatch | None:
+        source = self._files[file]
+        if not isinstance(source, Path):
+            return source and source.read(chunk)
+        try:
+            return parquet.row_group(source, chunk)
+        except (*parquet.UNREADABLE, IndexError):  # rewritten since it was indexed
+            return None
