@@ -1,0 +1,1 @@
+"""The command line. This is the only package that prints."""

@@ -1,0 +1,3 @@
+from mmtool.cli.main import main
+
+main()

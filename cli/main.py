@@ -1,0 +1,32 @@
+"""The `mmtool` command. Each subcommand imports the library only when it runs, so that --help is quick."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from mmtool.cli import caption
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+)
+app.command(epilog=caption.EXAMPLES)(caption.caption)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"mmtool {version('mmtool')}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _mmtool(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run multimodal models over whole folders and datasets, and write Parquet."""
+
+
+def main() -> None:
+    app(prog_name="mmtool")

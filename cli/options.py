@@ -1,0 +1,35 @@
+"""Flags that are spelled the same in every command that has them."""
+
+from typing import Annotated, Any
+
+import typer
+
+
+def flag(*names: str, panel: str, help: str, **more: Any) -> Any:
+    return typer.Option(*names, rich_help_panel=panel, help=help, **more)
+
+
+Model = Annotated[str, flag("-m", "--model", panel="Model", metavar="NAME", help="A hub id or a folder.")]
+Revision = Annotated[str | None, flag("--revision", panel="Model", help="A branch, tag or commit on the hub.")]
+TrustRemoteCode = Annotated[
+    bool, flag("--trust-remote-code", panel="Model", help="Let the checkpoint run its own code.")
+]
+
+Device = Annotated[str, flag("--device", panel="Hardware", help="auto, cpu, cuda, cuda:N or mps.")]
+Precision = Annotated[str, flag("--precision", panel="Hardware", help="auto, float32 (exact), bfloat16 or float16.")]
+BatchSize = Annotated[
+    str, flag("--batch-size", panel="Hardware", metavar="N|auto", help="How many to work on at once.")
+]
+Memory = Annotated[
+    str | None, flag("--memory", panel="Hardware", metavar="SIZE", help="A budget such as 8GiB. Default: what is free.")
+]
+
+Null = Annotated[bool, flag("-0", "--null", panel="Input", help="Paths on stdin end with NUL, as from find -print0.")]
+Limit = Annotated[int | None, flag("--limit", panel="Input", metavar="N", help="Take only the first N items.")]
+
+Output = Annotated[
+    str, flag("-o", "--output", panel="Output", metavar="PATH", help="name.parquet, folder/, or - for JSON Lines.")
+]
+Overwrite = Annotated[bool, flag("--overwrite", panel="Output", help="Start again instead of resuming the output.")]
+Quiet = Annotated[bool, flag("-q", "--quiet", panel="Output", help="Show only warnings and errors.")]
+Debug = Annotated[bool, flag("--debug", panel="Output", help="Show tracebacks and the libraries' own messages.")]

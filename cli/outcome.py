@@ -1,0 +1,40 @@
+"""The closing summary of a run over items."""
+
+import typer
+
+from mmtool.cli.console import count, plain, say
+from mmtool.cli.progress import duration, pace
+from mmtool.cli.session import SOME_ERRORS
+from mmtool.core.run.summary import Summary
+
+SHOWN_ERRORS = 5
+
+
+def report(summary: Summary, verb: str, unit: str, output: str) -> None:
+    from mmtool.core.sources.listing import tally
+
+    parts = []
+    if summary.processed:
+        timing = f"{duration(summary.seconds)} ({pace(summary.processed, summary.seconds, unit)})"
+        parts.append(f"{verb} {count(summary.processed, unit)} in {timing}.")
+    elif not summary.reused and not summary.failed:
+        parts.append("Nothing to do.")
+    if summary.reused:
+        parts.append(f"{summary.reused:,} reused the results of the same content.")
+    if summary.already_done:
+        parts.append(f"{summary.already_done:,} already done.")
+    if output != "-":
+        parts.append(f"Output: {plain(output)}")
+    say(" ".join(parts))
+    if summary.repeated:
+        say(f"Left out {count(summary.repeated, 'repeat')} of a file that was already listed.")
+    if summary.skipped:
+        say(f"Skipped {count(summary.skipped.total(), 'file')}: {plain(tally(summary.skipped))}.")
+
+
+def exit_if_errors(summary: Summary, unit: str) -> None:
+    if summary.failed:
+        say(f"{count(summary.failed, unit)} failed; see the `error` column. The same command tries again.", "yellow")
+        for path, message in summary.errors[:SHOWN_ERRORS]:
+            say(f"  {plain(path)}: {plain(message)}")
+        raise typer.Exit(SOME_ERRORS)

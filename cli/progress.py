@@ -1,0 +1,77 @@
+"""A progress bar on a terminal, and a plain line now and then anywhere else."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from mmtool.cli.console import console, count, say
+from mmtool.core.run.summary import Summary
+
+LINE_SECONDS = 30
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def pace(done: float, seconds: float, unit: str) -> str:
+    return f"{done / seconds:.1f} {unit}s/s" if done >= seconds else f"{seconds / done:.1f} s/{unit}"
+
+
+def status(summary: Summary, unit: str) -> str:
+    parts = [f"{summary.settled:,}/{'?' if summary.total is None else format(summary.total, ',')} {unit}s"]
+    if summary.in_flight:
+        parts.append(f"{summary.in_flight} in flight")
+    if summary.processed and summary.seconds:
+        parts.append(pace(summary.processed, summary.seconds, unit))
+        if summary.total is not None:
+            left = max(0, summary.total - summary.settled)
+            parts.append(f"{duration(left * summary.seconds / summary.processed)} left")
+    return ", ".join([*parts, count(summary.failed, "error")])
+
+
+@contextmanager
+def progress(unit: str, *, quiet: bool) -> Iterator[Callable[[Summary], None] | None]:
+    """Yield an `on_progress`. A thread does the drawing, so the display moves while the model is busy."""
+    if quiet:
+        yield None
+        return
+    latest: list[Summary] = []
+    done = threading.Event()
+
+    def watch(summary: Summary) -> None:
+        latest[:] = [summary]
+
+    drawer = threading.Thread(target=_draw_bar if console.is_terminal else _write_lines, args=(latest, unit, done))
+    drawer.start()
+    try:
+        yield watch
+    finally:
+        done.set()
+        drawer.join()
+
+
+def _write_lines(latest: list[Summary], unit: str, done: threading.Event) -> None:
+    wait = LINE_SECONDS / 3
+    while not done.wait(wait):
+        if latest and (latest[0].started or latest[0].settled):
+            say(f"[{time.strftime('%H:%M:%S')}] {status(latest[0], unit)}")
+            wait = LINE_SECONDS
+
+
+def _draw_bar(latest: list[Summary], unit: str, done: threading.Event) -> None:
+    with Live(
+        console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+    ) as live:
+        while not done.wait(0.25):
+            if latest and ((summary := latest[0]).started or summary.settled):
+                line = Table.grid(padding=(0, 1))
+                line.add_row(ProgressBar(summary.total, summary.settled, width=20), Text(status(summary, unit)))
+                live.update(line, refresh=True)

@@ -1,0 +1,1 @@
+"""Model families. Each is found through the `mmtool.models` entry-point group."""

@@ -1,0 +1,24 @@
+"""Gemma 3."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from mmtool.core.captioning.family import Prompt
+from mmtool.core.checkpoint import Checkpoint
+from mmtool.models.tuned import Tuned
+
+
+class Gemma3(Tuned):
+    model_types = ("gemma3",)
+
+    def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
+        super().__init__(checkpoint, detail)
+        self.useful_side = self.config.vision_config.image_size
+
+    def image_inputs(self, features: Tensor, ids: Tensor, prompts: Sequence[Prompt]) -> dict[str, Any]:
+        inputs = super().image_inputs(features, ids, prompts)
+        inputs["mm_encoder_outputs"]["image"].pooler_output = features
+        # The types shape the mask: an image's positions attend to each other in both directions.
+        return {**inputs, "token_type_ids": (ids == self.image_token_id).long()}

@@ -1,0 +1,154 @@
+"""Any image-text-to-text checkpoint that transformers knows, through its own processor and `generate`."""
+
+import logging
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mmtool.core.captioning.family import CaptionFamily, Choose, Prompt, Visual
+from mmtool.core.checkpoint import Checkpoint
+from mmtool.core.errors import UsageError, describe
+from mmtool.core.hardware import Runtime
+from mmtool.core.plain_text import BREAK, TextCodec
+from mmtool.core.pretrained import load_model, load_part
+
+log = logging.getLogger(__name__)
+
+LOW_DETAIL_PIXELS = 512 * 512
+"""The one view of a tower that has no size of its own."""
+_TILING_SWITCHES = ("do_image_splitting", "do_pan_and_scan", "crop_to_patches")
+
+
+class General(CaptionFamily):
+    priority: ClassVar[int] = 0
+    escape_mark: ClassVar[str] = "\u200b"
+    """The processor does the tokenizing here, so a control token in a prompt is broken by a zero-width space."""
+
+    @classmethod
+    def accepts(cls, config: Mapping[str, Any]) -> bool:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as known
+
+        return config.get("model_type") in known or "AutoModelForImageTextToText" in config.get("auto_map", {})
+
+    def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
+        from transformers import AutoConfig
+
+        super().__init__(checkpoint, detail)
+        self.config = load_part(AutoConfig, checkpoint)
+        self.text_config = self.config.get_text_config(decoder=True)
+        self.context = getattr(self.text_config, "max_position_embeddings", None)
+        self.processor = self.load_processor()
+        self.codec = TextCodec(self.processor.tokenizer)
+        self.image_options = _one_view(self.processor.image_processor) if detail == "low" else {}
+        self._processor_lock = threading.Lock()
+
+    def load_processor(self) -> Any:
+        from transformers import AutoProcessor
+
+        return load_part(AutoProcessor, self.checkpoint)
+
+    def load_network(self, runtime: Runtime) -> Any:
+        from transformers import AutoModelForImageTextToText
+
+        return load_model(AutoModelForImageTextToText, self.checkpoint, self.config, runtime)
+
+    def load(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.model = self.load_network(runtime)
+        defaults, tokenizer = self.model.generation_config, self.processor.tokenizer
+        stop: Any = next((ids for ids in (defaults.eos_token_id, tokenizer.eos_token_id) if ids is not None), [])
+        self.stop_tokens = frozenset([stop] if isinstance(stop, int) else stop)
+        self.repetition_penalty = defaults.repetition_penalty or 1.0
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.codec.encode(self.codec.escape(text, BREAK))
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return self.codec.decode(list(tokens))
+
+    def process_images(self, images: Sequence[Image.Image]) -> Visual:
+        return Visual({"images": list(images)})
+
+    def prompt(self, visual: Visual, text: str, system: str | None) -> Prompt:
+        prompt = Prompt([], visual, self.markup(len(visual.pixels.get("images", [])), text, system))
+        prompt.ids = self._inputs([prompt]).get("input_ids", torch.empty(1, 0))[0].tolist()
+        return prompt
+
+    def markup(self, images: int, text: str, system: str | None) -> str:
+        """The whole prompt, with one placeholder for each image."""
+        text, system = (self.codec.escape(part or "", self.escape_mark) for part in (text, system))
+        if not getattr(self.processor, "chat_template", None):
+            placeholder = str(getattr(self.processor, "image_token", None) or "")
+            return placeholder * images + "\n".join(filter(None, [system, text]))
+        turns = [{"role": "system", "content": [{"type": "text", "text": system}]}] if system else []
+        turns += [{"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": text}]}]
+        try:
+            marked_up = str(self.processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+        except Exception as error:
+            raise UsageError(f"The model's chat template refuses this prompt: {describe(error)}") from error
+        if system.strip() not in marked_up:
+            raise UsageError(
+                "This model's chat template drops a system prompt. Put that text in -p instead of --system."
+            )
+        return marked_up
+
+    def lacks_start_token(self, marked_up: str) -> bool:
+        start = self.processor.tokenizer.bos_token
+        return start is None or not marked_up.startswith(start)
+
+    def generate(self, prompts: Sequence[Prompt], choose: Choose) -> None:
+        self.drive_generate(self._inputs(prompts).to(self.runtime.device, self.runtime.dtype), choose)
+
+    def drive_generate(self, inputs: Mapping[str, Any], choose: Choose) -> None:
+        """Run `generate` with `choose` picking every token, so that sampling is the same on both paths."""
+        from transformers import LogitsProcessorList, StoppingCriteriaList
+
+        chosen: list[int | None] = []
+
+        def force_choice(_: Tensor, scores: Tensor) -> Tensor:
+            chosen[:] = choose(scores)
+            index = torch.tensor([[token or 0] for token in chosen], device=scores.device)
+            return torch.full_like(scores, -math.inf).scatter_(1, index, 0.0)
+
+        def has_ended(ids: Tensor, *_: object, **__: object) -> Tensor:
+            return torch.tensor([token is None for token in chosen], device=ids.device)
+
+        self.model.generate(
+            **inputs,
+            do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
+            max_new_tokens=1 << 20,
+            cache_implementation=None,  # a static cache would be sized for the limit above
+            logits_processor=LogitsProcessorList([force_choice]),
+            stopping_criteria=StoppingCriteriaList([has_ended]),
+        )
+
+    def _inputs(self, prompts: Sequence[Prompt]) -> Any:
+        texts = [prompt.text for prompt in prompts]
+        images = [prompt.visual.pixels["images"] for prompt in prompts if prompt.visual.pixels]
+        options = {"return_tensors": "pt", **(self.image_options if images else {})}
+        if not self.lacks_start_token(texts[0]):
+            options["add_special_tokens"] = False
+        if len(prompts) > 1:
+            options |= {"padding": True, "padding_side": "left"}
+        with self._processor_lock:
+            return self.processor(text=texts if any(texts) else None, images=images or None, **options)
+
+
+def _one_view(image_processor: Any) -> dict[str, Any]:
+    """The image processor's options for `--detail low`."""
+    options: dict[str, Any] = {name: False for name in _TILING_SWITCHES if hasattr(image_processor, name)}
+    if hasattr(image_processor, "merge_size") and image_processor.size.get("longest_edge"):  # these count pixels
+        size = image_processor.size
+        options["size"] = {edge: min(size[edge], LOW_DETAIL_PIXELS) for edge in ("shortest_edge", "longest_edge")}
+    elif not options and any(hasattr(image_processor, name) for name in ("image_grid_pinpoints", "max_image_tiles")):
+        log.warning("This model's tiling cannot be switched off, so --detail low is the same as high.")
+    return options

@@ -1,0 +1,27 @@
+"""LLaVA 1.5 and the models built like it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmtool.core.checkpoint import Checkpoint
+from mmtool.models.tuned import Tuned
+
+
+class Llava(Tuned):
+    model_types = ("llava",)
+
+    @classmethod
+    def accepts(cls, config: Mapping[str, Any]) -> bool:
+        # Pixtral uses this model type too, with a tower of variable size.
+        tower = (config.get("vision_config") or {}).get("model_type", "clip_vision_model")
+        return super().accepts(config) and tower in ("clip_vision_model", "siglip_vision_model")
+
+    def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
+        super().__init__(checkpoint, detail)
+        self.useful_side = self.config.vision_config.image_size
+
+    def markup(self, images: int, text: str, system: str | None) -> str:
+        if getattr(self.processor, "chat_template", None):
+            return super().markup(images, text, system)
+        opening = f"{self.codec.escape(system)} " if system else ""
+        return f"{opening}USER: {self.processor.image_token * images}\n{self.codec.escape(text)} ASSISTANT:"
