@@ -1,0 +1,120 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms, ImageDraw, ImageOps
+
+from mmtool.core import ItemError
+from mmtool.core.images import read_picture
+from tests.helpers import SAMPLES, SHARED, needs_shared
+
+ORDINARY = SHARED / "data/ordinary"
+
+
+def encoded(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def pixels(source):
+    data = source if isinstance(source, bytes) else (ORDINARY / source).read_bytes()
+    return np.asarray(read_picture(data).image, dtype=float)
+
+
+@needs_shared
+def test_every_ordinary_file_gives_rgb_at_its_upright_size():
+    pictures = {p.name: read_picture(p.read_bytes()) for p in ORDINARY.iterdir() if p.suffix not in (".md", ".txt")}
+    assert len(pictures) == 31
+    assert all(p.image.mode == "RGB" and p.image.size == (p.width, p.height) for p in pictures.values())
+    assert pictures["phone_p3_rotated.heic"].image.size == (3024, 4032)
+    assert pictures["rotated.avif"].image.size == (640, 427)
+
+
+@needs_shared
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_exif_orientations_are_applied(orientation):
+    name = f"exif_{orientation}.jpg"
+    assert np.array_equal(pixels(name), ImageOps.exif_transpose(Image.open(ORDINARY / name)))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
+def test_orientation_is_applied_once_in_every_format(kind):
+    upright = Image.open(SAMPLES / "chelsea.png").resize((40, 24))
+    exif = Image.Exif()
+    exif[274] = 6
+    data = encoded(upright.transpose(Image.Transpose.ROTATE_90), kind, exif=exif, lossless=True, icc_profile=None)
+    picture = read_picture(data)
+    assert (picture.width, picture.height) == (40, 24)
+    assert picture.image.tobytes() == upright.tobytes()
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["adobe_rgb.jpg", "progressive_big_icc.jpg", "phone_p3_rotated.heic"])
+def test_colour_profiles_become_srgb(name):
+    image = ImageOps.exif_transpose(Image.open(ORDINARY / name))
+    expected = ImageCms.profileToProfile(image, io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB"))
+    assert np.abs(pixels(name) - np.asarray(expected)).max() <= 1
+    assert np.abs(pixels(name) - np.asarray(image)).max() > 1
+
+
+@pytest.mark.parametrize("profile", [ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes(), b"broken"])
+def test_an_srgb_or_broken_profile_leaves_the_pixels_alone(profile):
+    image = Image.open(SAMPLES / "coffee.png")
+    assert (pixels(encoded(image, icc_profile=profile)) == np.asarray(image)).all()
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["grey16.png", "grey16_narrow.tif", "float32.tiff"])
+def test_deep_images_are_stretched(name):
+    raw = np.asarray(Image.open(ORDINARY / name), dtype=float)
+    assert np.abs(pixels(name)[..., 0] - (raw - raw.min()) / np.ptp(raw) * 255).max() <= 0.51
+
+
+def test_nan_does_not_blank_a_float_image():
+    image = Image.fromarray(np.array([[np.nan, 1, 2, 3]], np.float32))
+    assert pixels(encoded(image, "TIFF"))[0, :, 0].tolist() == [0, 0, 128, 255]
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["rgba.png", "palette_trns.png", "grey_alpha.png"])
+def test_transparency_goes_on_white(name):
+    image = Image.open(ORDINARY / name).convert("RGBA")
+    expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    assert np.abs(pixels(name) - np.asarray(expected)).max() <= 1
+
+
+@needs_shared
+def test_the_shared_white_text_stays_legible():
+    assert np.ptp(pixels("rgba_text.png")) > 200
+
+
+@pytest.mark.parametrize("inks", [["white"], ["black"], ["white", "black"]])
+def test_text_on_a_clear_ground_stays_legible(inks):
+    image = Image.new("RGBA", (200, 100))
+    for line, ink in enumerate(inks):
+        ImageDraw.Draw(image).text((5, 50 * line), "Hello", ink, font_size=40)
+    shown = pixels(encoded(image))
+    assert all(np.ptp(shown[50 * line : 50 * line + 50]) > 120 for line in range(len(inks)))
+
+
+def test_only_a_large_jpeg_is_reduced():
+    large = read_picture(encoded(Image.new("RGB", (4032, 3024)), "JPEG"), useful_side=512)
+    assert (large.image.size, large.width, large.height) == ((1008, 756), 4032, 3024)
+    assert read_picture(encoded(Image.new("RGB", (2048, 2048)), "JPEG"), useful_side=512).image.size == (2048, 2048)
+
+
+def test_a_200_megapixel_photo_is_within_the_limit():
+    assert read_picture(encoded(Image.new("L", (16320, 12240)), "JPEG"), useful_side=512).width == 16320
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [18_000, 100_000])
+def test_an_oversized_image_is_refused_from_its_header(side):
+    data = bytearray(encoded(Image.new("RGB", (1, 1))))
+    data[16:24] = struct.pack(">II", side, side)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    with pytest.raises(ItemError, match="300,000,000 pixels"):
+        read_picture(bytes(data))

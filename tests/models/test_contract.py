@@ -1,0 +1,121 @@
+"""What every vision-language family must do, checked against transformers."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from mmtool.core import CaptionFamily
+from mmtool.core.checkpoint import find_checkpoint
+from mmtool.core.registry import registry
+from tests.helpers import cli, json_rows
+from tests.reference import Reference, answer_of
+
+TUNED = ["llava", "qwen2_5_vl", "qwen3_vl", "gemma3", "smolvlm"]
+FALLING_BACK = ["llava_next", "llava_scaled_rope"]
+PROMPTS = ["What is this?", "Say much more about the picture, please."]
+SIZES = [(90, 60), (60, 130), (56, 56), (300, 170), (90, 60)]
+
+
+@pytest.fixture
+def pictures():
+    random = np.random.default_rng(0)
+    Path("pictures").mkdir()
+    for number, size in enumerate(SIZES):
+        Image.fromarray(random.integers(0, 256, (4, 4, 3), np.uint8)).resize(size).save(f"pictures/{number}.png")
+    return "pictures"
+
+
+def caption(model, *arguments):
+    result = cli("caption", "-m", model, "-o", "-", "--precision", "float32", "--max-new-tokens", 30, *arguments)
+    return {(row["path"], row["prompt"]): answer_of(row) for row in json_rows(result.stdout)}, result.stderr
+
+
+def family_of(model, detail):
+    checkpoint = find_checkpoint(model, None)
+    return registry.family_for(checkpoint, CaptionFamily)(checkpoint, detail)
+
+
+@pytest.mark.parametrize("name", TUNED + FALLING_BACK)
+def test_captions_equal_generate_at_any_batch_size(name, tiny_model, pictures):
+    reference = Reference(tiny_model(name))
+    expected = {
+        (str(path), prompt): reference.answer(reference.inputs([Image.open(path)], prompt), 30)
+        for path in Path(pictures).iterdir()
+        for prompt in PROMPTS
+    }
+    assert len({answer[0] for answer in expected.values()}) > len(SIZES), "the captions should tell the inputs apart"
+    assert len({answer[2] for answer in expected.values()}) > 1, "slots should be freed at different times"
+    for size in (1, 3, "auto"):
+        arguments = (pictures, "-p", PROMPTS[0], "-p", PROMPTS[1], "--detail", "high", "--batch-size", size)
+        found, messages = caption(tiny_model(name), *arguments)
+        assert found == expected
+        assert ("falls back to batched `generate`" in messages) == (name in FALLING_BACK)
+
+
+@pytest.mark.parametrize("name", ["llava", "llava_next"])
+def test_system_prompt_and_repetition_penalty_equal_generate(name, tiny_model, pictures):
+    reference = Reference(tiny_model(name))
+    found, _ = caption(tiny_model(name), pictures, "--system", "Be brief.", "--repetition-penalty", 1.7)
+    assert len(found) == len(SIZES)
+    for (path, prompt), answer in found.items():
+        inputs = reference.inputs([Image.open(path)], prompt, "Be brief.")
+        assert answer == reference.answer(inputs, 30, repetition_penalty=1.7)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "llava_next"])
+def test_a_sampled_caption_depends_on_the_seed_and_not_on_order_or_batch(name, tiny_model, pictures):
+    paths = sorted(Path(pictures).iterdir())
+    sampling = ("--temperature", 3, "--top-p", 0.9, "--seed")
+    first, _ = caption(tiny_model(name), *paths, *sampling, 1)
+    assert caption(tiny_model(name), *reversed(paths), "--batch-size", 2, *sampling, 1)[0] == first
+    assert caption(tiny_model(name), *paths, *sampling, 2)[0] != first
+
+
+@pytest.mark.parametrize("name", TUNED)
+def test_the_dummy_input_is_the_worst_case(name, tiny_model):
+    family = family_of(tiny_model(name), "high")
+
+    def positions(image):
+        return family.positions(registry.process(family, [image]))
+
+    assert (
+        0 < max(positions(Image.new("RGB", size)) for size in [*SIZES, (2000, 1500)]) <= positions(family.dummy_input())
+    )
+
+
+@pytest.mark.parametrize("name", TUNED)
+def test_text_that_spells_a_control_token_stays_text(name, tiny_model):
+    family = family_of(tiny_model(name), "low")
+    visual = registry.process(family, [Image.new("RGB", (60, 60))])
+    text = "Is <image><boi> or </s><turn> written here?"
+    prompt, usual = family.prompt(visual, text, None), family.prompt(visual, "x", None)
+    controls = set(family.processor.tokenizer.added_tokens_decoder)
+    assert [i for i in prompt.ids if i in controls] == [i for i in usual.ids if i in controls]
+    assert text in family.detokenize(prompt.ids)
+
+
+@pytest.mark.parametrize("name", TUNED)
+def test_half_precision_runs(name, tiny_model, pictures):
+    found, _ = caption(tiny_model(name), pictures, "--precision", "bfloat16", "--max-new-tokens", 4)
+    assert len(found) == len(SIZES)
+
+
+def test_several_prompts_share_one_vision_pass(tiny_model, pictures, monkeypatch):
+    from transformers import LlavaModel
+
+    seen, original = [], LlavaModel.get_image_features
+
+    def counting(self, pixel_values, **options):
+        seen.append(len(pixel_values))
+        return original(self, pixel_values=pixel_values, **options)
+
+    monkeypatch.setattr(LlavaModel, "get_image_features", counting)
+    found, _ = caption(tiny_model("llava"), pictures, "-p", "a", "-p", "b", "-p", "c", "--batch-size", 2)
+    assert (len(found), sum(seen)) == (3 * len(SIZES), len(SIZES))
+
+
+def test_a_prompt_past_the_context_is_reported_with_the_numbers(tiny_model, pictures):
+    result = cli("caption", pictures, "-m", tiny_model("llava"), "-o", "-", "-p", "x" * 3000, "--limit", 1, status=3)
+    assert "takes 3,034 positions and the model's context is 2,048" in json_rows(result.stdout)[0]["error"]

@@ -1,0 +1,36 @@
+"""SmolVLM-256M with its real weights."""
+
+import pytest
+from PIL import Image
+
+from mmtool.core.captioning.options import DEFAULT_PROMPT
+from tests.helpers import SAMPLES, SMOLVLM, cli, footer, rows
+from tests.reference import Reference, answer_of
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return Reference(SMOLVLM)
+
+
+def test_float32_equals_transformers(reference):
+    paths = [SAMPLES / "chelsea.png", SAMPLES / "coffee.png"]
+    result = cli("caption", *paths, "-m", SMOLVLM, "--precision", "float32", "--max-new-tokens", 24)
+    for path, row in zip(paths, rows(), strict=True):
+        inputs = reference.inputs([Image.open(path)], DEFAULT_PROMPT, do_image_splitting=False)
+        assert answer_of(row) == reference.answer(inputs, 24)
+    assert "cat" in rows()[0]["caption"]
+    assert "falls back" not in result.stderr
+    assert len(footer()["revision"]) == 40
+
+
+def test_high_detail_is_the_models_own_tiling(reference):
+    from mmtool.core.checkpoint import find_checkpoint
+    from mmtool.models.idefics3 import Idefics3
+
+    image = Image.open(SAMPLES / "coffee.png")
+    family = Idefics3(find_checkpoint(SMOLVLM, None), "high")
+    visual, expected = family.process_images([image]), reference.inputs([image], "Hi")
+    assert visual.pixels["pixel_values"].shape[1] == 13
+    assert visual.pixels["pixel_values"].equal(expected["pixel_values"])
+    assert family.prompt(visual, "Hi", None).ids == expected["input_ids"][0].tolist()

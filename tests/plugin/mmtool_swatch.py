@@ -1,0 +1,54 @@
+"""An outside family, written against the public API alone. It "captions" an image with its first pixel's colour.
+
+The config may hold `seconds`, the time an image takes, and `log`, a file that records each load and each image seen.
+"""
+
+import time
+
+import torch
+
+from mmtool.core import CaptionFamily, Prompt, Visual
+
+END = 256
+
+
+class Swatch(CaptionFamily):
+    useful_side = 8
+    stop_tokens = frozenset([END])
+
+    @classmethod
+    def accepts(cls, config):
+        return config.get("model_type") == "swatch"
+
+    def load(self, runtime):
+        self.config = self.checkpoint.config
+        self.record("load")
+
+    def process_images(self, images):
+        return Visual(layout={"colours": " ".join("#" + bytes(image.getpixel((0, 0))).hex() for image in images)})
+
+    def tokenize(self, text):
+        return list(text.encode())
+
+    def detokenize(self, tokens):
+        return bytes(tokens).decode(errors="replace")
+
+    def prompt(self, visual, text, system):
+        return Prompt(self.tokenize(visual.layout.get("colours", "") + text), visual)
+
+    def encode(self, visuals):
+        for visual in visuals:
+            self.record(visual.layout["colours"])
+            time.sleep(self.config.get("seconds", 0))
+
+    def generate(self, prompts, choose):
+        answers = [self.tokenize(prompt.visual.layout["colours"]) for prompt in prompts]
+        for step in range(max(map(len, answers)) + 1):
+            wanted = torch.tensor([answer[step] if step < len(answer) else END for answer in answers])
+            if all(token is None for token in choose(torch.nn.functional.one_hot(wanted, END + 1) * 50.0)):
+                return
+
+    def record(self, line):
+        if "log" in self.config:
+            with open(self.config["log"], "a") as log:
+                log.write(line + "\n")

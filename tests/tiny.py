@@ -1,0 +1,157 @@
+"""Tiny random checkpoints of real architectures, with real processors."""
+
+import string
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+CONTROLS = ["<pad>", "<s>", "</s>", "<image>", "<video>", "<boi>", "<eoi>", "<turn>"]
+PAD, BOS, EOS, IMAGE, VIDEO, BOI, EOI, TURN = range(len(CONTROLS))
+VOCABULARY = len(CONTROLS) + 256
+
+TEXT = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 48,
+    "intermediate_size": 64,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "pad_token_id": PAD,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 56,
+    "patch_size": 14,
+}
+SEEDS = {"qwen3_vl": 1, "smolvlm": 1, "llava_next": 1}
+"""Where seed 0 gives captions too alike to test with."""
+QWEN_IDS = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": BOI, "vision_end_token_id": EOI}
+
+
+def tokenizer(**named):
+    words = [*CONTROLS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(CONTROLS)
+    named = {"image_token": "<image>", "video_token": "<video>", **named}
+    return tf.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>", extra_special_tokens=named
+    )
+
+
+def template(image):
+    return (
+        "<s>{% for m in messages %}<turn>{{ m.role }}:{% for c in m.content %}"
+        "{% if c.type == 'image' %}" + image + "{% else %}{{ c.text }}{% endif %}{% endfor %}{% endfor %}"
+        "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
+    )
+
+
+def llava(text=None, config=tf.LlavaConfig, processor=tf.LlavaProcessor, images=tf.CLIPImageProcessor, **tiling):
+    return config(
+        text_config=text or tf.LlamaConfig(**TEXT),
+        vision_config=tf.CLIPVisionConfig(**TOWER),
+        image_token_index=IMAGE,
+        **tiling,
+    ), processor(
+        images(size={"shortest_edge": 56}, crop_size={"height": 56, "width": 56}, **tiling),
+        tokenizer(),
+        patch_size=14,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=template("<image>"),
+    )
+
+
+def llava_next():
+    parts = (tf.LlavaNextConfig, tf.LlavaNextProcessor, tf.LlavaNextImageProcessor)
+    return llava(None, *parts, image_grid_pinpoints=[[56, 112], [112, 56]])
+
+
+def llava_scaled_rope():
+    return llava(tf.LlamaConfig(**TEXT, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}))
+
+
+def gemma3():
+    layers = ["sliding_attention", "full_attention", "sliding_attention"]
+    config = tf.Gemma3Config(
+        text_config={**TEXT, "head_dim": 16, "sliding_window": 24, "layer_types": layers, "query_pre_attn_scalar": 16},
+        vision_config={**TOWER, "vision_use_head": False},
+        mm_tokens_per_image=4,
+        image_token_index=IMAGE,
+        boi_token_index=BOI,
+        eoi_token_index=EOI,
+        tie_word_embeddings=False,
+    )
+    images = tf.Gemma3ImageProcessor(size={"height": 56, "width": 56})
+    words = tokenizer(boi_token="<boi>", eoi_token="<eoi>")
+    return config, tf.Gemma3Processor(images, words, chat_template=template("<boi>"), image_seq_length=4)
+
+
+def qwen_processor(processor, videos, patch):
+    images = tf.Qwen2VLImageProcessor(size={"shortest_edge": 56 * 56, "longest_edge": 160 * 160}, patch_size=patch)
+    words = tokenizer(vision_start_token="<boi>", vision_end_token="<eoi>")
+    return processor(images, words, videos(), chat_template=template("<boi><image><eoi>"))
+
+
+def qwen_text(**more):
+    return {**TEXT, **more, "rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 2, 2]}}
+
+
+def qwen2_5_vl():
+    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 48}
+    config = tf.Qwen2_5_VLConfig(
+        text_config=qwen_text(), vision_config={**tower, "fullatt_block_indexes": [1]}, **QWEN_IDS
+    )
+    return config, qwen_processor(tf.Qwen2_5_VLProcessor, tf.Qwen2VLVideoProcessor, 14)
+
+
+def qwen3_vl():
+    tower = {"depth": 3, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 48}
+    tower |= {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 64}
+    config = tf.Qwen3VLConfig(text_config=qwen_text(head_dim=12), vision_config=tower, **QWEN_IDS)
+    return config, qwen_processor(tf.Qwen3VLProcessor, tf.Qwen3VLVideoProcessor, 16)
+
+
+def smolvlm():
+    words = tokenizer()
+    tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    words.add_tokens(["<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *tiles], special_tokens=True)
+    text = tf.LlamaConfig(**TEXT | {"vocab_size": len(words)})
+    config = tf.SmolVLMConfig(text_config=text, vision_config=TOWER, image_token_id=IMAGE, pad_token_id=PAD)
+    images = tf.SmolVLMImageProcessor(size={"longest_edge": 112}, max_image_size={"longest_edge": 56})
+    videos = tf.SmolVLMVideoProcessor()
+    return config, tf.SmolVLMProcessor(images, words, videos, image_seq_len=4, chat_template=template("<image>"))
+
+
+def randomise(model, seed=0):
+    """Weights large enough that every token depends on the image and on the positions."""
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim > 1:
+                parameter.normal_(0, 1.5 / parameter[0].numel() ** 0.5)
+    return model
+
+
+def save(name, folder):
+    config, processor = globals()[name]()
+    model = randomise(tf.AutoModelForImageTextToText.from_config(config), SEEDS.get(name, 0))
+    with torch.no_grad():  # favour letters, so that captions are readable
+        letters = processor.tokenizer.convert_tokens_to_ids(list(string.ascii_letters))
+        model.lm_head.weight[[*letters, EOS]] *= 4
+    # Several stop tokens make answers end at different lengths. Qwen2.5-VL ships with a repetition penalty.
+    penalty = 1.05 if name == "qwen2_5_vl" else 1.0
+    model.generation_config = tf.GenerationConfig(
+        eos_token_id=[EOS, *letters[:2]], pad_token_id=PAD, repetition_penalty=penalty
+    )
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
