@@ -1,0 +1,30 @@
+"""Batched `generate` in float32, one view an image, as a careful user would write it."""
+
+import json
+import sys
+import time
+
+import torch
+from PIL import Image, ImageOps
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+
+def caption_all(model, job):
+    processor = AutoProcessor.from_pretrained(job["model"])
+    processor.tokenizer.padding_side = "left"
+    processor.image_processor.do_image_splitting = False
+    turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": job["prompt"]}]}
+    text = processor.apply_chat_template([turn], add_generation_prompt=True)
+    captions, start = [], time.perf_counter()
+    for first in range(0, len(job["photos"]), job["batch"]):
+        paths = job["photos"][first : first + job["batch"]]
+        images = [[ImageOps.exif_transpose(Image.open(path)).convert("RGB")] for path in paths]
+        inputs = processor(text=[text] * len(images), images=images, padding=True, return_tensors="pt")
+        output = model.generate(**inputs, max_new_tokens=job["tokens"], do_sample=False)
+        captions += processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    print(json.dumps({"seconds": time.perf_counter() - start, "captions": [text.strip() for text in captions]}))
+
+
+if __name__ == "__main__":
+    job = json.loads(sys.argv[1])
+    caption_all(AutoModelForImageTextToText.from_pretrained(job["model"], dtype=torch.float32), job)
