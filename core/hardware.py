@@ -4,6 +4,8 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -111,6 +113,28 @@ def _bfloat16_wins() -> bool:
         return min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=5))
 
     return seconds(torch.bfloat16) * 1.5 < seconds(torch.float32)
+
+
+@contextmanager
+def helper_threads(count: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool in whose threads torch stays on one core.
+
+    Otherwise each starts an OpenMP team of its own. With more team threads than cores, OpenMP stops spinning between
+    operations, and the model's many small ones slow down by a third.
+    """
+    import torch
+
+    def stay_on_one_core() -> None:
+        torch.get_num_threads()  # a thread's first call resets its count
+        torch.set_num_threads(1)
+
+    own = torch.get_num_threads()
+    pool = ThreadPoolExecutor(count, "mmtool-decode", stay_on_one_core)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(own)  # the last call also sets what new threads start with
 
 
 @cache

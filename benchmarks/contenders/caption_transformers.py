@@ -1,12 +1,23 @@
 """Batched `generate` in float32, one view an image, as a careful user would write it."""
 
+import io
 import json
 import sys
 import time
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 from transformers import AutoModelForImageTextToText, AutoProcessor
+
+
+def load(path):
+    """Upright and in sRGB, as mmtool gives it to the model. Five of the shared photos have another profile."""
+    image = ImageOps.exif_transpose(Image.open(path))
+    profile = io.BytesIO(image.info.get("icc_profile", b""))
+    if image.mode == "RGB" and profile.getvalue() and "sRGB" not in ImageCms.getProfileDescription(profile):
+        profile.seek(0)
+        return ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"))
+    return image.convert("RGB")
 
 
 def caption_all(model, job):
@@ -18,7 +29,7 @@ def caption_all(model, job):
     captions, start = [], time.perf_counter()
     for first in range(0, len(job["photos"]), job["batch"]):
         paths = job["photos"][first : first + job["batch"]]
-        images = [[ImageOps.exif_transpose(Image.open(path)).convert("RGB")] for path in paths]
+        images = [[load(path)] for path in paths]
         inputs = processor(text=[text] * len(images), images=images, padding=True, return_tensors="pt")
         output = model.generate(**inputs, max_new_tokens=job["tokens"], do_sample=False)
         captions += processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)

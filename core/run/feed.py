@@ -4,8 +4,9 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
+from contextlib import ExitStack
 
-from mmtool.core.hardware import usable_cores
+from mmtool.core.hardware import helper_threads, usable_cores
 from mmtool.core.run.task import Job
 
 POLL_SECONDS = 0.1
@@ -21,7 +22,8 @@ class Feed:
         self._prepare = prepare
         self._on_idle = on_idle
         self._queue: queue.Queue[futures.Future[Step] | None] = queue.Queue(look_ahead)
-        self._pool = futures.ThreadPoolExecutor(min(look_ahead, usable_cores(), 16), "mmtool-decode")
+        self._threads = ExitStack()
+        self._pool = self._threads.enter_context(helper_threads(min(look_ahead, usable_cores(), 16)))
         self._next: futures.Future[Step] | None = None
         self._ended = self._stopping = False
         self.failure: BaseException | None = None
@@ -45,7 +47,7 @@ class Feed:
 
     def close(self) -> None:
         self._stopping = True
-        self._pool.shutdown(cancel_futures=True)
+        self._threads.close()
         self._lister.join(timeout=1)
 
     def _pop(self, timeout: float) -> Step | None:
