@@ -10,10 +10,10 @@ from rich.text import Text
 from mmtool.cli import options as shared
 from mmtool.cli.console import console, count, plain, print_json, say
 from mmtool.cli.options import flag
-from mmtool.cli.outcome import exit_if_errors, report
+from mmtool.cli.outcome import exit_if_errors, summarise
 from mmtool.cli.progress import progress
 from mmtool.cli.session import command
-from mmtool.core.captioning.options import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, DEFAULT_PROMPT
+from mmtool.core.captioning.options import DEFAULT_FRAMES, DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, DEFAULT_PROMPT
 
 EXAMPLES = """Examples:
 
@@ -22,10 +22,18 @@ EXAMPLES = """Examples:
 `find . -name '*.jpg' -print0 | mmtool caption - -0 -o - | jq -r .caption`
 """
 SHOWN_CAPTIONS = 5
+SIDECAR_NOTES = {
+    "sidecars written": "Wrote {}.",
+    "sidecars kept": "Kept {} that already held other text. Replace such files with --overwrite-sidecars.",
+    "sidecars clashing": "Left out {} whose name belongs to another image. Rename those images.",
+    "sidecars impossible": "Left out {} for items that are not a single file.",
+}
 
 
 def caption(
-    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Files, folders, globs, or - for stdin.")],
+    sources: Annotated[
+        list[str], typer.Argument(metavar="SOURCE...", help="Files, folders, globs, datasets, or - for stdin.")
+    ],
     output: shared.Output = "captions.parquet",
     model: shared.Model = DEFAULT_MODEL,
     revision: shared.Revision = None,
@@ -52,6 +60,39 @@ def caption(
     whole_sentences: Annotated[
         bool, flag("--whole-sentences", panel="Captions", help="Trim a cut caption to its last full sentence.")
     ] = False,
+    schema: Annotated[
+        str | None,
+        flag("--schema", panel="Captions", metavar="FILE", help="Answer in JSON of this schema, as typed columns."),
+    ] = None,
+    frames: Annotated[
+        int, flag("--frames", panel="Input", metavar="N", help="Frames taken from a video.")
+    ] = DEFAULT_FRAMES,
+    pad: Annotated[
+        bool, flag("--pad", panel="Input", help="Pad to a square, instead of stretching or cropping.")
+    ] = False,
+    split: shared.Split = None,
+    subset: shared.Subset = None,
+    image_column: shared.ImageColumn = None,
+    keep: Annotated[
+        list[str] | None,
+        flag("--keep", panel="Input", metavar="COLUMN", help="Carry a dataset's column into the output."),
+    ] = None,
+    save_features: Annotated[
+        str | None,
+        flag("--save-features", panel="Output", metavar="PATH", help="Store image features, to use as a source."),
+    ] = None,
+    sidecar: Annotated[
+        str | None, flag("--sidecar", panel="Output", metavar=".txt", help="Also write each caption beside its image.")
+    ] = None,
+    prefix: Annotated[str, flag("--prefix", panel="Output", help="Text before each sidecar's caption.")] = "",
+    suffix: Annotated[str, flag("--suffix", panel="Output", help="Text after each sidecar's caption.")] = "",
+    overwrite_sidecars: Annotated[
+        bool, flag("--overwrite-sidecars", panel="Output", help="Replace existing sidecars, but resume the table.")
+    ] = False,
+    report: Annotated[
+        str | None,
+        flag("--report", panel="Output", metavar="FILE", help="Write an HTML page of thumbnails and captions."),
+    ] = None,
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
     batch_size: shared.BatchSize = "auto",
@@ -62,7 +103,7 @@ def caption(
     quiet: shared.Quiet = False,
     debug: shared.Debug = False,
 ) -> None:
-    """Caption images with a vision-language model. Run the same command again to finish an interrupted job."""
+    """Caption images and videos with a vision-language model. Run it again to finish an interrupted job."""
     streams = output == "-"
     first_rows: list[dict[str, Any]] = []
 
@@ -89,6 +130,19 @@ def caption(
                 seed=seed,
                 repetition_penalty=repetition_penalty,
                 whole_sentences=whole_sentences,
+                frames=frames,
+                pad=pad,
+                schema=schema,
+                split=split,
+                subset=subset,
+                image_column=image_column or (),
+                keep=keep or (),
+                save_features=save_features,
+                sidecar=sidecar,
+                prefix=prefix,
+                suffix=suffix,
+                overwrite_sidecars=overwrite_sidecars,
+                report=report,
                 device=device,
                 precision=precision,
                 batch_size=batch_size,
@@ -101,10 +155,13 @@ def caption(
             )
         if not quiet:
             _show(first_rows)
-            report(summary, "Captioned", "image", output)
+            summarise(summary, "Captioned", "image", output)
             if cut := summary.counts["cut"]:
                 remedy = "" if whole_sentences else ", or trim them with --whole-sentences"
                 say(f"{count(cut, 'caption')} reached the token limit. Raise --max-new-tokens{remedy}.")
+            for tally, message in SIDECAR_NOTES.items():
+                if summary.counts[tally]:
+                    say(message.format(count(summary.counts[tally], "sidecar")))
         exit_if_errors(summary, "image")
 
 

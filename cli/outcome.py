@@ -10,8 +10,8 @@ from mmtool.core.run.summary import Summary
 SHOWN_ERRORS = 5
 
 
-def report(summary: Summary, verb: str, unit: str, output: str) -> None:
-    from mmtool.core.sources.listing import tally
+def summarise(summary: Summary, verb: str, unit: str, output: str) -> None:
+    from mmtool.core.sources.source import tally
 
     parts = []
     if summary.processed:

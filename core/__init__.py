@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mmtool.core.captioning.api import caption
-    from mmtool.core.captioning.family import CaptionFamily, Prompt, Visual
+    from mmtool.core.captioning.family import CaptionFamily, Prompt
     from mmtool.core.errors import ItemError, MmtoolError, UsageError
+    from mmtool.core.inputs import ImageFeatures, Visual
     from mmtool.core.modalities import Modality
     from mmtool.core.registry import register_family, register_modality
     from mmtool.core.run.summary import Summary
 
 __all__ = [
     "CaptionFamily",
+    "ImageFeatures",
     "ItemError",
     "MmtoolError",
     "Modality",
@@ -30,7 +32,8 @@ __all__ = [
 
 _HOMES = {
     "captioning.api": ["caption"],
-    "captioning.family": ["CaptionFamily", "Prompt", "Visual"],
+    "captioning.family": ["CaptionFamily", "Prompt"],
+    "inputs": ["ImageFeatures", "Visual"],
     "errors": ["ItemError", "MmtoolError", "UsageError"],
     "modalities": ["Modality"],
     "registry": ["register_family", "register_modality"],

@@ -64,24 +64,32 @@ class Checkpoint:
             )
 
 
-def find_checkpoint(
-    model: str | os.PathLike[str], revision: str | None, stored: Footer | None = None, trust_remote_code: bool = False
-) -> Checkpoint:
-    """A resumed run keeps the commit that it began with, and asks the hub nothing."""
-    name, stored = os.fspath(model), stored or {}
-    path = Path(name).expanduser()
-    if name and path.exists():
-        require(revision is None, f"--revision applies to hub models, and {name} is on disk.")
-        return Checkpoint(str(path.resolve()), _fingerprint(path), trust_remote_code)
-    if not _HUB_ID.fullmatch(name):
-        raise UsageError(f"The model {name!r} is not found: it is neither a folder nor a hub id such as owner/name.")
-    if stored.get("model") == name and revision in (None, stored["revision"]):
-        return Checkpoint(name, stored["revision"], trust_remote_code)
-    from huggingface_hub import hf_hub_download
+@dataclass(frozen=True)
+class ModelChoice:
+    """What the user asked for."""
 
-    with _hub_errors(name, revision):
-        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
-    return Checkpoint(name, commit, trust_remote_code)
+    model: str | os.PathLike[str]
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    def find(self, stored: Footer | None = None) -> Checkpoint:
+        """A resumed run keeps the commit that it began with, and asks the hub nothing."""
+        name, stored = os.fspath(self.model), stored or {}
+        path = Path(name).expanduser()
+        if name and path.exists():
+            require(self.revision is None, f"--revision applies to hub models, and {name} is on disk.")
+            return Checkpoint(str(path.resolve()), _fingerprint(path), self.trust_remote_code)
+        if not _HUB_ID.fullmatch(name):
+            raise UsageError(
+                f"The model {name!r} is not found: it is neither a folder nor a hub id such as owner/name."
+            )
+        if stored.get("model") == name and self.revision in (None, stored["revision"]):
+            return Checkpoint(name, stored["revision"], self.trust_remote_code)
+        from huggingface_hub import hf_hub_download
+
+        with _hub_errors(name, self.revision):
+            commit = Path(hf_hub_download(name, "config.json", revision=self.revision)).parent.name
+        return Checkpoint(name, commit, self.trust_remote_code)
 
 
 def model_settings(checkpoint: Checkpoint, stored: Footer | None) -> dict[str, str]:

@@ -27,3 +27,7 @@ def require(condition: object, message: str) -> None:
     """Refuse a wrong argument."""
     if not condition:
         raise UsageError(message)
+
+
+def missing_extra(purpose: str, extra: str) -> str:
+    return f"{purpose} needs mmtool's `{extra}` extra. In mmtool's folder, run: pip install '.[{extra}]'"

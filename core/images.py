@@ -2,7 +2,8 @@
 
 import io
 import threading
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -45,13 +46,21 @@ class Picture:
     """The upright size of the original, which `image` may be smaller than."""
 
 
+@contextmanager
+def opened(source: File | bytes) -> Iterator[BinaryIO]:
+    if isinstance(source, bytes):
+        yield io.BytesIO(source)
+        return
+    with open(source.path, "rb") as file:
+        yield file
+    source.check_unchanged()
+
+
 def read_picture(source: File | bytes, useful_side: int | None = None) -> Picture:
     """A large image may be reduced, as long as both sides keep `useful_side` pixels."""
     try:
-        with io.BytesIO(source) if isinstance(source, bytes) else open(source.path, "rb") as file:
-            picture = as_viewed(_open(file), useful_side)
-        if isinstance(source, File):
-            source.check_unchanged()
+        with opened(source) as file:
+            return as_viewed(_open(file), useful_side)
     except ItemError:
         raise
     except Image.DecompressionBombError as error:
@@ -59,13 +68,16 @@ def read_picture(source: File | bytes, useful_side: int | None = None) -> Pictur
     except Exception as error:  # Pillow's plugins raise many types for a damaged file
         action = "read the file" if getattr(error, "errno", None) else "decode the image"
         raise ItemError(f"cannot {action}: {describe(error)}") from error
-    return picture
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ItemError(f"the image is too large: {width} x {height} is over the limit of {MAX_PIXELS:,} pixels")
 
 
 def as_viewed(image: Image.Image, useful_side: int | None = None) -> Picture:
     width, height = image.size
-    if width * height > MAX_PIXELS:
-        raise ItemError(f"the image is too large: {width} x {height} is over the limit of {MAX_PIXELS:,} pixels")
+    check_size(width, height)
     if max(width, height) <= EXACT_SIDE:
         useful_side = None
     if useful_side:

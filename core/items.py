@@ -10,6 +10,9 @@ from typing import Any
 
 from mmtool.core.errors import ItemError, describe
 
+MAX_IMAGES = 256
+"""In one item, as listed images or as frames."""
+
 
 def digest(*fields: str) -> str:
     """A 128-bit name for some texts. Lengths are hashed too, so ("ab", "c") differs from ("a", "bc")."""
@@ -53,6 +56,10 @@ class Item:
     """Changes when the content may have changed. Empty when the content cannot be reached."""
     parts: tuple[Any, ...] = ()
     """The content: `File`s, encoded bytes or objects in memory."""
+    name: str = ""
+    """The file's own path, bytes and all, or its name inside a dataset."""
+    content: str | None = None
+    """The hash of the content, where the source knows it."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     """The columns of a dataset row that the task asked for."""
     variant: str = ""
@@ -74,12 +81,15 @@ def file_item(path: str, real: str | None = None, status: os.stat_result | None 
     if not stat.S_ISREG(status.st_mode):
         return Item(shown, digest(real), problem="not a regular file")
     stamp = stamp_of(status)
-    return Item(shown, digest(real), stamp, (File(real, stamp),))
+    return Item(shown, digest(real), stamp, (File(real, stamp),), path)
 
 
 def content_hash(item: Item) -> str:
     """The SHA-256 of the item's bytes; with several parts, of their hashes in order."""
-    hashes = [_hash_part(part) for part in item.parts]
+    return item.content or joint_hash([_hash_part(part) for part in item.parts])
+
+
+def joint_hash(hashes: list[str]) -> str:
     return hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 

@@ -93,6 +93,12 @@ class Registry:
     def process(self, family: Family, inputs: Sequence[object]) -> Any:
         """Turn one item's inputs into tensors."""
         modality = self.modality_of(inputs[0])
+        if any(self.modality_of(other) is not modality for other in inputs[1:]):
+            raise ItemError("the inputs of one item must all be of one kind")
+        if family.input_limit is not None and len(inputs) > family.input_limit:
+            raise ItemError(
+                f"the item has {len(inputs)} images or frames, and the model takes at most {family.input_limit}"
+            )
         return family.processors.get(modality.name, modality.processor)(family, inputs)
 
     def _discover(self) -> None:

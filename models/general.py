@@ -1,5 +1,6 @@
 """Any image-text-to-text checkpoint that transformers knows, through its own processor and `generate`."""
 
+import copy
 import logging
 import math
 import threading
@@ -10,10 +11,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mmtool.core.captioning.family import CaptionFamily, Choose, Prompt, Visual
+from mmtool.core.captioning.family import CaptionFamily, Choose, Prompt
 from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.errors import UsageError, describe
 from mmtool.core.hardware import Runtime
+from mmtool.core.inputs import Visual
 from mmtool.core.plain_text import BREAK, TextCodec
 from mmtool.core.pretrained import load_model, load_part
 
@@ -43,7 +45,13 @@ class General(CaptionFamily):
         self.text_config = self.config.get_text_config(decoder=True)
         self.context = getattr(self.text_config, "max_position_embeddings", None)
         self.processor = self.load_processor()
-        self.codec = TextCodec(self.processor.tokenizer)
+        self.tokenizer = self.processor.tokenizer
+        self.codec = TextCodec(self.tokenizer)
+        mean = getattr(self.processor.image_processor, "image_mean", None)
+        if isinstance(mean, list | tuple):
+            self.mean_colour = tuple(int(255 * channel) for channel in mean)
+        if not getattr(self.processor, "image_token", None) and not getattr(self.processor, "chat_template", None):
+            self.input_limit = 1
         self.image_options = _one_view(self.processor.image_processor) if detail == "low" else {}
         self._processor_lock = threading.Lock()
 
@@ -55,12 +63,16 @@ class General(CaptionFamily):
     def load_network(self, runtime: Runtime) -> Any:
         from transformers import AutoModelForImageTextToText
 
-        return load_model(AutoModelForImageTextToText, self.checkpoint, self.config, runtime)
+        config = copy.deepcopy(self.config)
+        if not self.needs_tower:  # with no layers to fill, the tower's weights are never read
+            tower = config.vision_config
+            setattr(tower, "depth" if hasattr(tower, "depth") else "num_hidden_layers", 0)
+        return load_model(AutoModelForImageTextToText, self.checkpoint, config, runtime)
 
     def load(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.model = self.load_network(runtime)
-        defaults, tokenizer = self.model.generation_config, self.processor.tokenizer
+        defaults, tokenizer = self.model.generation_config, self.tokenizer
         stop: Any = next((ids for ids in (defaults.eos_token_id, tokenizer.eos_token_id) if ids is not None), [])
         self.stop_tokens = frozenset([stop] if isinstance(stop, int) else stop)
         self.repetition_penalty = defaults.repetition_penalty or 1.0
@@ -100,7 +112,7 @@ class General(CaptionFamily):
         return marked_up
 
     def lacks_start_token(self, marked_up: str) -> bool:
-        start = self.processor.tokenizer.bos_token
+        start = self.tokenizer.bos_token
         return start is None or not marked_up.startswith(start)
 
     def generate(self, prompts: Sequence[Prompt], choose: Choose) -> None:
@@ -124,6 +136,7 @@ class General(CaptionFamily):
             **inputs,
             do_sample=False,
             num_beams=1,
+            eos_token_id=sorted(self.stop_tokens & set(self.tokenizer.added_tokens_decoder)) or None,
             repetition_penalty=1.0,
             max_new_tokens=1 << 20,
             cache_implementation=None,  # a static cache would be sized for the limit above

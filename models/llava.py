@@ -1,9 +1,13 @@
 """LLaVA 1.5 and the models built like it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from PIL import Image
+
 from mmtool.core.checkpoint import Checkpoint
+from mmtool.core.errors import ItemError
+from mmtool.core.inputs import Visual
 from mmtool.models.tuned import Tuned
 
 
@@ -19,6 +23,12 @@ class Llava(Tuned):
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
         super().__init__(checkpoint, detail)
         self.useful_side = self.config.vision_config.image_size
+
+    def process_images(self, images: Sequence[Image.Image]) -> Visual:
+        for image in images:  # the processor scales the short side up before it crops, which could take gigabytes
+            if max(image.size) > 200 * min(image.size):
+                raise ItemError(f"the image is {image.width} x {image.height}; this model takes at most 200 to 1")
+        return super().process_images(images)
 
     def markup(self, images: int, text: str, system: str | None) -> str:
         if getattr(self.processor, "chat_template", None):

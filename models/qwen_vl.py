@@ -8,8 +8,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mmtool.core.captioning.family import Prompt, Visual
+from mmtool.core.captioning.family import Prompt
 from mmtool.core.checkpoint import Checkpoint
+from mmtool.core.errors import ItemError
+from mmtool.core.inputs import Visual
 from mmtool.models.tuned import Tuned
 
 
@@ -22,6 +24,11 @@ class QwenVL(Tuned):
         super().__init__(checkpoint, detail)
         self._most_pixels = self.image_options.get("size", self.processor.image_processor.size)["longest_edge"]
         self.useful_side = math.isqrt(self._most_pixels)
+        deeper = getattr(self.config.vision_config, "deepstack_visual_indexes", [])
+        self.feature_width = self.text_config.hidden_size * (1 + len(deeper))
+
+    def blank_visual(self, images: int) -> Visual:
+        raise ItemError("Qwen's positions depend on the image's grid: pass an image, or features with their layout")
 
     def dummy_input(self) -> Image.Image:
         """The grid with the most cells, which is seldom a square."""

@@ -9,11 +9,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mmtool.core.captioning.family import Choose, Prefilled, Prompt, SteppingFamily, Visual
+from mmtool.core.captioning.family import Choose, Prefilled, Prompt, SteppingFamily
 from mmtool.core.captioning.slots import CacheShape, SlotCache
 from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.errors import ItemError
 from mmtool.core.hardware import Runtime
+from mmtool.core.inputs import Visual
 from mmtool.core.plain_text import BREAK
 from mmtool.models.general import General
 
@@ -48,8 +49,9 @@ class Tuned(General, SteppingFamily):
         heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
         head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         self.cache_shape = CacheShape(text.num_hidden_layers, heads, head_size)
+        self.feature_width = text.hidden_size
         self.image_token_id: int = self.config.image_token_id
-        self._image_token = self.processor.tokenizer.convert_ids_to_tokens(self.image_token_id)
+        self._image_token = self.tokenizer.convert_ids_to_tokens(self.image_token_id)
         window = getattr(text, "sliding_window", None)
         kinds = getattr(text, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
         self._windows = {kind: window if kind == "sliding_attention" else None for kind in kinds}
@@ -74,7 +76,6 @@ class Tuned(General, SteppingFamily):
         return len(self.codec.encode("".join(processed.layout["blocks"])))
 
     def feature_count(self, visual: Visual) -> int:
-        """How many rows of features the visual has."""
         return sum(block.count(self._image_token) for block in visual.layout["blocks"])
 
     def prompt(self, visual: Visual, text: str, system: str | None) -> Prompt:
@@ -131,7 +132,7 @@ class Tuned(General, SteppingFamily):
         return logits
 
     def generate(self, prompts: Sequence[Prompt], choose: Choose) -> None:
-        padded = self.processor.tokenizer.pad(
+        padded = self.tokenizer.pad(
             {"input_ids": [prompt.ids for prompt in prompts]}, padding_side="left", return_tensors="pt"
         ).to(self.runtime.device)
         self.drive_generate(

@@ -1,8 +1,8 @@
 """The contract between the captioning loops and a vision-language family."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from PIL import Image
@@ -10,19 +10,9 @@ from torch import Tensor
 
 from mmtool.core.captioning.slots import CacheShape, LayerStates, SlotCache
 from mmtool.core.checkpoint import Checkpoint
+from mmtool.core.errors import ItemError
+from mmtool.core.inputs import Visual
 from mmtool.core.registry import Family
-
-
-@dataclass(eq=False)
-class Visual:
-    """One item's images, on their way through a family."""
-
-    pixels: Mapping[str, Any] = field(default_factory=dict)
-    """The vision tower's input."""
-    layout: Mapping[str, Any] = field(default_factory=dict)
-    """What `prompt` must know about the images, as plain JSON data."""
-    features: Tensor | None = None
-    """The tower's output, (positions, width), once `encode` has run."""
 
 
 @dataclass(eq=False)
@@ -50,6 +40,14 @@ class CaptionFamily(Family):
     stop_tokens: frozenset[int] = frozenset()
     repetition_penalty: float = 1.0
     """The checkpoint's own default."""
+    mean_colour: tuple[int, ...] = (127, 127, 127)
+    """What `--pad` fills with."""
+    feature_width: int | None = None
+    """Set by a family whose features can be stored and fed back in place of pixels."""
+    needs_tower = True
+    """Turned off before `load` when every input is features."""
+    tokenizer: Any = None
+    """A transformers tokenizer, which `--schema` needs."""
 
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
         self.checkpoint = checkpoint
@@ -75,6 +73,16 @@ class CaptionFamily(Family):
     @abstractmethod
     def generate(self, prompts: Sequence[Prompt], choose: Choose) -> None:
         """Call `choose` and feed its tokens back, until every row has ended."""
+
+    def feature_count(self, visual: Visual) -> int:
+        """How many rows of features the visual has."""
+        return self.positions(visual)
+
+    def blank_visual(self, images: int) -> Visual:
+        """A pattern for tensors that come without a layout."""
+        if self.useful_side is None:
+            raise ItemError("this model's input varies with the image, so a bare tensor does not say enough")
+        return self.process_images([self.dummy_input()] * images)
 
     def dummy_input(self) -> Image.Image:
         side = self.useful_side or 4096

@@ -5,10 +5,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mmtool.core.errors import require
+from mmtool.core.items import MAX_IMAGES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 DEFAULT_PROMPT = "Write a short caption for this image."
 DEFAULT_MAX_NEW_TOKENS = 256
+DEFAULT_FRAMES = 8
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class CaptionOptions:
     seed: int = 0
     repetition_penalty: float | None = None
     whole_sentences: bool = False
+    frames: int = DEFAULT_FRAMES
+    pad: bool = False
 
     def __post_init__(self) -> None:
         require(self.prompt, "Give at least one prompt.")
@@ -34,6 +38,7 @@ class CaptionOptions:
         require(0 <= self.temperature < math.inf, "--temperature must be 0 (greedy) or more.")
         require(0 < self.top_p <= 1, "--top-p must be above 0 and at most 1.")
         require(self.top_p == 1 or self.temperature, "--top-p applies to sampling. Add a --temperature above 0.")
+        require(1 <= self.frames <= MAX_IMAGES, f"--frames must be from 1 to {MAX_IMAGES}.")
         penalty = self.repetition_penalty
         require(penalty is None or 0 < penalty < math.inf, "--repetition-penalty must be above 0; 1 turns it off.")
 

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from mmtool.core.captioning.constraint import Constraint
 from mmtool.core.captioning.family import Prompt
 
 _LIKELY_TOKENS = 512
@@ -22,6 +24,17 @@ class Answer:
     finish: str | None = None
     error: str | None = None
     generator: torch.Generator | None = None
+    matcher: Any = None
+    """Where it stands in the schema, if there is one."""
+
+    def add(self, token: int) -> None:
+        self.tokens.append(token)
+        if self.matcher and not self.matcher.consume_token(token):
+            self.error = f"the schema could not be followed: {self.matcher.get_error().splitlines()[0]}"
+        elif self.matcher and self.matcher.is_stopped():
+            self.finish = "stop"
+        elif len(self.tokens) >= self.limit:
+            self.finish = "length"
 
     @property
     def ended(self) -> bool:
@@ -36,12 +49,17 @@ class Sampler:
     temperature: float = 0.0
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+    constraint: Constraint | None = None
 
     def extend(self, answers: Sequence[Answer], logits: Tensor) -> None:
         """Give each answer one more token, or end it. `logits` is (answers, vocabulary)."""
         scores = logits.float()
         if self.repetition_penalty != 1:
             scores = self._penalised(scores, answers)
+        if self.constraint:
+            for answer in answers:
+                answer.matcher = answer.matcher or self.constraint.matcher(scores.shape[1])
+            scores = self.constraint.masked(scores, [answer.matcher for answer in answers])
         if self.temperature:
             scores = self._with_noise(scores, answers)
         best, tokens = scores.max(dim=-1)
@@ -49,12 +67,10 @@ class Sampler:
         for answer, token in zip(answers, tokens.masked_fill(~best.isfinite(), -1).tolist(), strict=True):
             if token < 0:
                 answer.error = "the model's output is not finite; try --precision float32"
-            elif token in self.stop_tokens:
+            elif token in self.stop_tokens and (not answer.matcher or answer.matcher.is_accepting()):
                 answer.finish = "stop"
             else:
-                answer.tokens.append(token)
-                if len(answer.tokens) >= answer.limit:
-                    answer.finish = "length"
+                answer.add(token)
 
     def _penalised(self, scores: Tensor, answers: Sequence[Answer]) -> Tensor:
         """As in transformers, the prompt's tokens count as repeats too."""

@@ -6,20 +6,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+from PIL import Image
 
 from mmtool.core.captioning.batching import ContinuousBatch, WholeBatches
-from mmtool.core.captioning.family import CaptionFamily, Prompt, SteppingFamily, Visual
+from mmtool.core.captioning.constraint import Constraint
+from mmtool.core.captioning.decoding import decode, padded
+from mmtool.core.captioning.family import CaptionFamily, SteppingFamily
 from mmtool.core.captioning.options import CaptionOptions
+from mmtool.core.captioning.prompts import fill
+from mmtool.core.captioning.results import RowMaker
 from mmtool.core.captioning.sampling import Answer, Sampler
-from mmtool.core.captioning.sentences import whole_sentences
 from mmtool.core.captioning.sizing import Sizes
 from mmtool.core.captioning.slots import SlotCache
 from mmtool.core.errors import ItemError
 from mmtool.core.hardware import Runtime
-from mmtool.core.images import read_picture
+from mmtool.core.inputs import ImageFeatures, Visual
 from mmtool.core.items import digest
 from mmtool.core.registry import registry
 from mmtool.core.run.task import Job, Jobs, Outcome, Results, Worker
+from mmtool.core.sources.datasets.features import features_row
 from mmtool.core.table.spec import Row
 
 log = logging.getLogger(__name__)
@@ -35,20 +40,29 @@ class Prepared:
 
 
 class CaptionWorker(Worker):
-    def __init__(self, family: CaptionFamily, options: CaptionOptions, runtime: Runtime, sizes: Sizes) -> None:
+    def __init__(
+        self, family: CaptionFamily, options: CaptionOptions, rows: RowMaker, runtime: Runtime, sizes: Sizes
+    ) -> None:
         self._family = family
         self._options = options
+        self._rows = rows
         self._runtime = runtime
         self._sizes = sizes
         self.look_ahead = sizes.look_ahead
         penalty = options.repetition_penalty or family.repetition_penalty
-        self._sampler = Sampler(family.stop_tokens, options.temperature, options.top_p, penalty)
+        constraint = Constraint(rows.schema.grammar, family.tokenizer, family.stop_tokens) if rows.schema else None
+        self._sampler = Sampler(family.stop_tokens, options.temperature, options.top_p, penalty, constraint)
 
     def prepare(self, job: Job) -> Prepared:
-        pictures = [read_picture(part, self._family.useful_side) for part in job.item.parts]
-        visual = registry.process(self._family, [picture.image for picture in pictures])
-        answers = [(text, self._answer(job, visual, text)) for text in self._options.prompt]
-        return Prepared(visual, pictures[0].width, pictures[0].height, answers)
+        family, options = self._family, self._options
+        decoded = decode(job.item, options.frames, family.useful_side)
+        inputs = decoded.inputs
+        if options.pad:
+            inputs = [padded(one, family.mean_colour) if isinstance(one, Image.Image) else one for one in inputs]
+        visual = registry.process(family, inputs)
+        texts = [fill(prompt, job.item) for prompt in options.prompt]
+        answers = [(text, self._answer(job, visual, text, len(inputs))) for text in texts]
+        return Prepared(visual, decoded.width, decoded.height, answers)
 
     @torch.inference_mode()
     def run(self, jobs: Jobs) -> Iterator[Outcome]:
@@ -66,31 +80,36 @@ class CaptionWorker(Worker):
         log.warning("This model falls back to batched `generate`, which is slower than the tuned path: %s.", reason)
         return WholeBatches(family, self._sampler, self._sizes.batch)
 
-    def _answer(self, job: Job, visual: Visual, text: str) -> Answer:
+    def _answer(self, job: Job, visual: Visual, text: str, images: int) -> Answer:
         prompt = self._family.prompt(visual, text, self._options.system)
-        seed = int(digest(str(self._options.seed), job.content or "", text)[:15], 16)
-        return Answer(prompt, self._room_after(prompt), seed)
-
-    def _room_after(self, prompt: Prompt) -> int:
-        context, wanted = self._family.context, self._options.max_new_tokens
+        context, limit = self._family.context, self._options.max_new_tokens
         if context is not None and len(prompt.ids) >= context:
             raise ItemError(
                 f"the prompt takes {len(prompt.ids):,} positions and the model's context is {context:,}; "
-                "use a shorter prompt or --detail low"
+                + (
+                    f"use fewer than its {images} images or --frames"
+                    if images > 1
+                    else "use a shorter one or --detail low"
+                )
             )
-        return wanted if context is None else min(wanted, context - len(prompt.ids))
+        seed = int(digest(str(self._options.seed), job.content or "", text)[:15], 16)
+        return Answer(prompt, limit if context is None else min(limit, context - len(prompt.ids)), seed)
 
     def _results(self, prepared: Prepared) -> Results:
-        return [[{"prompt": text, **self._columns(prepared, answer)} for text, answer in prepared.answers]]
+        results = [[{"prompt": text, **self._row(prepared, answer)} for text, answer in prepared.answers]]
+        if self._rows.saves_features and (features := prepared.visual.features) is not None:
+            values = features.float().cpu().numpy()
+            results.append(
+                [features_row(ImageFeatures(values, prepared.visual.layout, prepared.width, prepared.height))]
+            )
+        return results
 
-    def _columns(self, prepared: Prepared, answer: Answer) -> Row:
+    def _row(self, prepared: Prepared, answer: Answer) -> Row:
         if answer.error:
             return {"error": answer.error}
-        caption = self._family.detokenize(answer.tokens).strip()
-        if answer.finish == "length" and self._options.whole_sentences:
-            caption = whole_sentences(caption)
-        size = {"width": prepared.width, "height": prepared.height}
-        return {"caption": caption, "finish": answer.finish, "tokens": len(answer.tokens), **size}
+        constraint = self._sampler.constraint
+        text = constraint.text(answer.tokens) if constraint else self._family.detokenize(answer.tokens)
+        return self._rows.row(text, answer.finish, len(answer.tokens), prepared.width, prepared.height)
 
 
 class _Waiting:

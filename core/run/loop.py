@@ -39,7 +39,6 @@ class RunOptions:
 
 def run(task: Task, listing: Listing, options: RunOptions) -> Summary:
     summary = Summary(skipped=listing.skipped)
-    listing.check()
     with ExitStack() as stack:
         stores = [stack.enter_context(open_store(out, options.overwrite, listing.name)) for out in options.outputs]
         footers = [store.stored_footer() for store in stores]
@@ -100,7 +99,7 @@ class _Run:
                     self._twins[job.work].append(job)
                     return lambda: None
                 stored = [table.same_work(job.work) for table in self._tables]
-                if all(stored) and self._task.still_done(job.item, stored[0], self._summary):
+                if all(stored) and self._task.can_reuse(stored[0]):
                     return partial(self._record, job, stored, reused=True)
                 self._twins[job.work] = []
             job.prepared = decode(job)

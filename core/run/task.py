@@ -48,8 +48,10 @@ class Worker(ABC):
 
 
 class Task(ABC):
-    revisits = False
-    """Whether `still_done` must see the stored rows of finished items."""
+    @property
+    def revisits(self) -> bool:
+        """Whether `still_done` must see the stored rows of finished items."""
+        return False
 
     @abstractmethod
     def tables(self, stored: Footer | None) -> list[TableSpec]:
@@ -77,6 +79,10 @@ class Task(ABC):
         """The last word on new, reused and failed rows, before they are stored."""
         return results
 
-    def still_done(self, item: Item, rows: list[Row], summary: Summary) -> bool:
+    def can_reuse(self, rows: list[Row]) -> bool:
         """Whether what the first table's rows promise, such as a file, is there."""
         return True
+
+    def still_done(self, item: Item, rows: list[Row], summary: Summary) -> bool:
+        """Called for an item that is unchanged since its rows were stored."""
+        return self.can_reuse(rows)

@@ -4,7 +4,7 @@ import glob
 import os
 import stat
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from mmtool.core.errors import describe
 from mmtool.core.items import Item, digest, file_item, printable
@@ -18,15 +18,16 @@ def is_hidden(name: str) -> bool:
 
 
 class Walker:
-    def __init__(self, kind: Kind, skipped: Counter[str]) -> None:
-        self._kind = kind
-        self._skipped = skipped
+    def __init__(self, kind: Kind, skipped: Counter[str], stopped: Callable[[], bool] = bool) -> None:
+        self.kind = kind
+        self.skipped = skipped
+        self._stopped = stopped
         self._visited: set[str] = set()
 
     def folder(self, path: str) -> Iterator[Item]:
         # A stack rather than recursion, which a deep tree would overflow.
         stack = [self._entries(path)]
-        while stack:
+        while stack and not self._stopped():
             entry = next(stack[-1], None)
             if entry is None:
                 stack.pop()
@@ -57,7 +58,7 @@ class Walker:
         prefix, real_prefix = ("" if folder == "." else os.path.join(folder, "")), os.path.join(real, "")
         for name in names:
             if is_hidden(name):
-                self._skipped["hidden"] += 1
+                self.skipped["hidden"] += 1
             elif entry := self._classify(prefix + name, real_prefix + name):
                 yield entry
 
@@ -68,18 +69,18 @@ class Walker:
                 link, real = real, os.path.realpath(real)
                 status = os.stat(real)
                 if link.startswith(os.path.join(real, "")):  # following it would take in all around the source
-                    self._skipped["link loop"] += 1
+                    self.skipped["link loop"] += 1
                     return None
         except OSError:
-            if extension_of(path) in self._kind.extensions:
+            if extension_of(path) in self.kind.extensions:
                 return file_item(path)
-            self._skipped["broken link"] += 1
+            self.skipped["broken link"] += 1
             return None
         if stat.S_ISDIR(status.st_mode):
             return path
-        if stat.S_ISREG(status.st_mode) and self._kind.includes(path):
+        if stat.S_ISREG(status.st_mode) and self.kind.includes(path):
             return file_item(path, real, status)
-        self._skipped[printable(extension_of(path)) or "no extension"] += 1
+        self.skipped[printable(extension_of(path)) or "no extension"] += 1
         return None
 
 

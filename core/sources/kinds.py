@@ -15,6 +15,11 @@ class Kind:
     lookalikes: frozenset[str] = frozenset()
     """Extensions of other formats that begin with the same bytes."""
 
+    def __or__(self, other: "Kind") -> "Kind":
+        signature = re.compile(self.signature.pattern + b"|" + other.signature.pattern, re.DOTALL)
+        nouns = f"{self.noun} or {other.noun}"
+        return Kind(nouns, self.extensions | other.extensions, signature, self.lookalikes | other.lookalikes)
+
     def includes(self, path: str) -> bool:
         extension = extension_of(path)
         if extension in self.extensions or extension in self.lookalikes:
@@ -45,3 +50,10 @@ IMAGES = Kind(
     # Camera raw files are TIFFs inside, of which Pillow would show only a thumbnail.
     lookalikes=extensions("3fr arw cr2 dcr dng erf iiq mos nef nrw pef sr2 srf srw ovr"),
 )
+VIDEOS = Kind(
+    "videos",
+    extensions("mp4 m4v mov webm mkv"),
+    re.compile(rb"\x1a\x45\xdf\xa3|....(?:ftyp(?:iso[m2-9]|mp4[12]|qt  |M4V |avc1)|moov|mdat|wide)", re.DOTALL),
+    lookalikes=extensions("m4a m4b mka weba"),  # sound in the same containers
+)
+MEDIA = IMAGES | VIDEOS

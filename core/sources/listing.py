@@ -1,53 +1,79 @@
 """All of a run's sources as one stream of items."""
 
-import glob
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
+from dataclasses import replace
 
 from mmtool.core.errors import MmtoolError, UsageError, require
 from mmtool.core.items import Item, digest, file_item
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.kinds import Kind
+from mmtool.core.sources.source import Files, Source, path_items, tally
 from mmtool.core.sources.stdin import stdin_paths
 
-Source = str | os.PathLike[str]
+Opener = Callable[[str], list[Source]]
+"""Gives the sources behind a name that is more than plain files, such as an archive; else none."""
 
 
-def tally(skipped: Counter[str]) -> str:
-    """Such as "3 .txt, 1 hidden"."""
-    common = skipped.most_common(6)
-    others = skipped.total() - sum(count for _, count in common)
-    return ", ".join(f"{count:,} {reason}" for reason, count in [*common, ("other", others)] if count)
+class Piped(Source):
+    holds_files = True
+
+    def __init__(self, null: bool, opener: Opener) -> None:
+        self._null = null
+        self._opener = opener
+
+    def items(self, walker: Walker) -> Iterator[Item]:
+        path = None
+        for path in stdin_paths(self._null):
+            try:
+                inside = self._opener(path) if os.path.isfile(path) else []
+            except UsageError as error:
+                yield replace(file_item(path), problem=str(error))
+                continue
+            for items in [source.items(walker) for source in inside] or [path_items(path, walker)]:
+                yield from items
+        require(path, f"No {walker.kind.noun} on standard input: it held no paths.")
 
 
 class Listing:
-    def __init__(self, sources: Source | Iterable[Source], kind: Kind, *, null: bool = False) -> None:
-        named = [sources] if isinstance(sources, str | os.PathLike) else sources
-        self._sources = [_expanded(os.fspath(source)) for source in named]
+    """Constructing one refuses a source that is missing or has nothing to read, looking no further than one item."""
+
+    def __init__(
+        self,
+        named: Sequence[str | os.PathLike[str] | Source],
+        kind: Kind,
+        *,
+        null: bool = False,
+        opener: Opener = lambda _: [],
+    ) -> None:
+        require(named, "Name at least one source: a file, a folder, a glob, or - for paths on stdin.")
+        require(not null or "-" in named, "-0 applies to paths on stdin. Add - as a source.")
         self._kind = kind
-        self._null = null
         self._stopped = False
         self.skipped: Counter[str] = Counter()
-        self.name = digest(os.getcwd(), *self._sources)
-
-    def check(self) -> None:
-        """Refuse a source that is missing or has nothing to read. This looks no further than its first item."""
-        require(self._sources, "Name at least one source: a file, a folder, a glob, or - for paths on stdin.")
-        require(not self._null or "-" in self._sources, "-0 applies to paths on stdin. Add - as a source.")
-        for source in self._sources:
-            if source != "-" and (os.path.isdir(source) or not os.path.lexists(source)):
-                self._check_collection(source)
-        if all(os.path.isfile(source) and not self._kind.includes(source) for source in self._sources):
-            raise UsageError(f"No {self._kind.noun} among the sources; found {', '.join(self._sources[:5])}.")
+        self.name = digest(os.getcwd(), *map(str, named))
+        self.sources: list[Source] = []
+        for name in named:
+            if isinstance(name, Source):
+                self.sources.append(name)
+            elif name == "-":
+                self.sources.append(Piped(null, opener))
+            else:
+                path = os.fspath(name) if os.path.lexists(name) else os.path.expanduser(name)
+                self.sources += opener(path) or [self._checked(Files(path))]
+        strangers = [s.path for s in self.sources if isinstance(s, Files) and self._is_stranger(s.path)]
+        require(
+            len(strangers) < len(self.sources), f"No {kind.noun} among the sources; found {', '.join(strangers[:5])}."
+        )
 
     @contextmanager
     def items(self) -> Iterator[Iterator[Item]]:
+        walker = Walker(self._kind, self.skipped)
         try:
-            yield self._items(self.skipped)
+            yield (item for source in self.sources for item in source.items(walker))
         finally:
             self._stopped = True
 
@@ -55,46 +81,23 @@ class Listing:
         """List everything a second time, so that the run can start before the total is known."""
 
         def count() -> None:
-            with suppress(MmtoolError):  # the run itself reports these
-                report(sum(1 for _ in islice(self._items(Counter()), limit)))
+            walker, total = Walker(self._kind, Counter(), lambda: self._stopped), 0
+            with suppress(MmtoolError, OSError):  # the run itself reports these
+                for source in self.sources:
+                    if (more := source.count(walker)) is None or self._stopped:
+                        return
+                    total += more
+                report(min(total, limit or total))
 
-        if "-" not in self._sources:
-            threading.Thread(target=count, name="mmtool-count", daemon=True).start()
+        threading.Thread(target=count, name="mmtool-count", daemon=True).start()
 
-    def _check_collection(self, source: str) -> None:
-        if not os.path.lexists(source) and not glob.has_magic(source):
-            hint = " Download it first: sources are local paths." if "://" in source else ""
-            raise UsageError(f"No such file or folder: {source}.{hint}")
-        skipped: Counter[str] = Counter()
-        if next(self._named(source, Walker(self._kind, skipped), skipped), None) is None:
-            nothing = "it is empty" if os.path.isdir(source) else "nothing matches"
-            raise UsageError(f"No {self._kind.noun} in {source}: {f'found {tally(skipped)}' if skipped else nothing}.")
+    def _is_stranger(self, path: str) -> bool:
+        return os.path.isfile(path) and not self._kind.includes(path)
 
-    def _items(self, skipped: Counter[str]) -> Iterator[Item]:
-        walker = Walker(self._kind, skipped)
-        for source in self._sources:
-            for item in self._piped(walker, skipped) if source == "-" else self._named(source, walker, skipped):
-                if self._stopped:
-                    return
-                yield item
-
-    def _piped(self, walker: Walker, skipped: Counter[str]) -> Iterator[Item]:
-        path = None
-        for path in stdin_paths(self._null):
-            yield from self._path(path, walker, skipped)
-        require(path, f"No {self._kind.noun} on standard input: it held no paths.")
-
-    def _named(self, source: str, walker: Walker, skipped: Counter[str]) -> Iterator[Item]:
-        return self._path(source, walker, skipped) if os.path.lexists(source) else walker.glob(source)
-
-    def _path(self, path: str, walker: Walker, skipped: Counter[str]) -> Iterator[Item]:
-        if os.path.isdir(path):
-            yield from walker.folder(path)
-        elif os.path.basename(path).startswith("._"):  # macOS companions, which `find -name '*.jpg'` lists too
-            skipped["hidden"] += 1
-        else:
-            yield file_item(path)
-
-
-def _expanded(source: str) -> str:
-    return source if os.path.lexists(source) else os.path.expanduser(source)
+    def _checked(self, files: Files) -> Files:
+        walker = Walker(self._kind, Counter())
+        if not os.path.isfile(files.path) and next(files.items(walker), None) is None:
+            nothing = "it is empty" if os.path.isdir(files.path) else "nothing matches"
+            found = f"found {tally(walker.skipped)}" if walker.skipped else nothing
+            raise UsageError(f"No {self._kind.noun} in {files.path}: {found}.")
+        return files

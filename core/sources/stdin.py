@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from unicodedata import normalize
 
 from mmtool.core.errors import UsageError
+from mmtool.core.items import printable
 from mmtool.core.sources.text import decoded, split
 
 
@@ -14,7 +16,7 @@ def stdin_paths(null: bool) -> Iterator[str]:
 
 def paths_in(chunks: Iterable[bytes], null: bool) -> Iterator[str]:
     if null:
-        yield from filter(None, split(decoded(chunks), "\0", "Standard input"))
+        yield from map(_for_system, filter(None, split(decoded(chunks), "\0", "Standard input")))
         return
     for line in split(map(_lines_only, decoded(chunks)), "\n", "Standard input"):
         if line.strip():
@@ -28,11 +30,20 @@ def _lines_only(text: str) -> str:
 
 
 def as_meant(path: str, folder: str = "") -> str:
-    """The path as written if that exists; else without the spaces, quotes or backslashes that Windows adds."""
+    """The path as written if that exists; else without what Windows adds, or with accents as macOS stores them."""
     bare = path.strip().lstrip("\ufeff")
     if len(bare) > 1 and bare[0] == bare[-1] and bare[0] in "\"'":
         bare = bare[1:-1]
-    for spelling in dict.fromkeys([path, bare, bare.replace("\\", "/")]):
-        if "\0" not in spelling and os.path.lexists(os.path.join(folder, spelling)):
+    forward = bare.replace("\\", "/")
+    for spelling in map(_for_system, [path, bare, forward, normalize("NFC", forward), normalize("NFD", forward)]):
+        if os.path.lexists(os.path.join(folder, spelling)):
             return spelling
-    return bare
+    return _for_system(bare)
+
+
+def _for_system(path: str) -> str:
+    """Names on disk are taken as UTF-8, even where the locale says otherwise."""
+    try:
+        return os.fsdecode(path.encode("utf-8", "surrogateescape"))
+    except UnicodeEncodeError:
+        return printable(path)

@@ -1,10 +1,17 @@
 """Decoding text as editors, spreadsheets and Windows shells save it."""
 
 import codecs
+import io
+import logging
+import re
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from mmtool.core.errors import MmtoolError
 
+log = logging.getLogger(__name__)
+
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 MAX_LINE = 1 << 20
 """Characters. A longer line means that the file is not what it is taken for."""
 
@@ -38,6 +45,23 @@ def decoded(chunks: Iterable[bytes]) -> Iterator[str]:
         yield decoder.decode(chunk)
     if decoder:
         yield decoder.decode(b"", final=True)
+
+
+def file_lines(path: str) -> Iterator[str]:
+    """A file's lines, whatever their ending. One that is not UTF-8 is read as Windows-1252, as Excel saves it."""
+    with open(path, "rb") as file:
+        newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        texts = (newlines.decode(text) for text in decoded(iter(lambda: file.read(1 << 16), b"")))
+        for line in split(texts, "\n", path):
+            if _STRAY_BYTE.search(line):
+                line = line.encode("utf-8", "surrogateescape").decode("cp1252", "replace")
+                _warn_once_of_encoding(path)
+            yield line.lstrip("\ufeff").rstrip("\x1a")
+
+
+@cache
+def _warn_once_of_encoding(path: str) -> None:
+    log.warning("%s is not UTF-8, so it is read as Windows-1252. If its text looks wrong, save it as UTF-8.", path)
 
 
 def split(texts: Iterable[str], separator: str, name: str) -> Iterator[str]:

@@ -53,7 +53,7 @@ def test_a_source_with_no_images_says_what_it_found(swatch):
     Path("papers").mkdir()
     for name in ("a.pdf", "b.pdf", "c.txt"):
         Path("papers", name).touch()
-    assert "No images in papers: found 2 .pdf, 1 .txt" in swatch.caption("papers", status=2).stderr
+    assert "No images or videos in papers: found 2 .pdf, 1 .txt" in swatch.caption("papers", status=2).stderr
     assert "found papers/a.pdf" in swatch.caption("papers/a.pdf", status=2).stderr
 
 
@@ -110,5 +110,5 @@ def test_a_closed_pipe_ends_the_run_quietly(swatch):
 def test_path_lists_as_people_save_them(encoding, ending):
     paint("é b.png", 1)
     paint("sub/c.png", 2)
-    data = ending.join(['"é b.png"', "", "sub\\c.png  ", "é b.png"]).encode(encoding)
+    data = ending.join(['"é b.png"', "", "sub\\c.png  ", "e\u0301 b.png"]).encode(encoding)
     assert list(paths_in([data[:21], data[21:]], null=False)) == ["é b.png", "sub/c.png", "é b.png"]

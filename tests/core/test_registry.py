@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from mmtool.core import CaptionFamily, ItemError, MmtoolError, Modality
-from mmtool.core.checkpoint import find_checkpoint
+from mmtool.core.checkpoint import ModelChoice
 from mmtool.core.registry import Registry
 from tests.helpers import SAMPLES, finish, json_rows, paint, start
 from tests.plugin.mmtool_swatch import Swatch
@@ -14,7 +14,7 @@ from tests.plugin.mmtool_swatch import Swatch
 def checkpoint(**config):
     Path("llava-qwen").mkdir(exist_ok=True)  # the name must not matter
     Path("llava-qwen/config.json").write_text(json.dumps(config))
-    return find_checkpoint("llava-qwen", None)
+    return ModelChoice("llava-qwen").find()
 
 
 def test_an_installed_package_adds_a_family(swatch):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from mmtool.core import CaptionFamily
-from mmtool.core.checkpoint import find_checkpoint
+from mmtool.core.checkpoint import ModelChoice
 from mmtool.core.registry import registry
 from tests.helpers import cli, json_rows
 from tests.reference import Reference, answer_of
@@ -33,7 +33,7 @@ def caption(model, *arguments):
 
 
 def family_of(model, detail):
-    checkpoint = find_checkpoint(model, None)
+    checkpoint = ModelChoice(model).find()
     return registry.family_for(checkpoint, CaptionFamily)(checkpoint, detail)
 
 

@@ -25,11 +25,11 @@ def test_float32_equals_transformers(reference):
 
 
 def test_high_detail_is_the_models_own_tiling(reference):
-    from mmtool.core.checkpoint import find_checkpoint
+    from mmtool.core.checkpoint import ModelChoice
     from mmtool.models.idefics3 import Idefics3
 
     image = Image.open(SAMPLES / "coffee.png")
-    family = Idefics3(find_checkpoint(SMOLVLM, None), "high")
+    family = Idefics3(ModelChoice(SMOLVLM).find(), "high")
     visual, expected = family.process_images([image]), reference.inputs([image], "Hi")
     assert visual.pixels["pixel_values"].shape[1] == 13
     assert visual.pixels["pixel_values"].equal(expected["pixel_values"])

@@ -1,0 +1,45 @@
+"""From an item's parts to the inputs that the registry takes."""
+
+from dataclasses import dataclass
+
+from PIL import Image
+
+from mmtool.core.errors import ItemError
+from mmtool.core.images import Picture, as_viewed, read_picture
+from mmtool.core.inputs import ImageFeatures
+from mmtool.core.items import MAX_IMAGES, File, Item
+from mmtool.core.video import is_video, read_frames
+
+MAX_SQUARE_SIDE = 4096
+
+
+@dataclass(frozen=True)
+class Decoded:
+    inputs: list[object]
+    width: int | None
+    height: int | None
+    """Of the first image."""
+
+
+def decode(item: Item, frames: int, useful_side: int | None) -> Decoded:
+    decoded: list[object] = []
+    for part in item.parts:
+        if isinstance(part, File | bytes):
+            decoded += read_frames(part, frames, useful_side) if is_video(part) else [read_picture(part, useful_side)]
+        else:
+            decoded.append(as_viewed(part, useful_side) if isinstance(part, Image.Image) else part)
+        if len(decoded) > MAX_IMAGES:
+            raise ItemError(f"the item has more images and frames than the limit of {MAX_IMAGES}")
+    first = decoded[0]
+    width, height = (first.width, first.height) if isinstance(first, Picture | ImageFeatures) else (None, None)
+    return Decoded([part.image if isinstance(part, Picture) else part for part in decoded], width, height)
+
+
+def padded(image: Image.Image, colour: tuple[int, ...]) -> Image.Image:
+    """Centred on a square."""
+    if max(image.size) > MAX_SQUARE_SIDE:
+        image = image.reduce(-(-max(image.size) // MAX_SQUARE_SIDE))
+    side = max(image.size)
+    square = Image.new("RGB", (side, side), colour)
+    square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+    return square

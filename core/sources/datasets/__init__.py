@@ -1,0 +1,1 @@
+"""Sources with rows: manifests, archives, Parquet and Hugging Face datasets."""

@@ -1,0 +1,84 @@
+"""Reading CSV as spreadsheets save it: any delimiter, blank rows, and titles above the header."""
+
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from mmtool.core.errors import ItemError, require
+from mmtool.core.sources.datasets.rows import find_column, is_usual_name, looks_like_media
+from mmtool.core.sources.text import file_lines
+
+Record = tuple[int, dict[str, object] | ItemError]
+"""A line number, and the row or what is wrong with it."""
+
+_HEAD_LINES = 100
+
+
+@dataclass(frozen=True)
+class _Form:
+    delimiter: str
+    header_line: int
+    """0 where there is no header."""
+    names: list[str]
+    score: tuple[bool, int]
+
+
+def csv_records(path: str, image_columns: Sequence[str]) -> Iterator[Record]:
+    head = list(islice(file_lines(path), _HEAD_LINES))
+    form = max((_form(head, delimiter, image_columns) for delimiter in ",;\t|"), key=lambda form: form.score)
+    named = list(filter(None, form.names))
+    require(len(set(named)) == len(named), f"{path} has two columns of one name, in line {form.header_line}.")
+    for line, cells in _rows(file_lines(path), form.delimiter, skip=form.header_line):
+        if isinstance(cells, ItemError):
+            yield line, cells
+        elif any(cell.strip() for cell in cells[len(form.names) :]):
+            hint = f"put quotes around a value that holds {form.delimiter!r}"
+            yield line, ItemError(f"line {line} has {len(cells)} cells and the header has {len(form.names)}; {hint}")
+        elif [cell.strip() for cell in cells] != form.names:  # files that were joined repeat their header
+            padded = cells + [""] * len(form.names)
+            yield line, {name: cell.strip() for name, cell in zip(form.names, padded, strict=False) if name}
+
+
+def _rows(lines: Iterable[str], delimiter: str, skip: int = 0) -> Iterator[tuple[int, list[str] | ItemError]]:
+    """The rows that are not blank, each with the line on which it starts."""
+    rest = (line + "\n" for line in islice(lines, skip, None))
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        line = skip + reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield (
+                line,
+                ItemError(f"lines {line} to {skip + reader.line_num} are not valid CSV ({error}); check the quotes"),
+            )
+        else:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+
+
+def _form(head: list[str], delimiter: str, image_columns: Sequence[str]) -> _Form:
+    """The header is the likeliest row above the first that holds an image's path."""
+    rows = [
+        (line, [cell.strip() for cell in cells]) for line, cells in _rows(head, delimiter) if isinstance(cells, list)
+    ]
+    first = next((index for index, (_, cells) in enumerate(rows) if looks_like_media(cells)), None)
+    width = 1 if first is None else sum(map(bool, rows[first][1]))
+
+    def score(cells: list[str]) -> tuple[bool, int]:
+        known = find_column(image_columns[0], cells) is not None if image_columns else any(map(is_usual_name, cells))
+        filled = sum(map(bool, cells))
+        return known and (filled > 1 or width == 1), filled  # a lone "Images" above wider rows is a title
+
+    above = rows[:first]
+    # Among rows of one cell the last is the header and the others are titles. Among wider ones, the others are data.
+    line, names = max(
+        above, key=lambda row: (score(row[1]), row[0] * (1 if score(row[1])[1] == 1 else -1)), default=(0, [])
+    )
+    if first is not None and not score(names)[0] and len(names) < width:
+        return _Form(delimiter, line, [str(number + 1) for number in range(len(rows[first][1]))], (False, width))
+    spanned = sum(name.count("\n") for name in names)
+    return _Form(delimiter, line + spanned, names, score(names))

@@ -1,0 +1,72 @@
+"""Deciding what kind of dataset a name stands for."""
+
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+from mmtool.core.errors import UsageError, describe
+from mmtool.core.sources.datasets.archives import Tar, Zip
+from mmtool.core.sources.datasets.features import StoredFeatures
+from mmtool.core.sources.datasets.hugging_face import HUB_PREFIX, HuggingFaceImages, is_saved_dataset
+from mmtool.core.sources.datasets.manifest import CSV, JSON_LINES, Manifest
+from mmtool.core.sources.datasets.parquet_rows import ParquetImages, Unreadable
+from mmtool.core.sources.datasets.rows import Selection
+from mmtool.core.sources.folders import Walker
+from mmtool.core.sources.kinds import MEDIA, Kind, extension_of, extensions
+from mmtool.core.sources.source import Files, Source
+from mmtool.core.table.parquet import UNREADABLE, read_schema
+from mmtool.core.table.spec import read_footer
+
+_TAR = re.compile(r".*\.(?:tar(?:\.(?:gz|bz2|xz))?|tgz)", re.IGNORECASE | re.DOTALL)
+_SHARDS = extensions("parquet zip tar tgz gz bz2 xz")
+
+
+def open_dataset(name: str, selection: Selection) -> list[Source]:
+    """The datasets behind a name; none if it stands for plain files."""
+    if name.startswith(HUB_PREFIX) or (os.path.isdir(name) and (selection.split or is_saved_dataset(name))):
+        return [HuggingFaceImages(name, selection)]
+    if os.path.isfile(name):
+        return _open_file(name, selection, named=True)
+    if os.path.isdir(name) and selection.fields:  # the layout that `datasets` calls imagefolder
+        for metadata in (os.path.join(name, f"metadata.{ending}") for ending in ("csv", "jsonl")):
+            if os.path.isfile(metadata):
+                return _open_file(metadata, selection, named=True)
+    # A stray archive among photos is clutter. Only a folder or glob without any is a set of shards.
+    files = Files(name)
+    if next(files.items(Walker(MEDIA, Counter())), None):
+        return []
+    endings = _SHARDS if os.path.isdir(name) else _SHARDS | CSV | JSON_LINES
+    shards = files.items(Walker(Kind("shards", endings, re.compile(b"(?!)")), Counter()))
+    return [source for shard in shards if shard.name for source in _open_file(shard.name, selection, named=False)]
+
+
+def _open_file(path: str, selection: Selection, *, named: bool) -> list[Source]:
+    extension = extension_of(path)
+    if extension == ".parquet":
+        return _open_parquet(path, selection, named)
+    if extension == ".zip":
+        return [Zip(path, selection)]
+    if _TAR.fullmatch(path):
+        return [Tar(path, selection)]
+    if extension in CSV | JSON_LINES:
+        try:
+            return [Manifest(path, selection)]
+        except OSError as error:
+            raise UsageError(f"Cannot read {path}: {describe(error)}.") from error
+    return []
+
+
+def _open_parquet(path: str, selection: Selection, named: bool) -> list[Source]:
+    try:
+        schema = read_schema(Path(path))
+    except UNREADABLE as error:
+        return [Unreadable(path, error)]
+    footer = read_footer(schema, Path(path))
+    if footer is None:
+        return [ParquetImages(path, schema, selection)]
+    if footer.get("table") == "features":
+        return [StoredFeatures(path, schema, selection, footer)]
+    if named:  # its paths start where that run started, not beside it
+        return [ParquetImages(path, schema, selection, folder="")]
+    return []

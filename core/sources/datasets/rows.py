@@ -1,0 +1,169 @@
+"""What all sources with rows share: finding the image column, and turning a row into an item."""
+
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from mmtool.core.errors import ItemError, UsageError, require
+from mmtool.core.items import MAX_IMAGES, Item, digest, file_item, printable
+from mmtool.core.sources.kinds import MEDIA, extension_of
+from mmtool.core.sources.stdin import as_meant
+
+SAMPLE_ROWS = 64
+
+_USUAL_NAMES = re.compile(
+    r"(?:image|img|photo|picture|video|file|frame)s?(?:file)?(?:path|name)?s?|paths?|jpe?g|png|webp"
+)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What the user asked of a dataset."""
+
+    image_columns: tuple[str, ...] = ()
+    fields: tuple[str, ...] = ()
+    split: str | None = None
+    subset: str | None = None
+
+
+def loosely(name: str) -> str:
+    """A column's name without the case, spaces and punctuation that spreadsheets vary."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def is_usual_name(name: str) -> bool:
+    return _USUAL_NAMES.fullmatch(loosely(name)) is not None
+
+
+def find_column(wanted: str, names: Iterable[str]) -> str | None:
+    names = list(names)
+    return wanted if wanted in names else next((name for name in names if loosely(name) == loosely(wanted)), None)
+
+
+def found_fields(selection: Selection, names: Iterable[str]) -> dict[str, str]:
+    """The source's own name for each field that it has."""
+    names = list(names)
+    return {field: name for field in selection.fields if (name := find_column(field, names)) is not None}
+
+
+def looks_like_media(value: object) -> bool:
+    if isinstance(value, list):
+        return any(map(looks_like_media, value))
+    if isinstance(value, dict):
+        return looks_like_media(value.get("bytes")) or looks_like_media(value.get("path"))
+    if isinstance(value, bytes):
+        return MEDIA.signature.match(value) is not None
+    return isinstance(value, str) and extension_of(value.strip().rstrip("]\"' ")) in MEDIA.extensions
+
+
+def image_columns(
+    source: str, names: Sequence[str], sample: Sequence[Mapping[str, Any]], asked: Sequence[str]
+) -> list[str]:
+    """The columns asked for; else the one whose values are images, with its name as the tie-break."""
+    listed = f"Its columns are: {', '.join(names[:30])}."
+    if asked:
+        found = [find_column(name, names) for name in asked]
+        require(None not in found, f"{source} has no column {', '.join(asked)}. {listed}")
+        return [name for name in found if name is not None]
+    by_value = [name for name in names if any(looks_like_media(row.get(name)) for row in sample)]
+    embedded = [name for name in by_value if any(_is_embedded(row.get(name)) for row in sample)]
+    candidates = embedded or by_value or list(filter(is_usual_name, names))
+    usual = list(filter(is_usual_name, candidates))
+    for choice in (candidates, usual, [name for name in usual if loosely(name).endswith("path")]):
+        if len(choice) == 1:
+            return choice
+    if candidates:
+        raise UsageError(f"{source} has several image columns: {', '.join(candidates)}. Choose with --image-column.")
+    raise UsageError(f"No image column in {source}. {listed} Name it with --image-column.")
+
+
+def _is_embedded(value: object) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_embedded, value))
+    return isinstance(value.get("bytes") if isinstance(value, dict) else value, bytes)
+
+
+def type_of_values(values: Iterable[object]) -> pa.DataType:
+    """For JSON data. Anything mixed or nested is kept as text."""
+    kinds = {_kind_of(value) for value in values if value is not None and value != []}
+    if kinds == {pa.int64(), pa.float64()}:
+        return pa.float64()
+    return kinds.pop() if len(kinds) == 1 else pa.string()
+
+
+def _kind_of(value: object) -> pa.DataType:
+    if isinstance(value, list) and all(isinstance(inner, str) for inner in value):
+        return pa.list_(pa.string())
+    if type(value) is int and abs(value) < 1 << 63:
+        return pa.int64()
+    return pa.bool_() if isinstance(value, bool) else pa.float64() if isinstance(value, float) else pa.string()
+
+
+def as_text(value: object) -> str:
+    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+
+
+def with_fields(item: Item, fields: Mapping[str, Any]) -> Item:
+    return replace(item, fields=fields, variant=digest(repr(sorted(fields.items())))[:16]) if fields else item
+
+
+@dataclass(frozen=True)
+class Container:
+    shown: str
+    identity: str
+    folder: str | None
+    """Where relative paths in its rows start. None where rows may not point to local files."""
+
+    @classmethod
+    def on_disk(cls, path: str) -> "Container":
+        return cls(path, os.path.realpath(path), os.path.dirname(path))
+
+    def bad_row(self, key: object, problem: str) -> Item:
+        return replace(self._bare(key), stamp="unreadable", problem=printable(problem))
+
+    def row(self, key: object, cells: Iterable[object], name: str = "") -> Item:
+        """`cells` are the values of the image columns. A row that names files is known by them, not by `key`."""
+        try:
+            entries = [self._entry(value) for cell in cells for value in (cell if isinstance(cell, list) else [cell])]
+            if not 0 < len(entries) <= MAX_IMAGES:
+                raise ItemError(f"the row has {len(entries):,} images; it needs from 1 to {MAX_IMAGES}")
+        except ItemError as error:
+            return self.bad_row(key, str(error))
+        if len(entries) == 1 and isinstance(entries[0][0], Item):
+            return entries[0][0]
+        files = [entry for entry, _ in entries if isinstance(entry, Item)]
+        item = self._bare(key)
+        if len(files) == len(entries):
+            names = printable("|".join(name for _, name in entries))
+            item = Item(f"{printable(self.shown)}#{names}", digest(*(file.key for file in files)))
+        if bad := next((file for file in files if file.problem), None):
+            return replace(item, problem=f"{bad.path}: {bad.problem}")
+        stamps = [e.stamp if isinstance(e, Item) else f"{len(e)}-{zlib.crc32(e):08x}" for e, _ in entries]
+        parts = tuple(entry.parts[0] if isinstance(entry, Item) else entry for entry, _ in entries)
+        return replace(item, stamp="+".join(stamps), parts=parts, name=name or entries[0][1] or str(key))
+
+    def _bare(self, key: object) -> Item:
+        return Item(printable(f"{self.shown}#{key}"), digest(self.identity, str(key)))
+
+    def _entry(self, value: object) -> tuple[Item | bytes, str]:
+        """A file or some bytes, and its name."""
+        name = ""
+        if isinstance(value, dict):
+            name = str(value.get("path") or "")
+            value = name if value.get("bytes") is None else value["bytes"]
+        if isinstance(value, bytes):
+            return value, name
+        if value is None or (isinstance(value, str) and not value.strip()):
+            raise ItemError("the row has no image")
+        if not isinstance(value, str):
+            raise ItemError(f"the image column holds a {type(value).__name__}, not a path or an image")
+        if "://" in value or self.folder is None:
+            raise ItemError(f"the row points to {value[:200]}, which mmtool does not fetch; download the images first")
+        value = as_meant(value, self.folder)
+        return file_item(os.path.join(self.folder, value)), value

@@ -1,0 +1,64 @@
+"""One thing that the user named."""
+
+import glob
+import os
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import pyarrow as pa
+
+from mmtool.core.errors import UsageError
+from mmtool.core.items import Item, file_item
+from mmtool.core.sources.folders import Walker
+
+
+def tally(skipped: Counter[str]) -> str:
+    """Such as "3 .txt, 1 hidden"."""
+    common = skipped.most_common(6)
+    others = skipped.total() - sum(count for _, count in common)
+    return ", ".join(f"{count:,} {reason}" for reason, count in [*common, ("other", others)] if count)
+
+
+class Source(ABC):
+    """Constructing one checks it, and raises `UsageError` if it cannot be read at all."""
+
+    column_names: tuple[str, ...] = ()
+    types: Mapping[str, pa.DataType] = {}
+    """For each column that the task asked for and this source has."""
+    holds_files = False
+    """Whether its items are files of their own."""
+
+    @abstractmethod
+    def items(self, walker: Walker) -> Iterator[Item]: ...
+
+    def count(self, walker: Walker) -> int | None:
+        """None where counting would mean reading everything twice."""
+        return None
+
+
+class Files(Source):
+    """A file, a folder or a glob."""
+
+    holds_files = True
+
+    def __init__(self, path: str) -> None:
+        if not os.path.lexists(path) and not glob.has_magic(path):
+            hint = " Download it first, or mount it." if "://" in path else ""
+            raise UsageError(f"No such file or folder: {path}.{hint}")
+        self.path = path
+
+    def items(self, walker: Walker) -> Iterator[Item]:
+        return path_items(self.path, walker) if os.path.lexists(self.path) else walker.glob(self.path)
+
+    def count(self, walker: Walker) -> int:
+        return sum(1 for _ in self.items(walker))
+
+
+def path_items(path: str, walker: Walker) -> Iterator[Item]:
+    if os.path.isdir(path):
+        yield from walker.folder(path)
+    elif os.path.basename(path).startswith("._"):  # macOS companions, which `find -name '*.jpg'` lists too
+        walker.skipped["hidden"] += 1
+    else:
+        yield file_item(path)

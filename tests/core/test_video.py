@@ -1,0 +1,95 @@
+import sys
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+
+from mmtool.core import ItemError
+from mmtool.core.video import frame_numbers, read_frames
+from tests.helpers import cli, json_rows, paint, rows
+from tests.reference import Reference, answer_of
+
+
+def film(path, count=100, codec="libx264", rotation=0, pace=lambda number: number, **options):
+    """Each frame has its own shade, and a white top left corner."""
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, rate=5, width=64, height=48, options={"g": "12", **options})
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number in range(count):
+            pixels = np.full((48, 64, 3), 2 * number, np.uint8)
+            pixels[:16, :16] = 255
+            frame = av.VideoFrame.from_ndarray(pixels)
+            frame.pts, frame.time_base = pace(number), Fraction(1, 5)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return Path(path).read_bytes()
+
+
+def every_frame(path):
+    with av.open(path) as container:
+        return [frame.to_image() for frame in container.decode(video=0)]
+
+
+def test_frames_are_evenly_spaced_with_the_first_and_the_last():
+    assert frame_numbers(100, 8) == [0, 14, 28, 42, 57, 71, 85, 99]
+    assert frame_numbers(3, 5) == [0, 0, 1, 2, 2]
+    assert frame_numbers(100, 1) == [0]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a.mp4", {}),
+        ("a.mov", {"count": 3}),
+        ("a.webm", {"codec": "libvpx-vp9"}),
+        ("a.mkv", {"pace": lambda number: number + number**2 // 50}),
+        ("open-gop.mp4", {"x264-params": "open-gop=1:bframes=5:b-adapt=0:scenecut=0"}),
+    ],
+)
+@pytest.mark.parametrize("wanted", [1, 8, 30])
+def test_seeking_finds_the_frames_that_full_decoding_does(name, options, wanted):
+    data, frames = film(name, **options), every_frame(name)
+    expected = [frames[number].tobytes() for number in frame_numbers(len(frames), wanted)]
+    assert [picture.image.tobytes() for picture in read_frames(data, wanted)] == expected
+
+
+def test_a_phones_rotation_is_applied():
+    (picture,) = read_frames(film("a.mov", 2, rotation=-90), 1)  # a quarter turn clockwise
+    assert (picture.width, picture.height) == (48, 64)
+    assert min(picture.image.getpixel((44, 4))) > 200
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_a_cut_video_is_an_error(name):
+    data = film(name)
+    with pytest.raises(ItemError, match="video"):
+        read_frames(data[: len(data) * 2 // 3], 8)
+
+
+def test_without_the_extra_the_error_row_names_it(swatch, monkeypatch):
+    film("a.mp4", 2)
+    monkeypatch.setitem(sys.modules, "av", None)
+    swatch.caption("a.mp4", status=3)
+    assert "pip install '.[video]'" in rows()[0]["error"]
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "smolvlm", "llava_next"])
+def test_a_video_is_captioned_as_transformers_captions_its_frames(name, tiny_model):
+    film("a.mp4")
+    frames, reference = every_frame("a.mp4"), Reference(tiny_model(name))
+    options = ["--frames", 3, "--max-new-tokens", 12, "--detail", "high", "--precision", "float32", "-p", "Go"]
+    (row,) = json_rows(cli("caption", ".", "-m", tiny_model(name), "-o", "-", *options).stdout)
+    assert answer_of(row) == reference.answer(reference.inputs([frames[0], frames[50], frames[99]], "Go"), 12)
+
+
+def test_too_many_frames_are_reported_with_the_numbers(tiny_model, swatch, monkeypatch):
+    film("a.mp4")
+    paint("a.png", 1)
+    result = cli("caption", "a.mp4", "-m", tiny_model("llava"), "-o", "-", "--frames", 200, status=3)
+    assert "context is 2,048; use fewer than its 200 images" in result.stdout
+    monkeypatch.setattr("tests.plugin.mmtool_swatch.Swatch.input_limit", 4)
+    swatch.caption("a.mp4", "a.png", status=3)
+    assert [row["error"] for row in rows()] == ["the item has 8 images or frames, and the model takes at most 4", None]
