@@ -16,6 +16,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 demo: .venv/installed
 	$(BIN)/mmtool caption samples/photos -o demo/captions.parquet --overwrite
+	$(BIN)/mmtool segment samples/scenes -m mndwi -o demo/segments.parquet --masks demo/masks --preview --overwrite
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

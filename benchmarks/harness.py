@@ -12,6 +12,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 SHARED = HERE.parent.parent / "shared"
+CACHE = HERE.parent / ".peers"
 PHOTOS = SHARED / "data/photos"
 MMTOOL = Path(sys.executable).with_name("mmtool")
 SMOLVLM = {size: f"HuggingFaceTB/SmolVLM-{size}-Instruct" for size in ("256M", "500M")}

@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from mmtool.cli import caption
+from mmtool.cli import caption, segment
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
 app.command(epilog=caption.EXAMPLES)(caption.caption)
+app.command(epilog=segment.EXAMPLES)(segment.segment)
 
 
 def _show_version(asked: bool) -> None:

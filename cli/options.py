@@ -39,3 +39,18 @@ Output = Annotated[
 Overwrite = Annotated[bool, flag("--overwrite", panel="Output", help="Start again instead of resuming the output.")]
 Quiet = Annotated[bool, flag("-q", "--quiet", panel="Output", help="Show only warnings and errors.")]
 Debug = Annotated[bool, flag("--debug", panel="Output", help="Show tracebacks and the libraries' own messages.")]
+
+Config = Annotated[str | None, flag("--config", panel="Model", metavar="FILE", help="The config of a .pt or .ckpt.")]
+TerratorchVersion = Annotated[
+    str | None,
+    flag("--terratorch-version", panel="Model", metavar="X.Y.Z", help="Compute as the version that trained it did."),
+]
+Bands = Annotated[
+    str | None, flag("--bands", panel="Input", metavar="LIST", help="Numbers from 1 in the model's order, or names.")
+]
+Scale = Annotated[float | None, flag("--scale", panel="Input", help="Reflectance is value x scale + offset.")]
+Offset = Annotated[float | None, flag("--offset", panel="Input", help="Such as -0.1, or -1000 in the file's units.")]
+Tile = Annotated[int, flag("--tile", panel="Input", metavar="N", help="A tile's side in pixels.")]
+Overlap = Annotated[
+    int | None, flag("--overlap", panel="Input", metavar="N", help="Pixels that tiles share. Default: an eighth.")
+]

@@ -27,14 +27,26 @@ def pace(done: float, seconds: float, unit: str) -> str:
 
 def status(summary: Summary, unit: str) -> str:
     parts = [f"{summary.settled:,}/{'?' if summary.total is None else format(summary.total, ',')} {unit}s"]
-    if summary.in_flight:
-        parts.append(f"{summary.in_flight} in flight")
-    if summary.processed and summary.seconds:
-        parts.append(pace(summary.processed, summary.seconds, unit))
-        if summary.total is not None:
-            left = max(0, summary.total - summary.settled)
-            parts.append(f"{duration(left * summary.seconds / summary.processed)} left")
+    done, total = _steps(summary)
+    if summary.counts["tiles listed"]:
+        worked, seconds, unit = done, time.monotonic() - (summary.started or 0), "tile"
+        parts.insert(0, f"{done:,}/{total:,} tiles")
+    else:
+        worked, seconds = summary.processed, summary.seconds
+        parts += [f"{summary.in_flight} in flight"] if summary.in_flight else []
+    if worked and seconds:
+        parts.append(pace(worked, seconds, unit))
+        if total is not None:
+            parts.append(f"{duration(max(0, total - done) * seconds / worked)} left")
     return ", ".join([*parts, count(summary.failed, "error")])
+
+
+def _steps(summary: Summary) -> tuple[int, int | None]:
+    """Items, or tiles where there are any. A scene that is not open yet is taken to be like those so far."""
+    if not (listed := summary.counts["tiles listed"]):
+        return summary.settled, summary.total
+    unopened = max(0, (summary.total or 0) - summary.settled - summary.in_flight)
+    return summary.counts["tiles"], listed + unopened * listed // max(1, summary.counts["scenes listed"])
 
 
 @contextmanager
@@ -73,5 +85,6 @@ def _draw_bar(latest: list[Summary], unit: str, done: threading.Event) -> None:
         while not done.wait(0.25):
             if latest and ((summary := latest[0]).started or summary.settled):
                 line = Table.grid(padding=(0, 1))
-                line.add_row(ProgressBar(summary.total, summary.settled, width=20), Text(status(summary, unit)))
+                done_steps, total = _steps(summary)
+                line.add_row(ProgressBar(total, done_steps, width=20), Text(status(summary, unit)))
                 live.update(line, refresh=True)

@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from mmtool.core.captioning.api import caption
     from mmtool.core.captioning.family import CaptionFamily, Prompt
     from mmtool.core.errors import ItemError, MmtoolError, UsageError
-    from mmtool.core.inputs import ImageFeatures, Visual
+    from mmtool.core.inputs import ImageFeatures, Raster, Visual
     from mmtool.core.modalities import Modality
     from mmtool.core.registry import register_family, register_modality
     from mmtool.core.run.summary import Summary
+    from mmtool.core.segmentation.api import segment
+    from mmtool.core.segmentation.family import SegmentFamily, TileInput
 
 __all__ = [
     "CaptionFamily",
@@ -22,22 +24,28 @@ __all__ = [
     "MmtoolError",
     "Modality",
     "Prompt",
+    "Raster",
+    "SegmentFamily",
     "Summary",
+    "TileInput",
     "UsageError",
     "Visual",
     "caption",
     "register_family",
     "register_modality",
+    "segment",
 ]
 
 _HOMES = {
     "captioning.api": ["caption"],
     "captioning.family": ["CaptionFamily", "Prompt"],
-    "inputs": ["ImageFeatures", "Visual"],
+    "inputs": ["ImageFeatures", "Raster", "Visual"],
     "errors": ["ItemError", "MmtoolError", "UsageError"],
     "modalities": ["Modality"],
     "registry": ["register_family", "register_modality"],
     "run.summary": ["Summary"],
+    "segmentation.api": ["segment"],
+    "segmentation.family": ["SegmentFamily", "TileInput"],
 }
 
 

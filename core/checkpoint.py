@@ -6,11 +6,13 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from mmtool.core.config_files import read_config
 from mmtool.core.errors import MmtoolError, UsageError, describe, require
+from mmtool.core.items import digest
 from mmtool.core.table.spec import Footer
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.yaml", "*.yml"]
@@ -25,6 +27,8 @@ class Checkpoint:
     revision: str
     """The hub's commit, or a fingerprint of the local files."""
     trust_remote_code: bool = False
+    given_config: Mapping[str, Any] | None = field(default=None, hash=False)
+    """Takes the place of the checkpoint's own."""
 
     @property
     def is_local(self) -> bool:
@@ -32,14 +36,19 @@ class Checkpoint:
 
     @property
     def config(self) -> Mapping[str, Any]:
+        """config.json or, where there is none, the YAML that describes the model."""
+        if self.given_config is not None:
+            return self.given_config
+        if self.is_local and os.path.isfile(self.name):
+            raise UsageError(f"{self.name} is a single file. Name its folder; for `segment`, you can add --config.")
         path = self.fetch("config.json") / "config.json"
-        try:
-            config = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise MmtoolError(f"Cannot read config.json of the model {self.name}: {describe(error)}.") from error
-        if not isinstance(config, dict):
-            raise MmtoolError(f"config.json of the model {self.name} is not a JSON object.")
-        return config
+        return (not path.exists() and next(self.yaml_configs(), None)) or read_config(path)
+
+    def yaml_configs(self) -> Iterator[Mapping[str, Any]]:
+        if self.given_config is None:
+            for path in sorted(self.fetch("*.yaml", "*.yml").glob("[!.]*.y*ml")):
+                if "model" in (config := read_config(path)):
+                    yield config
 
     def small_files(self) -> Path:
         """The folder, with everything but the weights."""
@@ -71,9 +80,17 @@ class ModelChoice:
     model: str | os.PathLike[str]
     revision: str | None = None
     trust_remote_code: bool = False
+    config: str | os.PathLike[str] | None = None
 
     def find(self, stored: Footer | None = None) -> Checkpoint:
         """A resumed run keeps the commit that it began with, and asks the hub nothing."""
+        if self.config is None:
+            return self._locate(stored)
+        path = Path(self.config).expanduser()
+        require(path.is_file(), f"No such file for --config: {path}.")
+        return replace(self._locate(stored), given_config=read_config(path))
+
+    def _locate(self, stored: Footer | None) -> Checkpoint:
         name, stored = os.fspath(self.model), stored or {}
         path = Path(name).expanduser()
         if name and path.exists():
@@ -85,17 +102,26 @@ class ModelChoice:
             )
         if stored.get("model") == name and self.revision in (None, stored["revision"]):
             return Checkpoint(name, stored["revision"], self.trust_remote_code)
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, snapshot_download
 
         with _hub_errors(name, self.revision):
-            commit = Path(hf_hub_download(name, "config.json", revision=self.revision)).parent.name
+            try:
+                commit = Path(hf_hub_download(name, "config.json", revision=self.revision)).parent.name
+            except errors.RemoteEntryNotFoundError:
+                folder = Path(snapshot_download(name, revision=self.revision, allow_patterns=["*.yaml", "*.yml"]))
+                if self.config is None and not any(folder.glob("*.y*ml")):
+                    raise
+                commit = folder.name
         return Checkpoint(name, commit, self.trust_remote_code)
 
 
 def model_settings(checkpoint: Checkpoint, stored: Footer | None) -> dict[str, str]:
     """The footer's entries for the model. The same files in another folder are the same model."""
     moved = stored is not None and stored.get("revision") == checkpoint.revision
-    return {"model": stored["model"] if stored and moved else checkpoint.name, "revision": checkpoint.revision}
+    settings = {"model": stored["model"] if stored and moved else checkpoint.name, "revision": checkpoint.revision}
+    if checkpoint.given_config is not None:
+        settings["config"] = digest(json.dumps(checkpoint.given_config, sort_keys=True, default=str))
+    return settings
 
 
 def _fingerprint(path: Path) -> str:

@@ -31,8 +31,14 @@ class Runtime:
     def dtype(self) -> "torch.dtype":
         import torch
 
-        dtype: torch.dtype = getattr(torch, self.precision)
+        dtype: torch.dtype = torch.float32 if self.precision == "int8" else getattr(torch, self.precision)
         return dtype
+
+    def send(self, tensor: "torch.Tensor") -> "torch.Tensor":
+        """To the device. On CUDA the copy goes through pinned memory, and the host does not wait for it."""
+        if self.device.type == "cuda" and tensor.is_cpu:
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
 
 
 @dataclass(frozen=True)

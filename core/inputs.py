@@ -1,6 +1,6 @@
 """The types of input that mmtool defines, and what images become inside a family."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,18 @@ class ImageFeatures:
     """The features table's `layout`. Needed only where the number of positions varies with the image."""
     width: int | None = None
     height: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Raster:
+    """A piece of a scene."""
+
+    values: Any
+    """An array of reflectance: (bands, frames, height, width)."""
+    dates: Sequence[tuple[int, int]] | None = None
+    """Each frame's year and day of the year."""
+    location: tuple[float, float] | None = None
+    """Latitude and longitude."""
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from mmtool.core.errors import ItemError
-from mmtool.core.inputs import ImageFeatures, Visual
+from mmtool.core.inputs import ImageFeatures, Raster, Visual
 
 Processor = Callable[[Any, Sequence[Any]], Any]
 """Takes the family and one item's inputs, all of one modality."""
@@ -27,6 +27,12 @@ class Modality:
 
 def _process_images(family: Any, images: Sequence[Image.Image]) -> Any:
     return family.process_images(images)
+
+
+def _process_raster(family: Any, rasters: Sequence[Raster]) -> Any:
+    if len(rasters) > 1 or not hasattr(family, "process_raster"):
+        raise ItemError("only a segmentation model takes a raster, and one at a time")
+    return family.process_raster(rasters[0])
 
 
 def _process_features(family: Any, inputs: Sequence[ImageFeatures]) -> Any:
@@ -80,5 +86,6 @@ BUILT_IN = (
     Modality("image", Image.Image, _process_images),
     Modality("tensor", Tensor, _process_tensors),
     Modality("features", ImageFeatures, _process_features),
+    Modality("raster", Raster, _process_raster),
     Modality("text", str, lambda family, texts: family.tokenize("".join(texts))),
 )

@@ -1,17 +1,20 @@
 """The only place that knows the model families and the modalities."""
 
 import logging
+import os
 import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import entry_points
 from typing import Any, ClassVar, TypeVar
 
-from mmtool.core.checkpoint import Checkpoint
+from mmtool.core.checkpoint import Checkpoint, ModelChoice
 from mmtool.core.errors import ItemError, MmtoolError, describe
 from mmtool.core.hardware import Runtime
 from mmtool.core.modalities import BUILT_IN, Modality, Processor
+from mmtool.core.table.spec import Footer
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +30,8 @@ class Family(ABC):
     """Families are asked from the highest down. 0 is for those that accept a whole library's models."""
     processors: ClassVar[Mapping[str, Processor]] = {}
     """Replacements for the modalities' default processors, by modality name."""
+    presets: ClassVar[Mapping[str, str | Mapping[str, Any]]] = {}
+    """Short names for `-m`. Each stands for a hub id, or for the config of a model that has no files."""
     input_limit: int | None = None
     """How many inputs fit in one prompt, where anything other than the context limits that."""
 
@@ -71,6 +76,16 @@ class Registry:
         self._discover()
         ranked = sorted(self._families.items(), key=lambda pair: pair[1].priority)[::-1]
         return {name: family for name, family in ranked if issubclass(family, base)}
+
+    def find(self, choice: ModelChoice, base: type[F], stored: Footer | None = None) -> Checkpoint:
+        """As `choice.find`, for a name that may be a preset."""
+        name = os.fspath(choice.model)
+        for family in self.families(base).values():
+            if isinstance(preset := family.presets.get(name), str):
+                return replace(choice, model=preset).find(stored)
+            if preset is not None:
+                return Checkpoint(name, f"built-in-{name}", given_config=preset)
+        return choice.find(stored)
 
     def family_for(self, checkpoint: Checkpoint, base: type[F]) -> type[F]:
         config, families = checkpoint.config, self.families(base)
@@ -128,6 +143,8 @@ def _put(known: dict[str, Any], name: str, value: object, what: str) -> None:
 
 def _what_it_is(config: Mapping[str, Any]) -> str:
     kind = config.get("model_type", "unknown")
+    if "pretrained_cfg" in config or isinstance(config.get("model"), Mapping):
+        return "it is a geospatial model; `mmtool segment` runs those with a segmentation head"
     architectures = " ".join(map(str, config.get("architectures") or []))
     if not any("vision" in key or "image" in key or "visual" in key for key in config) and (
         "vocab_size" in config or "ForCausalLM" in architectures

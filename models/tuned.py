@@ -15,6 +15,7 @@ from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.errors import ItemError
 from mmtool.core.hardware import Runtime
 from mmtool.core.inputs import Visual
+from mmtool.core.kernels import speed_up_linears
 from mmtool.core.plain_text import BREAK
 from mmtool.models.general import General
 
@@ -58,6 +59,7 @@ class Tuned(General, SteppingFamily):
 
     def load(self, runtime: Runtime) -> None:
         super().load(runtime)
+        speed_up_linears(self.model, runtime.precision)
         rope = str(getattr(self.text_config, "rope_parameters", ""))
         if others := set(self._windows) - {"full_attention", "sliding_attention"}:
             self.why_not_stepping = f"it has {', '.join(sorted(others))} layers"
@@ -144,8 +146,5 @@ class Tuned(General, SteppingFamily):
         return torch.cat([own.to(self.runtime.device, self.runtime.dtype) for own in features if own is not None])
 
     def _on_device(self, tensors: list[Tensor]) -> Tensor:
-        joined = torch.cat(tensors)
-        if self.runtime.device.type == "cuda":
-            joined = joined.pin_memory()
-        joined = joined.to(self.runtime.device, non_blocking=self.runtime.device.type == "cuda")
+        joined = self.runtime.send(torch.cat(tensors))
         return joined.to(self.runtime.dtype) if joined.is_floating_point() else joined

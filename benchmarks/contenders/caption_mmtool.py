@@ -12,6 +12,6 @@ job = json.loads(sys.argv[1])
 with tempfile.TemporaryDirectory() as folder:
     output = f"{folder}/captions.parquet"
     options = {"model": job["model"], "prompt": job["prompt"], "max_new_tokens": job["tokens"]}
-    summary = caption(job["photos"], output, precision=job["precision"], **options)
+    summary = caption(job["photos"], output, precision=job["precision"], save_features=job.get("features"), **options)
     table = pq.read_table(output).to_pydict()
 print(json.dumps({"seconds": summary.seconds, "captions": table["caption"], "tokens": sum(table["tokens"])}))

@@ -79,6 +79,7 @@ class _Run:
         self._twins.clear()
         self._summary.in_flight = 0
         worker = self._task.start()
+        worker.counts = self._summary.counts
         self._summary.started = time.monotonic()
         prepare = partial(self._prepare, decode=worker.prepare)
         with closing(Feed(chain([first], jobs), prepare, worker.look_ahead, self._check_tables)) as feed:

@@ -1,6 +1,7 @@
 """What the run loop needs from a command."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -37,6 +38,8 @@ class Worker(ABC):
 
     look_ahead: int = 4
     """How many jobs to hold prepared."""
+    counts: Counter[str]
+    """The summary's tallies, for progress within an item. The loop sets it."""
 
     @abstractmethod
     def prepare(self, job: Job) -> object:

@@ -57,3 +57,9 @@ VIDEOS = Kind(
     lookalikes=extensions("m4a m4b mka weba"),  # sound in the same containers
 )
 MEDIA = IMAGES | VIDEOS
+RASTERS = Kind(
+    "GeoTIFFs",
+    extensions("tif tiff geotiff gtiff jp2"),
+    re.compile(rb"II[*+]\0|MM\0[*+]"),
+    lookalikes=IMAGES.lookalikes | extensions("msk aux rrd"),  # overviews and masks beside a scene are TIFFs too
+)

@@ -16,6 +16,8 @@ from mmtool.core.sources.stdin import stdin_paths
 
 Opener = Callable[[str], list[Source]]
 """Gives the sources behind a name that is more than plain files, such as an archive; else none."""
+Regroup = Callable[[Iterator[Item], Counter[str]], Iterator[Item]]
+"""Joins files that belong together, and counts those that it leaves out."""
 
 
 class Piped(Source):
@@ -48,10 +50,12 @@ class Listing:
         *,
         null: bool = False,
         opener: Opener = lambda _: [],
+        regroup: Regroup | None = None,
     ) -> None:
         require(named, "Name at least one source: a file, a folder, a glob, or - for paths on stdin.")
         require(not null or "-" in named, "-0 applies to paths on stdin. Add - as a source.")
         self._kind = kind
+        self._regroup = regroup
         self._stopped = False
         self.skipped: Counter[str] = Counter()
         self.name = digest(os.getcwd(), *map(str, named))
@@ -71,9 +75,8 @@ class Listing:
 
     @contextmanager
     def items(self) -> Iterator[Iterator[Item]]:
-        walker = Walker(self._kind, self.skipped)
         try:
-            yield (item for source in self.sources for item in source.items(walker))
+            yield self._walk(Walker(self._kind, self.skipped))
         finally:
             self._stopped = True
 
@@ -87,9 +90,15 @@ class Listing:
                     if (more := source.count(walker)) is None or self._stopped:
                         return
                     total += more
+                if self._regroup:
+                    total = sum(1 for _ in self._walk(Walker(self._kind, Counter(), lambda: self._stopped)))
                 report(min(total, limit or total))
 
         threading.Thread(target=count, name="mmtool-count", daemon=True).start()
+
+    def _walk(self, walker: Walker) -> Iterator[Item]:
+        items = (item for source in self.sources for item in source.items(walker))
+        return self._regroup(items, walker.skipped) if self._regroup else items
 
     def _is_stranger(self, path: str) -> bool:
         return os.path.isfile(path) and not self._kind.includes(path)

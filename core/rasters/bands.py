@@ -1,0 +1,99 @@
+"""Finding a model's bands among a scene's. A guess would give a plausible, wrong map, so doubt is an error."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mmtool.core.errors import ItemError
+from mmtool.core.rasters.band_names import LAYOUTS, SIX_BANDS, STAND_INS, common_names
+
+
+@dataclass(frozen=True)
+class BandNeeds:
+    names: tuple[str, ...]
+    frames: int = 1
+    """How many dates."""
+    layout: tuple[str, ...] = SIX_BANDS
+    """The order of the model's own files, which is assumed for as many unnamed bands."""
+    band_major: bool = False
+    """Whether such a file holds all dates of one band, then all of the next."""
+
+
+@dataclass(frozen=True)
+class BandMatch:
+    indexes: list[int]
+    """From 0: the model's bands for the first date, then for the next."""
+    how: str
+    warnings: list[str]
+
+
+def match_bands(descriptions: Sequence[str], file_name: str, needs: BandNeeds, given: Sequence[str] = ()) -> BandMatch:
+    if given:
+        return _as_given(descriptions, file_name, needs, given)
+    try:
+        names = _names(descriptions, file_name, needs)
+    except ValueError as doubt:
+        raise _stop(str(doubt), needs) from None
+    if any(names):
+        return _by_name(names, descriptions, needs, "descriptions")
+    per_date, rest = divmod(len(descriptions), needs.frames)
+    layouts = LAYOUTS | {len(needs.layout): (f"{len(needs.layout)}-band", needs.layout)}
+    if rest or per_date not in layouts:
+        raise _stop(f"the scene has {len(descriptions)} unnamed band{'s' * (len(descriptions) != 1)}", needs)
+    title, layout = layouts[per_date]
+    ordered = [name for name in layout for _ in range(needs.frames)] if needs.band_major else [*layout] * needs.frames
+    return _by_name(ordered, ordered, needs, f"the {title} layout")
+
+
+def _names(descriptions: Sequence[str], file_name: str, needs: BandNeeds) -> list[str | None]:
+    """A description that spells one of the model's own names counts too, as VV does for radar."""
+    own = {name.casefold(): name for name in needs.names}
+    common = common_names(descriptions, file_name)
+    return [own.get(text.strip().casefold(), name) for text, name in zip(descriptions, common, strict=True)]
+
+
+def _by_name(names: Sequence[str | None], shown: Sequence[str], needs: BandNeeds, how: str) -> BandMatch:
+    columns, warnings = [], []
+    for wanted in needs.names:
+        used = wanted if wanted in names else STAND_INS.get(wanted, wanted)
+        found = [index for index, name in enumerate(names) if name == used]
+        if not found:
+            raise _stop(f"the scene's bands ({', '.join(text or '?' for text in shown)[:200]}) lack {wanted}", needs)
+        if len(found) != needs.frames:
+            raise _stop(f"the scene has {len(found)} of the band {wanted}", needs)
+        if used == "NIR_BROAD" != wanted:
+            warnings.append("the broad near-infrared band stands in for the narrow one (B8A)")
+        columns.append(found)
+    return BandMatch([found[date] for date in range(needs.frames) for found in columns], how, warnings)
+
+
+def _as_given(descriptions: Sequence[str], file_name: str, needs: BandNeeds, given: Sequence[str]) -> BandMatch:
+    """Numbers or descriptions pick bands in the model's order. Other names say what each of the file's bands is."""
+    count, wanted = len(descriptions), len(needs.names)
+    folded = [text.strip().casefold() for text in descriptions]
+    if all(word.isdecimal() for word in given):
+        picked = [int(word) - 1 for word in given]
+        if max(picked) >= count:
+            raise ItemError(f"--bands names band {max(picked) + 1}, and the scene has {count}")
+    elif len(given) == wanted * needs.frames and all(folded.count(word.casefold()) == 1 for word in given):
+        picked = [folded.index(word.casefold()) for word in given]
+    elif len(given) in (count, count / needs.frames):
+        labels = list(given) * (count // len(given))
+        try:
+            return _by_name(_names(labels, file_name, needs), labels, needs, "--bands")
+        except ValueError as doubt:
+            raise _stop(str(doubt), needs) from None
+    else:
+        raise _stop(f"--bands has {len(given)} names, and the scene has {count} bands", needs)
+    if len(picked) == wanted and count % needs.frames == 0 and max(picked) < count // needs.frames:
+        picked = [index + date * count // needs.frames for date in range(needs.frames) for index in picked]
+    if len(picked) != wanted * needs.frames:
+        raise _stop(f"--bands has {len(picked)} numbers", needs)
+    return BandMatch(picked, "--bands", [])
+
+
+def _stop(problem: str, needs: BandNeeds) -> ItemError:
+    dates = f" for each of {needs.frames} dates" if needs.frames > 1 else ""
+    return ItemError(
+        f"{problem}; the model needs {', '.join(needs.names)}{dates}. "
+        "Give their numbers in that order with --bands, counting from 1"
+    )

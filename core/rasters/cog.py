@@ -1,0 +1,96 @@
+"""Writing a Cloud Optimized GeoTIFF by windows. It appears whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rasterio
+import rasterio.shutil
+from numpy.typing import NDArray
+from rasterio.windows import Window
+
+from mmtool.core.atomic import hidden_beside, replacing
+from mmtool.core.errors import MmtoolError
+from mmtool.core.rasters.gdal import gdal_reason
+from mmtool.core.rasters.grid import Grid
+
+
+class CogWriter:
+    """That format can only be written in one go, so the windows gather in a hidden draft beside it."""
+
+    def __init__(
+        self,
+        path: Path,
+        grid: Grid,
+        dtype: str,
+        nodata: float,
+        descriptions: Sequence[str],
+        tags: Mapping[str, str],
+        colours: Mapping[int, tuple[int, ...]] | None = None,
+    ) -> None:
+        self._path = path
+        self._draft_path = hidden_beside(path, "draft")
+        self._is_classes = colours is not None
+        self._checksum = 0
+        layout = {"tiled": True, "interleave": "band", "bigtiff": "if_safer", "sparse_ok": True}
+        with self._explained():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._draft_path.unlink(missing_ok=True)
+            self._draft = rasterio.open(
+                self._draft_path.absolute(),
+                "w",
+                driver="GTiff",
+                count=len(descriptions),
+                dtype=dtype,
+                nodata=nodata,
+                **grid.profile,
+                **layout,
+            )
+            self._draft.descriptions = descriptions
+            self._draft.update_tags(**tags)
+            if colours:
+                self._draft.write_colormap(1, colours)
+
+    def write(self, top: int, left: int, values: NDArray[Any]) -> None:
+        """(bands, height, width). Each pixel is written once."""
+        self._checksum += _checksum(values)
+        with self._explained():
+            self._draft.write(values, window=Window(left, top, values.shape[2], values.shape[1]))
+
+    def finish(self) -> None:
+        options = {"resampling": "mode"} if self._is_classes else {"resampling": "average", "predictor": "yes"}
+        with self._explained(), replacing(self._path) as target, rasterio.Env(GDAL_PAM_ENABLED="NO"):
+            self._draft.close()
+            target.unlink(missing_ok=True)
+            source = self._draft_path.absolute()
+            rasterio.shutil.copy(source, target.absolute(), "COG", compress="deflate", bigtiff="if_safer", **options)
+            # GDAL does not always report a failed write, so the pixels are read back.
+            with rasterio.open(target.absolute()) as written:
+                if sum(_checksum(written.read(window=w)) for _, w in written.block_windows(1)) != self._checksum:
+                    raise OSError("what was written does not read back")
+        self.discard()
+
+    def discard(self) -> None:
+        with suppress(Exception):
+            self._draft.close()
+        self._draft_path.unlink(missing_ok=True)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # GDAL's error classes are private
+            folder = self._path.parent
+            full = os.path.isdir(folder) and shutil.disk_usage(folder).free < 1 << 20
+            raise MmtoolError(
+                f"Cannot write {self._path}: {'No space left on device' if full else gdal_reason(error)}.\n"
+                "Finished scenes are kept. Put that right and run the same command to finish."
+            ) from error
+
+
+def _checksum(values: NDArray[Any]) -> int:
+    return int(np.nan_to_num(values, nan=-1).view(f"u{values.itemsize}").sum(dtype=np.uint64))

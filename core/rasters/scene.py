@@ -1,0 +1,145 @@
+"""A scene's bands on one grid, read by windows."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from rasterio.enums import ColorInterp, MaskFlags, Resampling
+from rasterio.vrt import WarpedVRT
+from rasterio.windows import Window
+
+from mmtool.core.errors import ItemError
+from mmtool.core.rasters.gdal import gdal_reason, open_raster
+from mmtool.core.rasters.grid import Grid
+
+MAX_SIDE = 1_000_000
+MAX_BLOCK_BYTES = 2 << 30
+_FILL = -9999
+"""Values from here down are fill in every product, whether or not the file says so."""
+
+
+def band_count(path: str) -> int | None:
+    try:
+        with open_raster(path) as dataset:
+            return int(dataset.count)
+    except ItemError:
+        return None
+
+
+@dataclass(frozen=True)
+class Band:
+    dataset: Any
+    index: int
+    """From 1, in its file."""
+    description: str
+
+    def own(self, attribute: str) -> Any:
+        """Its entry in one of the dataset's per-band lists."""
+        return getattr(self.dataset, attribute)[self.index - 1]
+
+
+@dataclass(frozen=True)
+class Pixels:
+    values: NDArray[Any]
+    """(bands, height, width), as the file holds them."""
+    covered: NDArray[np.bool_]
+    """(height, width): false where an alpha band or a mask hides the pixel."""
+    nodata: Sequence[float | None]
+
+    def columns(self, start: int, count: int) -> "Pixels":
+        return Pixels(self.values[:, :, start : start + count], self.covered[:, start : start + count], self.nodata)
+
+    def valid(self) -> NDArray[np.bool_]:
+        """(bands, height, width)."""
+        valid = np.repeat((self.covered & self.values.any(axis=0))[None], len(self.values), axis=0)
+        for own, values, nodata in zip(valid, self.values, self.nodata, strict=True):
+            if values.dtype.kind != "u":
+                own &= (values > _FILL) & (values < 1e30)  # false for NaN too
+            if nodata is not None:
+                own &= values != (values.dtype.type(nodata) if values.dtype.kind == "f" else nodata)
+        return valid
+
+
+class Scene:
+    """Call `choose` before reading. One thread at a time may use it."""
+
+    def __init__(self, paths: Sequence[str], labels: Sequence[str] = ()) -> None:
+        """With `labels`, each file is the one band of that name."""
+        with ExitStack() as stack:
+            self.datasets = [stack.enter_context(open_raster(path)) for path in paths]
+            for dataset in self.datasets:
+                _check_readable(dataset)
+            self._open = stack.pop_all()
+        single = [Band(dataset, 1, label) for dataset, label in zip(self.datasets, labels, strict=False)]
+        self.bands = single or _bands_of(self.datasets[0])
+
+    def choose(self, indexes: Sequence[int]) -> None:
+        """Read these bands from now on, resampled to the finest grid among them."""
+        self.chosen = [self.bands[index] for index in indexes]
+        finest = min((band.dataset for band in self.chosen), key=lambda dataset: abs(dataset.transform.determinant))
+        self.grid = Grid.of(finest)
+        self._readers = {band.dataset: self._on_grid(band.dataset) for band in self.chosen}
+        self.dtype = np.result_type(*(band.own("dtypes") for band in self.chosen))
+
+    def read(self, top: int, left: int, height: int, width: int) -> Pixels:
+        window = Window(left, top, width, height)
+        values, covered = np.empty((len(self.chosen), height, width), self.dtype), np.ones((height, width), bool)
+        nodata: list[float | None] = []
+        try:
+            for dataset, bands in groupby(self.chosen, key=lambda band: band.dataset):
+                reader, indexes = self._readers[dataset], [band.index for band in bands]
+                reader.read(indexes, window=window, out=values[len(nodata) : len(nodata) + len(indexes)])
+                nodata += [reader.nodatavals[index - 1] for index in indexes]
+                if (alpha := _alpha_band(reader)) and alpha not in indexes:
+                    covered &= reader.read(alpha, window=window) > 0
+                elif MaskFlags.per_dataset in reader.mask_flag_enums[indexes[0] - 1]:
+                    covered &= reader.read_masks(indexes[0], window=window) > 0
+        except OSError as error:
+            raise ItemError(f"cannot read the raster, which may be cut short: {gdal_reason(error)}") from error
+        return Pixels(values, covered, nodata)
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _on_grid(self, dataset: Any) -> Any:
+        grid = self.grid
+        if Grid.of(dataset).matches(grid):
+            return dataset
+        if not (dataset.crs and grid.crs):
+            raise ItemError("the band files differ in size and have no coordinate system to line them up by")
+        # Sentinel-2 fills with 0 and does not declare it. Blended into the edge, it would pass for dark ground.
+        nodata = dataset.nodata if dataset.nodata is not None else 0
+        place = {"crs": grid.crs, "transform": grid.transform, "width": grid.width, "height": grid.height}
+        warped = WarpedVRT(dataset, resampling=Resampling.bilinear, src_nodata=nodata, nodata=nodata, **place)
+        return self._open.enter_context(warped)
+
+
+def _check_readable(dataset: Any) -> None:
+    if max(dataset.shape) > MAX_SIDE:
+        raise ItemError(f"the scene is {dataset.width:,} x {dataset.height:,}; the limit is {MAX_SIDE:,} pixels a side")
+    if dataset.dtypes[0].startswith("complex"):
+        raise ItemError("the scene holds complex numbers")
+    height, width = dataset.block_shapes[0]
+    if height * width * np.dtype(dataset.dtypes[0]).itemsize * dataset.count > MAX_BLOCK_BYTES:
+        raise ItemError("the scene is stored in blocks of over 2 GiB; convert it with gdal_translate -co TILED=YES")
+
+
+def _alpha_band(dataset: Any) -> int | None:
+    """GDAL marks the fourth of any four 8-bit bands as alpha, so one with a description is taken at its word."""
+    for index, (colour, text) in enumerate(zip(dataset.colorinterp, dataset.descriptions, strict=True), 1):
+        if colour == ColorInterp.alpha and (not text or "alpha" in text.lower()):
+            return index
+    return None
+
+
+def _bands_of(dataset: Any) -> list[Band]:
+    alpha = _alpha_band(dataset)
+    indexes = [index for index in dataset.indexes if index != alpha or index < dataset.count]
+    texts = [dataset.descriptions[index - 1] or "" for index in indexes]
+    if len(indexes) == 3 and not any(texts) and dataset.colorinterp[0] == ColorInterp.red:
+        texts = [colour.name for colour in dataset.colorinterp[:3]]
+    return [Band(dataset, index, text) for index, text in zip(indexes, texts, strict=True)]

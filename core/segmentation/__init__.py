@@ -1,0 +1,1 @@
+"""`mmtool segment`: class masks for georeferenced scenes."""

@@ -1,0 +1,122 @@
+"""Segmentation as a task of the run loop."""
+
+import json
+import logging
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from mmtool.core.checkpoint import Checkpoint, ModelChoice, model_settings
+from mmtool.core.errors import require
+from mmtool.core.hardware import Hardware
+from mmtool.core.items import Item, digest
+from mmtool.core.rasters.geometry import GEO_FOOTER
+from mmtool.core.rasters.reflectance import LARGEST_REFLECTANCE
+from mmtool.core.registry import registry
+from mmtool.core.run.summary import Summary
+from mmtool.core.run.task import Job, Results, Task, Worker
+from mmtool.core.segmentation.columns import POLYGONS, SEGMENTS
+from mmtool.core.segmentation.family import SegmentFamily
+from mmtool.core.segmentation.labels import Labels
+from mmtool.core.segmentation.options import NODATA, SegmentOptions
+from mmtool.core.segmentation.outputs import Outputs, is_own_output
+from mmtool.core.segmentation.reading import plan_scene
+from mmtool.core.segmentation.results import SceneResults
+from mmtool.core.segmentation.worker import SegmentWorker
+from mmtool.core.table.spec import Footer, Row, TableSpec
+
+log = logging.getLogger(__name__)
+
+_SHOWN_WARNINGS = 10
+
+
+def segment_family(checkpoint: Checkpoint, options: SegmentOptions) -> SegmentFamily:
+    """Not yet loaded, and checked against the options."""
+    family = registry.family_for(checkpoint, SegmentFamily)(checkpoint, options.trained_with)  # type: ignore[type-abstract]
+    family.tile = options.tile
+    require(len(family.class_names) <= NODATA, f"A mask holds at most {NODATA} classes.")
+    require(family.takes_coords or not options.coords, f"--coords: {checkpoint.name} takes no time or location.")
+    if family.raw_scale is None:
+        require((options.scale or 1) <= 100, "--scale multiplies the values. For 0..10000, write --scale 0.0001.")
+        require(
+            (options.offset or 0) <= LARGEST_REFLECTANCE,
+            "--offset is added to the values. To remove Sentinel-2's offset, write --offset -1000 or -0.1.",
+        )
+    if options.bands and options.bands[0].isdecimal():
+        require(
+            len(options.bands) in (len(family.bands), len(family.bands) * family.frames),
+            f"--bands has {len(options.bands)} numbers, and the model needs {', '.join(family.bands)}.",
+        )
+    return family
+
+
+@dataclass
+class SegmentTask(Task):
+    model: ModelChoice
+    options: SegmentOptions
+    hardware: Hardware
+    outputs: Outputs
+    labels: Labels | None = None
+    polygons: bool = False
+    checkpoint: Checkpoint = field(init=False)
+    precision: str = field(init=False)
+
+    def skip_reason(self, path: str) -> str | None:
+        return "mask" if is_own_output(path) else "label" if self.labels and self.labels.includes(path) else None
+
+    @cached_property
+    def family(self) -> SegmentFamily:
+        return segment_family(self.checkpoint, self.options)
+
+    def tables(self, stored: Footer | None) -> list[TableSpec]:
+        self.checkpoint = registry.find(self.model, SegmentFamily, stored)  # type: ignore[type-abstract]
+        self.precision = self.hardware.settle_precision((stored or {}).get("precision"))
+        if self.family.per_pixel:
+            self.precision = "float32"
+        model = model_settings(self.checkpoint, stored)
+        settings = {"command": "segment", **model, "precision": self.precision, **self.options.settings()}
+        self._settings = digest(json.dumps(settings | {"model": None}))
+        specs = [TableSpec(SEGMENTS, settings, GEO_FOOTER)]
+        return [*specs, TableSpec(POLYGONS, settings | {"table": "polygons"}, GEO_FOOTER)] if self.polygons else specs
+
+    def work(self, item: Item, content: str) -> str:
+        # The path counts because each scene gets a mask of its own, and because a name can say what the bands are.
+        return digest(content, item.path, self.labels.stamp(item) if self.labels else "")
+
+    def check(self, item: Item) -> None:
+        plan_scene(item, self.family, self.options)
+
+    def start(self) -> Worker:
+        runtime = self.hardware.runtime(self.precision)
+        self.outputs.create_folder()
+        if not self.family.per_pixel:
+            log.info("Loading %s (%s on %s).", self.checkpoint.name, runtime.precision, runtime.device)
+        self.family.load(runtime)
+        results = SceneResults(
+            self.family, self.outputs, self._settings, self.options.bands, self.labels, self.polygons
+        )
+        batch = self.hardware.batch_size or (1 if runtime.device.type == "cpu" else 8)
+        return SegmentWorker(self.family, self.options, results, batch)
+
+    def failure(self, job: Job, message: str) -> Results:
+        return [[{"error": message}]] * (1 + self.polygons)
+
+    def finish(self, job: Job, results: Results, summary: Summary) -> Results:
+        row = results[0][0]
+        for warning in row.get("warnings") or []:
+            summary.counts["warnings"] += 1
+            if summary.counts["warnings"] <= _SHOWN_WARNINGS:
+                log.warning("%s: %s.", job.item.path.replace("\n", "\\n"), warning)
+        return [[row | {"sha256": job.content}], *results[1:]]
+
+    @property
+    def revisits(self) -> bool:
+        return True
+
+    def can_reuse(self, rows: list[Row]) -> bool:
+        return self.outputs.are_there(rows[0])
+
+    def still_done(self, item: Item, rows: list[Row], summary: Summary) -> bool:
+        if not rows or not self.can_reuse(rows):
+            return False
+        row = rows[0]
+        return not self.labels or bool(row["work_id"] == digest(row["sha256"], row["path"], self.labels.stamp(item)))

@@ -1,0 +1,1 @@
+"""Prithvi-EO segmentation models, and the other architectures that TerraTorch trains."""

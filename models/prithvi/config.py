@@ -1,0 +1,96 @@
+"""TerraTorch's three config forms: Lightning's YAML, the hub's config.json, and vLLM's early config.json."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mmtool.core.errors import MmtoolError
+from mmtool.core.rasters.band_names import SIX_BANDS
+
+# The flood model's config names its data module, and the module holds these.
+_FLOOD_STATISTICS = {
+    "BLUE": (0.1412956, 0.07406382),
+    "GREEN": (0.13795798, 0.07370365),
+    "RED": (0.12353792, 0.08692279),
+    "NIR_NARROW": (0.30902815, 0.11798815),
+    "SWIR_1": (0.2044958, 0.09772074),
+    "SWIR_2": (0.11912015, 0.07659938),
+}
+
+
+def _section(mapping: Any, *path: str) -> Mapping[str, Any]:
+    for name in path:
+        mapping = mapping.get(name) if isinstance(mapping, Mapping) else None
+    return mapping if isinstance(mapping, Mapping) else {}
+
+
+@dataclass(frozen=True)
+class TaskConfig:
+    task: str
+    task_args: Mapping[str, Any]
+    model_args: Mapping[str, Any]
+    data: Mapping[str, Any]
+    is_flood: bool
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any]) -> "TaskConfig | None":
+        root = _section(config, "pretrained_cfg") or config
+        data, module = _section(root, "data", "init_args"), str(_section(root, "data").get("class_path"))
+        if model_args := _section(root, "model", "init_args", "model_args"):
+            task_args, task = _section(root, "model", "init_args"), root["model"].get("class_path")
+        elif model_args := _section(root, "model_args"):
+            task_args = _section(root, "task_args")
+            task = task_args.get("task")
+            if not data and config.get("architectures") == ["PrithviGeoSpatialMAE"]:  # vLLM ran only the flood model
+                module = "Sen1Floods11"
+        else:
+            return None
+        name = str(task or "SemanticSegmentationTask").rpartition(".")[2]
+        return cls(name, task_args, model_args, data, "Sen1Floods11" in module)
+
+    def options(self, part: str) -> dict[str, Any]:
+        """Those of the backbone, the decoder or the head, in either spelling."""
+        prefixed = {k.removeprefix(f"{part}_"): v for k, v in self.model_args.items() if k.startswith(f"{part}_")}
+        return {**(prefixed.pop("kwargs", None) or {}), **prefixed}
+
+    @property
+    def bands(self) -> tuple[str, ...]:
+        backbone = self.options("backbone")
+        places = [backbone.get("bands"), self.model_args.get("bands"), self.data.get("output_bands")]
+        count = (
+            backbone.get("in_chans") or self.model_args.get("in_channels") or len(self.data.get("means") or SIX_BANDS)
+        )
+        unnamed = SIX_BANDS if count == 6 and "prithvi" in str(self.model_args.get("backbone")) else range(1, count + 1)
+        return _names(next(filter(None, [*places, self.data.get("bands")]), unnamed))
+
+    @property
+    def file_bands(self) -> tuple[str, ...]:
+        """The bands of the training files, where they held more than the model reads."""
+        listed = _names(self.data.get("dataset_bands") or ())
+        return listed if set(self.bands) <= set(listed) else self.bands
+
+    @property
+    def frames(self) -> int:
+        return int(self.options("backbone").get("num_frames") or self.model_args.get("num_frames") or 1)
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        count = int(self.model_args["num_classes"])
+        names = self.task_args.get("class_names") or (("no water", "water") if self.is_flood else ())
+        return tuple(map(str, names)) if len(names) == count else tuple(f"class {n}" for n in range(count))
+
+    def statistics(self, model: str) -> tuple[list[float], list[float]]:
+        """Each band's mean and deviation, after the config's `constant_scale`."""
+        means, stds = self.data.get("means"), self.data.get("stds")
+        if not (means and stds) and self.is_flood and set(self.bands) <= set(_FLOOD_STATISTICS):
+            means, stds = zip(*(_FLOOD_STATISTICS[band] for band in self.bands), strict=True)
+        if not all(isinstance(values, list | tuple) and len(values) == len(self.bands) for values in (means, stds)):
+            raise MmtoolError(
+                f"The config of {model} does not list a mean and a deviation for each of its {len(self.bands)} bands.\n"
+                "Pass --config with `means` and `stds` under data.init_args, as they were in training."
+            )
+        return [float(mean) for mean in means or ()], [float(std) for std in stds or ()]
+
+
+def _names(bands: Any) -> tuple[str, ...]:
+    return tuple(f"band {band}" if isinstance(band, int) else str(band).rpartition(".")[2] for band in bands)

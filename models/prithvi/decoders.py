@@ -1,0 +1,123 @@
+"""The pyramid neck and the three decoders. Attribute names and places in sequences are the checkpoints' keys."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Pyramid(nn.Module):
+    """Four maps of one size -> 4, 2, 1 and 1/2 times that size."""
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        first, second, *rest = widths
+        self.widths = [first // 4, second // 2, *rest]
+        self.fpn1 = nn.Sequential(
+            nn.ConvTranspose2d(first, first // 2, 2, 2),
+            nn.BatchNorm2d(first // 2),
+            nn.GELU(),
+            nn.ConvTranspose2d(first // 2, first // 4, 2, 2),
+        )
+        self.fpn2 = nn.Sequential(nn.ConvTranspose2d(second, second // 2, 2, 2))
+
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        return [self.fpn1(maps[0]), self.fpn2(maps[1]), maps[2], functional.max_pool2d(maps[3], 2)]
+
+
+def _unit(inputs: int, outputs: int, kernel: int, names: Sequence[str] = ("conv", "norm", "act")) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
+    return nn.Sequential(OrderedDict(zip(names, (conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)), strict=True)))
+
+
+class UperNet(nn.Module):
+    def __init__(
+        self,
+        widths: Sequence[int],
+        channels: int = 256,
+        pool_scales: Sequence[int] = (1, 2, 3, 6),
+        align_corners: bool = True,
+    ) -> None:
+        super().__init__()
+        self.width = channels
+        self.align_corners = align_corners
+        self.psp_modules = nn.ModuleList(
+            nn.Sequential(nn.AdaptiveAvgPool2d(scale), _unit(widths[-1], channels, 1)) for scale in pool_scales
+        )
+        self.bottleneck = _unit(widths[-1] + len(pool_scales) * channels, channels, 3)
+        self.lateral_convs = nn.ModuleList(_unit(width, channels, 1) for width in widths[:-1])
+        self.fpn_convs = nn.ModuleList(_unit(channels, channels, 3) for _ in widths[:-1])
+        self.fpn_bottleneck = _unit(len(widths) * channels, channels, 3)
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        pooled = [self._like(pool(maps[-1]), maps[-1]) for pool in self.psp_modules]
+        running = self.bottleneck(torch.cat([maps[-1], *pooled], dim=1))
+        levels = [running]
+        for index in reversed(range(len(maps) - 1)):
+            running = self.lateral_convs[index](maps[index]) + self._like(running, maps[index])
+            levels.insert(0, self.fpn_convs[index](running))
+        joined: Tensor = self.fpn_bottleneck(torch.cat([self._like(level, maps[0]) for level in levels], dim=1))
+        return joined
+
+    def _like(self, source: Tensor, target: Tensor) -> Tensor:
+        if source.shape[2:] == target.shape[2:]:
+            return source
+        return functional.interpolate(source, target.shape[2:], mode="bilinear", align_corners=self.align_corners)
+
+
+class UNet(nn.Module):
+    def __init__(self, widths: Sequence[int], channels: Sequence[int], doubles_last: bool) -> None:
+        super().__init__()
+        self.width = channels[-1]
+        self.doubles_last = doubles_last
+        skips = [*widths[-2::-1], 0]
+        inputs = [width + skip for width, skip in zip([widths[-1], *channels[:-1]], skips, strict=True)]
+        blocks = nn.ModuleList(
+            nn.Sequential(OrderedDict(conv1=_unit(wide, narrow, 3, "012"), conv2=_unit(narrow, narrow, 3, "012")))
+            for wide, narrow in zip(inputs, channels, strict=True)
+        )
+        self.decoder = nn.ModuleDict({"blocks": blocks})
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        running, *skips = maps[::-1]
+        for index, block in enumerate(self.decoder["blocks"].children()):
+            if index < len(skips):
+                running = torch.cat([functional.interpolate(running, skips[index].shape[2:]), skips[index]], dim=1)
+            elif self.doubles_last:
+                running = functional.interpolate(running, scale_factor=2)
+            running = block(running)
+        return running
+
+
+class ChannelNorm(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.ln = nn.LayerNorm(channels, eps=1e-6)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        normed: Tensor = self.ln(maps.permute(0, 2, 3, 1))
+        return normed.permute(0, 3, 1, 2)
+
+
+class Fcn(nn.Module):
+    def __init__(self, widths: Sequence[int], channels: int = 256, num_convs: int = 4, in_index: int = -1) -> None:
+        super().__init__()
+        self.width = channels
+        self.in_index = in_index
+        self.convs = nn.Sequential(
+            *(
+                nn.Sequential(
+                    nn.ConvTranspose2d(inputs, channels, 2, 2),
+                    nn.Conv2d(channels, channels, 3, padding=1),
+                    ChannelNorm(channels),
+                    nn.GELU(),
+                )
+                for inputs in [widths[in_index], *[channels] * (num_convs - 1)]
+            )
+        )
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        decoded: Tensor = self.convs(maps[self.in_index])
+        return decoded

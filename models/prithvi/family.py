@@ -1,0 +1,77 @@
+"""Prithvi-EO in plain torch."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from mmtool.core.checkpoint import Checkpoint
+from mmtool.core.errors import MmtoolError, describe
+from mmtool.core.hardware import Runtime
+from mmtool.core.kernels import speed_up_linears
+from mmtool.core.segmentation.family import TileInput
+from mmtool.core.segmentation.options import DEFAULT_MODEL
+from mmtool.models.prithvi.config import TaskConfig
+from mmtool.models.prithvi.decoders import UNet
+from mmtool.models.prithvi.network import Habits, Network, unsupported
+from mmtool.models.prithvi.trained import TerraTorchTrained
+from mmtool.models.prithvi.weights import fill, read_weights
+
+log = logging.getLogger(__name__)
+
+
+class Prithvi(TerraTorchTrained):
+    presets: ClassVar[Mapping[str, str | Mapping[str, Any]]] = {
+        "floods": DEFAULT_MODEL,
+        "burn-scars": "ibm-nasa-geospatial/Prithvi-EO-2.0-300M-BurnScars",
+    }
+
+    @classmethod
+    def accepts(cls, config: Mapping[str, Any]) -> bool:
+        parsed = TaskConfig.parse(config)
+        return parsed is not None and unsupported(parsed) is None
+
+    def __init__(self, checkpoint: Checkpoint, trained_with: tuple[int, ...] | None = None) -> None:
+        super().__init__(checkpoint, trained_with)
+        self._habits = Habits.of(trained_with)
+        self._version_assumed = trained_with is None and checkpoint.name not in self.presets.values()
+        self.network = self._empty_network()
+        self.takes_coords = bool(self.network.encoder.sizes.coords_encoding)
+        self.trained_with_coords &= self.takes_coords
+
+    def load(self, runtime: Runtime) -> None:
+        self.runtime, self.network = runtime, self._empty_network()
+        if self._version_assumed and isinstance(self.network.decoder, UNet):
+            log.warning(
+                "This UNet runs as TerraTorch up to 1.1.0 ran it, like the published one. "
+                "If a later version trained it, name that with --terratorch-version."
+            )
+        state = read_weights(self.checkpoint)
+        for place in self.network.neck:  # older checkpoints keep the pyramid in the decoder
+            state = {re.sub(r"^decoder\.(?=fpn[12]\.)", f"neck.{place}.", key): value for key, value in state.items()}
+        # Auxiliary heads serve only the training loss.
+        fill(self.network, {k: v for k, v in state.items() if not k.startswith("aux_heads.")}, self.checkpoint.name)
+        del state
+        self.network.requires_grad_(False).eval().to(runtime.device, runtime.dtype)
+        for part in (self.network.neck, self.network.decoder, self.network.head):
+            part.to(memory_format=torch.channels_last)
+        speed_up_linears(self.network, runtime.precision)
+
+    def predict(self, tiles: Sequence[TileInput]) -> Tensor:
+        logits: Tensor = self.network(*self.batched(tiles))
+        return logits
+
+    def positions(self, processed: TileInput) -> int:
+        _, frames, height, width = processed.pixels.shape
+        pair = 2 * self.network.encoder.sizes.patch_size
+        return 1 + frames * 4 * -(-height // pair) * -(-width // pair)
+
+    def _empty_network(self) -> Network:
+        try:
+            with torch.device("meta"):
+                return Network(self.config, self._habits)
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
+            raise MmtoolError(f"The config of {self.checkpoint.name} builds no network: {describe(error)}.") from error

@@ -1,0 +1,63 @@
+"""Reading a Lightning checkpoint without running any code in it."""
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from mmtool.core.checkpoint import Checkpoint
+from mmtool.core.errors import MmtoolError, describe
+
+_PATTERNS = ("*.pt", "*.ckpt", "*.pth", "*.safetensors", "*.bin")
+
+
+def read_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    path = _weights_file(checkpoint)
+    try:
+        stored = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise MmtoolError(
+            f"{path} is damaged, or holds Python objects besides tensors, which could run code when loaded.\n"
+            "If you trust it, save its `state_dict` alone to a new file."
+        ) from error
+    except Exception as error:
+        raise MmtoolError(f"Cannot read the weights in {path}: {describe(error)}") from error
+    state = stored.get("state_dict", stored) if isinstance(stored, Mapping) else None
+    if not isinstance(state, Mapping) or not all(isinstance(value, Tensor) for value in state.values()):
+        raise MmtoolError(f"{path} holds no state dict.")
+    # Beside the model, a Lightning task stores its loss's class weights.
+    own = {key.removeprefix("model."): value for key, value in state.items() if not key.startswith("criterion.")}
+    return {key.replace("_timm_module.", ""): value for key, value in own.items()}
+
+
+def fill(network: nn.Module, state: Mapping[str, Tensor], name: str) -> None:
+    """Take over the tensors. Any that is missing, left over or of another shape is an error."""
+    wanted = network.state_dict()
+    shared = [key for key in wanted if key in state]
+    problems = {
+        "lack": [key for key in wanted if key not in state],
+        "hold, beyond those expected,": [key for key in state if key not in wanted],
+        "have another shape for": [key for key in shared if state[key].shape != wanted[key].shape],
+    }
+    found = [f"{verb} {len(keys)} tensors, such as {keys[0]}" for verb, keys in problems.items() if keys]
+    if found:
+        raise MmtoolError(f"The weights of {name} do not fit its config. They {'; '.join(found)}.")
+    network.load_state_dict(state, assign=True)
+
+
+def _weights_file(checkpoint: Checkpoint) -> Path:
+    if checkpoint.is_local and Path(checkpoint.name).is_file():
+        return Path(checkpoint.name)
+    for pattern in _PATTERNS:
+        found = sorted(path for path in checkpoint.fetch(pattern).glob(pattern) if not path.name.startswith("."))
+        if len(found) > 1:
+            raise MmtoolError(
+                f"{checkpoint.name} holds several weight files, such as {found[0]} and {found[1].name}.\n"
+                "Name one with -m, and its config with --config."
+            )
+        if found:
+            return found[0]
+    raise MmtoolError(f"{checkpoint.name} holds no weights: no {', '.join(_PATTERNS)}.")

@@ -1,0 +1,52 @@
+"""Writing scenes for tests, and reading what `segment` made of them."""
+
+from pathlib import Path
+
+import numpy as np
+import rasterio
+from rasterio.transform import from_origin
+
+from tests.helpers import ROOT, SHARED, cli, rows
+
+PRITHVI = SHARED / "checkpoints/prithvi"
+FLOOD = PRITHVI / "a-flood-upernet"
+SCENES = SHARED / "data/scenes"
+SPAIN = SCENES / "sen1floods11/Spain_7370579_S2Hand.tif"
+LANDSAT = ROOT / "samples/scenes/L7_ETMs.tif"
+UTM = {"crs": "EPSG:32633", "transform": from_origin(500_000, 5_000_000, 10, 10)}
+
+
+def counts(bands=6, height=40, width=50, seed=0):
+    """Plausible reflectance x 10000."""
+    return np.random.default_rng(seed).integers(300, 3500, (bands, height, width), dtype=np.uint16)
+
+
+def write(path, values, names=None, tags=None, scales=None, offsets=None, **profile):
+    values = values[None] if values.ndim == 2 else values
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    size = {"count": len(values), "height": values.shape[1], "width": values.shape[2], "dtype": values.dtype}
+    with rasterio.open(path, "w", **{"driver": "GTiff", **size, **UTM, **profile}) as file:
+        file.write(values)
+        file.update_tags(**tags or {})
+        for attribute, value in {"descriptions": names, "scales": scales, "offsets": offsets}.items():
+            if value:
+                setattr(file, attribute, value)
+    return path
+
+
+def read(path):
+    with rasterio.open(path) as file:
+        return file.read().squeeze(0) if file.count == 1 else file.read()
+
+
+def segment(*arguments, model="mndwi", status=0):
+    """The rows by path, each with its `mask`."""
+    cli("segment", "-m", model, *arguments, status=status)
+    table = rows("segments.parquet")
+    assert len({row["path"] for row in table}) == len(table)
+    return {row["path"]: row | {"mask": row["mask_path"] and read(row["mask_path"])} for row in table}
+
+
+def segment_one(*arguments, **options):
+    (row,) = segment(*arguments, "--overwrite", **options).values()
+    return row
