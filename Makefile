@@ -27,4 +27,6 @@ test: lint
 	$(BIN)/pytest
 
 bench: .venv/installed-dev
-	$(BIN)/python benchmarks/caption.py
+	set -e; for name in caption quality features segment calibrate memory_model large_jobs faults; do \
+		$(BIN)/python benchmarks/$$name.py; \
+	done

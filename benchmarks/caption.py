@@ -1,25 +1,59 @@
-"""Captioning speed beside transformers, on the shared photos."""
+"""Captioning speed beside transformers and OpenVINO, on the shared photos."""
 
 import argparse
+import json
+import tempfile
+from pathlib import Path
 
-from harness import PHOTOS, SMOLVLM, contender, print_header, print_machine, print_row
+from harness import CACHE, MMTOOL, PHOTOS, SMOLVLM, contender, measure, print_header, print_machine, print_row
+from peers import python_of
+from PIL import Image
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--batches", type=int, nargs="+", default=[30, 60], help="the peer's batch sizes to try")
+parser.add_argument("parts", nargs="*", default=["long", "defaults"])
+parser.add_argument("--batches", type=int, nargs="+", default=[30, 60], help="the peers' batch sizes to try")
 arguments = parser.parse_args()
-
 photos = sorted(PHOTOS.glob("*.jpg"))
-job = {"model": SMOLVLM["256M"], "prompt": "Describe this image in detail.", "tokens": 256, "photos": photos}
+
+
+def long():
+    job = {"model": SMOLVLM["256M"], "prompt": "Describe this image in detail.", "tokens": 256, "photos": photos}
+    openvino = {"python": python_of("openvino"), "exported": CACHE / "smolvlm-openvino"}
+    contender("caption_openvino.py", **job | openvino | {"photos": photos[:1], "tokens": 1}, batch=1)  # the export
+    runs = {"transformers, batch 1": contender("caption_transformers.py", **job | {"photos": photos[:2]}, batch=1)}
+    for precision in ("float32", "int8"):
+        runs[f"mmtool, {precision}"] = contender("caption_mmtool.py", **job, precision=precision)
+    for batch in arguments.batches:
+        runs[f"transformers, batch {batch}"] = contender("caption_transformers.py", **job, batch=batch)
+        runs[f"OpenVINO int8, batch {batch}"] = contender("caption_openvino.py", **job | openvino, batch=batch)
+    paces = {name: run.result["seconds"] / len(run.result["captions"]) for name, run in runs.items()}
+    exact = runs["mmtool, float32"].result["captions"]
+    print_header("Long captions", "Contender", "s/image", "float32's lead", "int8's lead", "Same as float32", "Peak GB")
+    for name, run in sorted(runs.items()):
+        captions = run.result["captions"]
+        leads = [f"{paces[name] / paces[f'mmtool, {precision}']:.2f}x" for precision in ("float32", "int8")]
+        same = sum(a == b for a, b in zip(exact, captions, strict=False))
+        print_row(name, f"{paces[name]:.2f}", *leads, f"{same}/{len(captions)}", run.gigabytes)
+
+
+def defaults():
+    job = {"model": SMOLVLM["500M"], "prompt": "Write a short caption for this image.", "tokens": 256, "photos": photos}
+    with tempfile.TemporaryDirectory() as folder:
+        for path in photos:
+            image = Image.open(path)
+            scale = (12e6 / image.width / image.height) ** 0.5
+            large = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
+            large.save(Path(folder, path.name), quality=92, icc_profile=image.info.get("icc_profile"))
+        runs = {"mmtool": measure(MMTOOL, "caption", PHOTOS, "-qo", "-")}
+        runs["mmtool, 12 MP"] = measure(MMTOOL, "caption", folder, "-qo", "-")
+    for batch in [15, *arguments.batches]:
+        runs[f"transformers, batch {batch}"] = contender("caption_transformers.py", **job, batch=batch)
+    print_header("The default model and prompt, whole command", "Contender", "Seconds", "Over mmtool's", "Peak GB")
+    for name, run in runs.items():
+        print_row(name, f"{run.seconds:.1f}", f"{run.seconds / runs['mmtool'].seconds:.2f}x", run.gigabytes)
+    print(f"\nmmtool wrote {sum(json.loads(line)['tokens'] for line in runs['mmtool'].stdout.splitlines())} tokens.")
+
+
 print_machine()
-ours = contender("caption_mmtool.py", **job, precision="float32")
-pace = ours.result["seconds"] / len(photos)
-print_header("Long captions", "Contender", "s/image", "mmtool's lead", "Same captions", "Peak GB")
-print_row("mmtool, float32", f"{pace:.2f}", "", "", ours.gigabytes)
-for batch in [1, *arguments.batches]:
-    some = photos[:4] if batch == 1 else photos
-    peer = contender("caption_transformers.py", **job | {"photos": some}, batch=batch)
-    theirs = peer.result["seconds"] / len(some)
-    same = sum(a == b for a, b in zip(ours.result["captions"], peer.result["captions"], strict=False))
-    print_row(
-        f"transformers, batch {batch}", f"{theirs:.2f}", f"{theirs / pace:.2f}x", f"{same}/{len(some)}", peer.gigabytes
-    )
+for part in arguments.parts:
+    {"long": long, "defaults": defaults}[part]()

@@ -16,7 +16,9 @@ TrustRemoteCode = Annotated[
 ]
 
 Device = Annotated[str, flag("--device", panel="Hardware", help="auto, cpu, cuda, cuda:N or mps.")]
-Precision = Annotated[str, flag("--precision", panel="Hardware", help="auto, float32 (exact), bfloat16 or float16.")]
+Precision = Annotated[
+    str, flag("--precision", panel="Hardware", help="auto, float32 (exact), bfloat16, float16, int8.")
+]
 BatchSize = Annotated[
     str, flag("--batch-size", panel="Hardware", metavar="N|auto", help="How many to work on at once.")
 ]

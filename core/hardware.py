@@ -1,9 +1,10 @@
 """Choosing the device and the number format, and finding what the machine really offers."""
 
+import logging
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,7 +19,11 @@ from mmtool.core.errors import UsageError, require
 if TYPE_CHECKING:
     import torch
 
-PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+    from mmtool.core.registry import Family
+
+log = logging.getLogger(__name__)
+
+PRECISIONS = ("auto", "float32", "bfloat16", "float16", "int8")
 _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -64,14 +69,31 @@ class Hardware:
         batch = None if batch_size == "auto" else int(batch_size)
         return cls(device, precision, batch, None if memory is None else _parse_bytes(str(memory)))
 
-    def settle_precision(self, stored: str | None) -> str:
-        """`auto` keeps the precision of an output that is being resumed."""
-        if self.precision != "auto":
-            return self.precision
-        return stored or _fast_precision(_find_device(self.device))
+    def settle_precision(self, stored: str | None, model: str, find_family: Callable[[], "type[Family]"]) -> str:
+        """`auto` keeps the precision of an output that is being resumed, without importing torch."""
+        wanted = stored or "auto" if self.precision == "auto" else self.precision
+        if wanted == stored or wanted not in ("auto", "int8"):
+            return wanted
+        from mmtool.core.kernels import why_no_int8
+
+        device, family = _find_device(self.device), find_family()
+        if wanted == "auto":
+            safe = model in family.int8_measured and why_no_int8(device.type) is None
+            return "int8" if safe else _fast_precision(device)
+        if reason := why_no_int8(device.type) if family.offers_int8 else "this model's family does not offer it":
+            log.warning("Running in float32, not int8: %s.", reason)
+            return "float32"
+        return "int8"
 
     def runtime(self, precision: str) -> Runtime:
-        return Runtime(_find_device(self.device), precision)
+        from mmtool.core.kernels import why_no_int8
+
+        device = _find_device(self.device)
+        if precision == "int8" and (reason := why_no_int8(device.type)):
+            raise UsageError(
+                f"The output was begun in int8, and {reason}. Go on with --device cpu, or use --overwrite."
+            )
+        return Runtime(device, precision)
 
 
 def _parse_bytes(text: str) -> int:

@@ -1,6 +1,8 @@
-"""Faster matrix products on CPUs. This is the only module that calls torch's private operators."""
+"""Faster matrix products on CPUs, through oneDNN. This is the only module that calls torch's private operators."""
 
 import logging
+import math
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -11,6 +13,8 @@ from mmtool.core.errors import describe
 log = logging.getLogger(__name__)
 
 _USUAL_ROWS = 64
+_MIXED_CHANNELS = 32
+_CHUNK_VALUES = 1 << 19
 
 
 class PackedLinear(nn.Module):
@@ -27,6 +31,80 @@ class PackedLinear(nn.Module):
         return product
 
 
+class Int8Linear(nn.Module):
+    """int8 weights with a scale for each output, and inputs with a scale for each row, so no row affects another.
+
+    A few huge channels would take up a row's whole range. So inputs and weights are both turned by an orthogonal
+    matrix, which leaves their product as it is and spreads each channel over its neighbours. Given `examples` of the
+    input, each channel's usual value moves into the bias, and the input and the weights share what size is left.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, examples: Tensor | None = None) -> None:
+        super().__init__()
+        self.weight = torch.empty(0)  # transformers' models read the type and the device of their input off this
+        self._mixed = math.gcd(weight.shape[1], _MIXED_CHANNELS)
+        self._turn = PackedLinear(_hadamard(self._mixed), None)
+        self._bias = None if bias is None else bias.detach().clone()
+        self._centre = self._balance = None
+        if examples is not None:
+            examples = examples.flatten(0, -2)
+            self._centre = _centre(examples)
+            self._balance = _balance(examples - self._centre, weight)
+            self._bias = (weight * self._centre).sum(1) + (0 if bias is None else bias)
+        chunks = [self._quantized(rows) for rows in torch.split(weight.detach(), _CHUNK_VALUES // weight.shape[1] + 1)]
+        steps, self._scales = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+        self._packed = torch.ops.onednn.qlinear_prepack(steps, [_USUAL_ROWS, weight.shape[1]])
+        self._zero_points = torch.zeros(len(weight), dtype=torch.long)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        turned = self._turned(
+            rows if self._centre is None or self._balance is None else rows.sub(self._centre).mul_(self._balance)
+        )
+        scales = torch.maximum(turned.amax(1, keepdim=True), turned.amin(1, keepdim=True).neg_())
+        scales.clamp_(min=1e-30).div_(127)
+        # Past 2^23 a float's last bits are its rounded value. Reading them is ten times quicker than torch's cast.
+        steps = turned.mul_(scales.reciprocal()).add_(2**23 + 128).view(torch.int32).to(torch.uint8)
+        product: Tensor = torch.ops.onednn.qlinear_pointwise(
+            steps, 1.0, 128, self._packed, self._scales, self._zero_points, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        product.mul_(scales)
+        if self._bias is not None:
+            product.add_(self._bias)
+        return product.view(*rows.shape[:-1], len(self._scales))
+
+    def _turned(self, rows: Tensor) -> Tensor:
+        turned: Tensor = self._turn(rows.reshape(-1, self._mixed))
+        return turned.view(-1, rows.shape[-1])
+
+    def _quantized(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        # Without VNNI, two neighbouring products are added in 16 bits. That is exact as long as the two weights add
+        # up to at most 128, which costs less than the usual remedy of 7-bit weights.
+        turned = self._turned(rows if self._balance is None else rows / self._balance)
+        pairs = turned[:, :-1:2] + turned[:, 1::2]
+        scales = torch.maximum(turned.abs().amax(1), pairs.abs_().amax(1)).clamp_(min=1e-30).div_(127)
+        return turned.div_(scales[:, None]).round_().to(torch.int8), scales
+
+
+def _centre(examples: Tensor) -> Tensor:
+    """Without the largest rows, since a few positions can be hundreds of times larger than the rest."""
+    sizes = examples.norm(dim=1)
+    return examples[sizes <= 3 * sizes.median()].mean(0)
+
+
+def _balance(examples: Tensor, weight: Tensor) -> Tensor:
+    """Factors for the input's channels."""
+    inputs, weights = nn.functional.normalize(examples).square().sum(0), weight.square().sum(0)
+    ratio = (weights + 0.01 * weights.mean() + 1e-30) / (inputs + 0.01 * inputs.mean() + 1e-30)
+    return (ratio / ratio.median()).pow(0.25)
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    if size == 1:
+        return torch.ones(1, 1)
+    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / math.sqrt(2), _hadamard(size // 2))
+
+
 @cache
 def _can_pack() -> bool:
     if torch.cpu.get_capabilities()["architecture"] != "x86_64":
@@ -38,15 +116,67 @@ def _can_pack() -> bool:
         return False
 
 
-def then_gelu(layer: nn.Module, rows: Tensor, approximate: str) -> Tensor:
-    result: Tensor = torch.ops.aten.gelu_(layer(rows), approximate=approximate)
-    return result
+@cache
+def why_no_int8(device_type: str) -> str | None:
+    """None where the int8 product is there, and gives right answers at the ends of its range."""
+    if device_type != "cpu" or not torch.cpu.get_capabilities().get("avx2"):
+        return "it needs an x86 CPU with AVX2"
+    generator = torch.Generator().manual_seed(0)
+    weight, rows = (torch.randn(size, 256, generator=generator) for size in (64, 32))
+    rows = (rows.sign().view(-1, _MIXED_CHANNELS) @ _hadamard(_MIXED_CHANNELS)).view_as(rows)  # turns into +-1
+    try:
+        error = (Int8Linear(weight, None)(rows) - rows @ weight.T).abs().max()
+    except (AttributeError, RuntimeError) as failure:
+        return f"this torch lacks the operators ({describe(failure)})"
+    return None if error < 1 else "this CPU's int8 product gave wrong answers"
+
+
+def fast_linear(weight: Tensor, bias: Tensor | None, precision: str | None) -> nn.Module:
+    """With no `precision` the layer is a plain one."""
+    if precision == "int8" and weight.shape[1] > 1:
+        return Int8Linear(weight, bias)
+    if precision and weight.is_cpu and weight.dtype == torch.float32 and _can_pack():
+        return PackedLinear(weight, bias)
+    plain = nn.Linear(1, 1, bias is not None, device="meta")
+    plain.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        plain.bias = nn.Parameter(bias, requires_grad=False)
+    return plain
+
+
+def fused_linear(layers: list[nn.Linear], precision: str | None) -> nn.Module:
+    """One product in place of several on the same input. The outputs lie side by side."""
+    biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
+    return fast_linear(torch.cat([layer.weight for layer in layers]), torch.cat(biases) if biases else None, precision)
 
 
 def speed_up_linears(model: nn.Module, precision: str) -> None:
-    """Swap the model's float32 CPU linear layers for packed ones, in place."""
-    for parent in [module for module in model.modules() if not isinstance(module, nn.Linear)]:
+    """Swap the model's linear layers for faster ones, in place."""
+    # torch's own attention module reads its layers' weights itself.
+    for parent in [module for module in model.modules() if not isinstance(module, nn.Linear | nn.MultiheadAttention)]:
         for name in [name for name, _ in parent.named_children()]:  # by name, so that each old weight is freed at once
-            layer = getattr(parent, name)
-            if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32 and _can_pack():
-                setattr(parent, name, PackedLinear(layer.weight, layer.bias))
+            if type(layer := getattr(parent, name)) is nn.Linear:
+                setattr(parent, name, fast_linear(layer.weight, layer.bias, precision))
+
+
+def quantize_on_the_way(layer: nn.Module, run: Callable[[], Tensor]) -> Tensor:
+    """Call `run`, then make the layer's own linear layers int8, with the inputs that they got as examples."""
+    inputs: dict[nn.Module, Tensor] = {}
+    linears = {name: child for name, child in layer.named_children() if isinstance(child, nn.Linear)}
+    for linear in linears.values():
+        linear.register_forward_pre_hook(lambda module, arguments: inputs.update({module: arguments[0]}))
+    result = run()
+    for name, linear in linears.items():
+        setattr(layer, name, Int8Linear(linear.weight, linear.bias, inputs.pop(linear)))
+    return result
+
+
+def gelu_in_place(rows: Tensor, approximate: str) -> Tensor:
+    if approximate == "none" or not rows.is_cpu or rows.dtype != torch.float32:
+        result: Tensor = torch.ops.aten.gelu_(rows, approximate=approximate)
+        return result
+    # The same function through a sigmoid, because torch's tanh is three times slower on AVX2.
+    slope = 2 * math.sqrt(2 / math.pi)
+    for part in torch.split(rows.view(-1), _CHUNK_VALUES):
+        part.mul_(torch.addcmul(part.new_tensor(slope), part, part, value=0.044715 * slope).mul_(part).sigmoid_())
+    return rows

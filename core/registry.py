@@ -32,6 +32,10 @@ class Family(ABC):
     """Replacements for the modalities' default processors, by modality name."""
     presets: ClassVar[Mapping[str, str | Mapping[str, Any]]] = {}
     """Short names for `-m`. Each stands for a hub id, or for the config of a model that has no files."""
+    offers_int8: ClassVar[bool] = False
+    """Whether `load` honours the precision int8."""
+    int8_measured: ClassVar[tuple[str, ...]] = ()
+    """The hub ids whose loss in int8 has been measured and is small, so that `auto` may choose it."""
     input_limit: int | None = None
     """How many inputs fit in one prompt, where anything other than the context limits that."""
 

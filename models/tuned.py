@@ -18,6 +18,7 @@ from mmtool.core.inputs import Visual
 from mmtool.core.kernels import speed_up_linears
 from mmtool.core.plain_text import BREAK
 from mmtool.models.general import General
+from mmtool.models.lean import llama
 
 _GENERATE_ONLY = (
     "bad_words_ids",
@@ -31,6 +32,10 @@ _GENERATE_ONLY = (
     "suppress_tokens",
 )
 """Generation settings that change greedy output, and that only `generate` applies."""
+_EXAMPLE_ANSWER = (
+    ' Two children in red coats feed ducks beside a frozen pond. Behind them, a wooden sign reads "Park closes at 6",'
+    " and an old man walks his dog past the bare trees.\n\nThe light is soft, so it is probably late afternoon."
+)
 
 
 class Tuned(General, SteppingFamily):
@@ -39,6 +44,8 @@ class Tuned(General, SteppingFamily):
     priority: ClassVar[int] = 1
     escape_mark: ClassVar[str] = BREAK
     model_types: ClassVar[tuple[str, ...]]
+    offers_int8: ClassVar[bool] = True
+    _lean: llama.LeanLlama | None = None
 
     @classmethod
     def accepts(cls, config: Mapping[str, Any]) -> bool:
@@ -59,7 +66,6 @@ class Tuned(General, SteppingFamily):
 
     def load(self, runtime: Runtime) -> None:
         super().load(runtime)
-        speed_up_linears(self.model, runtime.precision)
         rope = str(getattr(self.text_config, "rope_parameters", ""))
         if others := set(self._windows) - {"full_attention", "sliding_attention"}:
             self.why_not_stepping = f"it has {', '.join(sorted(others))} layers"
@@ -67,6 +73,17 @@ class Tuned(General, SteppingFamily):
             self.why_not_stepping = "its positions are scaled by the length of the text"
         elif used := [name for name in _GENERATE_ONLY if getattr(self.model.generation_config, name, None)]:
             self.why_not_stepping = f"its generation config sets {', '.join(used)}"
+        with torch.no_grad():
+            self.speed_up(runtime)
+
+    def speed_up(self, runtime: Runtime) -> None:
+        """Put faster layers in the place of transformers' own."""
+        if self.why_not_stepping is None and llama.fits(self.text_config):
+            marked_up = self.markup(0, "Describe this picture.", None) + self.codec.escape(_EXAMPLE_ANSWER)
+            example = self.codec.encode(marked_up, add_special_tokens=self.lacks_start_token(marked_up))
+            self._lean = llama.LeanLlama(self.model.get_decoder(), self.model.lm_head, runtime.precision, example)
+            self.model.lm_head = None
+        speed_up_linears(self.model, runtime.precision)
 
     def process_images(self, images: Sequence[Image.Image]) -> Visual:
         options = {**getattr(self.processor, "images_kwargs", {}), **self.image_options}
@@ -91,7 +108,11 @@ class Tuned(General, SteppingFamily):
     def encode(self, visuals: Sequence[Visual]) -> None:
         wanted = inspect.signature(self.model.model.get_image_features).parameters
         fresh = [visual for visual in visuals if visual.features is None]
-        for _, run in groupby(fresh, key=lambda visual: visual.pixels["pixel_values"].shape[1:]):
+        # One image fills a CPU's cores, and alone its features cannot depend on the others.
+        alone = self.runtime.device.type == "cpu"
+        for _, run in groupby(
+            fresh, key=lambda visual: id(visual) if alone else visual.pixels["pixel_values"].shape[1:]
+        ):
             group = list(run)
             names = [name for name in group[0].pixels if name in wanted]
             features = self.see({name: self._on_device([v.pixels[name] for v in group]) for name in names})
@@ -117,6 +138,10 @@ class Tuned(General, SteppingFamily):
         from transformers import DynamicCache
 
         ids = self._on_device([torch.tensor([prompt.ids for prompt in prompts])])
+        if self._lean:
+            at_images = (ids == self.image_token_id)[..., None]
+            embedded = self._lean.embed(ids).masked_scatter_(at_images, self._features(prompts))
+            return Prefilled(*self._lean.prefill(embedded), [ids.shape[1]] * len(prompts))
         inputs = self.image_inputs(self._features(prompts), ids, prompts)
         positions = self.position_ids(ids, inputs)
         cache = DynamicCache()  # given no config, it keeps every position of a sliding layer too
@@ -125,6 +150,8 @@ class Tuned(General, SteppingFamily):
         return Prefilled(logits[:, -1], [(layer.keys, layer.values) for layer in cache.layers], following.tolist())
 
     def step(self, tokens: Tensor, positions: Tensor, cache: SlotCache) -> Tensor:
+        if self._lean:
+            return self._lean.step(tokens, positions, cache)
         masks = {kind: cache.mask(self.runtime.dtype, window) for kind, window in self._windows.items()}
         mask = masks if len(masks) > 1 else next(iter(masks.values()))
         output = self.model(

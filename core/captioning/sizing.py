@@ -26,6 +26,5 @@ def choose_sizes(family: CaptionFamily, options: CaptionOptions, hardware: Hardw
     slot_bytes = (positions + options.max_new_tokens) * family.cache_shape.values_per_token * runtime.dtype.itemsize
     room = min(free_memory(runtime.device), hardware.memory or 1 << 62) // 2
     batch = hardware.batch_size or max(1, min(64 if on_cpu else 256, room // slot_bytes))
-    # One image already fills a CPU's cores, and a larger group only leaves its caches.
-    group = 1 if on_cpu and family.needs_tower else max(1, min(batch, 2048 // positions))
+    group = max(1, min(batch, (320 if on_cpu else 2048) // positions))
     return Sizes(batch, group, max(4, 2 * group))

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 from mmtool.core.captioning import prompts
 from mmtool.core.captioning.columns import CAPTIONS, ExtraColumns, check_columns
@@ -22,9 +24,19 @@ from mmtool.core.sources.datasets import features
 from mmtool.core.sources.source import Source
 from mmtool.core.table.spec import Footer, Row, TableSpec
 
+if TYPE_CHECKING:
+    from mmtool.core.captioning.family import CaptionFamily
+
 log = logging.getLogger(__name__)
 
 _PIXEL_SETTINGS = ("detail", "frames", "pad")
+
+
+def caption_family(checkpoint: Checkpoint) -> "type[CaptionFamily]":
+    from mmtool.core.captioning.family import CaptionFamily
+    from mmtool.core.registry import registry
+
+    return registry.family_for(checkpoint, CaptionFamily)  # type: ignore[type-abstract]
 
 
 @dataclass
@@ -65,7 +77,8 @@ class CaptionTask(Task):
                 f"The features in {source.container.shown} come from {made['model']} ({made['revision'][:14]}), "
                 f"not {self.checkpoint.name} ({self.checkpoint.revision[:14]}). Name their model with -m.",
             )
-        self.precision = self.hardware.settle_precision((earlier or {}).get("precision"))
+        find = partial(caption_family, self.checkpoint)
+        self.precision = self.hardware.settle_precision((earlier or {}).get("precision"), self.checkpoint.name, find)
         common = {
             "command": "caption",
             **model_settings(self.checkpoint, stored),
@@ -89,13 +102,11 @@ class CaptionTask(Task):
         decode(item, self.options.frames, useful_side=64)
 
     def start(self) -> Worker:
-        from mmtool.core.captioning.family import CaptionFamily
         from mmtool.core.captioning.sizing import choose_sizes
         from mmtool.core.captioning.worker import CaptionWorker
-        from mmtool.core.registry import registry
 
         runtime = self.hardware.runtime(self.precision)
-        family = registry.family_for(self.checkpoint, CaptionFamily)(self.checkpoint, self.options.detail)  # type: ignore[type-abstract]
+        family = caption_family(self.checkpoint)(self.checkpoint, self.options.detail)
         require(family.feature_width or not self.saves_features, "--save-features needs a family on the tuned path.")
         family.needs_tower = self._needs_tower
         log.info("Loading %s (%s on %s).", self.checkpoint.name, runtime.precision, runtime.device)

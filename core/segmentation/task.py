@@ -69,7 +69,8 @@ class SegmentTask(Task):
 
     def tables(self, stored: Footer | None) -> list[TableSpec]:
         self.checkpoint = registry.find(self.model, SegmentFamily, stored)  # type: ignore[type-abstract]
-        self.precision = self.hardware.settle_precision((stored or {}).get("precision"))
+        earlier = (stored or {}).get("precision")
+        self.precision = self.hardware.settle_precision(earlier, self.checkpoint.name, lambda: type(self.family))
         if self.family.per_pixel:
             self.precision = "float32"
         model = model_settings(self.checkpoint, stored)

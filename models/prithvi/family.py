@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class Prithvi(TerraTorchTrained):
+    offers_int8: ClassVar[bool] = True
     presets: ClassVar[Mapping[str, str | Mapping[str, Any]]] = {
         "floods": DEFAULT_MODEL,
         "burn-scars": "ibm-nasa-geospatial/Prithvi-EO-2.0-300M-BurnScars",
@@ -58,10 +59,21 @@ class Prithvi(TerraTorchTrained):
         self.network.requires_grad_(False).eval().to(runtime.device, runtime.dtype)
         for part in (self.network.neck, self.network.decoder, self.network.head):
             part.to(memory_format=torch.channels_last)
-        speed_up_linears(self.network, runtime.precision)
+        self._unchecked = runtime.precision == "int8"
+        if not self._unchecked:
+            speed_up_linears(self.network, runtime.precision)
 
     def predict(self, tiles: Sequence[TileInput]) -> Tensor:
+        exact = None
+        if self._unchecked:  # the weights become int8 only after one real tile has been through them
+            exact = self.network(*self.batched(tiles[:1]))[0].argmax(0)
+            speed_up_linears(self.network, "int8")
+            self._unchecked = False
         logits: Tensor = self.network(*self.batched(tiles))
+        if exact is not None:
+            agreement = float((logits[0].argmax(0) == exact).float().mean())
+            level = logging.INFO if agreement >= 0.99 else logging.WARNING
+            log.log(level, "On the first tile, int8 and float32 agree on %.2f%% of the pixels.", 100 * agreement)
         return logits
 
     def positions(self, processed: TileInput) -> int:

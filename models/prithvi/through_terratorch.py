@@ -40,7 +40,6 @@ class ThroughTerraTorch(TerraTorchTrained):
         self.trained_with_coords &= self.takes_coords
 
     def load(self, runtime: Runtime) -> None:
-        require(runtime.precision != "int8", "--precision int8 does not apply to models that TerraTorch runs.")
         os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks PyPI for a newer version
         from terratorch.registry import MODEL_FACTORY_REGISTRY
 
