@@ -11,7 +11,7 @@ from PIL import Image
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=["long", "defaults"])
-parser.add_argument("--batches", type=int, nargs="+", default=[30, 60], help="the peers' batch sizes to try")
+parser.add_argument("--batches", type=int, nargs="+", help="batch sizes to try for every peer, not only its best")
 arguments = parser.parse_args()
 photos = sorted(PHOTOS.glob("*.jpg"))
 
@@ -23,8 +23,9 @@ def long():
     runs = {"transformers, batch 1": contender("caption_transformers.py", **job | {"photos": photos[:2]}, batch=1)}
     for precision in ("float32", "int8"):
         runs[f"mmtool, {precision}"] = contender("caption_mmtool.py", **job, precision=precision)
-    for batch in arguments.batches:
+    for batch in arguments.batches or [60]:
         runs[f"transformers, batch {batch}"] = contender("caption_transformers.py", **job, batch=batch)
+    for batch in arguments.batches or [30]:
         runs[f"OpenVINO int8, batch {batch}"] = contender("caption_openvino.py", **job | openvino, batch=batch)
     paces = {name: run.result["seconds"] / len(run.result["captions"]) for name, run in runs.items()}
     exact = runs["mmtool, float32"].result["captions"]
@@ -46,7 +47,7 @@ def defaults():
             large.save(Path(folder, path.name), quality=92, icc_profile=image.info.get("icc_profile"))
         runs = {"mmtool": measure(MMTOOL, "caption", PHOTOS, "-qo", "-")}
         runs["mmtool, 12 MP"] = measure(MMTOOL, "caption", folder, "-qo", "-")
-    for batch in [15, *arguments.batches]:
+    for batch in arguments.batches or [20, 60]:
         runs[f"transformers, batch {batch}"] = contender("caption_transformers.py", **job, batch=batch)
     print_header("The default model and prompt, whole command", "Contender", "Seconds", "Over mmtool's", "Peak GB")
     for name, run in runs.items():
