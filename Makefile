@@ -22,6 +22,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	MYPYPATH=.typing $(BIN)/mypy --strict -p mmtool
+	PYTHONPATH=.typing $(BIN)/lint-imports --no-cache
 
 test: lint
 	$(BIN)/pytest

@@ -13,7 +13,13 @@ from mmtool.cli.options import flag
 from mmtool.cli.outcome import exit_if_errors, summarise
 from mmtool.cli.progress import progress
 from mmtool.cli.session import command
-from mmtool.core.captioning.options import DEFAULT_FRAMES, DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, DEFAULT_PROMPT
+from mmtool.core.captioning.options import (
+    DEFAULT_FRAMES,
+    DEFAULT_MAX_NEW_TOKENS,
+    DEFAULT_MODEL,
+    DEFAULT_PROMPT,
+    DEFAULT_SERVER_TIMEOUT,
+)
 
 EXAMPLES = """Examples:
 
@@ -38,38 +44,20 @@ def caption(
     model: shared.Model = DEFAULT_MODEL,
     revision: shared.Revision = None,
     trust_remote_code: shared.TrustRemoteCode = False,
-    prompt: Annotated[
-        list[str] | None,
-        flag(
-            "-p", "--prompt", panel="Captions", show_default=DEFAULT_PROMPT, help="Repeat it for several rows an image."
-        ),
-    ] = None,
-    system: Annotated[str | None, flag("--system", panel="Captions", help="A system prompt.")] = None,
-    max_new_tokens: Annotated[
-        int, flag("--max-new-tokens", panel="Captions", metavar="N", help="The longest caption.")
-    ] = DEFAULT_MAX_NEW_TOKENS,
-    detail: Annotated[
-        str, flag("--detail", panel="Captions", metavar="low|high", help="One view, or the model's own tiling.")
-    ] = "low",
-    temperature: Annotated[float, flag("--temperature", panel="Captions", help="0 is greedy.")] = 0.0,
-    top_p: Annotated[float, flag("--top-p", panel="Captions", help="Sample from this share of the probability.")] = 1.0,
-    seed: Annotated[int, flag("--seed", panel="Captions", help="Applied per item, so order does not matter.")] = 0,
-    repetition_penalty: Annotated[
-        float | None, flag("--repetition-penalty", panel="Captions", help="Above 1 curbs loops. Default: the model's.")
-    ] = None,
+    prompt: shared.Prompt = None,
+    system: shared.System = None,
+    max_new_tokens: shared.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
+    detail: shared.Detail = "low",
+    temperature: shared.Temperature = 0.0,
+    top_p: shared.TopP = 1.0,
+    seed: shared.Seed = 0,
+    repetition_penalty: shared.RepetitionPenalty = None,
     whole_sentences: Annotated[
         bool, flag("--whole-sentences", panel="Captions", help="Trim a cut caption to its last full sentence.")
     ] = False,
-    schema: Annotated[
-        str | None,
-        flag("--schema", panel="Captions", metavar="FILE", help="Answer in JSON of this schema, as typed columns."),
-    ] = None,
-    frames: Annotated[
-        int, flag("--frames", panel="Input", metavar="N", help="Frames taken from a video.")
-    ] = DEFAULT_FRAMES,
-    pad: Annotated[
-        bool, flag("--pad", panel="Input", help="Pad to a square, instead of stretching or cropping.")
-    ] = False,
+    schema: shared.Schema = None,
+    frames: shared.Frames = DEFAULT_FRAMES,
+    pad: shared.Pad = False,
     split: shared.Split = None,
     subset: shared.Subset = None,
     image_column: shared.ImageColumn = None,
@@ -93,6 +81,15 @@ def caption(
         str | None,
         flag("--report", panel="Output", metavar="FILE", help="Write an HTML page of thumbnails and captions."),
     ] = None,
+    kv_cache: shared.KvCache = None,
+    server: Annotated[
+        str | None, flag("--server", panel="Scale", metavar="URL", help="Send the work to an OpenAI-compatible server.")
+    ] = None,
+    server_timeout: Annotated[
+        float, flag("--server-timeout", panel="Scale", metavar="SECONDS", help="The longest wait for one answer.")
+    ] = DEFAULT_SERVER_TIMEOUT,
+    shard: shared.Shard = None,
+    ray: shared.Ray = None,
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
     batch_size: shared.BatchSize = "auto",
@@ -143,6 +140,11 @@ def caption(
                 suffix=suffix,
                 overwrite_sidecars=overwrite_sidecars,
                 report=report,
+                kv_cache=kv_cache,
+                server=server,
+                server_timeout=server_timeout,
+                shard=shard,
+                ray=ray,
                 device=device,
                 precision=precision,
                 batch_size=batch_size,

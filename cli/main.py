@@ -5,13 +5,15 @@ from typing import Annotated
 
 import typer
 
-from mmtool.cli import caption, segment
+from mmtool.cli import calibrate_kv, caption, profile, segment
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
 app.command(epilog=caption.EXAMPLES)(caption.caption)
 app.command(epilog=segment.EXAMPLES)(segment.segment)
+app.command(epilog=calibrate_kv.EXAMPLES)(calibrate_kv.calibrate_kv)
+app.command(epilog=profile.EXAMPLES)(profile.profile)
 
 
 def _show_version(asked: bool) -> None:

@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
+from mmtool.core.captioning.options import DEFAULT_PROMPT
+
 
 def flag(*names: str, panel: str, help: str, **more: Any) -> Any:
     return typer.Option(*names, rich_help_panel=panel, help=help, **more)
@@ -56,3 +58,34 @@ Tile = Annotated[int, flag("--tile", panel="Input", metavar="N", help="A tile's 
 Overlap = Annotated[
     int | None, flag("--overlap", panel="Input", metavar="N", help="Pixels that tiles share. Default: an eighth.")
 ]
+
+Prompt = Annotated[
+    list[str] | None,
+    flag("-p", "--prompt", panel="Captions", show_default=DEFAULT_PROMPT, help="Repeat it for several an image."),
+]
+System = Annotated[str | None, flag("--system", panel="Captions", help="A system prompt.")]
+MaxNewTokens = Annotated[int, flag("--max-new-tokens", panel="Captions", metavar="N", help="The longest answer.")]
+Detail = Annotated[
+    str, flag("--detail", panel="Captions", metavar="low|high", help="One view, or the model's own tiling.")
+]
+Temperature = Annotated[float, flag("--temperature", panel="Captions", help="0 is greedy.")]
+TopP = Annotated[float, flag("--top-p", panel="Captions", help="Sample from this share of the probability.")]
+Seed = Annotated[int, flag("--seed", panel="Captions", help="Applied per item, so order does not matter.")]
+RepetitionPenalty = Annotated[
+    float | None, flag("--repetition-penalty", panel="Captions", help="Above 1 curbs loops. Default: the model's.")
+]
+Schema = Annotated[
+    str | None,
+    flag("--schema", panel="Captions", metavar="FILE", help="Answer in JSON of this schema, as typed columns."),
+]
+Frames = Annotated[int, flag("--frames", panel="Input", metavar="N", help="Frames taken from a video.")]
+Pad = Annotated[bool, flag("--pad", panel="Input", help="Pad to a square, instead of stretching or cropping.")]
+KvCache = Annotated[
+    str | None,
+    flag("--kv-cache", panel="Hardware", metavar="FOLDER", help="Store the cache as calibrate-kv's output says."),
+]
+
+Shard = Annotated[
+    str | None, flag("--shard", panel="Scale", metavar="I/N", help="Do only this share, from 0/N, into -o folder/.")
+]
+Ray = Annotated[str | None, flag("--ray", panel="Scale", metavar="ADDRESS", help="Run on this Ray cluster, or auto.")]

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.live import Live
@@ -15,6 +15,9 @@ from mmtool.cli.console import console, count, say
 from mmtool.core.run.summary import Summary
 
 LINE_SECONDS = 30
+
+View = tuple[int, int | None, str]
+"""Steps done, their total, and the words beside the bar."""
 
 
 def duration(seconds: float) -> str:
@@ -51,40 +54,61 @@ def _steps(summary: Summary) -> tuple[int, int | None]:
 
 @contextmanager
 def progress(unit: str, *, quiet: bool) -> Iterator[Callable[[Summary], None] | None]:
-    """Yield an `on_progress`. A thread does the drawing, so the display moves while the model is busy."""
-    if quiet:
-        yield None
-        return
+    """Yield an `on_progress`."""
     latest: list[Summary] = []
+
+    def view() -> View | None:
+        if latest and (latest[0].started or latest[0].settled):
+            return *_steps(latest[0]), status(latest[0], unit)
+        return None
+
+    with nullcontext() if quiet else _shown(view):
+        yield None if quiet else lambda summary: latest.__setitem__(slice(None), [summary])
+
+
+@contextmanager
+def step_progress(unit: str, *, quiet: bool) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function that takes the steps done and their total."""
+    marks: list[tuple[int, int, float]] = []
+
+    def view() -> View | None:
+        if not marks:
+            return None
+        (first, _, start), (done, total, now) = marks[0], marks[-1]
+        left = f", {duration((total - done) * (now - start) / (done - first))} left" if done > first else ""
+        return done, total, f"{done}/{total} {unit}s{left}"
+
+    with nullcontext() if quiet else _shown(view):
+        yield lambda done, total: marks.append((done, total, time.monotonic()))
+
+
+@contextmanager
+def _shown(view: Callable[[], View | None]) -> Iterator[None]:
+    """A thread does the drawing, so the display moves while the model is busy."""
     done = threading.Event()
-
-    def watch(summary: Summary) -> None:
-        latest[:] = [summary]
-
-    drawer = threading.Thread(target=_draw_bar if console.is_terminal else _write_lines, args=(latest, unit, done))
+    drawer = threading.Thread(target=_draw_bar if console.is_terminal else _write_lines, args=(view, done))
     drawer.start()
     try:
-        yield watch
+        yield
     finally:
         done.set()
         drawer.join()
 
 
-def _write_lines(latest: list[Summary], unit: str, done: threading.Event) -> None:
+def _write_lines(view: Callable[[], View | None], done: threading.Event) -> None:
     wait = LINE_SECONDS / 3
     while not done.wait(wait):
-        if latest and (latest[0].started or latest[0].settled):
-            say(f"[{time.strftime('%H:%M:%S')}] {status(latest[0], unit)}")
+        if seen := view():
+            say(f"[{time.strftime('%H:%M:%S')}] {seen[2]}")
             wait = LINE_SECONDS
 
 
-def _draw_bar(latest: list[Summary], unit: str, done: threading.Event) -> None:
+def _draw_bar(view: Callable[[], View | None], done: threading.Event) -> None:
     with Live(
         console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
     ) as live:
         while not done.wait(0.25):
-            if latest and ((summary := latest[0]).started or summary.settled):
+            if seen := view():
                 line = Table.grid(padding=(0, 1))
-                done_steps, total = _steps(summary)
-                line.add_row(ProgressBar(total, done_steps, width=20), Text(status(summary, unit)))
+                line.add_row(ProgressBar(seen[1], seen[0], width=20), Text(seen[2]))
                 live.update(line, refresh=True)

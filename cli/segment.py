@@ -58,6 +58,8 @@ def segment(
         str | None, flag("--polygons", panel="Output", metavar="FILE", help="Also write the regions as GeoParquet.")
     ] = None,
     preview: Annotated[bool, flag("--preview", panel="Output", help="Also write the mask over true colour.")] = False,
+    shard: shared.Shard = None,
+    ray: shared.Ray = None,
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
     batch_size: shared.BatchSize = "auto",
@@ -94,6 +96,8 @@ def segment(
                 polygons=polygons,
                 preview=preview,
                 labels=labels,
+                shard=shard,
+                ray=ray,
                 device=device,
                 precision=precision,
                 batch_size=batch_size,

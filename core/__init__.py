@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from mmtool.core.errors import ItemError, MmtoolError, UsageError
     from mmtool.core.inputs import ImageFeatures, Raster, Visual
     from mmtool.core.modalities import Modality
+    from mmtool.core.profiling.api import profile
+    from mmtool.core.profiling.result import Profile
     from mmtool.core.registry import register_family, register_modality
     from mmtool.core.run.summary import Summary
     from mmtool.core.segmentation.api import segment
@@ -23,6 +25,7 @@ __all__ = [
     "ItemError",
     "MmtoolError",
     "Modality",
+    "Profile",
     "Prompt",
     "Raster",
     "SegmentFamily",
@@ -31,6 +34,7 @@ __all__ = [
     "UsageError",
     "Visual",
     "caption",
+    "profile",
     "register_family",
     "register_modality",
     "segment",
@@ -42,6 +46,8 @@ _HOMES = {
     "inputs": ["ImageFeatures", "Raster", "Visual"],
     "errors": ["ItemError", "MmtoolError", "UsageError"],
     "modalities": ["Modality"],
+    "profiling.api": ["profile"],
+    "profiling.result": ["Profile"],
     "registry": ["register_family", "register_modality"],
     "run.summary": ["Summary"],
     "segmentation.api": ["segment"],

@@ -54,6 +54,8 @@ class Hardware:
     precision: str = "auto"
     batch_size: int | None = None
     memory: int | None = None
+    on_remote_gpus: bool = False
+    """Whether the model runs on a cluster's GPUs, which this machine cannot ask."""
 
     @classmethod
     def parse(cls, device: str, precision: str, batch_size: int | str, memory: int | str | None) -> "Hardware":
@@ -69,14 +71,22 @@ class Hardware:
         batch = None if batch_size == "auto" else int(batch_size)
         return cls(device, precision, batch, None if memory is None else _parse_bytes(str(memory)))
 
-    def settle_precision(self, stored: str | None, model: str, find_family: Callable[[], "type[Family]"]) -> str:
+    def settle_precision(
+        self, stored: str | None, model: str = "", find_family: Callable[[], "type[Family]"] | None = None
+    ) -> str:
         """`auto` keeps the precision of an output that is being resumed, without importing torch."""
         wanted = stored or "auto" if self.precision == "auto" else self.precision
         if wanted == stored or wanted not in ("auto", "int8"):
             return wanted
         from mmtool.core.kernels import why_no_int8
 
-        device, family = _find_device(self.device), find_family()
+        if self.on_remote_gpus:
+            require(wanted == "auto", "--precision int8 is for CPUs. Add --device cpu.")
+            return "bfloat16"
+        device = _find_device(self.device)
+        if find_family is None:
+            return _fast_precision(device)
+        family = find_family()
         if wanted == "auto":
             safe = model in family.int8_measured and why_no_int8(device.type) is None
             return "int8" if safe else _fast_precision(device)

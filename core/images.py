@@ -70,6 +70,14 @@ def read_picture(source: File | bytes, useful_side: int | None = None) -> Pictur
         raise ItemError(f"cannot {action}: {describe(error)}") from error
 
 
+def header_size(source: File | bytes) -> tuple[int, int]:
+    try:
+        with opened(source) as file:
+            return _open(file).size
+    except Exception as error:
+        raise ItemError(f"cannot read the header: {describe(error)}") from error
+
+
 def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise ItemError(f"the image is too large: {width} x {height} is over the limit of {MAX_PIXELS:,} pixels")

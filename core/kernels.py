@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 _USUAL_ROWS = 64
 _MIXED_CHANNELS = 32
 _CHUNK_VALUES = 1 << 19
+_POINTWISE = ([1, 1], [0, 0], [1, 1], 1)
+"""Stride, padding, dilation and groups."""
 
 
 class PackedLinear(nn.Module):
@@ -53,7 +55,10 @@ class Int8Linear(nn.Module):
             self._bias = (weight * self._centre).sum(1) + (0 if bias is None else bias)
         chunks = [self._quantized(rows) for rows in torch.split(weight.detach(), _CHUNK_VALUES // weight.shape[1] + 1)]
         steps, self._scales = (torch.cat(parts) for parts in zip(*chunks, strict=True))
-        self._packed = torch.ops.onednn.qlinear_prepack(steps, [_USUAL_ROWS, weight.shape[1]])
+        # As a 1 x 1 convolution, because oneDNN's matrix product lays the weights out again on every call with AVX2.
+        usual = [1, weight.shape[1], 1, _USUAL_ROWS]
+        self._packed = torch.ops.onednn.qconv_prepack(steps[:, :, None, None], self._scales, 1.0, 0, *_POINTWISE, usual)
+        self._unshift = -128 * steps.sum(1) * self._scales  # the input is stored with 128 added
         self._zero_points = torch.zeros(len(weight), dtype=torch.long)
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -63,10 +68,13 @@ class Int8Linear(nn.Module):
         scales = torch.maximum(turned.amax(1, keepdim=True), turned.amin(1, keepdim=True).neg_())
         scales.clamp_(min=1e-30).div_(127)
         # Past 2^23 a float's last bits are its rounded value. Reading them is ten times quicker than torch's cast.
-        steps = turned.mul_(scales.reciprocal()).add_(2**23 + 128).view(torch.int32).to(torch.uint8)
-        product: Tensor = torch.ops.onednn.qlinear_pointwise(
-            steps, 1.0, 128, self._packed, self._scales, self._zero_points, None, 1.0, 0, torch.float32, "none", [], ""
+        steps = turned.div_(scales).add_(2**23 + 128).view(torch.int32).to(torch.uint8)
+        weights = (self._packed, self._scales, self._zero_points, self._unshift)
+        image = steps.view(1, 1, *steps.shape).permute(0, 3, 1, 2)
+        maps = torch.ops.onednn.qconv_pointwise(
+            image, 1.0, 0, *weights, *_POINTWISE, 1.0, 0, torch.float32, "none", [], ""
         )
+        product: Tensor = maps.permute(0, 2, 3, 1).reshape(len(steps), -1)
         product.mul_(scales)
         if self._bias is not None:
             product.add_(self._bias)

@@ -1,8 +1,12 @@
 """Loading through transformers, with its silent failures made loud."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.errors import MmtoolError, describe
@@ -30,6 +34,17 @@ def load_model(loader: Any, checkpoint: Checkpoint, config: Any, runtime: Runtim
         if missing := sorted(report["missing_keys"]):  # transformers would fill these with random numbers
             raise MmtoolError(f"The weights of {checkpoint.name} lack {len(missing)} tensors, such as {missing[0]}.")
         return model.to(runtime.device).eval()
+
+
+def empty_model(loader: Any, checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
+    """With its parameters on the meta device, and its buffers, which no file holds, computed as usual."""
+
+    def emptied(_: torch.nn.Module, __: str, parameter: torch.nn.Parameter) -> Any:
+        return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with _explained(checkpoint), register_module_parameter_registration_hook(emptied):
+        remote = checkpoint.trust_remote_code
+        return loader.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=remote).eval()
 
 
 @contextmanager

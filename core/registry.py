@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TypeVar
 from mmtool.core.checkpoint import Checkpoint, ModelChoice
 from mmtool.core.errors import ItemError, MmtoolError, describe
 from mmtool.core.hardware import Runtime
+from mmtool.core.memory.model import WeightBytes
 from mmtool.core.modalities import BUILT_IN, Modality, Processor
 from mmtool.core.table.spec import Footer
 
@@ -54,6 +55,14 @@ class Family(ABC):
     @abstractmethod
     def positions(self, processed: Any) -> int:
         """How many positions of the model's sequence a processed input takes."""
+
+    def weight_bytes(self, runtime: Runtime) -> WeightBytes:
+        """From the config alone. Where a family cannot say, only what is measured after `load` counts."""
+        return WeightBytes()
+
+    def working_bytes(self, processed: Any, runtime: Runtime) -> int:
+        """The most that the vision network holds at once for one input, besides its weights."""
+        return 0
 
 
 F = TypeVar("F", bound=Family)

@@ -11,13 +11,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mmtool.core.captioning.family import CaptionFamily, Choose, Prompt
+from mmtool.core.captioning.family import Choose, Prompt, TransformersFamily
 from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.errors import UsageError, describe
 from mmtool.core.hardware import Runtime
 from mmtool.core.inputs import Visual
+from mmtool.core.memory.model import WeightBytes
 from mmtool.core.plain_text import BREAK, TextCodec
-from mmtool.core.pretrained import load_model, load_part
+from mmtool.core.pretrained import empty_model, load_model, load_part
+from mmtool.models.footprint import text_sizes, vision_bytes, weight_bytes
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +28,12 @@ LOW_DETAIL_PIXELS = 512 * 512
 _TILING_SWITCHES = ("do_image_splitting", "do_pan_and_scan", "crop_to_patches")
 
 
-class General(CaptionFamily):
+class General(TransformersFamily):
     priority: ClassVar[int] = 0
     escape_mark: ClassVar[str] = "\u200b"
     """The processor does the tokenizing here, so a control token in a prompt is broken by a zero-width space."""
+    sees_views_singly: ClassVar[bool] = False
+    """Whether, on a CPU, the tower's layers take one view at a time."""
 
     @classmethod
     def accepts(cls, config: Mapping[str, Any]) -> bool:
@@ -44,6 +48,7 @@ class General(CaptionFamily):
         self.config = load_part(AutoConfig, checkpoint)
         self.text_config = self.config.get_text_config(decoder=True)
         self.context = getattr(self.text_config, "max_position_embeddings", None)
+        self.text_sizes = text_sizes(self.text_config)
         self.processor = self.load_processor()
         self.tokenizer = self.processor.tokenizer
         self.codec = TextCodec(self.tokenizer)
@@ -60,19 +65,45 @@ class General(CaptionFamily):
 
         return load_part(AutoProcessor, self.checkpoint)
 
-    def load_network(self, runtime: Runtime) -> Any:
-        from transformers import AutoModelForImageTextToText
+    def network_config(self) -> Any:
+        return self._config_to_build(self.config)
 
-        config = copy.deepcopy(self.config)
+    def _config_to_build(self, config: Any) -> Any:
+        config = copy.deepcopy(config)
         if not self.needs_tower:  # with no layers to fill, the tower's weights are never read
             tower = config.vision_config
             setattr(tower, "depth" if hasattr(tower, "depth") else "num_hidden_layers", 0)
-        return load_model(AutoModelForImageTextToText, self.checkpoint, config, runtime)
+        return config
+
+    def weight_bytes(self, runtime: Runtime) -> WeightBytes:
+        from transformers import AutoModelForImageTextToText
+
+        network = empty_model(
+            AutoModelForImageTextToText, self.checkpoint, self._config_to_build(self.config), runtime.dtype
+        )
+        return weight_bytes(network, self.config, runtime, packs=self.offers_int8)
+
+    def working_bytes(self, processed: Visual, runtime: Runtime) -> int:
+        pixels = processed.pixels.get("pixel_values")
+        if pixels is None and (images := processed.pixels.get("images")):
+            with self._processor_lock:
+                pixels = self.processor.image_processor(images, return_tensors="pt", **self.image_options).get(
+                    "pixel_values"
+                )
+        return vision_bytes(getattr(self.config, "vision_config", None), pixels, runtime, self.sees_views_singly)
 
     def load(self, runtime: Runtime) -> None:
-        self.runtime = runtime
-        self.model = self.load_network(runtime)
-        defaults, tokenizer = self.model.generation_config, self.tokenizer
+        from transformers import AutoModelForImageTextToText
+
+        self.adopt(load_model(AutoModelForImageTextToText, self.checkpoint, self.network_config(), runtime), runtime)
+
+    def adopt(self, model: Any, runtime: Runtime) -> None:
+        from transformers import GenerationConfig
+
+        self.model, self.runtime = model, runtime
+        if (self.checkpoint.small_files() / "generation_config.json").exists():
+            model.generation_config = GenerationConfig.from_pretrained(self.checkpoint.small_files())
+        defaults, tokenizer = model.generation_config, self.tokenizer
         stop: Any = next((ids for ids in (defaults.eos_token_id, tokenizer.eos_token_id) if ids is not None), [])
         self.stop_tokens = frozenset([stop] if isinstance(stop, int) else stop)
         self.repetition_penalty = defaults.repetition_penalty or 1.0
@@ -117,6 +148,15 @@ class General(CaptionFamily):
 
     def generate(self, prompts: Sequence[Prompt], choose: Choose) -> None:
         self.drive_generate(self._inputs(prompts).to(self.runtime.device, self.runtime.dtype), choose)
+
+    def answered_inputs(self, prompt: Prompt, answer: list[int]) -> dict[str, Any]:
+        inputs = dict(self._inputs([prompt]).to(self.runtime.device, self.runtime.dtype))
+        shape, is_suffix = inputs["input_ids"].shape, int(self.config.model_type == "paligemma")
+        added = {"input_ids": answer, "attention_mask": [1] * len(answer), "token_type_ids": [is_suffix] * len(answer)}
+        for name, value in inputs.items():
+            if isinstance(value, Tensor) and value.shape == shape:
+                inputs[name] = torch.cat([value, value.new_tensor([added.get(name, [0] * len(answer))])], dim=1)
+        return inputs
 
     def drive_generate(self, inputs: Mapping[str, Any], choose: Choose) -> None:
         """Run `generate` with `choose` picking every token, so that sampling is the same on both paths."""

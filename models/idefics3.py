@@ -9,6 +9,7 @@ from mmtool.models.tuned import Tuned
 
 class Idefics3(Tuned):
     model_types = ("idefics3", "smolvlm")
+    sees_views_singly = True
     int8_measured = ("HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM-500M-Instruct")
 
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:

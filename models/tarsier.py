@@ -60,9 +60,12 @@ class Tarsier(Tuned):
             )
         return SimpleNamespace(tokenizer=tokenizer, image_processor=images, image_token=placeholder)
 
-    def load(self, runtime: Runtime) -> None:
+    def network_config(self) -> Any:
         self._cut_tower()
-        super().load(runtime)
+        return super().network_config()
+
+    def adopt(self, model: Any, runtime: Runtime) -> None:
+        super().adopt(model, runtime)
         if self.tokenizer.eos_token_id is not None:
             self.stop_tokens |= {self.tokenizer.eos_token_id}
 

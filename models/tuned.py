@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from mmtool.core.captioning.family import Choose, Prefilled, Prompt, SteppingFamily
-from mmtool.core.captioning.slots import CacheShape, SlotCache
+from mmtool.core.captioning.slots import SlotCache
 from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.errors import ItemError
 from mmtool.core.hardware import Runtime
@@ -54,9 +54,6 @@ class Tuned(General, SteppingFamily):
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
         super().__init__(checkpoint, detail)
         text = self.text_config
-        heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        self.cache_shape = CacheShape(text.num_hidden_layers, heads, head_size)
         self.feature_width = text.hidden_size
         self.image_token_id: int = self.config.image_token_id
         self._image_token = self.tokenizer.convert_ids_to_tokens(self.image_token_id)
@@ -167,6 +164,12 @@ class Tuned(General, SteppingFamily):
         self.drive_generate(
             {**padded, **self.image_inputs(self._features(prompts), padded["input_ids"], prompts)}, choose
         )
+
+    def answered_inputs(self, prompt: Prompt, answer: list[int]) -> dict[str, Any]:
+        answer = [token for token in answer if token != self.image_token_id]  # it would be taken for an image's place
+        ids = self._on_device([torch.tensor([prompt.ids + answer])])
+        inputs = self.image_inputs(self._features([prompt]), ids, [prompt])
+        return {"input_ids": ids, "position_ids": self.position_ids(ids, inputs), **inputs}
 
     def _features(self, prompts: Sequence[Prompt]) -> Tensor:
         features = (prompt.visual.features for prompt in prompts)

@@ -1,7 +1,11 @@
 """`mmtool.core.caption`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields
+from functools import partial
+from importlib.metadata import entry_points
+from types import SimpleNamespace
 from typing import Any
 
 from mmtool.core.captioning.options import (
@@ -9,17 +13,21 @@ from mmtool.core.captioning.options import (
     DEFAULT_MAX_NEW_TOKENS,
     DEFAULT_MODEL,
     DEFAULT_PROMPT,
+    DEFAULT_SERVER_TIMEOUT,
     CaptionOptions,
+    several,
 )
 from mmtool.core.captioning.prompts import placeholders
 from mmtool.core.captioning.report import Report
 from mmtool.core.captioning.schema import AnswerSchema
+from mmtool.core.captioning.server import Server
 from mmtool.core.captioning.sidecars import Sidecars
 from mmtool.core.captioning.task import CaptionTask
 from mmtool.core.checkpoint import ModelChoice
 from mmtool.core.errors import require
 from mmtool.core.hardware import Hardware
 from mmtool.core.run.loop import RunOptions, run
+from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import Summary
 from mmtool.core.sources.datasets.hugging_face import HuggingFaceImages
 from mmtool.core.sources.datasets.opening import open_dataset
@@ -60,6 +68,11 @@ def caption(
     suffix: str = "",
     overwrite_sidecars: bool = False,
     report: str | os.PathLike[str] | None = None,
+    kv_cache: str | os.PathLike[str] | None = None,
+    server: str | None = None,
+    server_timeout: float = DEFAULT_SERVER_TIMEOUT,
+    shard: str | None = None,
+    ray: str | None = None,
     device: str = "auto",
     precision: str = "auto",
     batch_size: int | str = "auto",
@@ -80,52 +93,68 @@ def caption(
 
     A bad item gets an error row. Anything that stops the run raises `MmtoolError`, and finished rows are kept.
     """
-    options = CaptionOptions(
-        prompt=_several(prompt),
-        system=system or None,
-        max_new_tokens=max_new_tokens,
-        detail=detail,
-        temperature=temperature,
-        top_p=top_p,
-        seed=seed,
-        repetition_penalty=repetition_penalty,
-        whole_sentences=whole_sentences,
-        frames=frames,
-        pad=pad,
-    )
-    hardware = Hardware.parse(device, precision, batch_size, memory)
+    arguments = dict(locals())
     outputs = [None if output is None else layout_of(output)]
     if save_features is not None:
         outputs.append(stored := layout_of(save_features))
         require(outputs[0] is None or outputs[0].path != stored.path, "--save-features must differ from the output.")
-    require(sidecar or not (prefix or suffix or overwrite_sidecars), "--prefix, --suffix and the like need --sidecar.")
-    fields = _several([*_several(keep), *placeholders(options.prompt)])
-    selection = Selection(_several(image_column), fields, split, subset)
-    listing = Listing(_named(sources), MEDIA, null=null, opener=lambda name: open_dataset(name, selection))
-    on_hub = any(isinstance(source, HuggingFaceImages) for source in listing.sources)
-    require(
-        on_hub or not (split or subset), "--split and --subset apply to Hugging Face datasets, and no source is one."
-    )
-    task = CaptionTask(
-        ModelChoice(model, revision, trust_remote_code),
-        options,
-        hardware,
-        listing.sources,
-        selection.image_columns,
-        _several(keep),
-        schema=None if schema is None else AnswerSchema(schema),
-        saves_features=save_features is not None,
-        sidecars=Sidecars(sidecar, prefix, suffix, overwrite or overwrite_sidecars) if sidecar else None,
-        report=None if report is None else Report(report, overwrite),
-    )
-    summary = run(task, listing, RunOptions(outputs, limit, overwrite, on_row, on_progress))
+    options = RunOptions(outputs, limit, overwrite, on_row, on_progress, Shard.parse(shard), ray)
+    require(not (report and shard), "--report covers a whole job. Add it to a last run without --shard.")
+    task, listing = caption_job(_named(sources), arguments)
+    assert listing
+    summary = run(task, listing, options)
     if task.report:
         task.report.write(task.checkpoint.name, summary)
     return summary
 
 
-def _several(texts: str | Iterable[str]) -> tuple[str, ...]:
-    return (texts,) if isinstance(texts, str) else tuple(dict.fromkeys(texts))
+def caption_job(
+    sources: Sequence[str | os.PathLike[str] | Source] | None, arguments: Mapping[str, Any]
+) -> tuple[CaptionTask, Listing | None]:
+    """From the arguments of `caption`, by name. With no sources the task can only be profiled."""
+    given = SimpleNamespace(**arguments)
+    shaping = {field.name: arguments[field.name] for field in fields(CaptionOptions)}
+    shaping |= {"prompt": several(given.prompt), "system": given.system or None}
+    options = CaptionOptions(**shaping)
+    hardware = Hardware.parse(given.device, given.precision, given.batch_size, given.memory)
+    extras = given.prefix or given.suffix or given.overwrite_sidecars
+    require(given.sidecar or not extras, "--prefix, --suffix and the like need --sidecar.")
+    for name in ("save_features", "kv_cache", "ray", "revision", "memory") if given.server else ():
+        require(arguments[name] is None, f"--{name.replace('_', '-')} does not apply with --server.")
+    local = given.precision == given.device == "auto"
+    require(local or not given.server, "--device and --precision do not apply with --server.")
+    keep = several(given.keep)
+    selection = Selection(
+        several(given.image_column), several([*keep, *placeholders(options.prompt)]), given.split, given.subset
+    )
+    opener = partial(open_dataset, selection=selection)
+    listing = None if sources is None else Listing(sources, MEDIA, null=given.null, opener=opener)
+    listed = listing.sources if listing else []
+    require(
+        any(isinstance(source, HuggingFaceImages) for source in listed) or not (given.split or given.subset),
+        "--split and --subset apply to Hugging Face datasets, and no source is one.",
+    )
+    replaces = given.overwrite or given.overwrite_sidecars
+    task = CaptionTask(
+        ModelChoice(given.model, given.revision, given.trust_remote_code),
+        options,
+        hardware,
+        listed,
+        selection.image_columns,
+        keep,
+        schema=None if given.schema is None else AnswerSchema(given.schema),
+        saves_features=given.save_features is not None,
+        sidecars=Sidecars(given.sidecar, given.prefix, given.suffix, replaces) if given.sidecar else None,
+        report=None if given.report is None else Report(given.report, given.overwrite),
+        cache_format=None if given.kv_cache is None else _cache_format(given.kv_cache),
+        server=None if given.server is None else Server(given.server, given.server_timeout),
+    )
+    return task, listing
+
+
+def _cache_format(folder: str | os.PathLike[str]) -> Any:
+    """The formats live in `mmtool.quant`, which this package finds as it finds families."""
+    return entry_points(group="mmtool.kv_caches")["calibrated"].load()(folder)
 
 
 def _named(sources: object) -> list[str | os.PathLike[str] | Source]:

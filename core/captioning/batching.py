@@ -1,7 +1,7 @@
 """The two decoding loops. Both pull answers to write from a queue, and yield each one as it ends."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import torch
@@ -75,20 +75,24 @@ class WholeBatches:
         self._family = family
         self._sampler = sampler
         self._size = size
-        self._batch: list[Answer] = []
 
     def run(self, waiting: Waiting) -> Iterator[Answer]:
         while batch := waiting.take(self._size, wait=True):
             while len(batch) < self._size and (more := waiting.take(self._size - len(batch), wait=False)):
                 batch += more
-            self._batch = batch
-            self._family.generate([answer.prompt for answer in batch], self._choose)
-            for answer in batch:
-                answer.finish = answer.finish or "stop"  # the family ended it by a rule of its own
-                yield answer
+            whole_answers(self._family, self._sampler, batch)
+            yield from batch
 
-    def _choose(self, logits: Tensor) -> list[int | None]:
-        rows = [row for row, answer in enumerate(self._batch) if not answer.ended]
-        if rows:
-            self._sampler.extend([self._batch[row] for row in rows], logits[rows])
-        return [None if answer.ended else answer.tokens[-1] for answer in self._batch]
+
+def whole_answers(
+    family: CaptionFamily, sampler: Sampler, answers: list[Answer], on_step: Callable[[], None] = lambda: None
+) -> None:
+    def choose(logits: Tensor) -> list[int | None]:
+        if rows := [row for row, answer in enumerate(answers) if not answer.ended]:
+            sampler.extend([answers[row] for row in rows], logits[rows])
+        on_step()
+        return [None if answer.ended else answer.tokens[-1] for answer in answers]
+
+    family.generate([answer.prompt for answer in answers], choose)
+    for answer in answers:
+        answer.finish = answer.finish or "stop"  # the family ended it by a rule of its own

@@ -1,14 +1,19 @@
 """From an item's parts to the inputs that the registry takes."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
+from mmtool.core.captioning.options import CaptionOptions
 from mmtool.core.errors import ItemError
 from mmtool.core.images import Picture, as_viewed, read_picture
-from mmtool.core.inputs import ImageFeatures
+from mmtool.core.inputs import ImageFeatures, Visual
 from mmtool.core.items import MAX_IMAGES, File, Item
 from mmtool.core.video import is_video, read_frames
+
+if TYPE_CHECKING:
+    from mmtool.core.captioning.family import CaptionFamily
 
 MAX_SQUARE_SIDE = 4096
 
@@ -33,6 +38,16 @@ def decode(item: Item, frames: int, useful_side: int | None) -> Decoded:
     first = decoded[0]
     width, height = (first.width, first.height) if isinstance(first, Picture | ImageFeatures) else (None, None)
     return Decoded([part.image if isinstance(part, Picture) else part for part in decoded], width, height)
+
+
+def processed(item: Item, family: "CaptionFamily", options: CaptionOptions) -> tuple[Visual, Decoded]:
+    from mmtool.core.registry import registry
+
+    decoded = decode(item, options.frames, family.useful_side)
+    inputs = decoded.inputs
+    if options.pad:
+        inputs = [padded(one, family.mean_colour) if isinstance(one, Image.Image) else one for one in inputs]
+    return registry.process(family, inputs), decoded
 
 
 def padded(image: Image.Image, colour: tuple[int, ...]) -> Image.Image:

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 from PIL import Image
 from torch import Tensor
 
-from mmtool.core.captioning.slots import CacheShape, LayerStates, SlotCache
+from mmtool.core.captioning.slots import LayerStates, SlotCache
 from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.errors import ItemError
+from mmtool.core.hardware import Runtime
 from mmtool.core.inputs import Visual
 from mmtool.core.registry import Family
 
@@ -22,6 +23,18 @@ class Prompt:
     visual: Visual
     text: str = ""
     """The marked-up text, for a family that needs it again."""
+
+
+@dataclass(frozen=True)
+class TextSizes:
+    """What the memory model needs to know of a language model."""
+
+    width: int = 0
+    mlp: int = 0
+    layers: int = 0
+    vocabulary: int = 0
+    cached: int = 0
+    """Keys and values for one token, over all layers."""
 
 
 Choose = Callable[[Tensor], list[int | None]]
@@ -48,6 +61,7 @@ class CaptionFamily(Family):
     """Turned off before `load` when every input is features."""
     tokenizer: Any = None
     """A transformers tokenizer, which `--schema` needs."""
+    text_sizes = TextSizes()
 
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
         self.checkpoint = checkpoint
@@ -93,6 +107,25 @@ class CaptionFamily(Family):
         return len(self.prompt(processed, "", None).ids) - len(bare.ids)
 
 
+class TransformersFamily(CaptionFamily):
+    """A family whose network is a transformers model, which `calibrate-kv` can therefore run layer by layer."""
+
+    config: Any
+    processor: Any
+
+    @abstractmethod
+    def network_config(self) -> Any:
+        """The config to build the network from."""
+
+    @abstractmethod
+    def adopt(self, model: Any, runtime: Runtime) -> None:
+        """Use this network as it is, in place of `load`."""
+
+    @abstractmethod
+    def answered_inputs(self, prompt: Prompt, answer: list[int]) -> dict[str, Any]:
+        """The network's arguments for one forward pass over an encoded prompt and its answer."""
+
+
 @dataclass
 class Prefilled:
     logits: Tensor
@@ -104,7 +137,6 @@ class Prefilled:
 class SteppingFamily(CaptionFamily):
     """A family that can advance a changing set of answers by one token, which is the tuned path."""
 
-    cache_shape: CacheShape
     why_not_stepping: str | None = None
     """Set where this checkpoint must use `generate` after all."""
 

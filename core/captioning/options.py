@@ -1,16 +1,22 @@
 """What the user asks of a captioning model."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from mmtool.core.errors import require
-from mmtool.core.items import MAX_IMAGES
+from mmtool.core.items import MAX_IMAGES, digest
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 DEFAULT_PROMPT = "Write a short caption for this image."
 DEFAULT_MAX_NEW_TOKENS = 256
 DEFAULT_FRAMES = 8
+DEFAULT_SERVER_TIMEOUT = 300.0
+
+
+def several(texts: str | Iterable[str]) -> tuple[str, ...]:
+    return (texts,) if isinstance(texts, str) else tuple(dict.fromkeys(texts))
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,10 @@ class CaptionOptions:
         require(1 <= self.frames <= MAX_IMAGES, f"--frames must be from 1 to {MAX_IMAGES}.")
         penalty = self.repetition_penalty
         require(penalty is None or 0 < penalty < math.inf, "--repetition-penalty must be above 0; 1 turns it off.")
+
+    def seed_for(self, content: str, text: str) -> int:
+        """It depends on the item alone, so that order and batches do not matter."""
+        return int(digest(str(self.seed), content, text)[:15], 16)
 
     def settings(self) -> dict[str, Any]:
         return asdict(self) | {"prompt": sorted(self.prompt), "seed": self.seed if self.temperature else None}

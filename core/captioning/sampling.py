@@ -36,6 +36,9 @@ class Answer:
         elif len(self.tokens) >= self.limit:
             self.finish = "length"
 
+    def restart(self) -> None:
+        self.tokens, self.finish, self.error, self.generator, self.matcher = [], None, None, None, None
+
     @property
     def ended(self) -> bool:
         return self.finish is not None or self.error is not None

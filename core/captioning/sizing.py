@@ -1,30 +1,90 @@
-"""How much to hold at once."""
+"""What captioning takes of memory, and so how much to hold at once."""
 
 from dataclasses import dataclass
 
-from mmtool.core.captioning.family import CaptionFamily, SteppingFamily
-from mmtool.core.captioning.options import CaptionOptions
-from mmtool.core.hardware import Hardware, Runtime, free_memory
-from mmtool.core.registry import registry
+from PIL import Image
+from torch import Tensor
+
+from mmtool.core.captioning.family import CaptionFamily, Prompt, SteppingFamily
+from mmtool.core.hardware import Runtime, usable_cores
+from mmtool.core.memory.model import MIB, SLACK, MemoryModel, layer_working_bytes
+
+REMEDY = "a smaller model, a lower --precision, --detail low, or fewer --frames or --max-new-tokens"
+_DECODING_BYTES = 40 * MIB
+"""For each thread: a photo at up to 2048 px, and its resized copies."""
+_MOST_DECODERS = 16
 
 
 @dataclass(frozen=True)
-class Sizes:
-    batch: int
-    """Answers written at once."""
-    group: int
-    """Items that go through the vision tower at once."""
-    look_ahead: int
+class CaptionMemory:
+    family: CaptionFamily
+    runtime: Runtime
+    new_tokens: int
+    cache_bits: int | None
+    resident: int
+    """The process with the weights loaded."""
+
+    @property
+    def steps(self) -> bool:
+        return isinstance(self.family, SteppingFamily) and self.family.why_not_stepping is None
+
+    @property
+    def most(self) -> int:
+        """A larger batch is no faster."""
+        return (64 if self._on_cpu else 256) if self.steps else (8 if self._on_cpu else 32)
+
+    @property
+    def look_ahead(self) -> int:
+        return 8 if self._on_cpu else 64
+
+    def group(self, prompt: Prompt) -> int:
+        """How many such prompts are encoded and prefilled together."""
+        return max(1, (340 if self._on_cpu else 4096) // max(1, len(prompt.ids))) if self.steps else self.most
+
+    def cached_bytes(self, bits: int | None = None) -> int:
+        """For one token."""
+        return self.family.text_sizes.cached * (bits or 8 * self.runtime.dtype.itemsize) // 8
+
+    def vision_bytes(self, prompt: Prompt) -> int:
+        return self.family.working_bytes(prompt.visual, self.runtime) if prompt.visual.features is None else 0
+
+    def prefill_bytes(self, prompt: Prompt) -> int:
+        text, positions = self.family.text_sizes, len(prompt.ids)
+        working = layer_working_bytes(positions, text.width, text.mlp, self.runtime.dtype.itemsize)
+        return working + positions * self.cached_bytes()
+
+    def model(self, prompt: Prompt) -> MemoryModel:
+        """For a batch of such prompts, every answer running to the token limit."""
+        text, positions, size = self.family.text_sizes, len(prompt.ids), self.runtime.dtype.itemsize
+        room = -(-(positions + self.new_tokens) // 32) * 32
+        cache = room * self.cached_bytes(self.cache_bits)
+        if self.cache_bits or not self.steps:  # one layer is unpacked or copied at a time
+            cache += 3 * room * self.cached_bytes() // max(1, text.layers)
+        row = cache + positions * text.width * size + 16 * text.vocabulary
+        fixed, admitted = self.resident + SLACK, self.prefill_bytes(prompt)
+        if self.runtime.device.type != "cuda" and prompt.visual.pixels:
+            threads = min(self.look_ahead, usable_cores(), _MOST_DECODERS)
+            pixels = _bytes_of(list(prompt.visual.pixels.values()))
+            fixed += (self.look_ahead + 2 + 2 * threads) * pixels + threads * _DECODING_BYTES
+            admitted += pixels
+        if self._on_cpu and self.steps:  # the tower takes one item at a time
+            fixed += self.vision_bytes(prompt)
+        else:
+            admitted += self.vision_bytes(prompt)
+        return MemoryModel(fixed, row, admitted, self.group(prompt) if self.steps else 1 << 30)
+
+    @property
+    def _on_cpu(self) -> bool:
+        return self.runtime.device.type == "cpu"
 
 
-def choose_sizes(family: CaptionFamily, options: CaptionOptions, hardware: Hardware, runtime: Runtime) -> Sizes:
-    on_cpu = runtime.device.type == "cpu"
-    if not isinstance(family, SteppingFamily) or family.why_not_stepping:
-        batch = hardware.batch_size or 8
-        return Sizes(batch, batch, 2 * batch)
-    positions = family.positions(registry.process(family, [family.dummy_input()]))
-    slot_bytes = (positions + options.max_new_tokens) * family.cache_shape.values_per_token * runtime.dtype.itemsize
-    room = min(free_memory(runtime.device), hardware.memory or 1 << 62) // 2
-    batch = hardware.batch_size or max(1, min(64 if on_cpu else 256, room // slot_bytes))
-    group = max(1, min(batch, (320 if on_cpu else 2048) // positions))
-    return Sizes(batch, group, max(4, 2 * group))
+def _bytes_of(value: object) -> int:
+    if isinstance(value, list):
+        return sum(map(_bytes_of, value))
+    return (
+        value.nbytes
+        if isinstance(value, Tensor)
+        else 4 * value.width * value.height
+        if isinstance(value, Image.Image)
+        else 0
+    )

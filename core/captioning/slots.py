@@ -2,32 +2,45 @@
 
 import math
 import mmap
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from mmtool.core.checkpoint import Checkpoint
 
 LayerStates = tuple[Tensor, Tensor]
 """One layer's keys and values, each (rows, heads, positions, head size)."""
 
 
-@dataclass(frozen=True)
-class CacheShape:
-    layers: int
-    heads: int
-    head_size: int
+class CacheFormat(ABC):
+    """How keys (`which` is 0) and values (1) are stored, where not as they are."""
 
-    @property
-    def values_per_token(self) -> int:
-        return 2 * self.layers * self.heads * self.head_size
+    bits: int
+    setting: str
+    """Names the format and its scales in a table's footer."""
+    made_with: Mapping[str, Any]
+    """The footer of the calibration."""
+
+    @abstractmethod
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Refuse a model that the scales are not for."""
+
+    @abstractmethod
+    def pack(self, layer: int, which: int, states: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def unpack(self, layer: int, which: int, codes: Tensor, dtype: torch.dtype) -> Tensor: ...
 
 
 class SlotCache:
     """The slots in use are always the first ones, so that a step attends over a plain view."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, stored_as: CacheFormat | None = None) -> None:
         self.slots = slots
+        self._format = stored_as
         self.lengths: list[int] = []
         self._capacity = 0
         self._layers: list[list[Tensor]] = []
@@ -36,6 +49,7 @@ class SlotCache:
 
     def admit(self, states: Sequence[LayerStates], room: int) -> None:
         """Add prefilled rows, with room for `room` positions in each."""
+        states = [self._packed(index, *layer) for index, layer in enumerate(states)]
         count, _, length, _ = states[0][0].shape
         if room > self._capacity:
             self._grow(states, -(-room // 32) * 32)
@@ -72,11 +86,20 @@ class SlotCache:
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: object, **__: object) -> LayerStates:
         """The call that transformers' attention modules make on a cache."""
-        stored_keys, stored_values = self._layers[layer]
+        dtype, (stored_keys, stored_values) = keys.dtype, self._layers[layer]
+        keys, values = self._packed(layer, keys, values)
         stored_keys[self._rows, :, self._columns] = keys[:, :, 0]
         stored_values[self._rows, :, self._columns] = values[:, :, 0]
         rows = len(self.lengths)
-        return stored_keys[:rows, :, : self._width], stored_values[:rows, :, : self._width]
+        keys, values = stored_keys[:rows, :, : self._width], stored_values[:rows, :, : self._width]
+        if self._format is None:
+            return keys, values
+        return self._format.unpack(layer, 0, keys, dtype), self._format.unpack(layer, 1, values, dtype)
+
+    def _packed(self, layer: int, keys: Tensor, values: Tensor) -> LayerStates:
+        if self._format is None:
+            return keys, values
+        return self._format.pack(layer, 0, keys), self._format.pack(layer, 1, values)
 
     def _grow(self, like: Sequence[LayerStates], capacity: int) -> None:
         rows, width = len(self.lengths), max(self.lengths, default=0)

@@ -1,10 +1,15 @@
 """Captioning as a task of the run loop. Nothing here imports torch until the model is needed."""
 
+import copy
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
+
+from PIL import Image
 
 from mmtool.core.captioning import prompts
 from mmtool.core.captioning.columns import CAPTIONS, ExtraColumns, check_columns
@@ -13,11 +18,13 @@ from mmtool.core.captioning.options import CaptionOptions
 from mmtool.core.captioning.report import Report
 from mmtool.core.captioning.results import RowMaker
 from mmtool.core.captioning.schema import AnswerSchema
+from mmtool.core.captioning.server import Server
 from mmtool.core.captioning.sidecars import Sidecars
 from mmtool.core.checkpoint import Checkpoint, ModelChoice, model_settings
-from mmtool.core.errors import require
-from mmtool.core.hardware import Hardware
+from mmtool.core.errors import ItemError, require
+from mmtool.core.hardware import Hardware, Runtime
 from mmtool.core.items import Item, digest
+from mmtool.core.memory.model import Budget, used_memory
 from mmtool.core.run.summary import Summary
 from mmtool.core.run.task import Job, Results, Task, Worker
 from mmtool.core.sources.datasets import features
@@ -26,6 +33,9 @@ from mmtool.core.table.spec import Footer, Row, TableSpec
 
 if TYPE_CHECKING:
     from mmtool.core.captioning.family import CaptionFamily
+    from mmtool.core.captioning.sizing import CaptionMemory
+    from mmtool.core.captioning.slots import CacheFormat
+    from mmtool.core.captioning.worker import CaptionWorker
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +61,8 @@ class CaptionTask(Task):
     saves_features: bool = False
     sidecars: Sidecars | None = None
     report: Report | None = None
+    cache_format: "CacheFormat | None" = None
+    server: Server | None = None
     checkpoint: Checkpoint = field(init=False)
     precision: str = field(init=False)
 
@@ -59,7 +71,8 @@ class CaptionTask(Task):
         check_columns(used, self.sources, "the prompt (write {{{}}} to keep the braces)")
         self._columns = ExtraColumns(self.keep, self.sources, self.schema.types if self.schema else {})
         self._stored_features = [source for source in self.sources if isinstance(source, features.StoredFeatures)]
-        self._needs_tower = len(self._stored_features) < len(self.sources)
+        self._needs_tower = not self.sources or len(self._stored_features) < len(self.sources)
+        self._rows = RowMaker(self.options.whole_sentences, self.schema, self._columns, self.saves_features)
         if not self._needs_tower:  # these were settled when the features were made
             made = self._stored_features[0].footer
             self.options = replace(self.options, **{name: made[name] for name in _PIXEL_SETTINGS})
@@ -69,7 +82,12 @@ class CaptionTask(Task):
 
     def tables(self, stored: Footer | None) -> list[TableSpec]:
         earlier = stored or next((source.footer for source in self._stored_features), None)
-        self.checkpoint = self.model.find(earlier)
+        if self.server:
+            self.checkpoint = Checkpoint(os.fspath(self.model.model), "server")
+        else:
+            self.checkpoint = self.model.find(earlier or (self.cache_format.made_with if self.cache_format else None))
+        if self.cache_format:
+            self.cache_format.check(self.checkpoint)
         for source in self._stored_features:
             made = source.footer
             require(
@@ -77,8 +95,10 @@ class CaptionTask(Task):
                 f"The features in {source.container.shown} come from {made['model']} ({made['revision'][:14]}), "
                 f"not {self.checkpoint.name} ({self.checkpoint.revision[:14]}). Name their model with -m.",
             )
-        find = partial(caption_family, self.checkpoint)
-        self.precision = self.hardware.settle_precision((earlier or {}).get("precision"), self.checkpoint.name, find)
+        find, kept_precision = partial(caption_family, self.checkpoint), (earlier or {}).get("precision")
+        self.precision = (
+            "server" if self.server else self.hardware.settle_precision(kept_precision, self.checkpoint.name, find)
+        )
         common = {
             "command": "caption",
             **model_settings(self.checkpoint, stored),
@@ -87,6 +107,7 @@ class CaptionTask(Task):
             "keep": sorted(self.keep) or None,
         }
         settings = self.options.settings() | {"schema": self.schema and self.schema.document}
+        settings["kv_cache"] = self.cache_format and self.cache_format.setting
         kept = self._columns.kept_types
         specs = [TableSpec(CAPTIONS | self._columns.answer_types | kept, common | settings)]
         if self.saves_features:
@@ -101,20 +122,61 @@ class CaptionTask(Task):
     def check(self, item: Item) -> None:
         decode(item, self.options.frames, useful_side=64)
 
-    def start(self) -> Worker:
-        from mmtool.core.captioning.sizing import choose_sizes
-        from mmtool.core.captioning.worker import CaptionWorker
+    @property
+    def decoder(self) -> Callable[[Item], object]:
+        return partial(decode, frames=self.options.frames, useful_side=None)
 
-        runtime = self.hardware.runtime(self.precision)
+    def portable(self) -> Self:
+        light = copy.copy(self)
+        light.sources, light._stored_features, light.sidecars, light.report = (), [], None, None
+        return light
+
+    def shared_paths(self) -> list[str]:
+        return [self.checkpoint.name] if self.checkpoint.is_local else []
+
+    def start(self) -> Worker:
+        if self.server:
+            from mmtool.core.captioning.server_worker import ServerWorker
+
+            return ServerWorker(self.server, self.checkpoint.name, self.options, self._rows, self.hardware.batch_size)
+        from mmtool.core.captioning.sizing import REMEDY
+
+        runtime, family = self.hardware.runtime(self.precision), self.new_family()
+        budget = Budget.of(self.hardware, runtime.device)
+        budget.check_weights(family.weight_bytes(runtime), "a smaller model or a lower --precision")
+        self.load(family, runtime)
+        memory = self.memory(family, runtime, used_memory(runtime.device))
+        with suppress(ItemError):  # real items may be larger, and then shrink the batch or get error rows
+            ordinary = family.prompt(family.process_images([Image.new("RGB", (640, 480))]), "", self.options.system)
+            budget.batch(memory.model(ordinary), self.hardware.batch_size, memory.most, REMEDY)
+        return self.worker(memory, self.hardware)
+
+    def new_family(self) -> "CaptionFamily":
         family = caption_family(self.checkpoint)(self.checkpoint, self.options.detail)
         require(family.feature_width or not self.saves_features, "--save-features needs a family on the tuned path.")
         family.needs_tower = self._needs_tower
+        return family
+
+    def load(self, family: "CaptionFamily", runtime: Runtime) -> None:
         log.info("Loading %s (%s on %s).", self.checkpoint.name, runtime.precision, runtime.device)
         family.load(runtime)
-        rows = RowMaker(self.options.whole_sentences, self.schema, self._columns, self.saves_features)
-        return CaptionWorker(
-            family, self.options, rows, runtime, choose_sizes(family, self.options, self.hardware, runtime)
-        )
+        if reason := getattr(family, "why_not_stepping", "its family cannot decode step by step"):
+            require(
+                self.cache_format is None, f"--kv-cache needs the tuned path, which this model cannot take: {reason}."
+            )
+            log.warning("This model falls back to batched `generate`, which is slower than the tuned path: %s.", reason)
+
+    def memory(self, family: "CaptionFamily", runtime: Runtime, resident: int) -> "CaptionMemory":
+        from mmtool.core.captioning.sizing import CaptionMemory
+
+        bits = self.cache_format.bits if self.cache_format else None
+        return CaptionMemory(family, runtime, self.options.max_new_tokens, bits, resident)
+
+    def worker(self, memory: "CaptionMemory", hardware: Hardware) -> "CaptionWorker":
+        from mmtool.core.captioning.worker import CaptionWorker
+
+        budget = Budget.of(hardware, memory.runtime.device)
+        return CaptionWorker(memory, self.options, self._rows, budget, hardware.batch_size, self.cache_format)
 
     def failure(self, job: Job, message: str) -> Results:
         rows = [

@@ -13,7 +13,8 @@ from rasterio.vrt import WarpedVRT
 from rasterio.windows import Window
 
 from mmtool.core.errors import ItemError
-from mmtool.core.rasters.gdal import gdal_reason, open_raster
+from mmtool.core.items import Item
+from mmtool.core.rasters.gdal import gdal_reason, gdal_settings, open_raster
 from mmtool.core.rasters.grid import Grid
 
 MAX_SIDE = 1_000_000
@@ -28,6 +29,15 @@ def band_count(path: str) -> int | None:
             return int(dataset.count)
     except ItemError:
         return None
+
+
+def read_through(item: Item) -> None:
+    """Decode every block of the item's files."""
+    for part in item.parts:
+        with gdal_settings(), open_raster(part.path) as dataset:
+            _check_readable(dataset)
+            for _, window in dataset.block_windows(1):
+                dataset.read(window=window)
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from itertools import chain
 
-from mmtool.core.errors import ItemError, describe, require
+from mmtool.core.errors import ItemError, describe, missing_extra, require
 from mmtool.core.items import printable
+from mmtool.core.run.crash_guard import CrashGuard
 from mmtool.core.run.feed import Feed, Step
 from mmtool.core.run.plan import pending_jobs
+from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import MAX_LISTED_ERRORS, Summary
-from mmtool.core.run.task import Job, Results, Task
+from mmtool.core.run.task import Job, Results, Task, Worker
 from mmtool.core.sources.listing import Listing
-from mmtool.core.table.layout import Layout
+from mmtool.core.table.layout import Folder, Layout
 from mmtool.core.table.spec import Row
 from mmtool.core.table.store import open_store
 from mmtool.core.table.table import Table
@@ -32,38 +35,58 @@ class RunOptions:
     overwrite: bool = False
     on_row: Callable[[Row], None] | None = None
     on_progress: Callable[[Summary], None] | None = None
+    shard: Shard | None = None
+    ray: str | None = None
 
     def __post_init__(self) -> None:
         require(self.limit is None or self.limit >= 1, "--limit must be at least 1.")
+        if self.shard:
+            in_parts = all(output is None or isinstance(output, Folder) for output in self.outputs)
+            require(in_parts, "Shards write side by side into a folder. End each output's name with a /.")
+            require(not self.overwrite, "--overwrite would have each shard erase the others' rows. Remove the folder.")
+        require(self.ray is None or find_spec("ray"), missing_extra("--ray", "ray"))
 
 
 def run(task: Task, listing: Listing, options: RunOptions) -> Summary:
-    summary = Summary(skipped=listing.skipped)
+    summary, shard = Summary(skipped=listing.skipped), options.shard
     with ExitStack() as stack:
-        stores = [stack.enter_context(open_store(out, options.overwrite, listing.name)) for out in options.outputs]
+        opened = partial(open_store, overwrite=options.overwrite, sources=listing.name, tag=shard.tag if shard else "")
+        stores = [stack.enter_context(opened(output)) for output in options.outputs]
         footers = [store.stored_footer() for store in stores]
+        start = task.start if options.ray is None else _on_cluster(options.ray, task, stack)
         specs = task.tables(next(filter(None, footers), None))
         with ExitStack() as saving:
+            guard = saving.enter_context(closing(CrashGuard(stores[0].own_file("decoding"), task.decoder)))
             tables = [saving.enter_context(closing(Table(*pair))) for pair in zip(stores, specs, strict=True)]
             if options.on_progress:
                 options.on_progress(summary)
-                listing.count_in_background(partial(_set_total, summary), options.limit)
-            items = saving.enter_context(listing.items())
-            _Run(task, tables, summary, options).finish(pending_jobs(items, options.limit, task, tables, summary))
+                listing.count_in_background(partial(_set_total, summary, shard), options.limit)
+            jobs = pending_jobs(saving.enter_context(listing.items()), options.limit, shard, task, tables, summary)
+            _Run(task, tables, guard, summary, options).finish(jobs, start)
         for store in stores:
             store.completed()
     return summary
 
 
-def _set_total(summary: Summary, total: int) -> None:
-    if summary.total is None:
-        summary.total = total
+def _on_cluster(address: str, task: Task, stack: ExitStack) -> Callable[[], Worker]:
+    from mmtool.core.cluster.driver import ClusterWorker, joined
+
+    return partial(ClusterWorker, task, stack.enter_context(joined(address, task)))
+
+
+def _set_total(summary: Summary, shard: Shard | None, total: int) -> None:
+    if summary.total is None:  # a shard's own is known only when its listing ends
+        summary.total = total // (shard.count if shard else 1)
 
 
 class _Run:
-    def __init__(self, task: Task, tables: list[Table], summary: Summary, options: RunOptions) -> None:
+    def __init__(
+        self, task: Task, tables: list[Table], guard: CrashGuard, summary: Summary, options: RunOptions
+    ) -> None:
         self._task = task
         self._tables = tables
+        self._guard = guard
+        self._marks_until_done = task.decodes_while_running and options.ray is None
         self._summary = summary
         self._on_row = options.on_row or (summary.rows.append if options.outputs[0] is None else None)
         self._on_progress = options.on_progress
@@ -71,14 +94,15 @@ class _Run:
         """For work in flight, the other jobs that wait for its results."""
         self._twins_lock = threading.Lock()
 
-    def finish(self, jobs: Iterator[Job]) -> None:
+    def finish(self, jobs: Iterator[Job], start: Callable[[], Worker]) -> None:
         # Until one job is known to need the model, it is not loaded: a rerun may have only bad files left.
         first = next((job for job in jobs if self._prepare(job, lambda job: self._task.check(job.item))()), None)
         if first is None:
             return
         self._twins.clear()
+        self._guard.leave(first.item)
         self._summary.in_flight = 0
-        worker = self._task.start()
+        worker = start()
         worker.counts = self._summary.counts
         self._summary.started = time.monotonic()
         prepare = partial(self._prepare, decode=worker.prepare)
@@ -103,7 +127,11 @@ class _Run:
                 if all(stored) and self._task.can_reuse(stored[0]):
                     return partial(self._record, job, stored, reused=True)
                 self._twins[job.work] = []
+            earlier = self._tables[0].entry(job.item.key)
+            self._guard.enter(job.item, earlier.error if earlier else None)
             job.prepared = decode(job)
+            if not self._marks_until_done:
+                self._guard.leave(job.item)
         except Exception as error:
             log.debug("%s failed", job.item.path, exc_info=True)
             return partial(self._record_with_twins, job, self._task.failure(job, printable(describe(error))))
@@ -115,6 +143,7 @@ class _Run:
 
     def _record_with_twins(self, job: Job, results: Results) -> None:
         job.prepared = None
+        self._guard.leave(job.item)
         self._record(job, results, reused=False)
         with self._twins_lock:
             twins = self._twins.pop(job.work or "", [])

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from mmtool.core.items import Item, digest
+from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import Summary
 from mmtool.core.run.task import Job, Task
 from mmtool.core.table.ledger import scratch_database
@@ -13,11 +14,11 @@ from mmtool.core.table.table import Table, full_stamp
 
 
 def pending_jobs(
-    items: Iterable[Item], limit: int | None, task: Task, tables: Sequence[Table], summary: Summary
+    items: Iterable[Item], limit: int | None, shard: Shard | None, task: Task, tables: Sequence[Table], summary: Summary
 ) -> Iterator[Job]:
-    """The items that are new, changed or failed, among the first `limit`."""
-    listed = 0
-    for listed, item in enumerate(islice(_distinct(items, summary), limit), 1):
+    """The items that are new, changed or failed, among the shard's share of the first `limit`."""
+    listed, first = 0, islice(_distinct(items, summary), limit)
+    for listed, item in enumerate((item for item in first if shard is None or shard.holds(item.key)), 1):
         if _is_done(item, task, tables, summary):
             summary.already_done += 1
         else:

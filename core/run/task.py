@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
+from mmtool.core.hardware import Hardware
 from mmtool.core.items import Item, content_hash
 from mmtool.core.run.summary import Summary
 from mmtool.core.table.spec import Footer, Row, TableSpec
@@ -51,6 +52,23 @@ class Worker(ABC):
 
 
 class Task(ABC):
+    hardware: Hardware
+    decodes_while_running = False
+    """Whether an item's files are still read after `Worker.prepare`."""
+
+    @property
+    @abstractmethod
+    def decoder(self) -> Callable[[Item], object]:
+        """Reads all of an item without the model. It can be pickled, to try a suspect file in another process."""
+
+    @abstractmethod
+    def portable(self) -> Self:
+        """A copy with only what `start` needs, to send to a cluster."""
+
+    @abstractmethod
+    def shared_paths(self) -> list[str]:
+        """What a cluster's workers must see, besides the items."""
+
     @property
     def revisits(self) -> bool:
         """Whether `still_done` must see the stored rows of finished items."""

@@ -1,8 +1,10 @@
 """`mmtool.core.segment`."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from mmtool.core.checkpoint import ModelChoice
@@ -10,6 +12,7 @@ from mmtool.core.errors import require
 from mmtool.core.hardware import Hardware
 from mmtool.core.rasters.deliveries import grouped
 from mmtool.core.run.loop import RunOptions, run
+from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import Summary
 from mmtool.core.segmentation.labels import Labels
 from mmtool.core.segmentation.options import DEFAULT_MODEL, DEFAULT_TILE, SegmentOptions, band_list
@@ -42,6 +45,8 @@ def segment(
     polygons: AnyPath | None = None,
     preview: bool = False,
     labels: AnyPath | None = None,
+    shard: str | None = None,
+    ray: str | None = None,
     device: str = "auto",
     precision: str = "auto",
     batch_size: int | str = "auto",
@@ -56,20 +61,29 @@ def segment(
 
     Each keyword is the `mmtool segment` flag of the same name. Rows, errors and `output=None` are as in `caption`.
     """
-    options = SegmentOptions(band_list(bands), scale, offset, tile, overlap, coords, terratorch_version)
-    hardware = Hardware.parse(device, precision, batch_size, memory)
+    arguments = dict(locals())
     outputs = [None if output is None else layout_of(output)]
     if polygons is not None:
         outputs.append(shapes := layout_of(polygons))
         require(outputs[0] is None or outputs[0].path != shapes.path, "--polygons must differ from the output.")
+    options = RunOptions(outputs, limit, overwrite, on_row, on_progress, Shard.parse(shard), ray)
+    task, listing = segment_job([sources] if isinstance(sources, str | os.PathLike) else list(sources), arguments)
+    assert listing
+    return run(task, listing, options)
+
+
+def segment_job(sources: Sequence[AnyPath] | None, arguments: Mapping[str, Any]) -> tuple[SegmentTask, Listing | None]:
+    """From the arguments of `segment`, by name. With no sources the task can only be profiled."""
+    given = SimpleNamespace(**arguments)
+    shaping = {field.name: arguments[field.name] for field in fields(SegmentOptions)}
+    shaping["bands"] = band_list(given.bands)
     task = SegmentTask(
-        ModelChoice(model, revision, trust_remote_code, config),
-        options,
-        hardware,
-        Outputs(os.path.expanduser(masks), probabilities, preview),
-        None if labels is None else Labels(os.path.expanduser(labels)),
-        polygons is not None,
+        ModelChoice(given.model, given.revision, given.trust_remote_code, given.config),
+        SegmentOptions(**shaping),
+        Hardware.parse(given.device, given.precision, given.batch_size, given.memory),
+        Outputs(os.path.expanduser(given.masks), given.probabilities, given.preview),
+        None if given.labels is None else Labels(os.path.expanduser(given.labels)),
+        given.polygons is not None,
     )
-    named = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
-    listing = Listing(named, RASTERS, null=null, regroup=partial(grouped, skip_reason=task.skip_reason))
-    return run(task, listing, RunOptions(outputs, limit, overwrite, on_row, on_progress))
+    regroup = partial(grouped, skip_reason=task.skip_reason)
+    return task, None if sources is None else Listing(sources, RASTERS, null=given.null, regroup=regroup)

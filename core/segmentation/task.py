@@ -1,16 +1,22 @@
 """Segmentation as a task of the run loop."""
 
+import copy
 import json
 import logging
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Self
 
 from mmtool.core.checkpoint import Checkpoint, ModelChoice, model_settings
 from mmtool.core.errors import require
 from mmtool.core.hardware import Hardware
 from mmtool.core.items import Item, digest
+from mmtool.core.memory.model import Budget
 from mmtool.core.rasters.geometry import GEO_FOOTER
 from mmtool.core.rasters.reflectance import LARGEST_REFLECTANCE
+from mmtool.core.rasters.scene import read_through
 from mmtool.core.registry import registry
 from mmtool.core.run.summary import Summary
 from mmtool.core.run.task import Job, Results, Task, Worker
@@ -21,6 +27,7 @@ from mmtool.core.segmentation.options import NODATA, SegmentOptions
 from mmtool.core.segmentation.outputs import Outputs, is_own_output
 from mmtool.core.segmentation.reading import plan_scene
 from mmtool.core.segmentation.results import SceneResults
+from mmtool.core.segmentation.sizing import REMEDY, most_tiles, segment_memory
 from mmtool.core.segmentation.worker import SegmentWorker
 from mmtool.core.table.spec import Footer, Row, TableSpec
 
@@ -60,6 +67,8 @@ class SegmentTask(Task):
     checkpoint: Checkpoint = field(init=False)
     precision: str = field(init=False)
 
+    decodes_while_running = True
+
     def skip_reason(self, path: str) -> str | None:
         return "mask" if is_own_output(path) else "label" if self.labels and self.labels.includes(path) else None
 
@@ -86,17 +95,31 @@ class SegmentTask(Task):
     def check(self, item: Item) -> None:
         plan_scene(item, self.family, self.options)
 
-    def start(self) -> Worker:
-        runtime = self.hardware.runtime(self.precision)
+    @property
+    def decoder(self) -> Callable[[Item], object]:
+        return read_through
+
+    def portable(self) -> Self:
+        light = copy.copy(self)
+        vars(light).pop("family", None)
+        return light
+
+    def shared_paths(self) -> list[str]:
         self.outputs.create_folder()
-        if not self.family.per_pixel:
+        return [os.path.abspath(self.outputs.folder), *([self.checkpoint.name] if self.checkpoint.is_local else [])]
+
+    def start(self) -> Worker:
+        runtime, family = self.hardware.runtime(self.precision), self.family
+        budget, weights = Budget.of(self.hardware, runtime.device), family.weight_bytes(runtime)
+        budget.check_weights(weights, "a smaller model or a lower --precision")
+        model = segment_memory(family, runtime, budget.used + weights.resident)
+        batch = budget.batch(model, self.hardware.batch_size, most_tiles(runtime), REMEDY)
+        self.outputs.create_folder()
+        if not family.per_pixel:
             log.info("Loading %s (%s on %s).", self.checkpoint.name, runtime.precision, runtime.device)
-        self.family.load(runtime)
-        results = SceneResults(
-            self.family, self.outputs, self._settings, self.options.bands, self.labels, self.polygons
-        )
-        batch = self.hardware.batch_size or (1 if runtime.device.type == "cpu" else 8)
-        return SegmentWorker(self.family, self.options, results, batch)
+        family.load(runtime)
+        results = SceneResults(family, self.outputs, self._settings, self.options.bands, self.labels, self.polygons)
+        return SegmentWorker(family, self.options, results, batch)
 
     def failure(self, job: Job, message: str) -> Results:
         return [[{"error": message}]] * (1 + self.polygons)

@@ -4,7 +4,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,10 +13,12 @@ from mmtool.core.atomic import hidden_beside
 from mmtool.core.errors import MmtoolError, UsageError, describe
 from mmtool.core.items import digest
 from mmtool.core.table import parquet
+from mmtool.core.table.folding import next_fold
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.layout import Folder, Layout
 from mmtool.core.table.lock import locked
 from mmtool.core.table.spec import FOOTER_KEY, Footer, check_resumable, read_footer
+from mmtool.core.table.writers import Writers
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,10 @@ class Store:
 
     def stored_footer(self) -> Footer | None:
         """The settings of the rows that this run would add to."""
+        return None
+
+    def own_file(self, ending: str) -> Path | None:
+        """A side file of this writer's, where there is a table on disk."""
         return None
 
     def begin(self, schema: pa.Schema) -> list[Path]:
@@ -55,21 +61,24 @@ class Store:
 
 
 class DiskStore(Store):
-    def __init__(self, layout: Layout, overwrite: bool, sources: str) -> None:
+    def __init__(self, layout: Layout, writers: Writers, overwrite: bool, sources: str) -> None:
         self._layout = layout
+        self._writers = writers
         self._overwrite = overwrite
         self._sources = sources
-        self._journal_path = layout.side_file("journal")
+        self._journal_path = writers.own_file("journal")
         self._restart_path = layout.side_file("restart")
         self._restart_note = ""
         self.publishes_midway = layout.publishes_midway
 
     def stored_footer(self) -> Footer | None:
-        files = self._layout.files()  # refuses a folder of other people's files, with or without --overwrite
-        if self._overwrite:
-            return None
-        schema = next(self._stored_schemas(files), None)
+        with self._writers.turn():
+            files = self._layout.files()  # refuses a folder of other people's files, with or without --overwrite
+            schema = None if self._overwrite else next(self._stored_schemas(files), None)
         return None if schema is None else read_footer(schema, self._layout.shown)
+
+    def own_file(self, ending: str) -> Path:
+        return self._writers.own_file(ending)
 
     def begin(self, schema: pa.Schema) -> list[Path]:
         if self._overwrite:
@@ -78,11 +87,13 @@ class DiskStore(Store):
             if not self._restart_path.exists() or self._restart_path.read_text() != self._restart_note:
                 return []
             self._overwrite = False
-        for stored in self._stored_schemas(self._layout.files()):
-            check_resumable(stored, schema, self._layout.shown)
-        if journal := self._left_journal():
-            self.publish(journal)
-        return self._layout.files()
+        with self._writing():
+            for stored in self._stored_schemas(self._layout.files()):
+                check_resumable(stored, schema, self._layout.shown)
+            self._writers.announce(schema)
+            for path, journal in self._left_journals():
+                self._publish(journal, path)
+            return self._layout.files()
 
     def new_journal(self, schema: pa.Schema) -> Journal:
         if self._overwrite:
@@ -94,17 +105,12 @@ class DiskStore(Store):
             self._restart_path.write_text(self._restart_note)
 
     def publish(self, journal: Journal) -> list[Path]:
-        try:
-            written = self._layout.publish(journal) if next(journal.batches(), None) else []
-            self._journal_path.unlink()
-        except parquet.UNREADABLE as error:
-            raise self.write_failure(error) from error
-        finally:
-            journal.close()
-        self._overwrite = False
-        return written
+        with self._writing():
+            return self._publish(journal, self._journal_path)
 
     def damaged(self, path: Path, error: Exception) -> None:
+        if isinstance(error, FileNotFoundError):  # another shard has replaced all of its rows
+            return
         if isinstance(error, PermissionError):
             raise MmtoolError(f"Cannot read {path}: {describe(error)}.") from error
         if not isinstance(self._layout, Folder):
@@ -118,6 +124,13 @@ class DiskStore(Store):
 
     def completed(self) -> None:
         self._restart_path.unlink(missing_ok=True)
+        with self._writing():
+            if isinstance(self._layout, Folder) and not self._writers.live_locks():
+                for leftover in self._writers.orphans("decoding"):
+                    leftover.unlink()
+                while next_fold(self._layout):
+                    for path, journal in self._left_journals():
+                        self._publish(journal, path)
 
     def write_failure(self, error: Exception) -> MmtoolError:
         return MmtoolError(
@@ -125,20 +138,37 @@ class DiskStore(Store):
             "What was saved is kept. Put that right and run the same command to finish."
         )
 
-    def _left_journal(self) -> Journal | None:
-        if not self._journal_path.exists():
-            return None
-        journal = Journal.open(self._journal_path)
-        if journal and next(journal.batches(), None):
-            return journal
-        if journal:
-            journal.close()
-        self._journal_path.unlink()
-        return None
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with self._writers.turn():
+                yield
+        except parquet.UNREADABLE as error:
+            raise self.write_failure(error) from error
+
+    def _publish(self, journal: Journal, path: Path) -> list[Path]:
+        written = []
+        with closing(journal):
+            if next(journal.batches(), None):
+                for other in set(self._writers.orphans("journal")) - {path} if journal.overwrites else ():
+                    other.unlink()
+                written = self._layout.publish(journal)
+        path.unlink()
+        self._overwrite = False
+        return written
+
+    def _left_journals(self) -> Iterator[tuple[Path, Journal]]:
+        """Those of runs that were killed, whatever their shard. Each is open until the next is asked for."""
+        for path in filter(Path.exists, self._writers.orphans("journal")):
+            with ExitStack() as stack:
+                if (journal := Journal.open(path)) and next(stack.enter_context(closing(journal)).batches(), None):
+                    yield path, journal
+                else:
+                    path.unlink()
 
     def _stored_schemas(self, files: list[Path]) -> Iterator[pa.Schema]:
-        if journal := self._left_journal():
-            journal.close()
+        yield from self._writers.announced()
+        for _, journal in self._left_journals():
             yield journal.table_schema
             if journal.overwrites:
                 return
@@ -154,18 +184,20 @@ class DiskStore(Store):
 
 
 @contextmanager
-def open_store(layout: Layout | None, overwrite: bool, sources: str) -> Iterator[Store]:
-    """`sources` names the job's inputs; it tells a repeated --overwrite from a new one."""
+def open_store(layout: Layout | None, overwrite: bool, sources: str, tag: str = "") -> Iterator[Store]:
+    """`sources` names the job's inputs; it tells a repeated --overwrite from a new one. `tag` names a shard."""
     if layout is None:
         yield Store()
         return
+    writers = Writers(layout, tag)
     with ExitStack() as stack:
-        lock = layout.side_file("lock")
         try:
-            lock.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(lock))
+            writers.own_file("lock").parent.mkdir(parents=True, exist_ok=True)
+            with writers.turn():
+                writers.check_alongside()
+                stack.enter_context(locked(writers.own_file("lock")))
         except BlockingIOError:
             raise MmtoolError(f"Another run is writing {layout.shown}. Wait for it, or use another output.") from None
         except OSError as error:
             raise MmtoolError(f"Cannot write {layout.shown}: {describe(error)}. Choose another output.") from error
-        yield DiskStore(layout, overwrite, sources)
+        yield DiskStore(layout, writers, overwrite, sources)

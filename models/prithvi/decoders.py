@@ -1,4 +1,7 @@
-"""The pyramid neck and the three decoders. Attribute names and places in sequences are the checkpoints' keys."""
+"""The pyramid neck and the three decoders. Attribute names and places in sequences are the checkpoints' keys.
+
+Each decoder says how wide its output is, and how many values it holds at most for one of the encoder's patches.
+"""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -42,6 +45,7 @@ class UperNet(nn.Module):
     ) -> None:
         super().__init__()
         self.width = channels
+        self.values_per_patch = 16 * 8 * channels
         self.align_corners = align_corners
         self.psp_modules = nn.ModuleList(
             nn.Sequential(nn.AdaptiveAvgPool2d(scale), _unit(widths[-1], channels, 1)) for scale in pool_scales
@@ -58,8 +62,27 @@ class UperNet(nn.Module):
         for index in reversed(range(len(maps) - 1)):
             running = self.lateral_convs[index](maps[index]) + self._like(running, maps[index])
             levels.insert(0, self.fpn_convs[index](running))
-        joined: Tensor = self.fpn_bottleneck(torch.cat([self._like(level, maps[0]) for level in levels], dim=1))
-        return joined
+        # The last convolution is linear, so each level gives its share at its own size, with no concatenation.
+        conv, norm, activation = self.fpn_bottleneck
+        weights = conv.get_parameter("weight").chunk(len(levels), dim=1)
+        joined = functional.conv2d(levels[0], weights[0], padding=1)
+        for level, weight in zip(levels[1:], weights[1:], strict=True):
+            joined += self._enlarged_then_convolved(level, weight, joined.shape[2:])
+        result: Tensor = activation(norm(joined))
+        return result
+
+    def _enlarged_then_convolved(self, level: Tensor, weight: Tensor, size: Sequence[int]) -> Tensor:
+        """The same as a resize and a 3 x 3 convolution, but the channels are mixed while the map is still small."""
+        down, across = (self._taps(old, new).to(level) for old, new in zip(level.shape[2:], size, strict=True))
+        mixed = torch.einsum("bihw,oiyx->byhxwo", level, weight)
+        wide = across @ mixed.flatten(3, 4).flatten(1, 2)  # (batch, 3 x height, new width, channels)
+        return (down @ wide.flatten(2)).view(len(level), *size, -1).permute(0, 3, 1, 2)
+
+    def _taps(self, old: int, new: int) -> Tensor:
+        """(new, 3 x old): the linear resize, shifted by each of the kernel's three places."""
+        resize = functional.interpolate(torch.eye(old)[None], new, mode="linear", align_corners=self.align_corners)[0]
+        padded = functional.pad(resize, (1, 1))
+        return torch.cat([padded[:, shift : shift + new] for shift in range(3)]).T
 
     def _like(self, source: Tensor, target: Tensor) -> Tensor:
         if source.shape[2:] == target.shape[2:]:
@@ -71,6 +94,7 @@ class UNet(nn.Module):
     def __init__(self, widths: Sequence[int], channels: Sequence[int], doubles_last: bool) -> None:
         super().__init__()
         self.width = channels[-1]
+        self.values_per_patch = 16 * 2 * (channels[-3] + widths[0]) + 64 * doubles_last * sum(channels[-2:])
         self.doubles_last = doubles_last
         skips = [*widths[-2::-1], 0]
         inputs = [width + skip for width, skip in zip([widths[-1], *channels[:-1]], skips, strict=True)]
@@ -105,6 +129,7 @@ class Fcn(nn.Module):
     def __init__(self, widths: Sequence[int], channels: int = 256, num_convs: int = 4, in_index: int = -1) -> None:
         super().__init__()
         self.width = channels
+        self.values_per_patch = 4**num_convs * 4 * channels
         self.in_index = in_index
         self.convs = nn.Sequential(
             *(

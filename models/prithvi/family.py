@@ -12,6 +12,7 @@ from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.hardware import Runtime
 from mmtool.core.kernels import speed_up_linears
+from mmtool.core.memory.model import WeightBytes, layer_working_bytes
 from mmtool.core.segmentation.family import TileInput
 from mmtool.core.segmentation.options import DEFAULT_MODEL
 from mmtool.models.prithvi.config import TaskConfig
@@ -80,6 +81,19 @@ class Prithvi(TerraTorchTrained):
         _, frames, height, width = processed.pixels.shape
         pair = 2 * self.network.encoder.sizes.patch_size
         return 1 + frames * 4 * -(-height // pair) * -(-width // pair)
+
+    def weight_bytes(self, runtime: Runtime) -> WeightBytes:
+        """int8 too starts in float32, for the check of the first tile."""
+        count = sum(tensor.numel() for tensor in self._empty_network().state_dict().values())
+        resident = count * runtime.dtype.itemsize
+        return WeightBytes(resident, max(resident, 4 * count) if runtime.device.type == "cpu" else resident)
+
+    def working_bytes(self, processed: TileInput, runtime: Runtime) -> int:
+        sizes, size, tokens = self.network.encoder.sizes, runtime.dtype.itemsize, self.positions(processed)
+        width, decoder = sizes.embed_dim, self.network.decoder
+        encoding = layer_working_bytes(tokens, width, int(width * sizes.mlp_ratio), size)
+        kept = 3 * len(self.network.kept) * tokens * width * size
+        return kept + max(encoding, tokens // self.frames * (4 * width * self.frames + decoder.values_per_patch) * size)
 
     def _empty_network(self) -> Network:
         try:

@@ -1,0 +1,172 @@
+"""`mmtool calibrate-kv`."""
+
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+
+from mmtool.cli import options as shared
+from mmtool.cli.console import console, count, plain, say
+from mmtool.cli.options import flag
+from mmtool.cli.outcome import SHOWN_ERRORS
+from mmtool.cli.progress import step_progress
+from mmtool.cli.session import SOME_ERRORS, command
+from mmtool.core.captioning.options import DEFAULT_FRAMES, DEFAULT_MODEL, DEFAULT_PROMPT
+from mmtool.quant.options import DEFAULT_ANSWER_TOKENS, DEFAULT_EVAL_SAMPLES, DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, Scheme
+
+EXAMPLES = """Examples:
+
+`mmtool calibrate-kv chats.jsonl -m HuggingFaceTB/SmolLM2-135M-Instruct --export vllm`
+
+`mmtool calibrate-kv photos/ --format int4 -o kv-int4/`
+"""
+_LARGE_KL = 0.05
+
+
+def calibrate_kv(
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SOURCE...]", help="Text files, JSONL, Parquet, datasets or images. Default: samples."),
+    ] = None,
+    output: Annotated[
+        str, flag("-o", "--output", panel="Output", metavar="FOLDER", help="Where the results go.")
+    ] = "kv-calibration/",
+    model: shared.Model = DEFAULT_MODEL,
+    revision: shared.Revision = None,
+    trust_remote_code: shared.TrustRemoteCode = False,
+    format: Annotated[str, flag("--format", panel="Scales", metavar="fp8|int8|int4", help="Of the cache.")] = "fp8",
+    granularity: Annotated[
+        str | None,
+        flag(
+            "--granularity",
+            panel="Scales",
+            metavar="tensor|head|channel",
+            help="Default: tensor for fp8, else channel.",
+        ),
+    ] = None,
+    symmetric: Annotated[
+        bool | None, flag("--symmetric/--asymmetric", panel="Scales", help="Default: asymmetric for integers.")
+    ] = None,
+    samples: Annotated[
+        int, flag("--samples", "--limit", panel="Input", metavar="N", help="To calibrate on.")
+    ] = DEFAULT_SAMPLES,
+    seq_len: Annotated[
+        int, flag("--seq-len", panel="Input", metavar="N", help="Tokens in a sample of text.")
+    ] = DEFAULT_SEQ_LEN,
+    text_column: Annotated[
+        str | None, flag("--text-column", panel="Input", metavar="COLUMN", help="Default: input_ids, messages or text.")
+    ] = None,
+    image_column: shared.ImageColumn = None,
+    split: shared.Split = None,
+    subset: shared.Subset = None,
+    prompt: shared.Prompt = None,
+    max_new_tokens: shared.MaxNewTokens = DEFAULT_ANSWER_TOKENS,
+    detail: shared.Detail = "low",
+    frames: shared.Frames = DEFAULT_FRAMES,
+    held_out: Annotated[
+        list[str] | None,
+        flag("--eval", panel="Damage", metavar="SOURCE", help="Default: samples held out of the sources."),
+    ] = None,
+    no_eval: Annotated[bool, flag("--no-eval", panel="Damage", help="Do not measure the damage.")] = False,
+    eval_samples: Annotated[
+        int, flag("--eval-samples", panel="Damage", metavar="N", help="To score.")
+    ] = DEFAULT_EVAL_SAMPLES,
+    export: Annotated[
+        list[str] | None,
+        flag("--export", panel="Output", metavar="vllm|sglang|aphrodite", help="Also write its files."),
+    ] = None,
+    tensor_parallel: Annotated[
+        int, flag("--tensor-parallel", panel="Output", metavar="N", help="Ranks, for sglang and aphrodite.")
+    ] = 1,
+    device: shared.Device = "auto",
+    precision: shared.Precision = "auto",
+    batch_size: shared.BatchSize = "auto",
+    memory: shared.Memory = None,
+    null: shared.Null = False,
+    overwrite: shared.Overwrite = False,
+    quiet: shared.Quiet = False,
+    debug: shared.Debug = False,
+) -> None:
+    """Find a KV cache's quantization scales layer by layer, and measure the damage. Run it again to resume."""
+    with command(quiet=quiet, debug=debug):
+        from mmtool import quant
+
+        with step_progress("layer", quiet=quiet) as on_layer:
+            report = quant.calibrate_kv(
+                sources or (),
+                output,
+                model=model,
+                revision=revision,
+                trust_remote_code=trust_remote_code,
+                format=format,
+                granularity=granularity,
+                symmetric=symmetric,
+                samples=samples,
+                seq_len=seq_len,
+                eval=held_out or (),
+                no_eval=no_eval,
+                eval_samples=eval_samples,
+                prompt=prompt or DEFAULT_PROMPT,
+                max_new_tokens=max_new_tokens,
+                detail=detail,
+                frames=frames,
+                split=split,
+                subset=subset,
+                text_column=text_column,
+                image_column=image_column or (),
+                export=export or (),
+                tensor_parallel=tensor_parallel,
+                device=device,
+                precision=precision,
+                batch_size=batch_size,
+                memory=memory,
+                null=null,
+                overwrite=overwrite,
+                on_layer=on_layer,
+            )
+        if not quiet:
+            if "kl" in report:
+                _show_damage(report)
+            seen = report["calibration"]
+            layers = count(len(report["attention_modules"]), "layer")
+            data = f"{count(seen['samples'], 'sample')} ({seen['tokens']:,} tokens)"
+            say(f"Calibrated {layers} on {data}. Output: {plain(output)}")
+        if report["skipped"]:
+            say(f"Left out {count(len(report['skipped']), 'bad input')}; see `skipped` in report.json.", "yellow")
+            for problem in report["skipped"][:SHOWN_ERRORS]:
+                say(f"  {plain(problem['path'])}: {plain(problem['error'])}")
+            raise typer.Exit(SOME_ERRORS)
+
+
+def _show_damage(report: dict[str, Any]) -> None:
+    def perplexity(value: float | None) -> str:
+        return "" if value is None else f"{value:.2f}"
+
+    table = Table("Cache", "KL", "Top-1", "Perplexity", "Most clipped", "Bytes/token", box=None, pad_edge=False)
+    table.add_row(
+        "unquantized",
+        "",
+        "",
+        perplexity(report["exact_perplexity"]),
+        "",
+        f"{report['cache_bytes_per_token_16_bit']:,} (16-bit)",
+    )
+    scheme = Scheme(report["format"], report["granularity"], report["symmetric"])
+    for name, scores in (str(scheme), report), ("fp8, scale 1.0", report.get("scale_one")):
+        if scores:
+            share, layer = max((max(own["keys"], own["values"]), own["layer"]) for own in scores["clipped"])
+            figures = (f"{scores['kl']:.4f}", f"{scores['top1_agreement']:.1%}", perplexity(scores["perplexity"]))
+            table.add_row(
+                name,
+                *figures,
+                f"{share:.3%}, layer {layer}" if share else "none",
+                f"{report['cache_bytes_per_token']:,}",
+            )
+    console.print(table)
+    say(f"Over {report['scored_positions']:,} positions of {count(report['held_out']['samples'], 'unseen sample')}.")
+    if report.get("calibration_helps") is False:
+        say("Calibration gains nothing here: plain fp8, at scale 1.0, does about as well.")
+    if report["kl"] > _LARGE_KL:
+        say(
+            f"A KL above {_LARGE_KL} changes answers noticeably. Consider more bits or a finer --granularity.", "yellow"
+        )

@@ -1,0 +1,140 @@
+"""`mmtool profile`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.table import Column, Table
+
+from mmtool.cli import options as shared
+from mmtool.cli.console import console, count, plain, print_json, say
+from mmtool.cli.options import flag
+from mmtool.cli.progress import duration
+from mmtool.cli.session import command
+from mmtool.core.captioning.options import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL
+from mmtool.core.memory.model import size_text
+from mmtool.core.segmentation.options import DEFAULT_TILE
+
+if TYPE_CHECKING:
+    from mmtool.core import Profile
+
+EXAMPLES = """Examples:
+
+`mmtool profile photos/ --memory 8GiB`
+
+`mmtool profile --estimate -m omni-research/Tarsier-7b --frames 6 --device cuda --memory 24GiB`
+"""
+_PARTS = {
+    "process": "Before the model",
+    "weights": "Weights",
+    "loading": "Peak while loading",
+    "vision": "Vision peak",
+    "prefill": "Prefill peak",
+}
+
+
+def profile(
+    context: typer.Context,
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SOURCE...]", help="The job's sources. Default: worst-case dummy input."),
+    ] = None,
+    output: shared.Output = "profile.parquet",
+    estimate: Annotated[
+        bool, flag("--estimate", panel="Output", help="From the config alone: no weights, no run.")
+    ] = False,
+    trace: Annotated[str | None, flag("--trace", panel="Output", metavar="FILE", help="Write a Chrome trace.")] = None,
+    model: shared.Model = DEFAULT_MODEL,
+    revision: shared.Revision = None,
+    trust_remote_code: shared.TrustRemoteCode = False,
+    config: shared.Config = None,
+    terratorch_version: shared.TerratorchVersion = None,
+    prompt: shared.Prompt = None,
+    system: shared.System = None,
+    max_new_tokens: shared.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
+    detail: shared.Detail = "low",
+    temperature: shared.Temperature = 0.0,
+    top_p: shared.TopP = 1.0,
+    seed: shared.Seed = 0,
+    repetition_penalty: shared.RepetitionPenalty = None,
+    schema: shared.Schema = None,
+    kv_cache: shared.KvCache = None,
+    frames: Annotated[
+        int | None, flag("--frames", panel="Input", metavar="N", help="Of a video. With no source, profile one.")
+    ] = None,
+    pad: shared.Pad = False,
+    split: shared.Split = None,
+    subset: shared.Subset = None,
+    image_column: shared.ImageColumn = None,
+    bands: shared.Bands = None,
+    scale: shared.Scale = None,
+    offset: shared.Offset = None,
+    tile: shared.Tile = DEFAULT_TILE,
+    overlap: shared.Overlap = None,
+    device: shared.Device = "auto",
+    precision: shared.Precision = "auto",
+    batch_size: shared.BatchSize = "auto",
+    memory: shared.Memory = None,
+    null: shared.Null = False,
+    limit: shared.Limit = None,
+    overwrite: shared.Overwrite = False,
+    quiet: shared.Quiet = False,
+    debug: shared.Debug = False,
+) -> None:
+    """Find out whether a job fits, how long it takes, and which batch size to use."""
+    own = {"sources", "output", "estimate", "trace", "model", "overwrite", "quiet", "debug"}
+    defaults = {parameter.name: parameter.default for parameter in context.command.params}
+    given = {k: v for k, v in context.params.items() if k not in own and v not in (defaults[k], None, (), [])}
+    with command(quiet=quiet, debug=debug, resumable=False):
+        from mmtool import core
+
+        table = None if output == "-" else output
+        found = core.profile(
+            sources or (), table, model=model, estimate=estimate, trace=trace, overwrite=overwrite, **given
+        )
+        for row in found.rows if table is None else []:
+            print_json(row)
+        if not quiet:
+            _show(found)
+            if table:
+                say(f"Output: {plain(table)}")
+
+
+def _show(found: "Profile") -> None:
+    kind = "Estimate, from the config alone" if found.is_estimate else "Profile"
+    say(f"{kind}: {plain(found.model)} ({found.precision} on {found.device}), in {size_text(found.budget)}", "bold")
+    say(f"For {plain(found.largest)}.\n")
+    parts = Table(box=None, pad_edge=False, show_header=False)
+    for name, size in found.memory.items():
+        parts.add_row(_PARTS[name], size_text(size))
+    for name, size in found.kv_bytes_per_token.items():
+        parts.add_row(
+            f"KV cache in {name}", f"{size_text(size)} a token; {found.kv_tokens_that_fit[name]:,} tokens fit"
+        )
+    for name, seconds in found.stages.items():
+        note = " (the bottleneck)" if name == found.bottleneck else ""
+        parts.add_row(
+            f"Time to {name}" if name != "vision" else "Time in vision", f"{seconds * 1000:,.1f} ms/{found.unit}{note}"
+        )
+    console.print(parts, "")
+    titles = ("Batch", "Predicted peak", "Measured peak", f"{found.unit.title()}s/s")
+    sizes = Table(*(Column(title, justify="right") for title in titles), "", box=None, pad_edge=False)
+    for row in found.rows:
+        measured, speed = row["measured_peak_bytes"], row["items_per_second"]
+        figures = (
+            size_text(row["predicted_peak_bytes"]),
+            size_text(measured) if measured else "",
+            f"{speed:.3g}" if speed else "",
+        )
+        sizes.add_row(
+            str(row["batch_size"]),
+            *figures,
+            "recommended" if row["recommended"] else "" if row["fits"] else "does not fit",
+        )
+    console.print(sizes, "")
+    if found.items and found.job_seconds:
+        say(f"The whole job, {count(found.items, found.unit)}, should take {duration(found.job_seconds)}.")
+    if found.command:
+        say(f"It fits. Run: {plain(found.command)}")
+    else:
+        needed = size_text(found.rows[0]["predicted_peak_bytes"])
+        say(f"It does not fit: a batch of {found.rows[0]['batch_size']} needs {needed}.", "yellow")

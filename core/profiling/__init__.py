@@ -1,0 +1,1 @@
+"""`mmtool profile`: memory and speed before a run."""

@@ -1,0 +1,66 @@
+"""What a profile finds."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+NEARLY_BEST = 0.95
+
+
+@dataclass
+class Profile:
+    """Sizes are in bytes, and times in seconds."""
+
+    model: str
+    precision: str
+    device: str
+    is_estimate: bool
+    budget: int
+    unit: str = "image"
+    """What `items_per_second` and `stages` count: image or tile."""
+    largest: str = ""
+    """The input that the peaks are for."""
+    memory: dict[str, int] = field(default_factory=dict)
+    """By part: process, weights, loading, vision and prefill."""
+    kv_bytes_per_token: dict[str, int] = field(default_factory=dict)
+    kv_tokens_that_fit: dict[str, int] = field(default_factory=dict)
+    """Both by format."""
+    stages: dict[str, float] = field(default_factory=dict)
+    """For one item, at the recommended batch size."""
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    """The table's."""
+    items: int | None = None
+    job_seconds: float | None = None
+    """For the whole of the sources, loading included."""
+    command: str | None = None
+    """What to run, or None if nothing fits."""
+
+    @property
+    def bottleneck(self) -> str | None:
+        return max(self.stages, key=self.stages.__getitem__, default=None)
+
+    @property
+    def recommended(self) -> int | None:
+        return next((int(row["batch_size"]) for row in self.rows if row["recommended"]), None)
+
+    def add(self, batch: int, predicted: int) -> dict[str, Any]:
+        unknown = {"measured_peak_bytes": None, "items_per_second": None, "job_seconds": None}
+        sure = {"fits": predicted <= self.budget, "recommended": False}
+        self.rows.append({"batch_size": batch, "predicted_peak_bytes": predicted, **unknown, **sure})
+        return self.rows[-1]
+
+    def recommend(self, most: int) -> dict[str, Any] | None:
+        """The smallest batch that is nearly the fastest. With no speeds, the largest up to `most`, as `auto` takes."""
+        fitting = [row for row in self.rows if row["fits"] and (row["measured_peak_bytes"] or 0) <= self.budget]
+        if timed := [row for row in fitting if row["items_per_second"]]:
+            best = max(row["items_per_second"] for row in timed)
+            chosen = next(row for row in timed if row["items_per_second"] >= NEARLY_BEST * best)
+        elif fitting:
+            chosen = [row for row in fitting if row["batch_size"] <= most or row is fitting[0]][-1]
+        else:
+            return None
+        chosen["recommended"], self.job_seconds = True, chosen["job_seconds"]
+        return chosen
+
+
+def batch_sizes(asked: int | None, most: int) -> list[int]:
+    return [asked] if asked else [1 << power for power in range(most.bit_length())]

@@ -1,0 +1,31 @@
+"""What segmentation takes of memory."""
+
+from mmtool.core.hardware import Runtime
+from mmtool.core.memory.model import SLACK, MemoryModel
+from mmtool.core.rasters.gdal import CACHE_BYTES
+from mmtool.core.registry import registry
+from mmtool.core.segmentation.family import SegmentFamily
+from mmtool.core.segmentation.reading import READ_BYTES
+
+REMEDY = "a smaller --tile or a lower --precision"
+LARGE_SCENE = (10980, 10980)
+
+
+def most_tiles(runtime: Runtime) -> int:
+    """A larger batch is no faster. One tile fills a CPU's cores."""
+    return 1 if runtime.device.type == "cpu" else 16
+
+
+def segment_memory(
+    family: SegmentFamily, runtime: Runtime, resident: int, scene: tuple[int, int] = LARGE_SCENE
+) -> MemoryModel:
+    """`resident` is the process with the weights loaded, and `scene` the largest height and width."""
+    tile = registry.process(family, [family.dummy_input()])
+    classes, bands = len(family.class_names), len(family.bands) * family.frames
+    per_tile = family.working_bytes(tile, runtime) + 3 * tile.pixels.nbytes + 8 * classes * family.tile**2
+    if runtime.device.type == "cuda":
+        return MemoryModel(resident + SLACK, per_tile)
+    height, width = scene
+    reading = 2 * min(READ_BYTES, 4 * bands * family.tile * width) + min(CACHE_BYTES, 32 * height * width)
+    overlaps = 4 * classes * family.tile * width if height > family.tile else 0
+    return MemoryModel(resident + SLACK + reading + overlaps, per_tile)
