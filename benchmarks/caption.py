@@ -20,7 +20,7 @@ def long():
     job = {"model": SMOLVLM["256M"], "prompt": "Describe this image in detail.", "tokens": 256, "photos": photos}
     openvino = {"python": python_of("openvino"), "exported": CACHE / "smolvlm-openvino"}
     contender("caption_openvino.py", **job | openvino | {"photos": photos[:1], "tokens": 1}, batch=1)  # the export
-    runs = {"transformers, batch 1": contender("caption_transformers.py", **job | {"photos": photos[:2]}, batch=1)}
+    runs = {"transformers, batch 1": contender("caption_transformers.py", **job | {"photos": photos[:1]}, batch=1)}
     for precision in ("float32", "int8"):
         runs[f"mmtool, {precision}"] = contender("caption_mmtool.py", **job, precision=precision)
     for batch in arguments.batches or [60]:

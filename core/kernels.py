@@ -4,7 +4,9 @@ import logging
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +17,10 @@ log = logging.getLogger(__name__)
 _USUAL_ROWS = 64
 _MIXED_CHANNELS = 32
 _CHUNK_VALUES = 1 << 19
+_LARGEST_STEP = torch.tensor(127.0)
+_TO_LAST_BITS = torch.tensor(2.0**23 + 128)
+"""Past 2^23 a float's last bits are its rounded value. Reading them is ten times quicker than torch's cast."""
+_LEAST_PEAK = 1e-30
 _POINTWISE = ([1, 1], [0, 0], [1, 1], 1)
 """Stride, padding, dilation and groups."""
 
@@ -29,7 +35,7 @@ class PackedLinear(nn.Module):
         self.bias = None if bias is None else bias.detach().clone()
 
     def forward(self, rows: Tensor) -> Tensor:
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, "none", [], "")
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, self.weight, self.bias, "none", [], "")
         return product
 
 
@@ -44,52 +50,63 @@ class Int8Linear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, examples: Tensor | None = None) -> None:
         super().__init__()
         self.weight = torch.empty(0)  # transformers' models read the type and the device of their input off this
-        self._mixed = math.gcd(weight.shape[1], _MIXED_CHANNELS)
-        self._turn = PackedLinear(_hadamard(self._mixed), None)
-        self._bias = None if bias is None else bias.detach().clone()
-        self._centre = self._balance = None
+        weight, (self._outputs, self._width) = weight.detach(), weight.shape
+        self._mixed = math.gcd(self._width, _MIXED_CHANNELS)
+        self._turn = torch.ops.mkldnn._reorder_linear_weight(_hadamard(self._mixed), _USUAL_ROWS)
+        centre = balance = None
         if examples is not None:
             examples = examples.flatten(0, -2)
-            self._centre = _centre(examples)
-            self._balance = _balance(examples - self._centre, weight)
-            self._bias = (weight * self._centre).sum(1) + (0 if bias is None else bias)
-        chunks = [self._quantized(rows) for rows in torch.split(weight.detach(), _CHUNK_VALUES // weight.shape[1] + 1)]
-        steps, self._scales = (torch.cat(parts) for parts in zip(*chunks, strict=True))
-        # As a 1 x 1 convolution, because oneDNN's matrix product lays the weights out again on every call with AVX2.
-        usual = [1, weight.shape[1], 1, _USUAL_ROWS]
-        self._packed = torch.ops.onednn.qconv_prepack(steps[:, :, None, None], self._scales, 1.0, 0, *_POINTWISE, usual)
-        self._unshift = -128 * steps.sum(1) * self._scales  # the input is stored with 128 added
-        self._zero_points = torch.zeros(len(weight), dtype=torch.long)
+            centre = _centre(examples)
+            balance = _balance(examples - centre, weight)
+            bias = (weight * centre).sum(1) + (0 if bias is None else bias)
+        self._tensors: list[Any] = [None if own is None else own.detach().clone() for own in (centre, balance, bias)]
+        parts = torch.split(weight, _CHUNK_VALUES // self._width + 1)
+        chunks = [self._quantized(rows if balance is None else rows / balance) for rows in parts]
+        steps, scales = (torch.cat(own) for own in zip(*chunks, strict=True))
+        # As a 1 x 1 convolution, because with AVX2 oneDNN's matrix product lays the weights out again on every call.
+        usual = [1, self._width, 1, _USUAL_ROWS]
+        packed = torch.ops.onednn.qconv_prepack(steps[:, :, None, None], scales, 1.0, 0, *_POINTWISE, usual)
+        unshift = -128 * steps.sum(1) * scales  # the input is stored with 128 added
+        zeros = torch.zeros(len(weight), dtype=torch.long)
+        self._operands: tuple[Any, ...] = (
+            1.0,
+            0,
+            packed,
+            scales,
+            zeros,
+            unshift,
+            *_POINTWISE,
+            1.0,
+            0,
+            torch.float32,
+            "none",
+            [],
+            "",
+        )
 
     def forward(self, rows: Tensor) -> Tensor:
-        turned = self._turned(
-            rows if self._centre is None or self._balance is None else rows.sub(self._centre).mul_(self._balance)
-        )
+        centre, balance, bias = self._tensors
+        turned = self._turned((rows if centre is None else (rows - centre).mul_(balance)).reshape(-1, self._mixed))
+        turned = turned.view(-1, self._width)
         scales = torch.maximum(turned.amax(1, keepdim=True), turned.amin(1, keepdim=True).neg_())
-        scales.clamp_(min=1e-30).div_(127)
-        # Past 2^23 a float's last bits are its rounded value. Reading them is ten times quicker than torch's cast.
-        steps = turned.div_(scales).add_(2**23 + 128).view(torch.int32).to(torch.uint8)
-        weights = (self._packed, self._scales, self._zero_points, self._unshift)
-        image = steps.view(1, 1, *steps.shape).permute(0, 3, 1, 2)
-        maps = torch.ops.onednn.qconv_pointwise(
-            image, 1.0, 0, *weights, *_POINTWISE, 1.0, 0, torch.float32, "none", [], ""
-        )
-        product: Tensor = maps.permute(0, 2, 3, 1).reshape(len(steps), -1)
-        product.mul_(scales)
-        if self._bias is not None:
-            product.add_(self._bias)
-        return product.view(*rows.shape[:-1], len(self._scales))
+        scales.clamp_(min=_LEAST_PEAK).div_(_LARGEST_STEP)
+        steps = turned.div_(scales).add_(_TO_LAST_BITS).view(torch.int32).to(torch.uint8)
+        count, outputs = len(steps), self._outputs
+        image = steps.as_strided((1, self._width, 1, count), (steps.numel(), 1, steps.numel(), self._width))
+        maps = torch.ops.onednn.qconv_pointwise.default(image, *self._operands)
+        product: Tensor = maps.permute(0, 2, 3, 1).reshape(count, outputs).mul_(scales)
+        return (product if bias is None else product.add_(bias)).view(*rows.shape[:-1], outputs)
 
-    def _turned(self, rows: Tensor) -> Tensor:
-        turned: Tensor = self._turn(rows.reshape(-1, self._mixed))
-        return turned.view(-1, rows.shape[-1])
+    def _turned(self, blocks: Tensor) -> Tensor:
+        turned: Tensor = torch.ops.mkldnn._linear_pointwise.default(blocks, self._turn, None, "none", [], "")
+        return turned
 
     def _quantized(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         # Without VNNI, two neighbouring products are added in 16 bits. That is exact as long as the two weights add
         # up to at most 128, which costs less than the usual remedy of 7-bit weights.
-        turned = self._turned(rows if self._balance is None else rows / self._balance)
+        turned = self._turned(rows.reshape(-1, self._mixed)).view(len(rows), -1)
         pairs = turned[:, :-1:2] + turned[:, 1::2]
-        scales = torch.maximum(turned.abs().amax(1), pairs.abs_().amax(1)).clamp_(min=1e-30).div_(127)
+        scales = torch.maximum(turned.abs().amax(1), pairs.abs_().amax(1)).clamp_(min=_LEAST_PEAK).div_(127)
         return turned.div_(scales[:, None]).round_().to(torch.int8), scales
 
 
@@ -177,6 +194,14 @@ def quantize_on_the_way(layer: nn.Module, run: Callable[[], Tensor]) -> Tensor:
     for name, linear in linears.items():
         setattr(layer, name, Int8Linear(linear.weight, linear.bias, inputs.pop(linear)))
     return result
+
+
+def rms_norm(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """On a CPU, torch's own takes eight calls and several copies."""
+    if not rows.is_cpu or rows.dtype != torch.float32:
+        return nn.functional.rms_norm(rows, rows.shape[-1:], weight, epsilon)
+    sizes = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).numpy()
+    return (rows * torch.from_numpy(1 / np.sqrt(sizes * sizes / rows.shape[-1] + epsilon))).mul_(weight)
 
 
 def gelu_in_place(rows: Tensor, approximate: str) -> Tensor:

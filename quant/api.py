@@ -90,7 +90,7 @@ def calibrate_kv(
     with output_folder(Path(output).expanduser(), overwrite) as folder:
         subject = Subject(ModelChoice(model, revision, trust_remote_code).find(folder.stored), detail)
         text = subject.text_config
-        heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 1)
+        heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
         exports.check_model(engines, subject.checkpoint.config, heads, tensor_parallel)
         selection = Selection(several(image_column), tuple(placeholders(prompts)), split, subset)
         collector = Collector(subject, Reader(selection, text_column, subject.family is not None, null), options)

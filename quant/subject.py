@@ -34,6 +34,8 @@ class Subject:
         for name, reason in _UNFIT.items():
             if getattr(self.config, name, None) or getattr(self.text_config, name, None):
                 raise refusal(checkpoint, reason)
+        if not hasattr(self.text_config, "num_attention_heads"):
+            raise refusal(checkpoint, "it has no attention, and so no KV cache")
         self.context: int | None = getattr(self.text_config, "max_position_embeddings", None)
         self.vocabulary: int = self.text_config.vocab_size
 

@@ -50,7 +50,7 @@ def tiny_model(tmp_path_factory):
 
     def folder(name):
         if not (root / name).exists():
-            tiny.save(name, root / name)
+            (tiny.save_language_model if name in tiny.LANGUAGE else tiny.save)(name, root / name)
         return root / name
 
     return folder

@@ -155,3 +155,34 @@ def save(name, folder):
     )
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+
+
+LANGUAGE = {
+    "llama": lambda: tf.LlamaConfig(**TEXT, tie_word_embeddings=True),
+    "qwen3": lambda: tf.Qwen3Config(**TEXT, head_dim=16),
+    "gemma3_text": lambda: gemma3()[0].text_config,
+    "gemma2": lambda: tf.Gemma2Config(**TEXT, head_dim=16, sliding_window=8, final_logit_softcapping=2.0),
+    "gpt2": lambda: tf.GPT2Config(
+        vocab_size=VOCABULARY, n_embd=48, n_layer=3, n_head=4, bos_token_id=BOS, eos_token_id=EOS
+    ),
+    "lfm2": lambda: tf.Lfm2Config(**TEXT, layer_types=["conv", "full_attention", "conv"], block_multiple_of=16),
+    "qwen3_next": lambda: tf.Qwen3NextConfig(
+        **TEXT,
+        head_dim=16,
+        layer_types=["linear_attention", "full_attention", "linear_attention"],
+        linear_key_head_dim=8,
+        linear_value_head_dim=8,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=16,
+        shared_expert_intermediate_size=16,
+    ),
+    "mamba": lambda: tf.MambaConfig(vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=2),
+}
+
+
+def save_language_model(name, folder):
+    randomise(tf.AutoModelForCausalLM.from_config(LANGUAGE[name]())).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)

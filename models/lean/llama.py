@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mmtool.core.captioning.slots import LayerStates, SlotCache
-from mmtool.core.kernels import fused_linear, quantize_on_the_way
+from mmtool.core.kernels import fused_linear, quantize_on_the_way, rms_norm
+
+_ONE = torch.ones(())
 
 
 def fits(config: Any) -> bool:
@@ -23,7 +25,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tens
     if not queries.is_cpu or queries.dtype != torch.float32:
         return functional.scaled_dot_product_attention(queries, keys, values, mask)
     rows, heads, width, size = values.shape
-    shares = (queries @ keys.mT).mul_(size**-0.5).add_(mask).softmax(-1)
+    shares = (queries * size**-0.5 @ keys.mT).add_(mask).softmax(-1)
     room = values.stride(1) // size
     table = values.as_strided(((rows * heads - 1) * room + width, size), (size, 1))
     places = _places(rows * heads, queries.shape[2], width, room)
@@ -49,7 +51,7 @@ class _Layer(nn.Module):
 
     def project(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(rows, positions, width) -> queries, keys and values, each (rows, heads, positions, head size)."""
-        mixed = self.qkv(functional.rms_norm(hidden, hidden.shape[-1:], self.first_norm, self.epsilon))
+        mixed = self.qkv(rms_norm(hidden, self.first_norm, self.epsilon))
         mixed = mixed.view(*hidden.shape[:2], self.heads + 2 * self.kv_heads, -1).transpose(1, 2)
         turning, values = mixed[:, : -self.kv_heads], mixed[:, -self.kv_heads :]
         turned = turning.roll(turning.shape[-1] // 2, -1).mul_(sin).add_(turning * cos)
@@ -57,10 +59,10 @@ class _Layer(nn.Module):
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
         hidden = self.out(attended).add_(hidden)
-        normed = functional.rms_norm(hidden, hidden.shape[-1:], self.second_norm, self.epsilon)
+        normed = rms_norm(hidden, self.second_norm, self.epsilon)
         gate, up = self.gate_up(normed).chunk(2, dim=-1)
         # SiLU by its parts, because torch's own rounds a value differently at the end of a thread's share.
-        gated = gate.div(gate.neg().exp_().add_(1)) if gate.is_cpu else functional.silu(gate)
+        gated = gate.div(gate.neg().exp_().add_(_ONE)) if gate.is_cpu else functional.silu(gate)
         result: Tensor = self.down(gated.mul_(up)).add_(hidden)
         return result
 

@@ -20,6 +20,7 @@ def test_int8_is_close_and_no_row_affects_another(count, width, outputs, calibra
     layer = kernels.Int8Linear(weight, bias, inputs[:-1] + torch.randn(8, 1, width) if calibrated else None)
     together = layer(inputs)
     assert torch.equal(together[:1], layer(inputs[:1]))
+    assert torch.equal(together[:1], layer(inputs[:1].repeat(3000, 1))[-1:])
     sizes = (inputs.norm(dim=1, keepdim=True) + 20) * weight.norm(dim=1)
     assert ((together - inputs @ weight.T - bias).abs() < 0.03 * sizes).all()
 

@@ -1,0 +1,141 @@
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mmtool.core import profile
+from mmtool.core.memory.model import MemoryModel
+from mmtool.core.profiling.result import Profile
+from mmtool.core.profiling.schedule import decoding_seconds
+from mmtool.models.tuned import Tuned
+from tests.helpers import SAMPLES, SHARED, captions, cli, footer, json_rows, needs_shared, paint, paint_folder, rows
+from tests.scenes import FLOOD, SPAIN
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "llava_next"])
+@pytest.mark.parametrize("sources", [[], [SAMPLES]])
+def test_the_table_and_the_command_that_it_recommends(tiny_model, name, sources):
+    result = cli(
+        "profile", *sources, "-m", tiny_model(name), "--max-new-tokens", 6, "-p", "It's?", "--trace", "trace.json"
+    )
+    table, found = rows("profile.parquet"), footer("profile.parquet")["profile"]
+    assert all(row["measured_peak_bytes"] > 1e8 and row["items_per_second"] > 0 for row in table)
+    (chosen,) = [row for row in table if row["recommended"]]
+    assert list(found["stages"]) == ["read", "decode", "vision", "prefill", "generate", "write"]
+    assert (found["items"], found["job_seconds"] is not None) == ((4, True) if sources else (None, False))
+    assert "the bottleneck" in result.stderr
+    assert {"load", "vision pass"} <= {
+        event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"]
+    }
+    words = shlex.split(found["command"].replace("SOURCE", str(SAMPLES)))
+    assert words[-2:] == ["--batch-size", str(chosen["batch_size"])]
+    cli(*words[1:])
+    assert {row["prompt"] for row in rows()} == {"It's?"}
+
+
+def test_the_largest_real_item_is_used(tiny_model):
+    for name, size in {"a": (60, 60), "b": (150, 150), "c": (100, 60)}.items():
+        paint(f"in/{name}.png", 1, size)
+    assert profile("in", None, model=tiny_model("qwen3_vl"), estimate=True).largest.startswith("in/b.png")
+
+
+@needs_shared
+def test_tarsier_7b_is_estimated_with_no_weights_and_no_gpu():
+    source = next(path.parent for path in sorted((SHARED / "checkpoints/tarsier").rglob("config.json")))
+    shutil.copytree(source, "model", ignore=shutil.ignore_patterns("*.safetensors"), copy_function=shutil.copyfile)
+    config = json.loads(Path("model/config.json").read_text())
+    sizes = {
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "vocab_size": 32064,
+        "head_dim": 128,
+    }
+    config["text_config"] |= sizes | {"num_attention_heads": 32, "num_key_value_heads": 32}
+    Path("model/config.json").write_text(json.dumps(config))
+    flags = ("profile", "--estimate", "-m", "model", "--frames", 8, "--device", "cuda", "--precision", "bfloat16")
+    assert "It does not fit" in cli(*flags, "--memory", "12GiB").stderr
+    result = cli(*flags, "--memory", "24GiB")
+    assert "Estimate" in result.stderr
+    assert "It fits" in result.stderr
+    found = footer("profile.parquet")["profile"]
+    assert found["memory"]["weights"] == pytest.approx(2 * 6.76e9, rel=0.01)
+    assert found["kv_bytes_per_token"] == {"bfloat16": 524288, "fp8": 262144, "int8": 262144, "int4": 131072}
+    assert {row["measured_peak_bytes"] for row in rows("profile.parquet")} == {None}
+
+
+@needs_shared
+def test_segmentation_models():
+    table = json_rows(cli("profile", SPAIN, "-m", FLOOD, "--tile", 128, "-o", "-").stdout)
+    assert table[0]["job_seconds"] > 0
+    assert "mmtool segment SOURCE --model mndwi" in cli("profile", "-m", "mndwi").stderr
+    assert "--model was" in cli("profile", "-m", "ndwi", status=2).stderr
+    assert "--prompt does not apply" in cli("profile", "-m", "mndwi", "-p", "Hi", status=2).stderr
+
+
+def test_what_does_not_fit_is_never_loaded(swatch):
+    paint_folder(1)
+    assert "It does not fit" in cli("profile", "-m", swatch.folder, "--memory", "50MiB").stderr
+    assert "--memory is 50.0 MiB" in swatch.caption("photos", "--memory", "50MiB", status=1).stderr
+    assert swatch.loads == 0
+
+
+def test_a_larger_item_shrinks_the_batch_and_an_outsize_one_fails_alone(tiny_model, monkeypatch):
+    from mmtool.core.captioning.sizing import CaptionMemory
+    from mmtool.core.captioning.slots import SlotCache
+
+    for number, side in enumerate([56, 56, 130, 56, 160, 56]):
+        paint(f"in/{number}.png", number * 40, (side, side))
+    command = ("caption", "in", "-m", tiny_model("qwen3_vl"), "-p", "", "--max-new-tokens", 8, "--temperature", 1)
+    cli(*command, "-o", "free.parquet")
+    slots, begin = [], SlotCache.__init__
+    sizes = {4: 1 << 20, 16: 1 << 30, 25: 1 << 40}
+    monkeypatch.setattr(
+        SlotCache, "__init__", lambda self, count, *more: (slots.append(count), begin(self, count, *more))[1]
+    )
+    monkeypatch.setattr(
+        CaptionMemory, "model", lambda self, p: MemoryModel(0, sizes.get(self.family.positions(p.visual), 1))
+    )
+    cli(*command, "--memory", "2GiB", status=3)
+    assert slots == [64, 2]
+    assert captions() == captions("free.parquet") | {"in/4.png": None}
+
+
+def test_out_of_memory_halves_the_batch_and_loses_nothing(tiny_model, monkeypatch):
+    paint_folder(9)
+    paint("photos/0004.png", 4, (160, 160))
+    command = ("caption", "photos", "-m", tiny_model("qwen3_vl"), "--max-new-tokens", 8, "--temperature", 1)
+    cli(*command, "-o", "free.parquet")
+    step, see = Tuned.step, Tuned.encode
+
+    def small_step(self, tokens, *more):
+        if len(tokens) > 3:
+            raise torch.OutOfMemoryError
+        return step(self, tokens, *more)
+
+    def small_tower(self, visuals):
+        if any(self.positions(visual) > 20 for visual in visuals):
+            torch.empty(1 << 60, dtype=torch.uint8)
+        see(self, visuals)
+
+    monkeypatch.setattr(Tuned, "step", small_step)
+    monkeypatch.setattr(Tuned, "encode", small_tower)
+    assert "on this item alone" in cli(*command, "--batch-size", 8, status=3).stderr
+    assert captions() == captions("free.parquet") | {"photos/0004.png": None}
+
+
+def test_the_smallest_batch_within_five_percent_is_recommended():
+    found = Profile("m", "float32", "cpu", False, budget=100)
+    for batch, peak, speed in (1, 10, 1.0), (2, 20, 1.91), (4, 40, 2.0), (8, 101, 9.0):
+        found.add(batch, peak)["items_per_second"] = speed
+    assert found.recommend(64)["batch_size"] == 2
+
+
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=20), st.integers(1, 8), st.integers(1, 4))
+def test_the_schedule_takes_every_step_once(lengths, batch, group):
+    assert decoding_seconds(lengths, len(lengths), batch, group, float) == pytest.approx(sum(lengths))
