@@ -47,9 +47,11 @@ class StreamedModel:
         self._tower = sorted(rest - own)
         self.weights.load(sorted(rest & own))
         # transformers takes a model's device from its first parameter, which here may be on the meta device.
-        model.__class__ = type(
-            type(model).__name__, (type(model),), {"device": runtime.device, "__module__": type(model).__module__}
-        )
+        for part in (
+            module for module in model.modules() if isinstance(getattr(type(module), "device", None), property)
+        ):
+            kind = type(part)
+            part.__class__ = type(kind.__name__, (kind,), {"device": runtime.device, "__module__": kind.__module__})
 
     @contextmanager
     def holding(self, index: int) -> Iterator[None]:

@@ -132,6 +132,14 @@ def smolvlm():
     return config, tf.SmolVLMProcessor(images, words, videos, image_seq_len=4, chat_template=template("<image>"))
 
 
+def idefics3():
+    config, processor = smolvlm()
+    parts = {"text_config": config.text_config, "vision_config": TOWER, "image_token_id": IMAGE, "pad_token_id": PAD}
+    images = tf.Idefics3ImageProcessor(size={"longest_edge": 112}, max_image_size={"longest_edge": 56})
+    options = {"image_seq_len": 4, "chat_template": template("<image>")}
+    return tf.Idefics3Config(**parts), tf.Idefics3Processor(images, processor.tokenizer, **options)
+
+
 def randomise(model, seed=0):
     """Weights large enough that every token depends on the image and on the positions."""
     torch.manual_seed(seed)

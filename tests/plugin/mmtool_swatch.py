@@ -1,8 +1,10 @@
 """An outside family, written against the public API alone. It "captions" an image with its first pixel's colour.
 
-The config may hold `seconds`, the time an image takes, and `log`, a file that records each load and each image seen.
+The config may hold `seconds`, the time an image takes; `log`, a file that records each load and each image seen;
+`pids`, a file of the processes that loaded it; and `dies_on`, a colour that kills the process.
 """
 
+import os
 import time
 
 import torch
@@ -22,6 +24,7 @@ class Swatch(CaptionFamily):
 
     def load(self, runtime):
         self.config = self.checkpoint.config
+        self.record(str(os.getpid()), "pids")
         self.record("load")
 
     def process_images(self, images):
@@ -39,7 +42,9 @@ class Swatch(CaptionFamily):
     def encode(self, visuals):
         for visual in visuals:
             self.record(visual.layout["colours"])
-            time.sleep(self.config.get("seconds", 0))
+            if visual.layout["colours"] == self.config.get("dies_on"):
+                os._exit(1)
+            time.sleep(0 if "SWATCH_HURRIES" in os.environ else self.config.get("seconds", 0))
 
     def generate(self, prompts, choose):
         answers = [self.tokenize(prompt.visual.layout["colours"]) for prompt in prompts]
@@ -48,7 +53,7 @@ class Swatch(CaptionFamily):
             if all(token is None for token in choose(torch.nn.functional.one_hot(wanted, END + 1) * 50.0)):
                 return
 
-    def record(self, line):
-        if "log" in self.config:
-            with open(self.config["log"], "a") as log:
+    def record(self, line, where="log"):
+        if where in self.config:
+            with open(self.config[where], "a") as log:
                 log.write(line + "\n")

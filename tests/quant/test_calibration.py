@@ -49,7 +49,7 @@ def test_statistics_and_damage_equal_a_whole_forward_pass(tiny_model, name):
         assert scores["top1_agreement"] == pytest.approx(float((p.argmax(-1) == q.argmax(-1)).float().mean()), abs=0.03)
 
 
-@pytest.mark.parametrize("name", ["llava", "gemma3", "qwen2_5_vl", "qwen3_vl", "smolvlm", "llava_next"])
+@pytest.mark.parametrize("name", ["llava", "gemma3", "qwen2_5_vl", "qwen3_vl", "smolvlm", "idefics3", "llava_next"])
 def test_images_count_with_their_prompt_and_the_models_own_answer(tiny_model, name):
     paths = [SAMPLES / "coffee.png", SAMPLES / "chelsea.png"]
     calibrate(

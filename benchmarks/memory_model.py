@@ -1,0 +1,53 @@
+"""`profile`'s predictions beside real runs: peak memory, and the time for the shared photos."""
+
+import json
+import sys
+import tempfile
+
+from harness import MMTOOL, PHOTOS, SMOLVLM, measure, print_header, print_machine, print_row
+from prithvi_model import CHIPS, full_size_model
+
+photos = sorted(PHOTOS.glob("*.jpg"))
+
+
+def profiled(*arguments):
+    return {
+        row["batch_size"]: row
+        for row in map(json.loads, measure(MMTOOL, "profile", *arguments, "-qo", "-").stdout.splitlines())
+    }
+
+
+def compare(name, command, sources, flags, batches, only_for_the_run=()):
+    predicted, estimated = (profiled(*sources, *flags, *more) for more in ([], ["--estimate"]))
+    for batch in batches:
+        real = measure(MMTOOL, command, *sources, *flags, *only_for_the_run, "--batch-size", batch, "-qo", "-")
+        errors = (f"{table[batch]['predicted_peak_bytes'] / real.peak - 1:+.1%}" for table in (predicted, estimated))
+        print_row(name, batch, real.gigabytes, *errors)
+
+
+def memory():
+    """Several prompts an image fill the slots, and every answer runs to the limit."""
+    print_header("Peak memory", "Job", "Batch", "Measured GB", "Predicted", "--estimate")
+    for size, model in SMOLVLM.items():
+        for detail, images, prompts, tokens, batches in ("low", 4, 16, 16, (4, 16, 64)), ("high", 1, 4, 4, (1, 2, 4)):
+            flags = ["-m", model, "--detail", detail, "--max-new-tokens", tokens]
+            flags += [
+                word for number in range(prompts) for word in ("-p", f"Describe this image in detail, part {number}.")
+            ]
+            compare(f"SmolVLM-{size}, {detail}", "caption", photos[:images], flags, batches)
+    with tempfile.TemporaryDirectory() as masks:
+        compare("Prithvi", "segment", CHIPS, ["-m", full_size_model()], (1, 2, 4), ["--masks", masks])
+
+
+def time():
+    (chosen,) = [row for row in profiled(PHOTOS).values() if row["recommended"]]
+    real = measure(MMTOOL, "caption", PHOTOS, "--batch-size", chosen["batch_size"], "-qo", "-").seconds
+    print_header("The shared photos", "Batch", "Measured, s", "Predicted, s", "Error")
+    print_row(
+        chosen["batch_size"], f"{real:.0f}", f"{chosen['job_seconds']:.0f}", f"{chosen['job_seconds'] / real - 1:+.0%}"
+    )
+
+
+print_machine()
+for part in sys.argv[1:] or ["memory", "time"]:
+    {"memory": memory, "time": time}[part]()

@@ -1,0 +1,126 @@
+"""Disks that fill, files that change or crash a decoder, and input past the stated limits."""
+
+import json
+import os
+import resource
+import signal
+import struct
+import subprocess
+import tarfile
+import zlib
+from pathlib import Path
+
+import pytest
+import rasterio
+
+from mmtool.core import caption
+from mmtool.core.sources.source import Files
+from tests.helpers import MMTOOL, captions, cli, finish, paint, paint_folder, rows, start
+from tests.kv import write_ids
+from tests.scenes import UTM, counts, segment, write
+
+CRASHING_DECODERS = """
+import os, PIL.Image, rasterio
+def crashing(real, name):
+    return lambda file, *a, **k: os.abort() if "crash" in os.path.basename(name(file)) else real(file, *a, **k)
+PIL.Image.open = crashing(PIL.Image.open, lambda file: getattr(file, "name", ""))
+rasterio.open = crashing(rasterio.open, str)
+"""
+
+
+def limited(kind, size):
+    return lambda: resource.setrlimit(kind, (size, size))
+
+
+@pytest.mark.parametrize("command", ["caption", "segment"])
+def test_a_file_that_crashes_its_decoder_blocks_one_run_only(swatch, installed_plugin, command):
+    for number, name in enumerate(["a", "b-crash", "c"]):
+        write(f"in/{name}.tif", counts(seed=number)) if command == "segment" else paint(f"in/{name}.png", number)
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(CRASHING_DECODERS)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([os.path.abspath("site"), str(installed_plugin)])}
+    for status in (-signal.SIGABRT, 3, 3):
+        words = (command, "in", "-o", "out.parquet", "-m", swatch.folder if command == "caption" else "mndwi")
+        finish(start(*words, env=environment, preexec_fn=limited(resource.RLIMIT_CORE, 0)), status=status)
+    errors = {Path(row["path"]).stem: row["error"] for row in rows("out.parquet")}
+    assert errors == {"a": None, "b-crash": "the file crashes its decoder (signal 6)", "c": None}
+
+
+def test_files_deleted_or_changed_mid_run(swatch):
+    expected = paint_folder(3)
+
+    class ListedEarlier(Files):
+        def items(self, walker):
+            items = list(super().items(walker))
+            Path("photos/0001.png").unlink()
+            expected["photos/0002.png"] = paint("photos/0002.png", 99, (9, 9))
+            return iter(items)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mmtool.core.sources.listing.Files", ListedEarlier)
+        patch.setattr("mmtool.core.sources.listing.Listing._checked", lambda self, files: files)
+        assert caption("photos", model=swatch.folder).failed == 2
+    assert ["No such file" in (row["error"] or "") for row in rows()] == [False, True, False]
+    assert "changed during the run" in rows()[2]["error"]
+    swatch.caption("photos")
+    assert captions() == expected | {"photos/0001.png": None}
+
+
+def test_a_full_disk_leaves_no_half_mask():
+    write("in/a.tif", counts(6, 900, 900))
+    command = ("segment", "in", "-m", "mndwi")
+    assert (
+        "Cannot write masks" in finish(start(*command, preexec_fn=limited(resource.RLIMIT_FSIZE, 300_000)), status=1)[1]
+    )
+    assert os.listdir("masks") == []
+    assert segment("in")["in/a.tif"]["mask"].shape == (900, 900)
+
+
+def test_a_full_disk_stops_a_calibration_cleanly(tiny_model):
+    write_ids("ids.jsonl", [200] * 5)
+    command = ("calibrate-kv", "ids.jsonl", "-m", tiny_model("llama"))
+    assert (
+        "Cannot write kv-calibration"
+        in finish(start(*command, preexec_fn=limited(resource.RLIMIT_FSIZE, 50_000)), status=1)[1]
+    )
+    assert "Calibrated 3 layers" in cli(*command).stderr
+
+
+@pytest.mark.parametrize(
+    "words", ["caption photos -o shut/a.parquet", "profile -o shut/a.parquet", "calibrate-kv -o shut/kv"]
+)
+def test_a_read_only_output_is_refused_before_the_model_is_looked_for(words):
+    paint_folder(1)
+    Path("shut").mkdir(mode=0o555)
+    as_a_user = [] if os.geteuid() else ["setpriv", "--bounding-set", "-dac_override"]
+    done = subprocess.run([*as_a_user, MMTOOL, *words.split(), "-m", "no model"], capture_output=True, text=True)
+    assert (done.returncode, "Cannot write shut" in done.stderr) == (1, True)
+
+
+def test_input_past_the_limits_is_refused_under_a_memory_cap(swatch):
+    header = b"IHDR" + struct.pack(">IIBBBBB", 60_000, 60_000, 8, 2, 0, 0, 0)
+    Path("huge.png").write_bytes(
+        b"\x89PNG\r\n\x1a\n\0\0\0\r" + header + struct.pack(">I", zlib.crc32(header)) + b"\0\0\0\0IDAT"
+    )
+    member = tarfile.TarInfo("a.jpg")
+    member.size = 6 << 30
+    with open("huge.tar", "wb") as file:
+        file.write(member.tobuf())
+        file.truncate(member.size + 2048)
+    with open("long.jsonl", "wb") as file:
+        file.write(b'{"image": "' + b"a" * 100_000)
+        file.truncate(6 << 30)
+    Path("deep.json").write_text('{"type": "array", "items":' * 5000 + "{}" + "}" * 5000)
+    Path("many.jsonl").write_text(json.dumps({"images": ["huge.png"] * 5000}))
+    size = {"width": 2_000_000, "height": 10, "count": 6, "dtype": "uint16", "sparse_ok": True}
+    rasterio.open("wide.tif", "w", **size, **UTM).close()
+    cases = {
+        swatch.command("huge.png", "huge.tar", "many.jsonl"): (3, ["too large", "over the limit", "from 1 to 256"]),
+        swatch.command("long.jsonl"): (1, ["longer than the limit"]),
+        swatch.command("huge.png", "--schema", "deep.json"): (2, ["deep"]),
+        swatch.command("huge.png", "--frames", 10**9): (2, ["--frames"]),
+        ("segment", "wide.tif", "-m", "mndwi"): (3, ["the limit is 1,000,000"]),
+    }
+    for words, (status, messages) in cases.items():
+        _, err = finish(start(*words, preexec_fn=limited(resource.RLIMIT_DATA, 3 << 30)), status=status)
+        assert all(message in err for message in messages), err

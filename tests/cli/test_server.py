@@ -1,0 +1,158 @@
+import base64
+import io
+import json
+import socket
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from mmtool.core.captioning import server as client
+from tests.helpers import MMTOOL, SAMPLES, SMOLVLM, captions, cli, paint_folder, rows, wait_until
+
+KEY = "sk-very-secret"
+
+
+class Mock(BaseHTTPRequestHandler):
+    """Answers with the image's colour, unless `server.fault(colour)` gives a status, a body and headers."""
+
+    def do_POST(self):
+        state, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        url = request["messages"][-1]["content"][0]["image_url"]["url"]
+        colour = "#" + bytes(Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))).getpixel((0, 0))).hex()
+        state.requests.append((time.monotonic(), self.path, self.headers["Authorization"], request))
+        state.open.append(None)
+        state.most_open = max(state.most_open, len(state.open))
+        time.sleep(0.02)
+        status, body, headers = state.fault(colour) or (200, completion(colour), {})
+        state.open.pop()
+        with suppress(OSError):
+            self.send_response(status)
+            for name, value in headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def completion(text):
+    return json.dumps(
+        {"choices": [{"message": {"content": text}, "finish_reason": "stop"}], "usage": {"completion_tokens": 3}}
+    )
+
+
+@pytest.fixture
+def mock(monkeypatch):
+    monkeypatch.setenv("MMTOOL_API_KEY", KEY)
+    monkeypatch.setattr(client, "FIRST_PAUSE", 0.01)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as server:
+        server.requests, server.open, server.most_open, server.fault = [], [], 0, lambda colour: None
+        url = f"http://127.0.0.1:{server.server_port}"
+        server.caption = lambda *more, status=0: cli(
+            "caption", "photos", "--server", url, "--batch-size", 3, "--debug", *more, status=status
+        )
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def test_rows_resume_and_bounded_concurrency(mock):
+    expected = paint_folder(20)
+    mock.caption("--limit", 5)
+    mock.caption()
+    assert captions() == expected
+    assert (len(mock.requests), mock.most_open) == (20, 3)
+    assert {(path, key) for _, path, key, _ in mock.requests} == {("/v1/chat/completions", f"Bearer {KEY}")}
+
+
+def test_retry_after_is_honoured(mock):
+    expected = paint_folder(1)
+    mock.fault = lambda _: len(mock.requests) == 1 and (429, "slow down", {"Retry-After": "1"})
+    mock.caption()
+    assert mock.requests[1][0] - mock.requests[0][0] >= 1
+    assert captions() == expected
+
+
+@pytest.mark.parametrize("fault", [400, 500, 200, "slow"])
+def test_one_items_failure_is_its_error_row(mock, fault):
+    expected = paint_folder(4)
+    mock.fault = lambda colour: (
+        colour == "#000002" and (time.sleep(2) if fault == "slow" else (fault, f"bad {KEY}", {}))
+    )
+    result = mock.caption("--server-timeout", 0.8, status=3)
+    assert captions() == expected | {"photos/0002.png": None}
+    assert KEY not in result.output + str(rows())
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [(401, "refuses the key"), (404, "model's name"), (400, "refuses every"), (503, "stays busy"), (500, "is down")],
+)
+def test_the_servers_failure_stops_the_run(mock, status, message):
+    expected = paint_folder(20)
+    mock.fault = lambda _: len(mock.requests) > 6 and (status, f"no {KEY}", {})
+    result = mock.caption(status=1)
+    assert message in result.stderr
+    assert KEY not in result.output
+    assert 0 < len(rows()) < 20
+    assert not any(row["error"] for row in rows())
+    mock.fault = lambda _: None
+    mock.caption()
+    assert captions() == expected
+
+
+def test_a_server_that_is_down_leaves_no_table(mock):
+    assert "is down" in cli("caption", SAMPLES, "--server", f"http://127.0.0.1:{free_port()}/v1", status=1).stderr
+    assert not Path("captions.parquet").exists()
+
+
+def test_the_schema_is_passed_on_and_checked(mock):
+    paint_folder(2)
+    schema = {"type": "object", "properties": {"count": {"type": "integer", "minimum": 0}}, "required": ["count"]}
+    Path("schema.json").write_text(json.dumps(schema))
+    mock.fault = lambda colour: (200, completion('{"count": 7}' if colour == "#000000" else '{"count": -1}'), {})
+    mock.caption("--schema", "schema.json", status=3)
+    assert mock.requests[0][3]["response_format"]["json_schema"]["schema"] == schema
+    assert [row["count"] for row in rows()] == [7, None]
+
+
+def test_a_real_server():
+    port, photo = free_port(), SAMPLES / "chelsea.png"
+    command = [
+        MMTOOL.with_name("transformers"),
+        "serve",
+        SMOLVLM,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--dtype",
+        "float32",
+    ]
+
+    def is_up():
+        assert server.poll() is None, Path("log").read_text()
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    Image.open(photo).resize((512, 96)).save("strip.png")  # the server tiles it, and a strip has the fewest tiles
+    with open("log", "w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+        try:
+            wait_until(is_up)
+            cli("caption", "strip.png", "-m", SMOLVLM, "--server", f"http://127.0.0.1:{port}", "--max-new-tokens", 12)
+        finally:
+            server.kill()
+    assert "cat" in rows()[0]["caption"]

@@ -1,0 +1,60 @@
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+
+import pytest
+
+from mmtool.core.cluster.broker import KILLS_WORKERS, SILENCE_SECONDS, Broker
+from tests.helpers import ROOT
+
+APART = [
+    "unshare",
+    *(["--map-root-user"] if os.geteuid() else []),
+    "--net",
+    "--pid",
+    "--fork",
+    "--kill-child",
+    "--mount-proc",
+]
+
+
+def can_isolate():
+    return sys.platform == "linux" and subprocess.run([*APART, "true"], capture_output=True).returncode == 0
+
+
+@pytest.mark.skipif(not can_isolate(), reason="needs a network namespace, to keep Ray on loopback")
+def test_a_cluster_under_faults_gives_a_local_runs_rows(installed_plugin):
+    with tempfile.TemporaryDirectory(dir="/tmp") as home:  # short, for Ray's socket paths
+        paths = os.pathsep.join([str(installed_plugin), str(ROOT)])
+        environment = os.environ | {"HOME": home, "RAY_TMPDIR": home, "PYTHONPATH": paths}
+        scenario = [*APART, sys.executable, ROOT / "tests/cluster/scenario.py"]
+        done = subprocess.run(scenario, env=environment, capture_output=True, text=True, timeout=420)
+    assert "as expected" in done.stdout, done.stderr[-3000:]
+
+
+def test_a_silent_workers_jobs_go_out_alone_and_only_the_guilty_one_fails():
+    now = [0.0]
+    broker = Broker(lambda: now[0])
+    broker.exchange([(1, "guilty"), (2, "innocent"), (3, "fresh")])
+    broker.join("a/1")
+    assert [broker.take("a/1"), broker.take("a/1")] == ["guilty", "innocent"]
+    now[0] += SILENCE_SECONDS + 1
+    broker.exchange([])
+    broker.give("a/1", 2, "too late", Counter())
+    for life, job in ("b/1", "guilty"), ("b/2", "innocent"):
+        broker.join(life)
+        assert [broker.take(life), broker.take(life)] == [job, None]
+    broker.give("b/2", 2, "rows", Counter())
+    assert broker.take("b/2") == "guilty"
+    broker.join("b/3")
+    assert broker.exchange([]).results == [(2, "rows"), (1, KILLS_WORKERS)]
+    assert broker.take("b/3") == "fresh"
+
+
+def test_workers_that_never_load_stop_the_run():
+    broker = Broker()
+    for life in range(4):
+        broker.join(f"a/{life}")
+    assert "while they load" in broker.exchange([]).fatal

@@ -1,0 +1,105 @@
+"""What has been released stays. Add to interface.json and format-1/; never change what they hold."""
+
+import inspect
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import typer
+
+from mmtool import core, quant
+from mmtool.cli.main import app
+from mmtool.core.sources.datasets.opening import open_dataset
+from mmtool.core.sources.datasets.rows import Selection
+from mmtool.core.sources.folders import Walker
+from mmtool.core.sources.kinds import MEDIA
+from mmtool.quant.cache import CalibratedCache
+from mmtool.quant.folder import OutputFolder
+from mmtool.quant.tables import read_ranges
+from tests.helpers import cli, paint, rows
+from tests.scenes import counts, write
+
+HERE = Path(__file__).parent
+
+
+def interface():
+    """Each entry is one promise."""
+    for name, command in typer.main.get_command(app).commands.items():
+        for option in command.params:
+            yield from (f"mmtool {name} {flag}" for flag in [*option.opts, *option.secondary_opts] if flag[0] == "-")
+    for package in (core, quant):
+        for name in package.__all__:
+            value, whole = getattr(package, name), f"{package.__name__}.{name}"
+            yield whole
+            if inspect.isclass(value) and issubclass(value, Exception):
+                continue
+            for place, (word, one) in enumerate(inspect.signature(value).parameters.items()):
+                default = "" if one.default is one.empty else f"={one.default!r}"
+                yield f"{whole}({'' if one.kind == one.KEYWORD_ONLY else f'{place}:'}{word}{default})"
+            if inspect.isclass(value):
+                yield from (f"{whole}.{member}" for member in dir(value) if member[0] != "_")
+
+
+def test_the_public_api_and_the_flags_are_pinned():
+    pinned, found = set(json.loads((HERE / "interface.json").read_text())), set(interface())
+    assert not pinned - found, "these were released, and must keep working"
+    assert not found - pinned, "add these to interface.json"
+
+
+@pytest.mark.parametrize("command", ["caption", "segment", "calibrate-kv", "profile"])
+def test_help_has_an_example(command):
+    assert f"mmtool {command}" in cli(command, "--help").stdout.split("Examples:")[1]
+
+
+@pytest.fixture
+def stored():
+    shutil.copytree(HERE / "format-1", ".", dirs_exist_ok=True)
+
+
+@pytest.mark.usefixtures("stored")
+def test_format_1_tables_resume_whole():
+    before = {name: rows(f"{name}.parquet") for name in ("captions", "segments", "polygons")}
+    paint("new.png", 9)
+    cli("caption", "new.png", "-m", "swatch")
+    cli("segment", write("new.tif", counts()), "-m", "mndwi", "--polygons", "polygons.parquet")
+    for name, old in before.items():
+        assert rows(f"{name}.parquet")[: len(old)] == old != rows(f"{name}.parquet")
+
+
+@pytest.mark.usefixtures("stored")
+def test_a_format_1_journal_is_published():
+    paint("new.png", 9)
+    cli("caption", "new.png", "-m", "swatch", "-o", "killed.parquet")
+    assert [row["caption"] for row in rows("killed.parquet")] == ["#000001", "#000009"]
+
+
+@pytest.mark.usefixtures("stored")
+def test_the_other_format_1_outputs_open():
+    assert (CalibratedCache("kv").bits, list(read_ranges(Path("kv")))) == (8, [0, 1, 2])
+    assert OutputFolder(Path("kv"), overwrite=False).report["kl"] > 0
+    (item,) = open_dataset("features.parquet", Selection())[0].items(Walker(MEDIA, Counter()))
+    assert item.parts[0].values.shape == (4, 48)
+    assert "--model was" in cli("profile", "-m", "ndwi", status=2).stderr
+
+
+@pytest.mark.usefixtures("stored")
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        ("captions.parquet", "caption new.png -m swatch"),
+        ("features.parquet", "caption features.parquet -m swatch -o -"),
+        ("kv/scales.parquet", "caption new.png -m swatch -o - --kv-cache kv"),
+        ("kv/report.json", "calibrate-kv -m swatch -o kv"),
+        ("profile.parquet", "profile -m mndwi"),
+    ],
+)
+def test_a_newer_format_is_refused(path, words):
+    paint("new.png", 9)
+    if path.endswith(".json"):
+        Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | {"format_version": 99}))
+    else:
+        pq.write_table(pq.read_table(path).replace_schema_metadata({"mmtool": '{"format_version": 99}'}), path)
+    assert "Upgrade mmtool" in cli(*words.split(), status=2).stderr

@@ -1,0 +1,55 @@
+"""The built wheel, in an environment that cannot see the checkout. It borrows the dependencies, which are gigabytes."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from mmtool.core import ItemError
+from mmtool.core.video import read_frames
+from tests.helpers import ROOT, SAMPLES, cli
+
+
+def run(*words):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_all_four_commands_run_from_the_wheel(tiny_model):
+    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "demo"))
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-index", "--no-build-isolation", "./source")
+    shutil.rmtree("source")
+    run(sys.executable, "-m", "venv", "--without-pip", "env")
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        "env/bin/python",
+        "install",
+        "--no-deps",
+        "--no-index",
+        *Path().glob("*.whl"),
+    )
+    (site,) = Path("env/lib").glob("*/site-packages")
+    assert [path.name for path in site.iterdir() if "dist-info" not in path.name] == ["mmtool"]
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    assert run("env/bin/python", "-c", "import mmtool.core as c; print(c.__file__)").startswith(str(site.absolute()))
+    samples, model = site / "mmtool/samples", ("-m", tiny_model("smolvlm"), "--max-new-tokens", 3)
+    run("env/bin/mmtool", "caption", samples / "photos", *model, "--report", "report.html")
+    run("env/bin/mmtool", "segment", samples / "scenes", "-m", "mndwi")
+    run("env/bin/mmtool", "calibrate-kv", *model)
+    run("env/bin/mmtool", "profile", *model)
+    assert len(list(Path().glob("*.parquet")) + list(Path("kv-calibration").glob("*.parquet"))) == 5
+
+
+def test_each_missing_extra_names_itself(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert "'.[ray]'" in cli("caption", SAMPLES, "--ray", "auto", status=2).stderr
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(ItemError, match=r"'\.\[video\]'"):
+        read_frames(b"", 1)
