@@ -27,7 +27,7 @@ from tests import helpers, scenes, tiny
 COMMANDS = {
     "caption": "caption ../photos -m ../llava --precision float32 --max-new-tokens 6 --batch-size 4 -o out/{}",
     "segment": "segment ../scenes -m mndwi --tile 64 --overlap 16 --probabilities --masks out/masks -o out/{}",
-    "calibrate-kv": "calibrate-kv ../text.txt -m ../llama --seq-len 64 --samples 48 --batch-size 4 --export vllm -o out",
+    "calibrate-kv": "calibrate-kv ../text.txt -m ../llama --seq-len 64 --samples 48 --export vllm -o out",
 }
 
 

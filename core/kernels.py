@@ -157,7 +157,9 @@ def why_no_int8(device_type: str) -> str | None:
 
 
 def fast_linear(weight: Tensor, bias: Tensor | None, precision: str | None) -> nn.Module:
-    """With no `precision` the layer is a plain one."""
+    """With no `precision` the layer is a plain one, in float32."""
+    if precision in (None, "int8", "float32"):
+        weight, bias = weight.float(), None if bias is None else bias.float()
     if precision == "int8" and weight.shape[1] > 1:
         return Int8Linear(weight, bias)
     if precision and weight.is_cpu and weight.dtype == torch.float32 and _can_pack():

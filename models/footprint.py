@@ -6,7 +6,10 @@ from torch import Tensor, nn
 
 from mmtool.core.captioning.family import TextSizes
 from mmtool.core.hardware import Runtime
-from mmtool.core.memory.model import WeightBytes, layer_working_bytes
+from mmtool.core.memory.model import MIB, WeightBytes, layer_working_bytes
+
+_CONVERTING = 450 * MIB
+"""Copies of the layer that is being converted, and what the allocator keeps of the earlier ones."""
 
 
 def _first(config: Any, *names: str) -> int:
@@ -24,7 +27,7 @@ def text_sizes(config: Any) -> TextSizes:
     )
 
 
-def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bool) -> WeightBytes:
+def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bool, read_as: Runtime) -> WeightBytes:
     """`network` is empty. With `packs`, its linear layers are converted on a CPU, and a tied head gets its own copy."""
     size, count = runtime.dtype.itemsize, sum(tensor.numel() for tensor in network.parameters())
     if runtime.device.type == "cuda":
@@ -35,9 +38,10 @@ def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bo
     replaced = sum(weight.numel() for weight in weights if id(weight) not in tables)
     packed = sum(weight.numel() for weight in weights) * (1 if runtime.precision == "int8" else 4)
     if stored == size:  # the weights are the mapped file, and stay so while any of them is in use
-        return WeightBytes(count * size + packed, count * size + packed)
+        return WeightBytes(count * size + packed, count * size + packed + _CONVERTING)
     resident = (count - replaced) * size + packed
-    return WeightBytes(resident, max(resident, count * (size + stored)))
+    converted = resident if read_as.dtype.itemsize == stored else count * size
+    return WeightBytes(resident, max(resident, converted + count * stored) + _CONVERTING)
 
 
 def vision_bytes(config: Any, pixels: Tensor | None, runtime: Runtime, singly: bool) -> int:

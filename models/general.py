@@ -81,7 +81,7 @@ class General(TransformersFamily):
         network = empty_model(
             AutoModelForImageTextToText, self.checkpoint, self._config_to_build(self.config), runtime.dtype
         )
-        return weight_bytes(network, self.config, runtime, packs=self.offers_int8)
+        return weight_bytes(network, self.config, runtime, packs=self.offers_int8, read_as=self.read_as(runtime))
 
     def working_bytes(self, processed: Visual, runtime: Runtime) -> int:
         pixels = processed.pixels.get("pixel_values")
@@ -95,7 +95,12 @@ class General(TransformersFamily):
     def load(self, runtime: Runtime) -> None:
         from transformers import AutoModelForImageTextToText
 
-        self.adopt(load_model(AutoModelForImageTextToText, self.checkpoint, self.network_config(), runtime), runtime)
+        config = self.network_config()
+        self.adopt(load_model(AutoModelForImageTextToText, self.checkpoint, config, self.read_as(runtime)), runtime)
+
+    def read_as(self, runtime: Runtime) -> Runtime:
+        """A family that converts each weight itself can have them read in the checkpoint's own type."""
+        return runtime
 
     def adopt(self, model: Any, runtime: Runtime) -> None:
         from transformers import GenerationConfig

@@ -1,5 +1,9 @@
 """Idefics3, SmolVLM and SmolVLM2."""
 
+from dataclasses import replace
+
+import torch
+
 from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.hardware import Runtime
 from mmtool.core.kernels import speed_up_linears
@@ -17,7 +21,15 @@ class Idefics3(Tuned):
         images = self.processor.image_processor
         self.useful_side = (images.max_image_size if detail == "low" else images.size)["longest_edge"]
 
+    def read_as(self, runtime: Runtime) -> Runtime:
+        """A float32 copy of the whole model, on the way to int8, would be the peak of the run."""
+        halved = runtime.precision == "int8" and self.config.dtype == torch.bfloat16
+        return replace(runtime, precision="bfloat16") if halved else runtime
+
     def speed_up(self, runtime: Runtime) -> None:
+        for module in self.model.modules():
+            for parameter in () if isinstance(module, torch.nn.Linear) else module.parameters(recurse=False):
+                parameter.data = parameter.data.to(runtime.dtype)
         if siglip.fits(self.config.vision_config):
             layers = self.model.model.vision_model.encoder.layers
             for index in range(len(layers)):

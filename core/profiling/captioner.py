@@ -25,7 +25,7 @@ from mmtool.core.hardware import Runtime, usable_cores
 from mmtool.core.items import Item, content_hash
 from mmtool.core.memory.model import used_memory
 from mmtool.core.profiling.meters import Stopwatch, item_seconds, peak, reset_peak, seconds_to_write
-from mmtool.core.profiling.result import Profile, batch_sizes
+from mmtool.core.profiling.result import RUNS_DIFFER, Profile, batch_sizes
 from mmtool.core.profiling.schedule import decoding_seconds
 from mmtool.core.profiling.survey import Survey
 from mmtool.core.run.task import Job
@@ -79,7 +79,7 @@ class CaptionProfiler:
                 task.load(family, self.runtime)
             memory = replace(memory, resident=used_memory(device))
             self._loading_peak = peak(device)
-            loading = max(loading, int(1.03 * self._loading_peak))
+            loading = int(self._loading_peak * RUNS_DIFFER)
             worker = task.worker(memory, replace(task.hardware, batch_size=None))
         self._describe(memory, prompt, before, loading)
         model = memory.model(prompt)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 NEARLY_BEST = 0.95
+RUNS_DIFFER = 1.07
+"""The peak while loading is measured, but varies with how the allocator reuses memory."""
 
 
 @dataclass

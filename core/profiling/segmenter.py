@@ -15,7 +15,7 @@ from mmtool.core.hardware import Runtime
 from mmtool.core.items import Item
 from mmtool.core.memory.model import used_memory
 from mmtool.core.profiling.meters import Stopwatch, item_seconds, peak, reset_peak
-from mmtool.core.profiling.result import NEARLY_BEST, Profile, batch_sizes
+from mmtool.core.profiling.result import NEARLY_BEST, RUNS_DIFFER, Profile, batch_sizes
 from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.registry import registry
 from mmtool.core.segmentation.mask import MaskWriter
@@ -54,7 +54,7 @@ class SegmentProfiler:
             with self.watch.stage("load"):
                 family.load(self.runtime)
             resident = max(resident, used_memory(device))
-            loading = max(loading, peak(device))
+            loading = int(peak(device) * RUNS_DIFFER)
         model = segment_memory(family, self.runtime, resident, scene)
         profile.memory = {"process": before, "weights": resident - before, "loading": loading, "vision": model.per_item}
         for batch in batch_sizes(self.task.hardware.batch_size, max(4, most_tiles(self.runtime))):

@@ -51,7 +51,8 @@ swatch.configure(seconds=0.1, pids=os.path.abspath("pids"), dies_on="#ffffff")
 
 Path("private").mkdir()
 paint("one.png", 1)
-hidden = f"mount -t tmpfs none private && cp one.png private && {MMTOOL} caption private -m model -o - --ray {cluster.address}"
+hidden = "mount -t tmpfs none private && cp one.png private && "
+hidden += f"{MMTOOL} caption private -m model -o - --ray {cluster.address}"
 refused = subprocess.run(["unshare", "--mount", "sh", "-c", hidden], capture_output=True, text=True)
 assert (refused.returncode, "cannot see" in refused.stderr, swatch.loads) == (1, True, 0), refused.stderr
 
@@ -78,6 +79,6 @@ finish(
 )
 found = [row for row in rows() if "poison" not in row["path"]]
 assert sorted(map(str, found)) == sorted(map(str, rows("whole.parquet")))
-print("as expected")
+sys.stdout.write("as expected")
 sys.stdout.flush()
 os._exit(0)  # the namespace takes the cluster with it
