@@ -29,7 +29,7 @@ def memory():
     """Several prompts an image fill the slots, and every answer runs to the limit."""
     print_header("Peak memory", "Job", "Batch", "Measured GB", "Predicted", "--estimate")
     for size, model in SMOLVLM.items():
-        for detail, images, prompts, tokens, batches in ("low", 4, 16, 16, (4, 16, 64)), ("high", 1, 4, 4, (1, 2, 4)):
+        for detail, images, prompts, tokens, batches in ("low", 1, 64, 8, (4, 16, 64)), ("high", 1, 4, 4, (1, 2, 4)):
             flags = ["-m", model, "--detail", detail, "--max-new-tokens", tokens]
             flags += [
                 word for number in range(prompts) for word in ("-p", f"Describe this image in detail, part {number}.")

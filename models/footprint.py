@@ -8,9 +8,6 @@ from mmtool.core.captioning.family import TextSizes
 from mmtool.core.hardware import Runtime
 from mmtool.core.memory.model import MIB, WeightBytes, layer_working_bytes
 
-_CONVERTING = 450 * MIB
-"""Copies of the layer that is being converted, and what the allocator keeps of the earlier ones."""
-
 
 def _first(config: Any, *names: str) -> int:
     return next((value for name in names if isinstance(value := getattr(config, name, None), int)), 0)
@@ -37,11 +34,13 @@ def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bo
     tables = {id(module.weight) for module in network.modules() if isinstance(module, nn.Embedding)}
     replaced = sum(weight.numel() for weight in weights if id(weight) not in tables)
     packed = sum(weight.numel() for weight in weights) * (1 if runtime.precision == "int8" else 4)
+    # Copies of the layer that is being converted, and what the allocator keeps of the earlier ones.
+    passing = 200 * MIB + min(count * stored * 6 // 10, 2048 * MIB)
     if stored == size:  # the weights are the mapped file, and stay so while any of them is in use
-        return WeightBytes(count * size + packed, count * size + packed + _CONVERTING)
+        return WeightBytes(count * size + packed, count * size + packed + passing)
     resident = (count - replaced) * size + packed
     converted = resident if read_as.dtype.itemsize == stored else count * size
-    return WeightBytes(resident, max(resident, converted + count * stored) + _CONVERTING)
+    return WeightBytes(resident, max(resident, converted + count * stored) + passing)
 
 
 def vision_bytes(config: Any, pixels: Tensor | None, runtime: Runtime, singly: bool) -> int:

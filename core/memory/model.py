@@ -31,18 +31,14 @@ def layer_working_bytes(positions: int, width: int, mlp: int, itemsize: int) -> 
     return positions * (8 * width + 4 * mlp) * itemsize
 
 
-def hand_back_freed() -> None:
-    with suppress(AttributeError):  # only glibc keeps it, and only glibc has this call
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def used_memory(device: "torch.device") -> int:
     """The allocator's on CUDA; elsewhere the process's, after handing back what has been freed."""
     if device.type == "cuda":
         import torch
 
         return torch.cuda.memory_allocated(device)
-    hand_back_freed()
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
     return psutil.Process().memory_info().rss
 
 

@@ -83,7 +83,8 @@ class CaptionProfiler:
             worker = task.worker(memory, replace(task.hardware, batch_size=None))
         self._describe(memory, prompt, before, loading)
         model = memory.model(prompt)
-        for batch in batch_sizes(task.hardware.batch_size, memory.most):
+        answers = self.survey.count * len(task.options.prompt) if self.survey else memory.most
+        for batch in batch_sizes(task.hardware.batch_size, min(memory.most, 2 * answers - 1)):
             profile.add(batch, max(loading, model.peak(batch)))
         if worker and profile.rows[0]["fits"]:
             self._measure(memory, worker, prompt)
@@ -174,7 +175,8 @@ class CaptionProfiler:
                 log.warning("%s: %s.", job.item.path, error)
         if not jobs:
             raise MmtoolError("None of the items that were tried can be captioned.")
-        self._generated(1)  # the first call of each kernel is slow
+        if self.runtime.device.type != "cpu" or not memory.steps:
+            self._generated(1)  # the first call of each kernel is slow
         timed = {"encode": "vision", "prefill": "prefill"} if memory.steps else {}
         for method, stage in timed.items():
             setattr(family, method, watch.timed(stage, getattr(family, method)))

@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from mmtool.core.captioning.slots import LayerStates, SlotCache
 from mmtool.core.kernels import fused_linear, quantize_on_the_way, rms_norm
-from mmtool.core.memory.model import hand_back_freed
 
 _ONE = torch.ones(())
 
@@ -97,8 +96,6 @@ class LeanLlama(nn.Module):
             if precision == "int8":
                 hidden = quantize_on_the_way(layer, partial(layer, hidden, *angles, []))
             self._layers.append(layer)
-            if len(self._layers) % 4 == 0:
-                hand_back_freed()
         self.head = fused_linear([head], precision) if head.weight.is_cpu else head
 
     def prefill(self, hidden: Tensor) -> tuple[Tensor, list[LayerStates]]:
