@@ -51,7 +51,7 @@ def opened(source: File | bytes) -> Iterator[BinaryIO]:
     if isinstance(source, bytes):
         yield io.BytesIO(source)
         return
-    with open(source.path, "rb") as file:
+    with open(source.path, "rb", buffering=1 << 14) as file:
         yield file
     source.check_unchanged()
 

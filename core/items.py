@@ -5,7 +5,6 @@ import os
 import stat
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from mmtool.core.errors import ItemError, describe
@@ -97,7 +96,10 @@ def _hash_part(part: File | bytes) -> str:
     if isinstance(part, bytes):
         return hashlib.sha256(part).hexdigest()
     try:
-        with Path(part.path).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        hasher = hashlib.sha256()
+        with open(part.path, "rb", buffering=0) as file:  # hashlib's own helper clears 256 KiB for every file
+            while chunk := file.read(1 << 16):
+                hasher.update(chunk)
+        return hasher.hexdigest()
     except OSError as error:
         raise ItemError(f"cannot read the file: {describe(error)}") from error

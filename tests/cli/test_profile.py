@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmtool.core import profile
-from mmtool.core.memory.model import MemoryModel
+from mmtool.core.memory.model import MemoryModel, used_memory
 from mmtool.core.profiling.result import Profile
 from mmtool.core.profiling.schedule import decoding_seconds
 from mmtool.models.tuned import Tuned
@@ -94,14 +94,15 @@ def test_a_larger_item_shrinks_the_batch_and_an_outsize_one_fails_alone(tiny_mod
     command = ("caption", "in", "-m", tiny_model("qwen3_vl"), "-p", "", "--max-new-tokens", 8, "--temperature", 1)
     cli(*command, "-o", "free.parquet")
     slots, begin = [], SlotCache.__init__
-    sizes = {4: 1 << 20, 16: 1 << 30, 25: 1 << 40}
+    budget = used_memory(torch.device("cpu")) + (1 << 30)
+    sizes = {16: budget // 2, 25: budget + 1}
     monkeypatch.setattr(
         SlotCache, "__init__", lambda self, count, *more: (slots.append(count), begin(self, count, *more))[1]
     )
     monkeypatch.setattr(
         CaptionMemory, "model", lambda self, p: MemoryModel(0, sizes.get(self.family.positions(p.visual), 1))
     )
-    cli(*command, "--memory", "2GiB", status=3)
+    cli(*command, "--memory", budget, status=3)
     assert slots == [64, 2]
     assert captions() == captions("free.parquet") | {"in/4.png": None}
 

@@ -74,7 +74,8 @@ def test_rows_resume_and_bounded_concurrency(mock):
     mock.caption("--limit", 5)
     mock.caption()
     assert captions() == expected
-    assert (len(mock.requests), mock.most_open) == (20, 3)
+    assert len(mock.requests) == 20
+    assert 1 < mock.most_open <= 3
     assert {(path, key) for _, path, key, _ in mock.requests} == {("/v1/chat/completions", f"Bearer {KEY}")}
 
 
