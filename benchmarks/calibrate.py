@@ -17,29 +17,29 @@ LARGE = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28
 def speed(folder):
     python = python_of("llmcompressor")
     print_header("Calibration, whole command", "Contender", "Seconds", "mmtool's lead", "Largest difference", "Peak GB")
-    runs = [
-        measure(MMTOOL, "calibrate-kv", IDS, "-m", MODEL, "--no-eval", "--export", "vllm", "-qo", folder / str(n))
-        for n in (0, 1)
-    ]
-    ours, scales = (
-        min(runs, key=lambda run: run.seconds),
-        pq.read_table(folder / "0/scales.parquet")["k_scale"].to_pylist(),
+    command = (
+        MMTOOL,
+        "calibrate-kv",
+        IDS,
+        "-m",
+        MODEL,
+        "--no-eval",
+        "--export",
+        "vllm",
+        "--overwrite",
+        "-qo",
+        folder / "own",
     )
+    job = {"model": MODEL, "ids": IDS, "output": folder / "peer"}
+    measure(python, "-c", "import llmcompressor")  # so that neither reads its libraries from a cold disk
+    ours = measure(*command)
+    scales = pq.read_table(folder / "own/scales.parquet")["k_scale"].to_pylist()
     print_row("mmtool", f"{ours.seconds:.1f}", "", "", ours.gigabytes)
     for batch in (1, 4):
-        runs = [
-            contender("calibrate_llmcompressor.py", python, model=MODEL, ids=IDS, batch=batch, output=folder / "peer")
-            for _ in (0, 1)
-        ]
-        peer = min(runs, key=lambda run: run.seconds)
+        peer = contender("calibrate_llmcompressor.py", python, **job, batch=batch)
         difference = max(abs(own[0] / other - 1) for own, other in zip(scales, peer.result["k_scale"], strict=True))
-        print_row(
-            f"llm-compressor, batch {batch}",
-            f"{peer.seconds:.1f}",
-            f"{peer.seconds / ours.seconds:.2f}x",
-            f"{difference:.0e}",
-            peer.gigabytes,
-        )
+        figures = (f"{peer.seconds:.1f}", f"{peer.seconds / ours.seconds:.2f}x", f"{difference:.0e}", peer.gigabytes)
+        print_row(f"llm-compressor, batch {batch}", *figures)
 
 
 def save_large(folder):

@@ -11,7 +11,7 @@ from PIL import Image
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=["long", "defaults"])
-parser.add_argument("--batches", type=int, nargs="+", help="batch sizes to try for every peer, not only its best")
+parser.add_argument("--batches", type=int, nargs="+", help="batch sizes to try for every peer")
 arguments = parser.parse_args()
 photos = sorted(PHOTOS.glob("*.jpg"))
 
@@ -47,7 +47,7 @@ def defaults():
             large.save(Path(folder, path.name), quality=92, icc_profile=image.info.get("icc_profile"))
         runs = {"mmtool": measure(MMTOOL, "caption", PHOTOS, "-qo", "-")}
         runs["mmtool, 12 MP"] = measure(MMTOOL, "caption", folder, "-qo", "-")
-    for batch in arguments.batches or [20, 60]:
+    for batch in arguments.batches or [20]:
         runs[f"transformers, batch {batch}"] = contender("caption_transformers.py", **job, batch=batch)
     print_header("The default model and prompt, whole command", "Contender", "Seconds", "Over mmtool's", "Peak GB")
     for name, run in runs.items():

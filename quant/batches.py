@@ -1,5 +1,6 @@
 """From samples to the decoder's batches. Only samples of one length share a batch, so there is no padding."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from mmtool.quant.replay import Call, Replayer
 from mmtool.quant.samples import Sample
 from mmtool.quant.sizing import Sizing
 from mmtool.quant.streamed import StreamedModel
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Batcher:
                     self.replayer.call_of({"input_ids": self.streamed.runtime.send(torch.tensor(some))}), some, 0
                 )
         if self.family and (pictures := [sample for sample in samples if sample.image]):
+            log.info("The model answers %d images first, reading every layer for each token.", len(pictures))
             with self.streamed.with_tower():
                 yield from self._answered(self.family, pictures)
 

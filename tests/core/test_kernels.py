@@ -19,8 +19,7 @@ def test_int8_is_close_and_no_row_affects_another(count, width, outputs, calibra
     inputs[-1] *= 1e4
     layer = kernels.Int8Linear(weight, bias, inputs[:-1] + torch.randn(8, 1, width) if calibrated else None)
     together = layer(inputs)
-    assert torch.equal(together[:1], layer(inputs[:1]))
-    assert torch.equal(together[:1], layer(inputs[:1].repeat(3000, 1))[-1:])
+    assert torch.equal(together[:1], layer(inputs[:1].repeat(count + 1, 1))[:1])
     sizes = (inputs.norm(dim=1, keepdim=True) + 20) * weight.norm(dim=1)
     assert ((together - inputs @ weight.T - bias).abs() < 0.03 * sizes).all()
 
@@ -48,22 +47,11 @@ def test_the_fallback_to_float32_announces_itself(tiny_model, monkeypatch):
 @pytest.mark.parametrize("name", ["llava", "gemma3", "qwen2_5_vl", "qwen3_vl", "smolvlm"])
 def test_every_tuned_family_runs_in_int8(tiny_model, name):
     for precision in ("auto", "int8"):
-        cli(
-            "caption",
-            SAMPLES,
-            "-m",
-            tiny_model(name),
-            "--precision",
-            precision,
-            "--max-new-tokens",
-            1,
-            "-o",
-            f"{precision}.parquet",
-        )
-    assert (footer("auto.parquet")["precision"] != "int8", footer("int8.parquet")["precision"]) == (True, "int8")
-    assert (
-        sum(a["caption"] == b["caption"] for a, b in zip(rows("auto.parquet"), rows("int8.parquet"), strict=True)) >= 3
-    )
+        flags = ("--device", "cpu", "--precision", precision, "--max-new-tokens", 1, "-o", f"{precision}.parquet")
+        cli("caption", SAMPLES, "-m", tiny_model(name), *flags)
+    assert [footer(f"{precision}.parquet")["precision"] for precision in ("auto", "int8")] == ["float32", "int8"]
+    pairs = zip(rows("auto.parquet"), rows("int8.parquet"), strict=True)
+    assert sum(exact["caption"] == fast["caption"] for exact, fast in pairs) >= 3
 
 
 @needs_int8

@@ -1,9 +1,12 @@
 """SmolVLM-256M with its real weights."""
 
+from pathlib import Path
+
 import pytest
 from PIL import Image
 
 from mmtool.core.captioning.options import DEFAULT_PROMPT
+from mmtool.core.kernels import why_no_int8
 from tests.helpers import SAMPLES, SMOLVLM, cli, footer, rows
 from tests.reference import Reference, answer_of
 
@@ -34,3 +37,14 @@ def test_high_detail_is_the_models_own_tiling(reference):
     assert visual.pixels["pixel_values"].shape[1] == 13
     assert visual.pixels["pixel_values"].equal(expected["pixel_values"])
     assert family.prompt(visual, "Hi", None).ids == expected["input_ids"][0].tolist()
+
+
+@pytest.mark.skipif(why_no_int8("cpu") is not None, reason="this CPU has no int8 product")
+def test_auto_picks_int8_but_a_float32_output_stays_float32():
+    command = ("caption", SAMPLES / "chelsea.png", "-m", SMOLVLM, "--device", "cpu", "--max-new-tokens", 12)
+    cli(*command, "-o", "auto.parquet")
+    assert footer("auto.parquet")["precision"] == "int8"
+    assert "cat" in rows("auto.parquet")[0]["caption"]
+    Path("empty.jpg").touch()
+    cli("caption", "empty.jpg", *command[2:], "--precision", "float32", status=3)
+    assert "(float32 on cpu)" in cli(*command).stderr
