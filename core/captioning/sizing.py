@@ -23,6 +23,8 @@ class CaptionMemory:
     cache_bits: int | None
     resident: int
     """The process with the weights loaded."""
+    items: int = 1 << 30
+    """In the job, where that is known. A small one cannot fill the look-ahead."""
 
     @property
     def steps(self) -> bool:
@@ -63,10 +65,10 @@ class CaptionMemory:
         row = cache + positions * text.width * size + 16 * text.vocabulary
         fixed, admitted = self.resident + SLACK, self.prefill_bytes(prompt)
         if self.runtime.device.type != "cuda" and prompt.visual.pixels:
-            threads = min(self.look_ahead, usable_cores(), _MOST_DECODERS)
+            threads = min(self.look_ahead, usable_cores(), _MOST_DECODERS, self.items)
             pixels = _bytes_of(list(prompt.visual.pixels.values()))
-            fixed += (self.look_ahead + 2 + 2 * threads) * pixels + threads * _DECODING_BYTES
-            admitted += pixels
+            fixed += (min(self.look_ahead + 2, self.items) + 2 * threads) * pixels + threads * _DECODING_BYTES
+            admitted += pixels if self.items > self.look_ahead else 0
         if self._on_cpu and self.steps:  # the tower takes one item at a time
             fixed += self.vision_bytes(prompt)
         else:

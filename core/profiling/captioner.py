@@ -66,6 +66,7 @@ class CaptionProfiler:
         prompt, weights = self._prompt(self._item), family.weight_bytes(self.runtime)
         before = 0 if profile.is_estimate and device.type == "cuda" else used_memory(device)
         memory = task.memory(family, self.runtime, before + weights.resident)
+        memory = replace(memory, items=self.survey.count) if self.survey else memory
         loading = before + weights.loading
         too_long = family.context is not None and len(prompt.ids) >= family.context
         if too_long:
@@ -125,7 +126,7 @@ class CaptionProfiler:
         profile, laps, prompts = self.profile, self.watch.laps, len(self.task.options.prompt)
         stages, lengths = self._sample_run(memory, worker) if self.survey else ({}, [memory.new_tokens - 1])
         ahead = []
-        for _ in range(memory.look_ahead):  # what a real run holds prepared
+        for _ in range(min(memory.look_ahead, memory.items)):  # what a real run holds prepared
             with self.watch.stage("decode dummy"):
                 ahead.append(self._prompt(self._item))
         steps: dict[int, float] = {}
