@@ -1,5 +1,7 @@
 """The `mmtool` command. Each subcommand imports the library only when it runs, so that --help is quick."""
 
+import atexit
+import gc
 from importlib.metadata import version
 from typing import Annotated
 
@@ -32,4 +34,7 @@ def _mmtool(
 
 
 def main() -> None:
+    # Collecting among the million objects that torch and transformers import costs seconds, at the start and the end.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     app(prog_name="mmtool")

@@ -34,5 +34,6 @@ class Idefics3(Tuned):
             layers = self.model.model.vision_model.encoder.layers
             for index in range(len(layers)):
                 layers[index] = siglip.LeanSiglipLayer(layers[index], runtime.precision)
-        speed_up_linears(self.model.model.connector, "float32")  # too little work to be worth any error
+        if runtime.precision == "int8":  # the connector is too little work to be worth any error
+            speed_up_linears(self.model.model.connector, "float32")
         super().speed_up(runtime)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.memory.exhaustion import is_out_of_memory
-from mmtool.quant.streamed import StreamedModel, refusal
+from mmtool.quant.streamed import StreamedModel, forward_of, refusal
 
 Tap = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Gets a layer's keys and values on their way into the cache. Attention sees what it returns."""
@@ -47,7 +47,7 @@ class Replayer:
             raise _Reached(keywords | ({"input_ids": arguments[0]} if arguments else {}))
 
         try:
-            with _forward_of({self._streamed.decoder: capture}):
+            with forward_of({self._streamed.decoder: capture}):
                 self._streamed.model(**inputs, use_cache=False)
         except _Reached as reached:
             return {name: value for name, value in reached.value.items() if name not in ("cache", "use_cache")}
@@ -70,7 +70,7 @@ class Replayer:
         forwards: dict[nn.Module, Any] = {layers[n]: partial(skip, self._wraps[n]) for n in range(index)}
         forwards |= dict(zip(layers[index:], (work, stop), strict=False))
         try:
-            with _forward_of(forwards):
+            with forward_of(forwards):
                 result: Tensor = self._streamed.decoder(**call, cache=self._cache(tap), use_cache=True)[0]
         except _Reached as reached:
             result = reached.value
@@ -89,7 +89,7 @@ class Replayer:
     def logits(self, hidden: Tensor) -> Tensor:
         """(positions, width) of the decoder's output, through the head and whatever the model does after it."""
         output = self._output_type(last_hidden_state=hidden[None])
-        with _forward_of({self._streamed.decoder: lambda *_, **__: output}):
+        with forward_of({self._streamed.decoder: lambda *_, **__: output}):
             ids = self._probe_ids[:, :1].expand(1, len(hidden))
             logits: Tensor = self._streamed.model(input_ids=ids, use_cache=False).logits[0]
         return logits
@@ -145,14 +145,3 @@ class Replayer:
             if isinstance(error, MmtoolError) or is_out_of_memory(error):
                 raise
             raise refusal(self._streamed.checkpoint, f"its layers do not run one by one ({describe(error)})") from error
-
-
-@contextmanager
-def _forward_of(forwards: Mapping[nn.Module, Any]) -> Iterator[None]:
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        for module in forwards:
-            del vars(module)["forward"]

@@ -1,6 +1,6 @@
 """A transformers model that holds one decoder layer's weights at a time, and otherwise runs as usual."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.errors import MmtoolError
 from mmtool.core.hardware import Runtime
+from mmtool.core.kernels import fast_linear
 from mmtool.core.pretrained import empty_model
 from mmtool.quant.weights import Weights
 
 HEAD_CHUNK_VALUES = 1 << 24
+PACKED_BYTES = 64 << 20
+"""A layer up to this size is also held packed, which is faster. For a larger one, memory matters more."""
 
 
 def refusal(checkpoint: Checkpoint, reason: str) -> MmtoolError:
@@ -56,7 +59,11 @@ class StreamedModel:
     @contextmanager
     def holding(self, index: int) -> Iterator[None]:
         with self._loaded(self.weights.under(self.names[self.layers[index]])):
-            yield
+            linears = [module for module in self.layers[index].modules() if type(module) is nn.Linear]
+            faster = (fast_linear(own.weight, own.bias, self.runtime.precision).forward for own in linears)
+            small = sum(own.weight.nbytes for own in linears) <= PACKED_BYTES
+            with forward_of(dict(zip(linears, faster, strict=True)) if small else {}):
+                yield
 
     @contextmanager
     def with_tower(self) -> Iterator[None]:
@@ -103,3 +110,14 @@ class StreamedModel:
         for rows in (slice(start, start + count) for start in range(0, head.out_features, count)):
             logits[..., rows] = hidden @ self.weights.rows(f"{self.names[head]}.weight", rows).T
         return logits if head.bias is None else logits.add_(head.bias)
+
+
+@contextmanager
+def forward_of(forwards: Mapping[nn.Module, Any]) -> Iterator[None]:
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module in forwards:
+            del vars(module)["forward"]

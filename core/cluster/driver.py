@@ -23,6 +23,7 @@ MOST_CORES = 8
 """For one model. More run faster as several models."""
 _JOBS_A_SEAT = 400
 _POLL_SECONDS = 0.05
+_PARTING_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class ClusterWorker(Worker):
         self._cluster = cluster
         self._out: dict[int, Job] = {}
         self._failure: str | None = None
+        self._dataset: Any = None
 
     def prepare(self, job: Job) -> None:
         """The actors read the files themselves."""
@@ -88,7 +90,8 @@ class ClusterWorker(Worker):
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         broker = ray.remote(Broker).options(num_cpus=0, scheduling_strategy=here).remote()
         log.info("Starting %d models on %d nodes.", self._cluster.seats, len(self._cluster.nodes))
-        threading.Thread(target=self._keep_seats, args=(broker,), name="mmtool-ray", daemon=True).start()
+        seats = threading.Thread(target=self._keep_seats, args=(broker,), name="mmtool-ray", daemon=True)
+        seats.start()
         try:
             while taken or self._out:
                 self._out |= {job.order: job for job in taken}
@@ -99,6 +102,11 @@ class ClusterWorker(Worker):
                 taken = jobs.take(_JOBS_A_SEAT * self._cluster.seats - len(self._out), wait=not self._out)
         finally:
             ray.kill(broker)
+            # Ray ends the process if it is shut down under a running dataset. An actor may still be loading its model.
+            seats.join(_PARTING_SECONDS)
+            if seats.is_alive() and (executor := getattr(self._dataset, "_current_executor", None)):
+                executor.shutdown(force=True)
+                seats.join(_PARTING_SECONDS)
 
     def _outcomes(self, news: News) -> Iterator[Outcome]:
         self.counts.update(news.counts)
@@ -137,7 +145,7 @@ class ClusterWorker(Worker):
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         try:
-            ray.data.from_items(list(range(seats)), override_num_blocks=seats).map_batches(
+            self._dataset = ray.data.from_items(list(range(seats)), override_num_blocks=seats).map_batches(
                 Seat,
                 fn_constructor_args=(self._task.portable(), broker, os.getcwd()),
                 batch_size=1,
@@ -145,7 +153,8 @@ class ClusterWorker(Worker):
                     min_size=1, max_size=seats, initial_size=seats, max_tasks_in_flight_per_actor=1
                 ),
                 **self._cluster.resources,
-            ).materialize()
+            )
+            self._dataset.take_all()
         except Exception as error:
             self._failure = f"Ray Data stopped: {describe(error)}"
 
