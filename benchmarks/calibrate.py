@@ -31,7 +31,9 @@ def speed(folder):
         folder / "own",
     )
     job = {"model": MODEL, "ids": IDS, "output": folder / "peer"}
-    measure(python, "-c", "import llmcompressor")  # so that neither reads its libraries from a cold disk
+    # So that neither reads its libraries from a cold disk.
+    measure(python, "-c", "import llmcompressor")
+    measure(sys.executable, "-c", "import mmtool.quant.api, matplotlib.figure; from transformers import LlamaModel")
     ours = measure(*command)
     scales = pq.read_table(folder / "own/scales.parquet")["k_scale"].to_pylist()
     print_row("mmtool", f"{ours.seconds:.1f}", "", "", ours.gigabytes)

@@ -12,12 +12,13 @@ from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.errors import MmtoolError
 from mmtool.core.hardware import Runtime
 from mmtool.core.kernels import fast_linear
+from mmtool.core.memory.model import keep_freed_memory
 from mmtool.core.pretrained import empty_model
 from mmtool.quant.weights import Weights
 
 HEAD_CHUNK_VALUES = 1 << 24
 PACKED_BYTES = 64 << 20
-"""A layer up to this size is also held packed, which is faster. For a larger one, memory matters more."""
+"""A layer up to this size is also held packed, and its memory is reused. For a larger one, memory matters more."""
 
 
 def refusal(checkpoint: Checkpoint, reason: str) -> MmtoolError:
@@ -61,7 +62,8 @@ class StreamedModel:
         with self._loaded(self.weights.under(self.names[self.layers[index]])):
             linears = [module for module in self.layers[index].modules() if type(module) is nn.Linear]
             faster = (fast_linear(own.weight, own.bias, self.runtime.precision).forward for own in linears)
-            small = sum(own.weight.nbytes for own in linears) <= PACKED_BYTES
+            if small := sum(own.weight.nbytes for own in linears) <= PACKED_BYTES:
+                keep_freed_memory()
             with forward_of(dict(zip(linears, faster, strict=True)) if small else {}):
                 yield
 

@@ -31,6 +31,14 @@ def layer_working_bytes(positions: int, width: int, mlp: int, itemsize: int) -> 
     return positions * (8 * width + 4 * mlp) * itemsize
 
 
+def keep_freed_memory() -> None:
+    """Have glibc reuse tensors' pages instead of mapping fresh ones for each, at the cost of up to 256 MiB."""
+    trim_threshold, mmap_threshold = -1, -3
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 * MIB)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * MIB)
+
+
 def used_memory(device: "torch.device") -> int:
     """The allocator's on CUDA; elsewhere the process's, after handing back what has been freed."""
     if device.type == "cuda":
