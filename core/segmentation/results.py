@@ -16,6 +16,10 @@ from mmtool.core.segmentation.reading import ScenePlan
 from mmtool.core.table.spec import Row
 
 
+def error_rows(message: str, polygons: bool) -> Results:
+    return [[{"error": message}]] * (1 + polygons)
+
+
 @dataclass(frozen=True)
 class SceneResults:
     family: SegmentFamily
@@ -45,7 +49,7 @@ class SceneResults:
         )
 
     def failure(self, message: str) -> Results:
-        return [[{"error": message}]] * (1 + self.polygons)
+        return error_rows(message, self.polygons)
 
     def _scores(self, job: Job, labels: Labels, row: Row) -> Row:
         label, names = labels.of(job.item), self.family.class_names

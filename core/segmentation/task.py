@@ -26,7 +26,7 @@ from mmtool.core.segmentation.labels import Labels
 from mmtool.core.segmentation.options import NODATA, SegmentOptions
 from mmtool.core.segmentation.outputs import Outputs, is_own_output
 from mmtool.core.segmentation.reading import plan_scene
-from mmtool.core.segmentation.results import SceneResults
+from mmtool.core.segmentation.results import SceneResults, error_rows
 from mmtool.core.segmentation.sizing import REMEDY, most_tiles, segment_memory
 from mmtool.core.segmentation.worker import SegmentWorker
 from mmtool.core.table.spec import Footer, Row, TableSpec
@@ -89,8 +89,11 @@ class SegmentTask(Task):
         return [*specs, TableSpec(POLYGONS, settings | {"table": "polygons"}, GEO_FOOTER)] if self.polygons else specs
 
     def work(self, item: Item, content: str) -> str:
+        return self._work(item, content, item.path)
+
+    def _work(self, item: Item, content: str, path: str) -> str:
         # The path counts because each scene gets a mask of its own, and because a name can say what the bands are.
-        return digest(content, item.path, self.labels.stamp(item) if self.labels else "")
+        return digest(content, path, self.labels.stamp(item) if self.labels else "")
 
     def check(self, item: Item) -> None:
         plan_scene(item, self.family, self.options)
@@ -122,7 +125,7 @@ class SegmentTask(Task):
         return SegmentWorker(family, self.options, results, batch)
 
     def failure(self, job: Job, message: str) -> Results:
-        return [[{"error": message}]] * (1 + self.polygons)
+        return error_rows(message, self.polygons)
 
     def finish(self, job: Job, results: Results, summary: Summary) -> Results:
         row = results[0][0]
@@ -143,4 +146,4 @@ class SegmentTask(Task):
         if not rows or not self.can_reuse(rows):
             return False
         row = rows[0]
-        return not self.labels or bool(row["work_id"] == digest(row["sha256"], row["path"], self.labels.stamp(item)))
+        return not self.labels or bool(row["work_id"] == self._work(item, row["sha256"], row["path"]))
