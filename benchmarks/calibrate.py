@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -11,37 +12,29 @@ from harness import MMTOOL, SHARED, contender, measure, print_header, print_mach
 from peers import python_of
 
 MODEL, IDS = "HuggingFaceTB/SmolLM2-135M-Instruct", SHARED / "data/kv/calib-ids.json"
+ROUNDS = 3
+"""The contenders take turns, and the median counts. That also sets aside a first run from a cold disk."""
 LARGE = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28, "vocab_size": 128256}
 
 
 def speed(folder):
     python = python_of("llmcompressor")
     print_header("Calibration, whole command", "Contender", "Seconds", "mmtool's lead", "Largest difference", "Peak GB")
-    command = (
-        MMTOOL,
-        "calibrate-kv",
-        IDS,
-        "-m",
-        MODEL,
-        "--no-eval",
-        "--export",
-        "vllm",
-        "--overwrite",
-        "-qo",
-        folder / "own",
-    )
+    command = (MMTOOL, "calibrate-kv", IDS, "-m", MODEL, "--no-eval", "--export", "vllm", "--overwrite", "-qo")
     job = {"model": MODEL, "ids": IDS, "output": folder / "peer"}
-    # So that neither reads its libraries from a cold disk.
-    measure(python, "-c", "import llmcompressor")
-    measure(sys.executable, "-c", "import mmtool.quant.api, matplotlib.figure; from transformers import LlamaModel")
-    ours = measure(*command)
-    scales = pq.read_table(folder / "own/scales.parquet")["k_scale"].to_pylist()
+    runs = defaultdict(list)
+    for _ in range(ROUNDS):
+        runs["mmtool"].append(measure(*command, folder / "own"))
+        for batch in (1, 4):
+            peer = contender("calibrate_llmcompressor.py", python, **job, batch=batch)
+            runs[f"llm-compressor, batch {batch}"].append(peer)
+    medians = {name: sorted(own, key=lambda run: run.seconds)[ROUNDS // 2] for name, own in runs.items()}
+    ours, scales = medians.pop("mmtool"), pq.read_table(folder / "own/scales.parquet")["k_scale"].to_pylist()
     print_row("mmtool", f"{ours.seconds:.1f}", "", "", ours.gigabytes)
-    for batch in (1, 4):
-        peer = contender("calibrate_llmcompressor.py", python, **job, batch=batch)
+    for name, peer in medians.items():
         difference = max(abs(own[0] / other - 1) for own, other in zip(scales, peer.result["k_scale"], strict=True))
         figures = (f"{peer.seconds:.1f}", f"{peer.seconds / ours.seconds:.2f}x", f"{difference:.0e}", peer.gigabytes)
-        print_row(f"llm-compressor, batch {batch}", *figures)
+        print_row(name, *figures)
 
 
 def save_large(folder):

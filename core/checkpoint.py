@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -65,12 +66,20 @@ class Checkpoint:
             return Path(self.name)
         from huggingface_hub import snapshot_download
 
-        with _hub_errors(self.name, self.revision):
-            return Path(
-                snapshot_download(
+        if patterns not in self._fetched:
+            with _hub_errors(self.name, self.revision):
+                self._fetched[patterns] = snapshot_download(
                     self.name, revision=self.revision, allow_patterns=list(patterns), ignore_patterns="*/*"
                 )
-            )
+        return Path(self._fetched[patterns])
+
+    @cached_property
+    def _fetched(self) -> dict[tuple[str, ...], str]:
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A cluster's worker fetches into its own cache."""
+        return {name: value for name, value in vars(self).items() if name != "_fetched"}
 
 
 @dataclass(frozen=True)

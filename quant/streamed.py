@@ -14,11 +14,9 @@ from mmtool.core.hardware import Runtime
 from mmtool.core.kernels import fast_linear
 from mmtool.core.memory.model import keep_freed_memory
 from mmtool.core.pretrained import empty_model
-from mmtool.quant.weights import Weights
+from mmtool.quant.weights import SMALL_BYTES, Weights
 
 HEAD_CHUNK_VALUES = 1 << 24
-PACKED_BYTES = 64 << 20
-"""A layer up to this size is also held packed, and its memory is reused. For a larger one, memory matters more."""
 
 
 def refusal(checkpoint: Checkpoint, reason: str) -> MmtoolError:
@@ -35,6 +33,9 @@ class StreamedModel:
         self.layers = self._find_layers()
         self.decoder = model.get_submodule(self.names[self.layers].rpartition(".")[0])
         self.weights = Weights(model, checkpoint, runtime.device)
+        self._is_small = all(sum(own.nbytes for own in layer.parameters()) <= SMALL_BYTES for layer in self.layers)
+        if self._is_small:
+            keep_freed_memory()
         for module in model.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(runtime.device))
@@ -62,9 +63,7 @@ class StreamedModel:
         with self._loaded(self.weights.under(self.names[self.layers[index]])):
             linears = [module for module in self.layers[index].modules() if type(module) is nn.Linear]
             faster = (fast_linear(own.weight, own.bias, self.runtime.precision).forward for own in linears)
-            if small := sum(own.weight.nbytes for own in linears) <= PACKED_BYTES:
-                keep_freed_memory()
-            with forward_of(dict(zip(linears, faster, strict=True)) if small else {}):
+            with forward_of(dict(zip(linears, faster, strict=True)) if self._is_small else {}):
                 yield
 
     @contextmanager

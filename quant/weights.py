@@ -2,8 +2,9 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,9 @@ from torch import Tensor, nn
 
 from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.errors import MmtoolError, describe
+
+SMALL_BYTES = 64 << 20
+"""For a layer or a table up to this size, speed matters more than memory."""
 
 
 def tensor_files(checkpoint: Checkpoint) -> dict[str, Path]:
@@ -34,9 +38,14 @@ def tensor_files(checkpoint: Checkpoint) -> dict[str, Path]:
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
     """A tensor maps its file, and the pages that were read count as memory until both are let go."""
+    with _explained(path), safe_open(path, "pt") as file:
+        yield file
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, "pt") as file:
-            yield file
+        yield
     except (OSError, SafetensorError) as error:
         raise MmtoolError(f"Cannot read the weights in {path}: {describe(error)}.") from error
 
@@ -51,6 +60,8 @@ class Weights:
         self._model, self._device, self._name = model, device, checkpoint.name
         self._empty = model.state_dict(keep_vars=True)
         self._files = tensor_files(checkpoint)
+        self._kept_open: Callable[[Path], Any] = lru_cache(4)(lambda path: safe_open(path, "pt", backend="pread"))
+        self._tables: dict[str, Tensor] = {}
         self._rules = get_model_conversion_mapping(model)
         rules = [[rule for rule in self._rules if isinstance(rule, kind)] for kind in (WeightRenaming, WeightConverter)]
         self.stored: dict[str, str] = {}
@@ -96,11 +107,16 @@ class Weights:
     def rows(self, name: str, which: Tensor | slice) -> Tensor:
         if name not in self.stored:
             raise MmtoolError(f"The weights of {self._name} lack {name}.")
-        return self._read(self.stored[name])[which].to(self._device, self._empty[name].dtype)
+        if (table := self._tables.get(key := self.stored[name])) is None:
+            with opened(self._files[key]) as file:  # mapped, so that only these rows are read
+                table = file.get_tensor(key)
+            if table.nbytes <= SMALL_BYTES:
+                self._tables[key] = table
+        return table[which].to(self._device, self._empty[name].dtype)
 
     def _read(self, key: str) -> Tensor:
-        with opened(self._files[key]) as file:
-            tensor: Tensor = file.get_tensor(key)
+        with _explained(path := self._files[key]):
+            tensor: Tensor = self._kept_open(path).get_tensor(key)
         return tensor
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
