@@ -1,4 +1,4 @@
-"""Faster matrix products on CPUs, through oneDNN. This is the only module that calls torch's private operators."""
+"""Faster kernels for CPUs, mostly oneDNN's. This is the only module that calls torch's private operators."""
 
 import logging
 import math
@@ -23,6 +23,8 @@ _TO_LAST_BITS = torch.tensor(2.0**23 + 128)
 _LEAST_PEAK = 1e-30
 _POINTWISE = ([1, 1], [0, 0], [1, 1], 1)
 """Stride, padding, dilation and groups."""
+_PLAIN = ([0, 0], [1, 1], [1, 1], 1)
+"""The float32 operators take the padding first."""
 
 
 class PackedLinear(nn.Module):
@@ -39,6 +41,24 @@ class PackedLinear(nn.Module):
         return product
 
 
+class ConvolvedLinear(nn.Module):
+    """The same as a 1 x 1 convolution, for which oneDNN's AVX2 kernel is a tenth faster.
+
+    Its layout suits one `count` of rows. With another, every call may lay the weights out again, which is slow.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, count: int) -> None:
+        super().__init__()
+        image = [1, weight.shape[1], 1, count]
+        self.weight = torch.ops.mkldnn._reorder_convolution_weight(weight.detach()[:, :, None, None], *_PLAIN, image)
+        self.bias = None if bias is None else bias.detach().clone()
+
+    def forward(self, rows: Tensor) -> Tensor:
+        image = _as_image(rows.reshape(-1, rows.shape[-1]).contiguous())
+        maps: Tensor = torch.ops.mkldnn._convolution_pointwise(image, self.weight, self.bias, *_PLAIN, "none", [], "")
+        return maps.permute(0, 2, 3, 1).reshape(*rows.shape[:-1], -1)
+
+
 class Int8Linear(nn.Module):
     """int8 weights with a scale for each output, and inputs with a scale for each row, so no row affects another.
 
@@ -52,14 +72,14 @@ class Int8Linear(nn.Module):
         self.weight = torch.empty(0)  # transformers' models read the type and the device of their input off this
         weight, (self._outputs, self._width) = weight.detach(), weight.shape
         self._mixed = math.gcd(self._width, _MIXED_CHANNELS)
-        self._turn = torch.ops.mkldnn._reorder_linear_weight(_hadamard(self._mixed), _USUAL_ROWS)
+        self._turned = PackedLinear(_hadamard(self._mixed), None).forward
         centre = balance = None
         if examples is not None:
             examples = examples.flatten(0, -2)
             centre = _centre(examples)
             balance = _balance(examples - centre, weight)
             bias = (weight * centre).sum(1) + (0 if bias is None else bias)
-        self._tensors: list[Any] = [None if own is None else own.detach().clone() for own in (centre, balance, bias)]
+        self._centre, self._balance, self._bias = centre, balance, None if bias is None else bias.detach().clone()
         parts = torch.split(weight, _CHUNK_VALUES // self._width + 1)
         chunks = [self._quantized(rows if balance is None else rows / balance) for rows in parts]
         steps, scales = (torch.cat(own) for own in zip(*chunks, strict=True))
@@ -85,21 +105,14 @@ class Int8Linear(nn.Module):
         )
 
     def forward(self, rows: Tensor) -> Tensor:
-        centre, balance, bias = self._tensors
-        turned = self._turned((rows if centre is None else (rows - centre).mul_(balance)).reshape(-1, self._mixed))
-        turned = turned.view(-1, self._width)
+        evened = rows if self._centre is None or self._balance is None else (rows - self._centre).mul_(self._balance)
+        turned = self._turned(evened.reshape(-1, self._mixed)).view(-1, self._width)
         scales = torch.maximum(turned.amax(1, keepdim=True), turned.amin(1, keepdim=True).neg_())
         scales.clamp_(min=_LEAST_PEAK).div_(_LARGEST_STEP)
         steps = turned.div_(scales).add_(_TO_LAST_BITS).view(torch.int32).to(torch.uint8)
-        count, outputs = len(steps), self._outputs
-        image = steps.as_strided((1, self._width, 1, count), (steps.numel(), 1, steps.numel(), self._width))
-        maps = torch.ops.onednn.qconv_pointwise.default(image, *self._operands)
-        product: Tensor = maps.permute(0, 2, 3, 1).reshape(count, outputs).mul_(scales)
-        return (product if bias is None else product.add_(bias)).view(*rows.shape[:-1], outputs)
-
-    def _turned(self, blocks: Tensor) -> Tensor:
-        turned: Tensor = torch.ops.mkldnn._linear_pointwise.default(blocks, self._turn, None, "none", [], "")
-        return turned
+        maps = torch.ops.onednn.qconv_pointwise.default(_as_image(steps), *self._operands)
+        product: Tensor = maps.permute(0, 2, 3, 1).reshape(-1, self._outputs).mul_(scales)
+        return (product if self._bias is None else product.add_(self._bias)).view(*rows.shape[:-1], self._outputs)
 
     def _quantized(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         # Without VNNI, two neighbouring products are added in 16 bits. That is exact as long as the two weights add
@@ -108,6 +121,12 @@ class Int8Linear(nn.Module):
         pairs = turned[:, :-1:2] + turned[:, 1::2]
         scales = torch.maximum(turned.abs().amax(1), pairs.abs_().amax(1)).clamp_(min=_LEAST_PEAK).div_(127)
         return turned.div_(scales[:, None]).round_().to(torch.int8), scales
+
+
+def _as_image(rows: Tensor) -> Tensor:
+    """One line of pixels, with the channels last in memory."""
+    count, width = rows.shape
+    return rows.as_strided((1, width, 1, count), (rows.numel(), 1, rows.numel(), width))
 
 
 def _centre(examples: Tensor) -> Tensor:
@@ -135,7 +154,8 @@ def _can_pack() -> bool:
     if torch.cpu.get_capabilities()["architecture"] != "x86_64":
         return False
     try:
-        return bool(PackedLinear(torch.ones(8, 8), None)(torch.ones(2, 8)).eq(8).all())
+        layers = PackedLinear(torch.ones(8, 8), None), ConvolvedLinear(torch.ones(8, 8), None, 2)
+        return all(layer(torch.ones(2, 8)).eq(8).all() for layer in layers)
     except (AttributeError, RuntimeError) as error:
         log.warning("This torch cannot pack weights, so its slower float32 product is used: %s", describe(error))
         return False
@@ -156,14 +176,15 @@ def why_no_int8(device_type: str) -> str | None:
     return None if error < 1 else "this CPU's int8 product gave wrong answers"
 
 
-def fast_linear(weight: Tensor, bias: Tensor | None, precision: str | None) -> nn.Module:
-    """With no `precision` the layer is a plain one, in float32."""
+def fast_linear(weight: Tensor, bias: Tensor | None, precision: str | None, rows: int = 0) -> nn.Module:
+    """With no `precision` the layer is a plain one, in float32. Give `rows` if every call will have that many."""
     if precision in (None, "int8", "float32"):
         weight, bias = weight.float(), None if bias is None else bias.float()
     if precision == "int8" and weight.shape[1] > 1:
         return Int8Linear(weight, bias)
     if precision and weight.is_cpu and weight.dtype == torch.float32 and _can_pack():
-        return PackedLinear(weight, bias)
+        convolve = rows and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        return ConvolvedLinear(weight, bias, rows) if convolve else PackedLinear(weight, bias)
     plain = nn.Linear(1, 1, bias is not None, device="meta")
     plain.weight = nn.Parameter(weight, requires_grad=False)
     if bias is not None:
@@ -171,10 +192,11 @@ def fast_linear(weight: Tensor, bias: Tensor | None, precision: str | None) -> n
     return plain
 
 
-def fused_linear(layers: list[nn.Linear], precision: str | None) -> nn.Module:
+def fused_linear(layers: list[nn.Linear], precision: str | None, rows: int = 0) -> nn.Module:
     """One product in place of several on the same input. The outputs lie side by side."""
     biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
-    return fast_linear(torch.cat([layer.weight for layer in layers]), torch.cat(biases) if biases else None, precision)
+    weight = torch.cat([layer.weight for layer in layers])
+    return fast_linear(weight, torch.cat(biases) if biases else None, precision, rows)
 
 
 def speed_up_linears(model: nn.Module, precision: str) -> None:

@@ -43,13 +43,15 @@ def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bo
     return WeightBytes(resident, max(resident, converted + count * stored) + passing)
 
 
-def vision_bytes(config: Any, pixels: Tensor | None, runtime: Runtime, singly: bool) -> int:
+def vision_bytes(config: Any, pixels: Tensor | None, runtime: Runtime, lanes: int | None) -> int:
+    """Only a lean tower has `lanes`."""
     width, patch = _first(config, "embed_dim", "hidden_size"), _first(config, "patch_size")
     if not isinstance(pixels, Tensor) or not patch:
         return 0
     size, mlp = runtime.dtype.itemsize, _first(config, "intermediate_size") or 4 * width
     patches = len(pixels) if pixels.ndim == 2 else pixels.numel() // (3 * patch**2)
-    at_once = pixels.shape[-2:].numel() // patch**2 if singly and runtime.device.type == "cpu" else patches
+    view = pixels.shape[-2:].numel() // patch**2
+    at_once = min(patches, lanes * view) if lanes and runtime.device.type == "cpu" else patches
     # Without a lean tower, every layer's output may be kept, to choose the features from.
-    kept = 5 if singly else 2 + _first(config, "num_hidden_layers")
+    kept = 5 if lanes else 2 + _first(config, "num_hidden_layers")
     return layer_working_bytes(at_once, width, mlp, size) + kept * patches * width * size + 2 * pixels.numel() * size

@@ -33,7 +33,7 @@ class General(TransformersFamily):
     escape_mark: ClassVar[str] = "\u200b"
     """The processor does the tokenizing here, so a control token in a prompt is broken by a zero-width space."""
     sees_views_singly: ClassVar[bool] = False
-    """Whether, on a CPU, the tower's layers take one view at a time."""
+    """Whether, on a CPU, each view goes through the tower's layers alone, in a lane of its own."""
 
     @classmethod
     def accepts(cls, config: Mapping[str, Any]) -> bool:
@@ -66,10 +66,10 @@ class General(TransformersFamily):
         return load_part(AutoProcessor, self.checkpoint)
 
     def network_config(self) -> Any:
-        return self._config_to_build(self.config)
+        return self._config_to_build()
 
-    def _config_to_build(self, config: Any) -> Any:
-        config = copy.deepcopy(config)
+    def _config_to_build(self) -> Any:
+        config = copy.deepcopy(self.config)
         if not self.needs_tower:  # with no layers to fill, the tower's weights are never read
             tower = config.vision_config
             setattr(tower, "depth" if hasattr(tower, "depth") else "num_hidden_layers", 0)
@@ -78,9 +78,7 @@ class General(TransformersFamily):
     def weight_bytes(self, runtime: Runtime) -> WeightBytes:
         from transformers import AutoModelForImageTextToText
 
-        network = empty_model(
-            AutoModelForImageTextToText, self.checkpoint, self._config_to_build(self.config), runtime.dtype
-        )
+        network = empty_model(AutoModelForImageTextToText, self.checkpoint, self._config_to_build(), runtime.dtype)
         return weight_bytes(network, self.config, runtime, packs=self.offers_int8, read_as=self.read_as(runtime))
 
     def working_bytes(self, processed: Visual, runtime: Runtime) -> int:
@@ -90,7 +88,11 @@ class General(TransformersFamily):
                 pixels = self.processor.image_processor(images, return_tensors="pt", **self.image_options).get(
                     "pixel_values"
                 )
-        return vision_bytes(getattr(self.config, "vision_config", None), pixels, runtime, self.sees_views_singly)
+        lanes = self.lanes(runtime) if self.sees_views_singly else None
+        return vision_bytes(getattr(self.config, "vision_config", None), pixels, runtime, lanes)
+
+    def lanes(self, runtime: Runtime) -> int:
+        return torch.get_num_threads() if self.sees_views_singly and runtime.device.type == "cpu" else 1
 
     def load(self, runtime: Runtime) -> None:
         from transformers import AutoModelForImageTextToText

@@ -11,6 +11,17 @@ from mmtool.models.lean import siglip
 from mmtool.models.tuned import Tuned
 
 
+class _ViewByView(torch.nn.Module):
+    """A product's order of summing can depend on its size. Alone, a view's features cannot depend on the others."""
+
+    def __init__(self, inner: torch.nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, views: torch.Tensor) -> torch.Tensor:
+        return torch.cat([self.inner(view) for view in torch.split(views, 1)])
+
+
 class Idefics3(Tuned):
     model_types = ("idefics3", "smolvlm")
     sees_views_singly = True
@@ -32,8 +43,12 @@ class Idefics3(Tuned):
                 parameter.data = parameter.data.to(runtime.dtype)
         if siglip.fits(self.config.vision_config):
             layers = self.model.model.vision_model.encoder.layers
-            for index in range(len(layers)):
-                layers[index] = siglip.LeanSiglipLayer(layers[index], runtime.precision)
+            side = self.processor.image_processor.max_image_size["longest_edge"] // self.config.vision_config.patch_size
+            layers.append(siglip.LeanSiglip(layers, runtime.precision, side**2))
         if runtime.precision == "int8":  # the connector is too little work to be worth any error
             speed_up_linears(self.model.model.connector, "float32")
         super().speed_up(runtime)
+        if runtime.device.type == "cpu":
+            self.model.model.connector = _ViewByView(self.model.model.connector)
+            embeddings = self.model.model.vision_model.embeddings
+            embeddings.patch_embedding = _ViewByView(embeddings.patch_embedding)

@@ -105,12 +105,10 @@ class Tuned(General, SteppingFamily):
     def encode(self, visuals: Sequence[Visual]) -> None:
         wanted = inspect.signature(self.model.model.get_image_features).parameters
         fresh = [visual for visual in visuals if visual.features is None]
-        # One image fills a CPU's cores, and alone its features cannot depend on the others.
-        alone = self.runtime.device.type == "cpu"
-        for _, run in groupby(
-            fresh, key=lambda visual: id(visual) if alone else visual.pixels["pixel_values"].shape[1:]
-        ):
-            group = list(run)
+        # A CPU gains nothing from more than an image to a lane, and alone its features cannot depend on the others.
+        most = self.lanes(self.runtime) if self.runtime.device.type == "cpu" else len(fresh)
+        runs = [list(run) for _, run in groupby(fresh, key=lambda visual: visual.pixels["pixel_values"].shape[1:])]
+        for group in (run[start : start + most] for run in runs for start in range(0, len(run), most)):
             names = [name for name in group[0].pixels if name in wanted]
             features = self.see({name: self._on_device([v.pixels[name] for v in group]) for name in names})
             for visual, own in zip(group, torch.split(features, [self.feature_count(v) for v in group]), strict=True):

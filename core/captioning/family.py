@@ -84,6 +84,10 @@ class CaptionFamily(Family):
     def encode(self, visuals: Sequence[Visual]) -> None:
         """Set each one's `features`. It is called once however many prompts an item has."""
 
+    def lanes(self, runtime: Runtime) -> int:
+        """How many views `encode` works on side by side on a CPU. It is given that many items where it can be."""
+        return 1
+
     @abstractmethod
     def generate(self, prompts: Sequence[Prompt], choose: Choose) -> None:
         """Call `choose` and feed its tokens back, until every row has ended."""

@@ -43,6 +43,10 @@ class CaptionMemory:
         """How many such prompts are encoded and prefilled together."""
         return max(1, (340 if self._on_cpu else 4096) // max(1, len(prompt.ids))) if self.steps else self.most
 
+    def lanes(self, prompt: Prompt) -> int:
+        """How many of a group the vision tower takes at once on a CPU."""
+        return min(self.group(prompt), self.family.lanes(self.runtime))
+
     def cached_bytes(self, bits: int | None = None) -> int:
         """For one token."""
         return self.family.text_sizes.cached * (bits or 8 * self.runtime.dtype.itemsize) // 8
@@ -69,8 +73,8 @@ class CaptionMemory:
             pixels = _bytes_of(list(prompt.visual.pixels.values()))
             fixed += (min(self.look_ahead + 2, self.items) + 2 * threads) * pixels + threads * _DECODING_BYTES
             admitted += pixels if self.items > self.look_ahead else 0
-        if self._on_cpu and self.steps:  # the tower takes one item at a time
-            fixed += self.vision_bytes(prompt)
+        if self._on_cpu and self.steps:
+            fixed += min(self.lanes(prompt), self.items) * self.vision_bytes(prompt)
         else:
             admitted += self.vision_bytes(prompt)
         return MemoryModel(fixed, row, admitted, self.group(prompt) if self.steps else 1 << 30)

@@ -1,6 +1,7 @@
 """The queue between prepared jobs and the decoding loops."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mmtool.core.captioning.family import CaptionFamily
@@ -19,6 +20,8 @@ class Prepared:
     batch: int
     """How many of its size fit in memory together."""
     group: int
+    lanes: int
+    """How many of its size the vision tower takes side by side."""
     is_encoded: bool = False
 
 
@@ -50,10 +53,10 @@ class AnswerQueue:
                 break
             taken.append(self._queue.popleft())
             self._out[taken[-1]] = None
-        items = {id(own): own for own in (self._owners[answer].prepared for answer in taken) if not own.is_encoded}
-        if items:
-            self._family.encode([own.visual for own in items.values()])
-        for own in items.values():
+        if items := self._not_encoded(taken):
+            items += self._to_fill_lanes(items)
+            self._family.encode([own.visual for own in items])
+        for own in items:
             own.is_encoded = True
         return taken
 
@@ -73,9 +76,23 @@ class AnswerQueue:
         job = self._owners.pop(answer)
         return None if any(other in self._owners for _, other in job.prepared.answers) else job
 
+    def _not_encoded(self, answers: Iterable[Answer]) -> list[Prepared]:
+        items = (self._owners[answer].prepared for answer in answers)
+        return list({id(own): own for own in items if not own.is_encoded}.values())
+
+    def _to_fill_lanes(self, items: list[Prepared]) -> list[Prepared]:
+        """Slots mostly come free one at a time, which would leave the other lanes empty."""
+        lanes = min(self.batch, *(own.lanes for own in items))
+        spare, given = -len(items) % lanes, set(map(id, items))
+        while True:
+            ahead = [own for own in self._not_encoded(self._queue) if id(own) not in given]
+            if len(ahead) >= spare or not self._refill(wait=False):
+                return [own for own in ahead[:spare] if own.lanes >= lanes]
+
     def _refill(self, *, wait: bool) -> bool:
-        for job in self._jobs.take(1, wait=wait):
+        jobs = self._jobs.take(1, wait=wait)
+        for job in jobs:
             for _, answer in job.prepared.answers:
                 self._owners[answer] = job
                 self._queue.append(answer)
-        return bool(self._queue)
+        return bool(jobs)

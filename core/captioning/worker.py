@@ -56,7 +56,8 @@ class CaptionWorker(Worker):
         if not (batch := model.largest_batch(self._budget.total, most)):
             raise ItemError(f"the item needs {size_text(model.peak(1))}, and {self._budget}; use {REMEDY}")
         batch = most if self._asked and not self._budget.is_given else batch
-        return Prepared(visual, decoded.width, decoded.height, answers, batch, min(model.group, batch))
+        group, lanes = min(model.group, batch), min(self._memory.lanes(longest), batch)
+        return Prepared(visual, decoded.width, decoded.height, answers, batch, group, lanes)
 
     @torch.inference_mode()
     def run(self, jobs: Jobs) -> Iterator[Outcome]:

@@ -130,6 +130,7 @@ class CaptionProfiler:
             with self.watch.stage("decode dummy"):
                 ahead.append(self._prompt(self._item))
         steps: dict[int, float] = {}
+        self._lanes = min(memory.lanes(prompt), memory.items)
         for row in (row for row in profile.rows if row["fits"]):
             batch = row["batch_size"]
             reset_peak(self.runtime.device)
@@ -190,18 +191,17 @@ class CaptionProfiler:
         return {name: sum(watch.laps[name]) / len(jobs) for name in ["read", "decode", *timed.values()]}, lengths
 
     def _encoded(self, count: int) -> list[Prompt]:
-        """One item stands for the group on a CPU, where the tower takes them singly."""
-        prompts = [self._prompt(self._item) for _ in range(1 if self.runtime.device.type == "cpu" else count)]
+        prompts = [self._prompt(self._item) for _ in range(count)]
         with self.watch.stage("vision pass"):
             self._family.encode([prompt.visual for prompt in prompts])
         self.watch.laps["vision each"].append(self.watch.laps["vision pass"][-1] / len(prompts))
-        return prompts * (count // len(prompts))
+        return prompts
 
     def _full_batch(self, memory: CaptionMemory, batch: int, answer_length: float) -> float:
         """Fill every slot to the limit, and admit a group beside them. Returns the time of a step half way through."""
         family, device = self._family, self.runtime.device
         assert isinstance(family, SteppingFamily)
-        cache, prompt = SlotCache(batch, self.task.cache_format), self._encoded(1)[0]
+        cache, prompt = SlotCache(batch, self.task.cache_format), self._encoded(min(batch, self._lanes))[0]
         room = len(prompt.ids) + max(memory.new_tokens, _TIMED_STEPS + 1)
         states = [(keys[:, :, -1:], values[:, :, -1:]) for keys, values in self._prefilled([prompt]).states]
         for _ in range(batch):
@@ -226,7 +226,7 @@ class CaptionProfiler:
 
     def _generated(self, batch: int) -> float:
         """A few tokens through the family's own loop. Its first covers the prefill and any vision pass."""
-        prompts = self._encoded(batch)
+        prompts = self._encoded(1) * batch if self.runtime.device.type == "cpu" else self._encoded(batch)
         if isinstance(self._family, SteppingFamily) and self._family.why_not_stepping is None:
             self._prefilled(prompts)
             return 0.0

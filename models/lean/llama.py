@@ -34,7 +34,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tens
 
 @lru_cache(1)
 def _places(heads: int, group: int, width: int, room: int) -> Tensor:
-    return torch.arange(heads).repeat_interleave(group)[:, None] * room + torch.arange(width)
+    return (torch.arange(heads).repeat_interleave(group)[:, None] * room + torch.arange(width)).int()
 
 
 class _Layer(nn.Module):

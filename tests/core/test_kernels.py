@@ -24,6 +24,17 @@ def test_int8_is_close_and_no_row_affects_another(count, width, outputs, calibra
     assert ((together - inputs @ weight.T - bias).abs() < 0.03 * sizes).all()
 
 
+@pytest.mark.skipif(not kernels._can_pack(), reason="this CPU has no packed product")
+@pytest.mark.parametrize("rows_expected", [0, 64])
+@given(st.lists(st.integers(1, 9), max_size=3), st.integers(1, 70), st.integers(1, 70), st.booleans())
+def test_packed_products_are_torchs(rows_expected, shape, width, outputs, biased):
+    torch.manual_seed(0)
+    plain, inputs = torch.nn.Linear(width, outputs, biased).requires_grad_(False), torch.randn(*shape, 2 * width)
+    packed = kernels.fast_linear(plain.weight, plain.bias, "float32", rows_expected)
+    for rows_given in inputs[..., :width], inputs[..., ::2], inputs[..., :width].contiguous():
+        torch.testing.assert_close(packed(rows_given), plain(rows_given))
+
+
 @needs_int8
 def test_sums_do_not_saturate():
     weight = torch.ones(4, 64) @ torch.block_diag(*[kernels._hadamard(32)] * 2)

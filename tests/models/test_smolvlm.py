@@ -3,10 +3,14 @@
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 from mmtool.core.captioning.options import DEFAULT_PROMPT
+from mmtool.core.checkpoint import ModelChoice
+from mmtool.core.hardware import Hardware
 from mmtool.core.kernels import why_no_int8
+from mmtool.models.idefics3 import Idefics3
 from tests.helpers import SAMPLES, SMOLVLM, cli, footer, rows
 from tests.reference import Reference, answer_of
 
@@ -28,9 +32,6 @@ def test_float32_equals_transformers(reference):
 
 
 def test_high_detail_is_the_models_own_tiling(reference):
-    from mmtool.core.checkpoint import ModelChoice
-    from mmtool.models.idefics3 import Idefics3
-
     image = Image.open(SAMPLES / "coffee.png")
     family = Idefics3(ModelChoice(SMOLVLM).find(), "high")
     visual, expected = family.process_images([image]), reference.inputs([image], "Hi")
@@ -48,3 +49,16 @@ def test_auto_picks_int8_but_a_float32_output_stays_float32():
     Path("empty.jpg").touch()
     cli("caption", "empty.jpg", *command[2:], "--precision", "float32", status=3)
     assert "(float32 on cpu)" in cli(*command).stderr
+
+
+@pytest.mark.skipif(why_no_int8("cpu") is not None, reason="this CPU has no int8 product")
+@torch.inference_mode()
+def test_features_do_not_depend_on_what_the_other_lanes_hold():
+    family = Idefics3(ModelChoice(SMOLVLM).find(), "low")
+    family.load(Hardware.parse("cpu", "int8", "auto", None).runtime("int8"))
+    images = [Image.open(SAMPLES / name).convert("RGB") for name in ("chelsea.png", "coffee.png")]
+    alone, *together = (family.process_images([image]) for image in [images[0], *images])
+    family.encode([alone])
+    family.encode(together)
+    assert torch.equal(alone.features, together[0].features)
+    assert not torch.equal(alone.features, together[1].features)
