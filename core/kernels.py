@@ -81,12 +81,12 @@ class Int8Linear(nn.Module):
             bias = (weight * centre).sum(1) + (0 if bias is None else bias)
         self._centre, self._balance, self._bias = centre, balance, None if bias is None else bias.detach().clone()
         parts = torch.split(weight, _CHUNK_VALUES // self._width + 1)
-        chunks = [self._quantized(rows if balance is None else rows / balance) for rows in parts]
-        steps, scales = (torch.cat(own) for own in zip(*chunks, strict=True))
+        chunks = [self._quantized(rows.float() if balance is None else rows / balance) for rows in parts]
+        steps, scales, sums = (torch.cat(own) for own in zip(*chunks, strict=True))
         # As a 1 x 1 convolution, because with AVX2 oneDNN's matrix product lays the weights out again on every call.
         usual = [1, self._width, 1, _USUAL_ROWS]
         packed = torch.ops.onednn.qconv_prepack(steps[:, :, None, None], scales, 1.0, 0, *_POINTWISE, usual)
-        unshift = -128 * steps.sum(1) * scales  # the input is stored with 128 added
+        unshift = -128 * sums * scales  # the input is stored with 128 added
         zeros = torch.zeros(len(weight), dtype=torch.long)
         self._operands: tuple[Any, ...] = (
             1.0,
@@ -114,13 +114,14 @@ class Int8Linear(nn.Module):
         product: Tensor = maps.permute(0, 2, 3, 1).reshape(-1, self._outputs).mul_(scales)
         return (product if self._bias is None else product.add_(self._bias)).view(*rows.shape[:-1], self._outputs)
 
-    def _quantized(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def _quantized(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         # Without VNNI, two neighbouring products are added in 16 bits. That is exact as long as the two weights add
         # up to at most 128, which costs less than the usual remedy of 7-bit weights.
         turned = self._turned(rows.reshape(-1, self._mixed)).view(len(rows), -1)
         pairs = turned[:, :-1:2] + turned[:, 1::2]
         scales = torch.maximum(turned.abs().amax(1), pairs.abs_().amax(1)).clamp_(min=_LEAST_PEAK).div_(127)
-        return turned.div_(scales[:, None]).round_().to(torch.int8), scales
+        steps = turned.div_(scales[:, None]).round_().to(torch.int8)
+        return steps, scales, steps.sum(1)
 
 
 def _as_image(rows: Tensor) -> Tensor:
@@ -178,10 +179,10 @@ def why_no_int8(device_type: str) -> str | None:
 
 def fast_linear(weight: Tensor, bias: Tensor | None, precision: str | None, rows: int = 0) -> nn.Module:
     """With no `precision` the layer is a plain one, in float32. Give `rows` if every call will have that many."""
+    if precision == "int8" and weight.shape[1] > 1:  # it converts the weights by parts, as a head can be huge
+        return Int8Linear(weight, None if bias is None else bias.float())
     if precision in (None, "int8", "float32"):
         weight, bias = weight.float(), None if bias is None else bias.float()
-    if precision == "int8" and weight.shape[1] > 1:
-        return Int8Linear(weight, bias)
     if precision and weight.is_cpu and weight.dtype == torch.float32 and _can_pack():
         convolve = rows and torch.backends.cpu.get_cpu_capability() == "AVX2"
         return ConvolvedLinear(weight, bias, rows) if convolve else PackedLinear(weight, bias)

@@ -35,7 +35,7 @@ def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bo
     replaced = sum(weight.numel() for weight in weights if id(weight) not in tables)
     packed = sum(weight.numel() for weight in weights) * (1 if runtime.precision == "int8" else 4)
     # Copies of the layer that is being converted, and what the allocator keeps of the earlier ones.
-    passing = 200 * MIB + min(count * stored * 6 // 10, 2048 * MIB)
+    passing = 200 * MIB + min(count * stored * (6 if read_as == runtime else 2) // 10, 2048 * MIB)
     if stored == size:  # the weights are the mapped file, and stay so while any of them is in use
         return WeightBytes(count * size + packed, count * size + packed + passing)
     resident = (count - replaced) * size + packed
