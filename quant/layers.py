@@ -14,7 +14,7 @@ from mmtool.core.memory.exhaustion import is_out_of_memory, note_halving
 from mmtool.quant.batches import Batch
 from mmtool.quant.formats import Quantizer, Range, quantizers
 from mmtool.quant.options import Scheme
-from mmtool.quant.replay import Call, Replayer, Tap
+from mmtool.quant.replay import Call, Replayer, Tap, ending
 from mmtool.quant.streamed import StreamedModel
 from mmtool.quant.workspace import Workspace
 
@@ -71,7 +71,8 @@ class LayerByLayer:
             seen[:] = [old | own for old, own in zip(seen, new, strict=True)] if seen else new
             return keys, values
 
-        self._pass(index, "calibration", "calibration", observe)
+        is_last = index == len(self.streamed.layers) - 1
+        self._pass(index, "calibration", "calibration", ending(observe) if is_last else observe)
         if not seen:
             return None
         self.state["ranges"][index] = [(own.low, own.high) for own in seen]

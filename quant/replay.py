@@ -29,6 +29,16 @@ class _Reached(Exception):
         self.value = value
 
 
+def ending(tap: Tap) -> Tap:
+    """For a layer whose output nobody reads: the call ends at the tap."""
+
+    def last(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        tap(keys, values)
+        raise _Reached(keys.new_empty(0))
+
+    return last
+
+
 class Replayer:
     def __init__(self, streamed: StreamedModel) -> None:
         self._streamed = streamed
