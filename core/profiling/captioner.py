@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
 from statistics import fmean, median
 from typing import Any
@@ -130,7 +131,7 @@ class CaptionProfiler:
             with self.watch.stage("decode dummy"):
                 ahead.append(self._prompt(self._item))
         steps: dict[int, float] = {}
-        self._lanes = min(memory.lanes(prompt), memory.items)
+        self._lanes, self._seen = min(memory.lanes(prompt), memory.items), cache(self._encoded)
         for row in (row for row in profile.rows if row["fits"]):
             batch = row["batch_size"]
             reset_peak(self.runtime.device)
@@ -144,7 +145,7 @@ class CaptionProfiler:
         stages = {
             "read": stages.get("read", 0.0),
             "decode": stages.get("decode", median(laps["decode dummy"])) / min(memory.look_ahead, usable_cores()),
-            "vision": stages.get("vision", median(laps["vision each"])),
+            "vision": stages.get("vision", min(laps["vision each"])),
             "prefill": stages.get("prefill", prompts * median(laps["prefill each"])),
             "generate": 0.0,
             "write": seconds_to_write(self.spec, [{"caption": "word " * round(fmean(lengths))}] * prompts, self.watch),
@@ -201,19 +202,19 @@ class CaptionProfiler:
         """Fill every slot to the limit, and admit a group beside them. Returns the time of a step half way through."""
         family, device = self._family, self.runtime.device
         assert isinstance(family, SteppingFamily)
-        cache, prompt = SlotCache(batch, self.task.cache_format), self._encoded(min(batch, self._lanes))[0]
+        slots, prompt = SlotCache(batch, self.task.cache_format), self._seen(min(batch, self._lanes))[0]
         room = len(prompt.ids) + max(memory.new_tokens, _TIMED_STEPS + 1)
         states = [(keys[:, :, -1:], values[:, :, -1:]) for keys, values in self._prefilled([prompt]).states]
         for _ in range(batch):
-            cache.admit([(k.expand(-1, -1, room - 1, -1), v.expand(-1, -1, room - 1, -1)) for k, v in states], room)
+            slots.admit([(k.expand(-1, -1, room - 1, -1), v.expand(-1, -1, room - 1, -1)) for k, v in states], room)
         if (group := min(batch, memory.group(prompt))) > 1:
             self._prefilled([prompt] * group if device.type == "cpu" else self._encoded(group))
         tokens, middle = torch.tensor([prompt.ids[-1]] * batch, device=device), len(prompt.ids) + int(answer_length / 2)
         for length in [room - 1, *[min(middle, room - 1)] * _TIMED_STEPS]:
-            cache.lengths = [length] * batch
+            slots.lengths = [length] * batch
             with self.watch.stage("step", batch=batch, length=length):
-                cache.advance()
-                logits = family.step(tokens, torch.full_like(tokens, length), cache)
+                slots.advance()
+                logits = family.step(tokens, torch.full_like(tokens, length), slots)
                 Sampler(frozenset()).extend([Answer(prompt, 2) for _ in range(batch)], logits)
         return median(self.watch.laps["step"][-_TIMED_STEPS:])
 
