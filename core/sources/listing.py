@@ -84,17 +84,22 @@ class Listing:
         """List everything a second time, so that the run can start before the total is known."""
 
         def count() -> None:
-            walker, total = Walker(self._kind, Counter(), lambda: self._stopped), 0
+            walker = Walker(self._kind, Counter(), lambda: self._stopped)
             with suppress(MmtoolError, OSError):  # the run itself reports these
-                for source in self.sources:
-                    if (more := source.count(walker)) is None or self._stopped:
-                        return
-                    total += more
-                if self._regroup:
-                    total = sum(1 for _ in self._walk(Walker(self._kind, Counter(), lambda: self._stopped)))
-                report(min(total, limit or total))
+                if (total := self._count(walker)) is not None and not self._stopped:
+                    report(min(total, limit or total))
 
         threading.Thread(target=count, name="mmtool-count", daemon=True).start()
+
+    def _count(self, walker: Walker) -> int | None:
+        if self._regroup and all(isinstance(source, Files) for source in self.sources):
+            return sum(1 for _ in self._walk(walker))
+        total = 0
+        for source in self.sources:
+            if (more := source.count(walker)) is None or self._stopped:
+                return None
+            total += more
+        return total
 
     def _walk(self, walker: Walker) -> Iterator[Item]:
         items = (item for source in self.sources for item in source.items(walker))
