@@ -5,9 +5,21 @@ import json
 import tempfile
 from pathlib import Path
 
-from harness import CACHE, MMTOOL, PHOTOS, SMOLVLM, contender, measure, print_header, print_machine, print_row
+from harness import (
+    CACHE,
+    MMTOOL,
+    PHOTOS,
+    SMOLVLM,
+    command_of,
+    contender,
+    measure,
+    print_header,
+    print_machine,
+    print_row,
+)
 from peers import python_of
 from PIL import Image
+from turns import in_turns
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=["long", "defaults"])
@@ -20,14 +32,17 @@ def long():
     job = {"model": SMOLVLM["256M"], "prompt": "Describe this image in detail.", "tokens": 256, "photos": photos}
     openvino = {"python": python_of("openvino"), "exported": CACHE / "smolvlm-openvino"}
     contender("caption_openvino.py", **job | openvino | {"photos": photos[:1], "tokens": 1}, batch=1)  # the export
-    runs = {"transformers, batch 1": contender("caption_transformers.py", **job | {"photos": photos[:1]}, batch=1)}
-    for precision in ("float32", "int8"):
-        runs[f"mmtool, {precision}"] = contender("caption_mmtool.py", **job, precision=precision)
+    entries = {
+        "mmtool, float32": (command_of("caption_mmtool.py", **job, precision="float32"), 3.0),
+        "mmtool, int8": (command_of("caption_mmtool.py", **job, precision="int8"), 2.2),
+        "transformers, batch 1": (command_of("caption_transformers.py", **job | {"photos": photos[:1]}, batch=1), 0.6),
+    }
     for batch in arguments.batches or [60]:
-        runs[f"transformers, batch {batch}"] = contender("caption_transformers.py", **job, batch=batch)
+        entries[f"transformers, batch {batch}"] = command_of("caption_transformers.py", **job, batch=batch), 4.2
     for batch in arguments.batches or [30]:
-        runs[f"OpenVINO int8, batch {batch}"] = contender("caption_openvino.py", **job | openvino, batch=batch)
-    paces = {name: run.result["seconds"] / len(run.result["captions"]) for name, run in runs.items()}
+        entries[f"OpenVINO int8, batch {batch}"] = command_of("caption_openvino.py", **job | openvino, batch=batch), 3.5
+    runs = in_turns(entries)
+    paces = {name: run.seconds / len(run.result["captions"]) for name, run in runs.items()}
     exact = runs["mmtool, float32"].result["captions"]
     print_header("Long captions", "Contender", "s/image", "float32's lead", "int8's lead", "Same as float32", "Peak GB")
     for name, run in sorted(runs.items()):

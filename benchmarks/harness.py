@@ -45,12 +45,20 @@ def measure(*command, statuses=(0,), **options):
     _, status, usage = os.wait4(process.pid, 0)
     if os.waitstatus_to_exitcode(status) not in statuses:
         raise SystemExit(f"Failed: {' '.join(map(str, command))}")
-    return Measured(time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), stdout)
+    return Measured(time.perf_counter() - start, peak_of(usage), stdout)
+
+
+def peak_of(usage):
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def command_of(script, python=sys.executable, **job):
+    """For one of the scripts in contenders/, which takes its job as JSON and prints JSON."""
+    return python, HERE / "contenders" / script, json.dumps(job, default=str)
 
 
 def contender(script, python=sys.executable, **job):
-    """Run one of the scripts in contenders/, which takes its job as JSON and prints JSON."""
-    return measure(python, HERE / "contenders" / script, json.dumps(job, default=str))
+    return measure(*command_of(script, python, **job))
 
 
 def print_machine():

@@ -14,4 +14,5 @@ with tempfile.TemporaryDirectory() as folder:
     options = {"model": job["model"], "prompt": job["prompt"], "max_new_tokens": job["tokens"]}
     summary = caption(job["photos"], output, precision=job["precision"], save_features=job.get("features"), **options)
     table = pq.read_table(output).to_pydict()
-print(json.dumps({"seconds": summary.seconds, "captions": table["caption"], "tokens": sum(table["tokens"])}))
+timing = {"began": summary.started, "seconds": summary.seconds}
+print(json.dumps({**timing, "captions": table["caption"], "tokens": sum(table["tokens"])}))

@@ -26,14 +26,15 @@ def caption_all(model, job):
     processor.image_processor.do_image_splitting = False
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": job["prompt"]}]}
     text = processor.apply_chat_template([turn], add_generation_prompt=True)
-    captions, start = [], time.perf_counter()
+    captions, start = [], time.monotonic()
     for first in range(0, len(job["photos"]), job["batch"]):
         paths = job["photos"][first : first + job["batch"]]
         images = [[load(path)] for path in paths]
         inputs = processor(text=[text] * len(images), images=images, padding=True, return_tensors="pt")
         output = model.generate(**inputs, max_new_tokens=job["tokens"], do_sample=False)
         captions += processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    print(json.dumps({"seconds": time.perf_counter() - start, "captions": [text.strip() for text in captions]}))
+    timing = {"began": start, "seconds": time.monotonic() - start}
+    print(json.dumps({**timing, "captions": [text.strip() for text in captions]}))
 
 
 if __name__ == "__main__":
