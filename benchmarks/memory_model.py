@@ -7,6 +7,7 @@ import tempfile
 from harness import MMTOOL, PHOTOS, SMOLVLM, measure, print_header, print_machine, print_row
 from prithvi_model import CHIPS, full_size_model
 
+COLUMNS = ("Job", "Batch", "Measured GB", "Predicted", "--estimate")
 photos = sorted(PHOTOS.glob("*.jpg"))
 
 
@@ -25,16 +26,17 @@ def compare(name, command, sources, flags, batches, only_for_the_run=()):
         print_row(name, batch, real.gigabytes, *errors)
 
 
-def memory():
-    """Several prompts an image fill the slots, and every answer runs to the limit."""
-    print_header("Peak memory", "Job", "Batch", "Measured GB", "Predicted", "--estimate")
+def captions(detail, prompts, tokens, batches):
+    """Several prompts for one image fill the slots, and every answer runs to the limit."""
+    print_header(f"Peak memory, {detail} detail", *COLUMNS)
+    asked = [word for number in range(prompts) for word in ("-p", f"Describe this image in detail, part {number}.")]
     for size, model in SMOLVLM.items():
-        for detail, images, prompts, tokens, batches in ("low", 1, 64, 8, (4, 16, 64)), ("high", 1, 4, 4, (1, 2, 4)):
-            flags = ["-m", model, "--detail", detail, "--max-new-tokens", tokens]
-            flags += [
-                word for number in range(prompts) for word in ("-p", f"Describe this image in detail, part {number}.")
-            ]
-            compare(f"SmolVLM-{size}, {detail}", "caption", photos[:images], flags, batches)
+        flags = ["-m", model, "--detail", detail, "--max-new-tokens", tokens, *asked]
+        compare(f"SmolVLM-{size}, {detail}", "caption", photos[:1], flags, batches)
+
+
+def prithvi():
+    print_header("Peak memory, segmentation", *COLUMNS)
     with tempfile.TemporaryDirectory() as masks:
         compare("Prithvi", "segment", CHIPS, ["-m", full_size_model()], (1, 2, 4), ["--masks", masks])
 
@@ -48,6 +50,12 @@ def time():
     )
 
 
+PARTS = {
+    "low": lambda: captions("low", 64, 8, (4, 16, 64)),
+    "high": lambda: captions("high", 4, 4, (1, 2, 4)),
+    "prithvi": prithvi,
+    "time": time,
+}
 print_machine()
-for part in sys.argv[1:] or ["memory", "time"]:
-    {"memory": memory, "time": time}[part]()
+for part in sys.argv[1:] or PARTS:
+    PARTS[part]()

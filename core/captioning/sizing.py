@@ -69,12 +69,13 @@ class CaptionMemory:
         row = cache + positions * text.width * size + 16 * text.vocabulary
         fixed, admitted = self.resident + SLACK, self.prefill_bytes(prompt)
         if self.runtime.device.type != "cuda" and prompt.visual.pixels:
-            threads = min(self.look_ahead, usable_cores(), _MOST_DECODERS, self.items)
+            threads = min(self.look_ahead, usable_cores(), _MOST_DECODERS, self.items - 1)  # beside the model's
             pixels = _bytes_of(list(prompt.visual.pixels.values()))
             fixed += (min(self.look_ahead + 2, self.items) + 2 * threads) * pixels + threads * _DECODING_BYTES
             admitted += pixels if self.items > self.look_ahead else 0
-        if self._on_cpu and self.steps:
-            fixed += min(self.lanes(prompt), self.items) * self.vision_bytes(prompt)
+        if self._on_cpu and self.steps:  # the tower has let go of its memory before the prefill starts
+            tower = min(self.lanes(prompt), self.items) * self.vision_bytes(prompt)
+            fixed += max(0, tower - self.prefill_bytes(prompt))
         else:
             admitted += self.vision_bytes(prompt)
         return MemoryModel(fixed, row, admitted, self.group(prompt) if self.steps else 1 << 30)

@@ -1,7 +1,7 @@
 """What segmentation takes of memory."""
 
 from mmtool.core.hardware import Runtime
-from mmtool.core.memory.model import SLACK, MemoryModel
+from mmtool.core.memory.model import MIB, SLACK, MemoryModel
 from mmtool.core.rasters.gdal import CACHE_BYTES
 from mmtool.core.registry import registry
 from mmtool.core.segmentation.family import SegmentFamily
@@ -9,6 +9,8 @@ from mmtool.core.segmentation.reading import READ_BYTES
 
 REMEDY = "a smaller --tile or a lower --precision"
 LARGE_SCENE = (10980, 10980)
+_MOST_RETAINED = 224 * MIB
+"""Of the blocks that a forward pass frees, the allocator keeps the smaller ones. A larger batch adds none of those."""
 
 
 def most_tiles(runtime: Runtime) -> int:
@@ -28,4 +30,4 @@ def segment_memory(
     height, width = scene
     reading = 2 * min(READ_BYTES, 4 * bands * family.tile * width) + min(CACHE_BYTES, 32 * height * width)
     overlaps = 4 * classes * family.tile * width if height > family.tile else 0
-    return MemoryModel(resident + SLACK + reading + overlaps, per_tile)
+    return MemoryModel(resident + SLACK + min(2 * per_tile, _MOST_RETAINED) + reading + overlaps, per_tile)

@@ -92,7 +92,7 @@ class Prithvi(TerraTorchTrained):
         sizes, size, tokens = self.network.encoder.sizes, runtime.dtype.itemsize, self.positions(processed)
         width, decoder = sizes.embed_dim, self.network.decoder
         encoding = layer_working_bytes(tokens, width, int(width * sizes.mlp_ratio), size)
-        kept = 3 * len(self.network.kept) * tokens * width * size
+        kept = len(self.network.kept) * tokens * width * size
         return kept + max(encoding, tokens // self.frames * (4 * width * self.frames + decoder.values_per_patch) * size)
 
     def _empty_network(self) -> Network:
