@@ -60,7 +60,8 @@ def run(task: Task, listing: Listing, options: RunOptions) -> Summary:
             tables = [saving.enter_context(closing(Table(*pair))) for pair in zip(stores, specs, strict=True)]
             if options.on_progress:
                 options.on_progress(summary)
-                listing.count_in_background(partial(_set_total, summary, shard), options.limit)
+                count = partial(listing.count_in_background, partial(_set_total, summary, shard), options.limit)
+                start = partial(_count_and_start, count, start)
             jobs = pending_jobs(saving.enter_context(listing.items()), options.limit, shard, task, tables, summary)
             _Run(task, tables, guard, summary, options).finish(jobs, start)
         for store in stores:
@@ -72,6 +73,12 @@ def _on_cluster(address: str, task: Task, stack: ExitStack) -> Callable[[], Work
     from mmtool.core.cluster.driver import ClusterWorker, joined
 
     return partial(ClusterWorker, task, stack.enter_context(joined(address, task)))
+
+
+def _count_and_start(count: Callable[[], None], start: Callable[[], Worker]) -> Worker:
+    """Counting waits until there is work, because it would slow a rerun that has none."""
+    count()
+    return start()
 
 
 def _set_total(summary: Summary, shard: Shard | None, total: int) -> None:

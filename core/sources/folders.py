@@ -11,6 +11,8 @@ from mmtool.core.items import Item, digest, file_item, printable
 from mmtool.core.sources.kinds import Kind, extension_of
 
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
+_AT_ONCE = 128
+"""Files looked at in one go. Between single files, the rest of the run would push this code out of the CPU's caches."""
 
 
 def is_hidden(name: str) -> bool:
@@ -56,11 +58,12 @@ class Walker:
             yield Item(printable(folder), digest(real), problem=f"cannot list the folder: {describe(error)}")
             return
         prefix, real_prefix = ("" if folder == "." else os.path.join(folder, "")), os.path.join(real, "")
-        for name in names:
-            if is_hidden(name):
-                self.skipped["hidden"] += 1
-            elif entry := self._classify(prefix + name, real_prefix + name):
-                yield entry
+        shown = [name for name in names if not is_hidden(name)]
+        if hidden := len(names) - len(shown):
+            self.skipped["hidden"] += hidden
+        for start in range(0, len(shown), _AT_ONCE):
+            some = shown[start : start + _AT_ONCE]
+            yield from filter(None, [self._classify(prefix + name, real_prefix + name) for name in some])
 
     def _classify(self, path: str, real: str) -> Item | str | None:
         try:

@@ -10,9 +10,9 @@ _COLUMNS = ["item_id", "item_stamp", "work_id", "path", "error"]
 
 
 def scratch_database() -> sqlite3.Connection:
-    """A private database that SQLite keeps in 24 MB of memory, spills to disk and deletes."""
+    """A private database that SQLite spills to disk and deletes. Its 64 MB of memory hold a million keys."""
     database = sqlite3.connect("", check_same_thread=False)
-    database.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -24000")
+    database.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -64000")
     return database
 
 
