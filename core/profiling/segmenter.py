@@ -58,7 +58,7 @@ class SegmentProfiler:
         model = segment_memory(family, self.runtime, resident, scene)
         profile.memory = {"process": before, "weights": resident - before, "loading": loading, "vision": model.per_item}
         for batch in batch_sizes(self.task.hardware.batch_size, max(4, most_tiles(self.runtime))):
-            profile.add(batch, max(loading, model.peak(batch)))
+            profile.add(batch, max(loading, model.peak(min(batch, tiles or batch))))
         if not profile.is_estimate:
             self._measure(plan, peak(device))
         if (chosen := profile.recommend(most_tiles(self.runtime))) and profile.stages:
@@ -94,10 +94,11 @@ class SegmentProfiler:
         self._tile_seconds: dict[int, float] = {}
         for row in (row for row in profile.rows if row["fits"]):
             batch, best = row["batch_size"], min(self._tile_seconds.values(), default=np.inf)
+            count = min(batch, profile.items or batch)
             reset_peak(device)
             with self.watch.stage("vision", batch=batch):
-                family.predict([tile] * batch).cpu()
-            self._tile_seconds[batch] = self.watch.laps["vision"][-1] / batch
+                family.predict([tile] * count).cpu()
+            self._tile_seconds[batch] = self.watch.laps["vision"][-1] / count
             seconds = item_seconds(profile.stages | {"vision": self._tile_seconds[batch]}, self.runtime)
             row["measured_peak_bytes"], row["items_per_second"] = max(loading_peak, peak(device)), 1 / seconds
             row["job_seconds"] = profile.items and self.watch.start_up + profile.items * seconds
