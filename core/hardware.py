@@ -89,20 +89,18 @@ class Hardware:
         family = find_family()
         if wanted == "auto":
             safe = model in family.int8_measured and why_no_int8(device.type) is None
-            return "int8" if safe else _fast_precision(device)
+            return "int8" if safe else _fast_precision(device, for_captions=family.command == "caption")
         if reason := why_no_int8(device.type) if family.offers_int8 else "this model's family does not offer it":
             log.warning("Running in float32, not int8: %s.", reason)
             return "float32"
         return "int8"
 
     def runtime(self, precision: str) -> Runtime:
-        from mmtool.core.kernels import why_no_int8
-
         device = _find_device(self.device)
-        if precision == "int8" and (reason := why_no_int8(device.type)):
-            raise UsageError(
-                f"The output was begun in int8, and {reason}. Go on with --device cpu, or use --overwrite."
-            )
+        require(
+            precision != "int8" or device.type == "cpu",
+            "The output was begun in int8, which is for CPUs. Go on with --device cpu, or use --overwrite.",
+        )
         return Runtime(device, precision)
 
 
@@ -129,28 +127,19 @@ def _find_device(name: str) -> "torch.device":
     return device
 
 
-def _fast_precision(device: "torch.device") -> str:
+def _fast_precision(device: "torch.device", *, for_captions: bool = False) -> str:
     import torch
+
+    from mmtool.core.kernels import time_against_float32
 
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
     if device.type == "mps":
         return "float16"
-    # Without AMX, bfloat16 is emulated or gains little, and can be ten times slower than float32.
-    return "bfloat16" if torch.cpu.get_capabilities().get("amx_bf16") and _bfloat16_wins() else "float32"
-
-
-def _bfloat16_wins() -> bool:
-    """A virtual machine can list AMX and still withhold it, so the flag is confirmed by timing."""
-    import timeit
-
-    import torch
-
-    def seconds(dtype: torch.dtype) -> float:
-        matrix = torch.ones(512, 512, dtype=dtype)
-        return min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=5))
-
-    return seconds(torch.bfloat16) * 1.5 < seconds(torch.float32)
+    # A virtual machine can list an instruction set and still withhold it, so the flag is confirmed by timing.
+    flags = ("amx_bf16", "avx512_bf16") if for_captions else ("amx_bf16",)
+    listed = any(map(torch.cpu.get_capabilities().get, flags))
+    return "bfloat16" if listed and time_against_float32(torch.bfloat16) < 0.75 else "float32"
 
 
 @contextmanager

@@ -1,62 +1,60 @@
-"""Faster kernels for CPUs, mostly oneDNN's. This is the only module that calls torch's private operators."""
+"""Faster layers for CPUs."""
 
-import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from statistics import fmean
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mmtool.core.errors import describe
+from mmtool.core.compute.backends import onednn
+from mmtool.core.compute.backends.kernels import Product, plain_kernel
+from mmtool.core.compute.backends.selection import KernelChoice, TunedProduct
+from mmtool.core.compute.backends.trials import Shape, keeps_up
 
-log = logging.getLogger(__name__)
-
-_USUAL_ROWS = 64
+ANY_ROWS = (1, 16, 64, 384)
+"""One row, two decoding batches and a prefill."""
+_MIN_TUNED_WEIGHTS = 1 << 16
 _MIXED_CHANNELS = 32
 _CHUNK_VALUES = 1 << 19
 _LARGEST_STEP = torch.tensor(127.0)
 _TO_LAST_BITS = torch.tensor(2.0**23 + 128)
 """Past 2^23 a float's last bits are its rounded value. Reading them is ten times quicker than torch's cast."""
 _LEAST_PEAK = 1e-30
-_POINTWISE = ([1, 1], [0, 0], [1, 1], 1)
-"""Stride, padding, dilation and groups."""
-_PLAIN = ([0, 0], [1, 1], [1, 1], 1)
-"""The float32 operators take the padding first."""
+
+
+@cache
+def _choice(shape: Shape, rows: tuple[int, ...], threads: int) -> KernelChoice:
+    return KernelChoice(onednn.KERNELS.get(shape.dtype, ()), shape, rows)
+
+
+def _product(weight: Tensor, rows: Sequence[int]) -> Product:
+    if weight.numel() < _MIN_TUNED_WEIGHTS or min(weight.shape) < 16:
+        return plain_kernel(weight.dtype).pack(weight, 0)
+    return TunedProduct(
+        weight, _choice(Shape(len(weight), weight.shape[1], weight.dtype), tuple(rows), torch.get_num_threads())
+    )
+
+
+def time_against_float32(dtype: torch.dtype) -> float:
+    """A typical layer's time in this type over its time in float32; infinite if it is slower at any row count."""
+    own, exact = (
+        _choice(Shape(4096, 1024, kind), ANY_ROWS, torch.get_num_threads()) for kind in (dtype, torch.float32)
+    )
+    pairs = [(own.seconds(rows), exact.seconds(rows)) for rows in ANY_ROWS]
+    return fmean(a / b if keeps_up(a, b) else math.inf for a, b in pairs)
 
 
 class PackedLinear(nn.Module):
-    """float32 weights laid out once for oneDNN. torch's own product does that on every call, which can triple the
-    time of a decoding step."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, product: Product, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS)
-        self.bias = None if bias is None else bias.detach().clone()
+        self.weight = torch.empty(0, dtype=dtype)
+        self._product, self._bias = product, None if bias is None else bias.detach().clone()
 
     def forward(self, rows: Tensor) -> Tensor:
-        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, self.weight, self.bias, "none", [], "")
-        return product
-
-
-class ConvolvedLinear(nn.Module):
-    """The same as a 1 x 1 convolution, for which oneDNN's AVX2 kernel is a tenth faster.
-
-    Its layout suits one `count` of rows. With another, every call may lay the weights out again, which is slow.
-    """
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, count: int) -> None:
-        super().__init__()
-        image = [1, weight.shape[1], 1, count]
-        self.weight = torch.ops.mkldnn._reorder_convolution_weight(weight.detach()[:, :, None, None], *_PLAIN, image)
-        self.bias = None if bias is None else bias.detach().clone()
-
-    def forward(self, rows: Tensor) -> Tensor:
-        image = _as_image(rows.reshape(-1, rows.shape[-1]).contiguous())
-        maps: Tensor = torch.ops.mkldnn._convolution_pointwise(image, self.weight, self.bias, *_PLAIN, "none", [], "")
-        return maps.permute(0, 2, 3, 1).reshape(*rows.shape[:-1], -1)
+        return self._product(rows.reshape(-1, rows.shape[-1]), self._bias).view(*rows.shape[:-1], -1)
 
 
 class Int8Linear(nn.Module):
@@ -67,12 +65,14 @@ class Int8Linear(nn.Module):
     input, each channel's usual value moves into the bias, and the input and the weights share what size is left.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, examples: Tensor | None = None) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, examples: Tensor | None = None, rows: Sequence[int] = ANY_ROWS
+    ) -> None:
         super().__init__()
         self.weight = torch.empty(0)  # transformers' models read the type and the device of their input off this
         weight, (self._outputs, self._width) = weight.detach(), weight.shape
         self._mixed = math.gcd(self._width, _MIXED_CHANNELS)
-        self._turned = PackedLinear(_hadamard(self._mixed), None).forward
+        self._turned = _hadamard(self._mixed).T.contiguous().__rmatmul__
         centre = balance = None
         if examples is not None:
             examples = examples.flatten(0, -2)
@@ -81,28 +81,10 @@ class Int8Linear(nn.Module):
             bias = (weight * centre).sum(1) + (0 if bias is None else bias)
         self._centre, self._balance, self._bias = centre, balance, None if bias is None else bias.detach().clone()
         parts = torch.split(weight, _CHUNK_VALUES // self._width + 1)
-        chunks = [self._quantized(rows.float() if balance is None else rows / balance) for rows in parts]
+        chunks = [self._quantized(part.float() if balance is None else part / balance) for part in parts]
         steps, scales, sums = (torch.cat(own) for own in zip(*chunks, strict=True))
-        # As a 1 x 1 convolution, because with AVX2 oneDNN's matrix product lays the weights out again on every call.
-        usual = [1, self._width, 1, _USUAL_ROWS]
-        packed = torch.ops.onednn.qconv_prepack(steps[:, :, None, None], scales, 1.0, 0, *_POINTWISE, usual)
-        unshift = -128 * sums * scales  # the input is stored with 128 added
-        zeros = torch.zeros(len(weight), dtype=torch.long)
-        self._operands: tuple[Any, ...] = (
-            1.0,
-            0,
-            packed,
-            scales,
-            zeros,
-            unshift,
-            *_POINTWISE,
-            1.0,
-            0,
-            torch.float32,
-            "none",
-            [],
-            "",
-        )
+        self._product, self._scales = _product(steps, rows), scales
+        self._unshift = -128 * sums * scales  # the input is stored with 128 added
 
     def forward(self, rows: Tensor) -> Tensor:
         evened = rows if self._centre is None or self._balance is None else (rows - self._centre).mul_(self._balance)
@@ -110,8 +92,7 @@ class Int8Linear(nn.Module):
         scales = torch.maximum(turned.amax(1, keepdim=True), turned.amin(1, keepdim=True).neg_())
         scales.clamp_(min=_LEAST_PEAK).div_(_LARGEST_STEP)
         steps = turned.div_(scales).add_(_TO_LAST_BITS).view(torch.int32).to(torch.uint8)
-        maps = torch.ops.onednn.qconv_pointwise.default(_as_image(steps), *self._operands)
-        product: Tensor = maps.permute(0, 2, 3, 1).reshape(-1, self._outputs).mul_(scales)
+        product = self._product(steps, self._scales).add_(self._unshift).mul_(scales)
         return (product if self._bias is None else product.add_(self._bias)).view(*rows.shape[:-1], self._outputs)
 
     def _quantized(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -122,12 +103,6 @@ class Int8Linear(nn.Module):
         scales = torch.maximum(turned.abs().amax(1), pairs.abs_().amax(1)).clamp_(min=_LEAST_PEAK).div_(127)
         steps = turned.div_(scales[:, None]).round_().to(torch.int8)
         return steps, scales, steps.sum(1)
-
-
-def _as_image(rows: Tensor) -> Tensor:
-    """One line of pixels, with the channels last in memory."""
-    count, width = rows.shape
-    return rows.as_strided((1, width, 1, count), (rows.numel(), 1, rows.numel(), width))
 
 
 def _centre(examples: Tensor) -> Tensor:
@@ -150,42 +125,21 @@ def _hadamard(size: int) -> Tensor:
     return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / math.sqrt(2), _hadamard(size // 2))
 
 
-@cache
-def _can_pack() -> bool:
-    if torch.cpu.get_capabilities()["architecture"] != "x86_64":
-        return False
-    try:
-        layers = PackedLinear(torch.ones(8, 8), None), ConvolvedLinear(torch.ones(8, 8), None, 2)
-        return all(layer(torch.ones(2, 8)).eq(8).all() for layer in layers)
-    except (AttributeError, RuntimeError) as error:
-        log.warning("This torch cannot pack weights, so its slower float32 product is used: %s", describe(error))
-        return False
-
-
-@cache
 def why_no_int8(device_type: str) -> str | None:
-    """None where the int8 product is there, and gives right answers at the ends of its range."""
-    if device_type != "cpu" or not torch.cpu.get_capabilities().get("avx2"):
-        return "it needs an x86 CPU with AVX2"
-    generator = torch.Generator().manual_seed(0)
-    weight, rows = (torch.randn(size, 256, generator=generator) for size in (64, 32))
-    rows = (rows.sign().view(-1, _MIXED_CHANNELS) @ _hadamard(_MIXED_CHANNELS)).view_as(rows)  # turns into +-1
-    try:
-        error = (Int8Linear(weight, None)(rows) - rows @ weight.T).abs().max()
-    except (AttributeError, RuntimeError) as failure:
-        return f"this torch lacks the operators ({describe(failure)})"
-    return None if error < 1 else "this CPU's int8 product gave wrong answers"
+    if device_type != "cpu":
+        return "it is for CPUs"
+    return None if time_against_float32(torch.int8) < 0.9 else "no int8 kernel is both right and fast on this CPU"
 
 
 def fast_linear(weight: Tensor, bias: Tensor | None, precision: str | None, rows: int = 0) -> nn.Module:
     """With no `precision` the layer is a plain one, in float32. Give `rows` if every call will have that many."""
+    row_counts = (rows,) if rows else ANY_ROWS
     if precision == "int8" and weight.shape[1] > 1:  # it converts the weights by parts, as a head can be huge
-        return Int8Linear(weight, None if bias is None else bias.float())
+        return Int8Linear(weight, None if bias is None else bias.float(), None, row_counts)
     if precision in (None, "int8", "float32"):
         weight, bias = weight.float(), None if bias is None else bias.float()
-    if precision and weight.is_cpu and weight.dtype == torch.float32 and _can_pack():
-        convolve = rows and torch.backends.cpu.get_cpu_capability() == "AVX2"
-        return ConvolvedLinear(weight, bias, rows) if convolve else PackedLinear(weight, bias)
+    if precision and weight.is_cpu and weight.dtype in onednn.KERNELS:
+        return PackedLinear(_product(weight.detach(), row_counts), bias, weight.dtype)
     plain = nn.Linear(1, 1, bias is not None, device="meta")
     plain.weight = nn.Parameter(weight, requires_grad=False)
     if bias is not None:

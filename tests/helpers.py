@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+import torch
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -18,6 +19,7 @@ SHARED = ROOT.parent / "shared"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MMTOOL = Path(sys.executable).with_name("mmtool")
 
+needs_avx2 = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs an x86 CPU with AVX2")
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the data in ../shared")
 
 

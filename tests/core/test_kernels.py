@@ -24,7 +24,6 @@ def test_int8_is_close_and_no_row_affects_another(count, width, outputs, calibra
     assert ((together - inputs @ weight.T - bias).abs() < 0.03 * sizes).all()
 
 
-@pytest.mark.skipif(not kernels._can_pack(), reason="this CPU has no packed product")
 @pytest.mark.parametrize("rows_expected", [0, 64])
 @given(st.lists(st.integers(1, 9), max_size=3), st.integers(1, 70), st.integers(1, 70), st.booleans())
 def test_packed_products_are_torchs(rows_expected, shape, width, outputs, biased):

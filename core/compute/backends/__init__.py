@@ -1,0 +1,1 @@
+"""Back ends: the only code that knows the hardware."""

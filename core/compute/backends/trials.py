@@ -1,0 +1,157 @@
+"""Checking and timing kernels on random operands, and caching the results by CPU and versions."""
+
+import json
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from platformdirs import user_cache_path
+from torch import Tensor
+
+from mmtool.core.atomic import replacing
+from mmtool.core.compute.backends.kernels import Kernel, Product
+from mmtool.core.errors import describe
+from mmtool.core.items import digest
+
+log = logging.getLogger(__name__)
+
+Seconds = dict[str, float]
+"""The time of one call, by kernel name. It is infinite for a kernel that fails or gives a wrong answer."""
+Results = dict[tuple[int, int], Seconds]
+"""By thread count and row count."""
+
+_ROUNDS = 3
+_EXTRA_ROUNDS = 8
+_HOPELESS = 4
+"""A kernel that takes this many times as long as the plain one is not timed further."""
+_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.04, torch.int8: 0.0}
+"""The error allowed, as a share of the largest output."""
+_KERNEL_SWITCHES = ("ONEDNN_", "DNNL_", "MKL_", "ATEN_")
+"""Environment variables that cap the instruction set, or otherwise change which code runs."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    outputs: int
+    inputs: int
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return f"{self.outputs} x {self.inputs} {str(self.dtype).removeprefix('torch.')}"
+
+
+def keeps_up(seconds: float, plain_seconds: float) -> bool:
+    """Whether a time is no longer than the plain kernel's, within what two timings of one kernel differ by."""
+    return seconds <= 1.2 * plain_seconds + 50e-6
+
+
+def run_trials(kernels: Sequence[Kernel], shape: Shape, usual_rows: int, row_counts: Sequence[int]) -> Results:
+    """The first kernel is the plain one, whose answers count as right."""
+    generator = torch.Generator().manual_seed(0)
+    weight, vector = _random_weight(shape, generator), (torch.rand(shape.outputs, generator=generator) + 0.5)
+    vector = vector if shape.dtype == torch.int8 else vector.to(shape.dtype)
+    products: dict[str, Product] = {}
+    for kernel in kernels:
+        try:
+            products[kernel.name] = kernel.pack(weight, usual_rows)
+        except (AttributeError, RuntimeError, TypeError) as error:
+            log.debug("%s cannot pack %s: %s", kernel.name, shape, describe(error))
+    results: Results = {}
+    for count in row_counts:
+        rows = _random_rows(shape, count, generator)
+        right = _right_products(products, rows, vector, _TOLERANCES[shape.dtype])
+        failed = dict.fromkeys((kernel.name for kernel in kernels), math.inf)
+        results[torch.get_num_threads(), count] = failed | _best_times(right, rows, vector)
+    return results
+
+
+def timed(call: Callable[[], Tensor]) -> tuple[Tensor, float]:
+    start = time.perf_counter()
+    return call(), time.perf_counter() - start
+
+
+def _random_weight(shape: Shape, generator: torch.Generator) -> Tensor:
+    size = (shape.outputs, shape.inputs)
+    if shape.dtype != torch.int8:
+        return torch.empty(size).uniform_(-1, 1, generator=generator).to(shape.dtype)
+    # The first outputs are at the limits that `Int8Linear` keeps to, where a 16-bit accumulator would saturate.
+    weight = torch.randint(-64, 65, size, generator=generator, dtype=torch.int8)
+    weight[0], weight[1] = 64, -64
+    weight[2, ::2], weight[2, 1::2] = 127, -127
+    return weight
+
+
+def _random_rows(shape: Shape, count: int, generator: torch.Generator) -> Tensor:
+    if shape.dtype != torch.int8:
+        return torch.empty(count, shape.inputs).uniform_(-1, 1, generator=generator).to(shape.dtype)
+    codes = torch.randint(1, 256, (count, shape.inputs), generator=generator, dtype=torch.uint8)
+    codes[0, : shape.inputs // 2] = 255
+    return codes
+
+
+def _right_products(products: dict[str, Product], rows: Tensor, vector: Tensor, tolerance: float) -> dict[str, Product]:
+    (plain_name, plain), *tuned = products.items()
+    expected, right = plain(rows, vector), {plain_name: plain}
+    for name, product in tuned:
+        try:
+            torch.testing.assert_close(product(rows, vector), expected, rtol=0, atol=tolerance * expected.abs().max())
+            right[name] = product
+        except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
+            log.debug("%s is wrong with %d rows: %s", name, len(rows), describe(error))
+    return right
+
+
+def _best_times(products: dict[str, Product], rows: Tensor, vector: Tensor) -> Seconds:
+    """The kernels take turns, so that a busy machine slows all alike. One that loses narrowly gets more turns."""
+    plain, best = next(iter(products)), dict.fromkeys(products, math.inf)
+    running = list(products)
+    for turn in range(1, _ROUNDS + _EXTRA_ROUNDS + 1):
+        for name in running:
+            best[name] = min(best[name], timed(lambda: products[name](rows, vector))[1])  # noqa: B023
+        if turn >= 2:
+            running = [name for name in running if best[name] < _HOPELESS * best[plain] + 5e-3]
+        if turn >= _ROUNDS and all(keeps_up(best[name], best[plain]) for name in running):
+            break
+    return best
+
+
+class TrialCache:
+    """One file of results for one question on one kind of machine. A file that cannot be used is made again."""
+
+    def __init__(self, question: str, kernels: Sequence[Kernel]) -> None:
+        self._names = [kernel.name for kernel in kernels]
+        name = digest(_machine(), question, *self._names)
+        self._path = Path(os.environ.get("MMTOOL_CACHE") or user_cache_path("mmtool")) / "kernels" / f"{name}.json"
+
+    def read(self) -> Results:
+        with suppress(OSError, ValueError, TypeError):
+            entries = json.loads(self._path.read_bytes())
+            results = {
+                (int(threads), int(rows)): dict(zip(self._names, map(float, seconds), strict=True))
+                for threads, rows, *seconds in entries
+            }
+            if all(0 < own[self._names[0]] < math.inf and all(s > 0 for s in own.values()) for own in results.values()):
+                return results
+        return {}
+
+    def write(self, results: Results) -> None:
+        entries = [[*counts, *(seconds[name] for name in self._names)] for counts, seconds in results.items()]
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path, self._path.with_suffix(f".{os.getpid()}.tmp")) as target:
+                target.write_text(json.dumps(entries))
+        except OSError as error:
+            log.debug("Cannot cache the kernels' timings in %s: %s", self._path.parent, describe(error))
+
+
+def _machine() -> str:
+    switches = {name: value for name, value in os.environ.items() if name.startswith(_KERNEL_SWITCHES)}
+    versions = [torch.__version__, version("mmtool")]
+    return json.dumps([dict(torch.cpu.get_capabilities()), switches, versions], sort_keys=True)
