@@ -94,7 +94,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--kills", type=int, default=200)
 parser.add_argument("--seed", type=int, default=0)
 options = parser.parse_args()
-for module in ("core.captioning.api", "core.segmentation.api", "quant.api", "models.llava"):
+for module in ("core.tasks.caption.api", "core.tasks.segment.api", "quant.api", "models.llava"):
     import_module(f"mmtool.{module}")
 for module in (
     "matplotlib.figure",

@@ -2,11 +2,11 @@
 
 import torch
 
-from mmtool.core.captioning.slots import SlotCache
-from mmtool.core.captioning.task import caption_family
-from mmtool.core.checkpoint import ModelChoice
-from mmtool.core.hardware import Hardware
-from mmtool.core.images import read_picture
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.engine.kv_cache import SlotCache
+from mmtool.core.loading.checkpoint import ModelChoice
+from mmtool.core.media.images import read_picture
+from mmtool.core.tasks.caption.task import caption_family
 
 
 def load(model, precision, device="cpu"):

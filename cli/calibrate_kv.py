@@ -11,8 +11,8 @@ from mmtool.cli.options import flag
 from mmtool.cli.outcome import SHOWN_ERRORS
 from mmtool.cli.progress import step_progress
 from mmtool.cli.session import SOME_ERRORS, command
-from mmtool.core.captioning.options import DEFAULT_FRAMES, DEFAULT_MODEL, DEFAULT_PROMPT
-from mmtool.quant.options import DEFAULT_ANSWER_TOKENS, DEFAULT_EVAL_SAMPLES, DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, Scheme
+from mmtool.core.tasks.caption.settings import DEFAULT_FRAMES, DEFAULT_MODEL, DEFAULT_PROMPT
+from mmtool.quant.settings import DEFAULT_ANSWER_TOKENS, DEFAULT_EVAL_SAMPLES, DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, Scheme
 
 EXAMPLES = """Examples:
 

@@ -13,7 +13,7 @@ from mmtool.cli.options import flag
 from mmtool.cli.outcome import exit_if_errors, summarise
 from mmtool.cli.progress import progress
 from mmtool.cli.session import command
-from mmtool.core.captioning.options import (
+from mmtool.core.tasks.caption.settings import (
     DEFAULT_FRAMES,
     DEFAULT_MAX_NEW_TOKENS,
     DEFAULT_MODEL,

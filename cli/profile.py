@@ -10,9 +10,9 @@ from mmtool.cli.console import console, count, plain, print_json, say
 from mmtool.cli.options import flag
 from mmtool.cli.progress import duration
 from mmtool.cli.session import command
-from mmtool.core.captioning.options import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL
-from mmtool.core.memory.model import size_text
-from mmtool.core.segmentation.options import DEFAULT_TILE
+from mmtool.core.compute.memory import size_text
+from mmtool.core.tasks.caption.settings import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL
+from mmtool.core.tasks.segment.settings import DEFAULT_TILE
 
 if TYPE_CHECKING:
     from mmtool.core import Profile

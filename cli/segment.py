@@ -14,7 +14,7 @@ from mmtool.cli.options import flag
 from mmtool.cli.outcome import exit_if_errors, summarise
 from mmtool.cli.progress import progress
 from mmtool.cli.session import command
-from mmtool.core.segmentation.options import DEFAULT_MODEL, DEFAULT_TILE
+from mmtool.core.tasks.segment.settings import DEFAULT_MODEL, DEFAULT_TILE
 
 EXAMPLES = """Examples:
 
@@ -136,7 +136,7 @@ class _Seen:
             self._errors[own["name"]] += own["false_positives"] + own["false_negatives"]
 
     def show(self) -> None:
-        from mmtool.core.segmentation.labels import overlap
+        from mmtool.core.tasks.segment.labels import overlap
 
         table = Table(box=None, pad_edge=False, show_header=False)
         table.add_column(style="cyan", overflow="fold", max_width=44)

@@ -7,17 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mmtool.core.captioning.api import caption
-    from mmtool.core.captioning.family import CaptionFamily, Prompt
     from mmtool.core.errors import ItemError, MmtoolError, UsageError
-    from mmtool.core.inputs import ImageFeatures, Raster, Visual
-    from mmtool.core.modalities import Modality
-    from mmtool.core.profiling.api import profile
-    from mmtool.core.profiling.result import Profile
-    from mmtool.core.registry import register_family, register_modality
+    from mmtool.core.registry.caption_family import CaptionFamily, Prompt
+    from mmtool.core.registry.inputs import ImageFeatures, Raster, Visual
+    from mmtool.core.registry.modalities import Modality
+    from mmtool.core.registry.registry import register_family, register_modality
+    from mmtool.core.registry.segment_family import SegmentFamily, TileInput
     from mmtool.core.run.summary import Summary
-    from mmtool.core.segmentation.api import segment
-    from mmtool.core.segmentation.family import SegmentFamily, TileInput
+    from mmtool.core.tasks.caption.api import caption
+    from mmtool.core.tasks.profile.api import profile
+    from mmtool.core.tasks.profile.result import Profile
+    from mmtool.core.tasks.segment.api import segment
 
 __all__ = [
     "CaptionFamily",
@@ -41,17 +41,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "captioning.api": ["caption"],
-    "captioning.family": ["CaptionFamily", "Prompt"],
-    "inputs": ["ImageFeatures", "Raster", "Visual"],
+    "tasks.caption.api": ["caption"],
+    "registry.caption_family": ["CaptionFamily", "Prompt"],
+    "registry.inputs": ["ImageFeatures", "Raster", "Visual"],
     "errors": ["ItemError", "MmtoolError", "UsageError"],
-    "modalities": ["Modality"],
-    "profiling.api": ["profile"],
-    "profiling.result": ["Profile"],
-    "registry": ["register_family", "register_modality"],
+    "registry.modalities": ["Modality"],
+    "tasks.profile.api": ["profile"],
+    "tasks.profile.result": ["Profile"],
+    "registry.registry": ["register_family", "register_modality"],
     "run.summary": ["Summary"],
-    "segmentation.api": ["segment"],
-    "segmentation.family": ["SegmentFamily", "TileInput"],
+    "tasks.segment.api": ["segment"],
+    "registry.segment_family": ["SegmentFamily", "TileInput"],
 }
 
 

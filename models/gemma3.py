@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from mmtool.core.captioning.family import Prompt
-from mmtool.core.checkpoint import Checkpoint
-from mmtool.models.tuned import Tuned
+from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.registry.caption_family import Prompt
+from mmtool.models.base.tuned import Tuned
 
 
 class Gemma3(Tuned):

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import torch
 
-from mmtool.core.checkpoint import Checkpoint
-from mmtool.core.hardware import Runtime
-from mmtool.core.kernels import speed_up_linears
-from mmtool.models.lean import siglip
-from mmtool.models.tuned import Tuned
+from mmtool.core.compute.hardware import Runtime
+from mmtool.core.compute.layers import speed_up_linears
+from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.models.base.tuned import Tuned
+from mmtool.models.layers import siglip
 
 
 class _ViewByView(torch.nn.Module):

@@ -5,10 +5,10 @@ from typing import Any
 
 from PIL import Image
 
-from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.errors import ItemError
-from mmtool.core.inputs import Visual
-from mmtool.models.tuned import Tuned
+from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.registry.inputs import Visual
+from mmtool.models.base.tuned import Tuned
 
 
 class Llava(Tuned):

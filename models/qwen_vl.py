@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mmtool.core.captioning.family import Prompt
-from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.errors import ItemError
-from mmtool.core.inputs import Visual
-from mmtool.models.tuned import Tuned
+from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.registry.caption_family import Prompt
+from mmtool.core.registry.inputs import Visual
+from mmtool.models.base.tuned import Tuned
 
 
 class QwenVL(Tuned):

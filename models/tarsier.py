@@ -11,14 +11,14 @@ from typing import Any
 from PIL import Image
 from safetensors import safe_open
 
-from mmtool.core.captioning.decoding import MAX_SQUARE_SIDE
-from mmtool.core.captioning.family import Prompt
-from mmtool.core.checkpoint import Checkpoint
+from mmtool.core.compute.hardware import Runtime
 from mmtool.core.errors import MmtoolError
-from mmtool.core.hardware import Runtime
-from mmtool.core.inputs import Visual
-from mmtool.core.pretrained import load_part
-from mmtool.models.tuned import Tuned
+from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.loading.pretrained import load_part
+from mmtool.core.registry.caption_family import Prompt
+from mmtool.core.registry.decoding import MAX_SQUARE_SIDE
+from mmtool.core.registry.inputs import Visual
+from mmtool.models.base.tuned import Tuned
 
 _SEPARATORS = ("image_newline_idx", "image_new_idx")
 _CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}

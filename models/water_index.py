@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from mmtool.core.checkpoint import Checkpoint
-from mmtool.core.hardware import Runtime
-from mmtool.core.segmentation.family import SegmentFamily, TileInput
+from mmtool.core.compute.hardware import Runtime
+from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.registry.segment_family import SegmentFamily, TileInput
 
 
 class WaterIndex(SegmentFamily):

@@ -8,20 +8,23 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from mmtool.core.captioning.options import DEFAULT_FRAMES, DEFAULT_MODEL, DEFAULT_PROMPT, CaptionOptions, several
-from mmtool.core.captioning.prompts import placeholders
-from mmtool.core.checkpoint import ModelChoice, model_settings
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.engine.prompts import placeholders
 from mmtool.core.errors import require
-from mmtool.core.hardware import Hardware
-from mmtool.core.items import digest
+from mmtool.core.loading.checkpoint import ModelChoice, model_settings
 from mmtool.core.sources.datasets.hugging_face import HUB_PREFIX
 from mmtool.core.sources.datasets.rows import Selection
+from mmtool.core.sources.items import digest
 from mmtool.core.sources.source import Files
 from mmtool.core.table.spec import FORMAT_VERSION, check_settings
-from mmtool.quant import exports
+from mmtool.core.tasks.caption.settings import DEFAULT_FRAMES, DEFAULT_MODEL, DEFAULT_PROMPT, CaptionOptions, several
 from mmtool.quant.calibration import Calibration
-from mmtool.quant.folder import output_folder
-from mmtool.quant.options import (
+from mmtool.quant.data.records import Reader
+from mmtool.quant.data.samples import Collector
+from mmtool.quant.output import exports
+from mmtool.quant.output.folder import output_folder
+from mmtool.quant.output.tables import read_ranges
+from mmtool.quant.settings import (
     DEFAULT_ANSWER_TOKENS,
     DEFAULT_EVAL_SAMPLES,
     DEFAULT_SAMPLES,
@@ -29,11 +32,8 @@ from mmtool.quant.options import (
     DataOptions,
     Scheme,
 )
-from mmtool.quant.records import Reader
-from mmtool.quant.samples import Collector
-from mmtool.quant.subject import Subject
-from mmtool.quant.tables import read_ranges
-from mmtool.quant.workspace import Workspace
+from mmtool.quant.streaming.workspace import Workspace
+from mmtool.quant.target_model import Subject
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mmtool.core.captioning.slots import CacheFormat
-from mmtool.core.checkpoint import Checkpoint
+from mmtool.core.engine.kv_cache import CacheFormat
 from mmtool.core.errors import require
-from mmtool.core.items import digest
+from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.sources.items import digest
 from mmtool.quant.formats import Quantizer
-from mmtool.quant.options import BITS
-from mmtool.quant.tables import read_table
+from mmtool.quant.output.tables import read_table
+from mmtool.quant.settings import BITS
 
 
 class CalibratedCache(CacheFormat):

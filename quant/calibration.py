@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from mmtool.core.hardware import Hardware
-from mmtool.quant.batches import Batcher
-from mmtool.quant.damage import measure_damage
-from mmtool.quant.folder import OutputFolder
-from mmtool.quant.layers import LayerByLayer, begin, ranges_of
-from mmtool.quant.options import DataOptions, Scheme
-from mmtool.quant.plot import write_plot
-from mmtool.quant.replay import Replayer
-from mmtool.quant.samples import Sample
-from mmtool.quant.sizing import Sizing
-from mmtool.quant.streamed import StreamedModel
-from mmtool.quant.subject import Subject
-from mmtool.quant.tables import write_tables
-from mmtool.quant.workspace import Workspace
+from mmtool.core.compute.hardware import Hardware
+from mmtool.quant.data.batches import Batcher
+from mmtool.quant.data.samples import Sample
+from mmtool.quant.evaluation import measure_damage
+from mmtool.quant.output.folder import OutputFolder
+from mmtool.quant.output.plot import write_plot
+from mmtool.quant.output.tables import write_tables
+from mmtool.quant.settings import DataOptions, Scheme
+from mmtool.quant.streaming.layers import LayerByLayer, begin, ranges_of
+from mmtool.quant.streaming.model import StreamedModel
+from mmtool.quant.streaming.replay import Replayer
+from mmtool.quant.streaming.sizing import Sizing
+from mmtool.quant.streaming.workspace import Workspace
+from mmtool.quant.target_model import Subject
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mmtool.core.errors import MmtoolError
-from mmtool.quant.options import Scheme
+from mmtool.quant.settings import Scheme
 
 FP8_LARGEST = 448.0
 

@@ -6,8 +6,8 @@ import timeit
 
 import torch
 
-from mmtool.core.checkpoint import ModelChoice
-from mmtool.core.hardware import Hardware
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.models.prithvi.family import Prithvi
 
 job = json.loads(sys.argv[1])

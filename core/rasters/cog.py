@@ -13,10 +13,10 @@ import rasterio.shutil
 from numpy.typing import NDArray
 from rasterio.windows import Window
 
-from mmtool.core.atomic import hidden_beside, replacing
 from mmtool.core.errors import MmtoolError
 from mmtool.core.rasters.gdal import gdal_reason
 from mmtool.core.rasters.grid import Grid
+from mmtool.core.storage.atomic import hidden_beside, replacing
 
 
 class CogWriter:

@@ -13,9 +13,9 @@ from rasterio.vrt import WarpedVRT
 from rasterio.windows import Window
 
 from mmtool.core.errors import ItemError
-from mmtool.core.items import Item
 from mmtool.core.rasters.gdal import gdal_reason, gdal_settings, open_raster
 from mmtool.core.rasters.grid import Grid
+from mmtool.core.sources.items import Item
 
 MAX_SIDE = 1_000_000
 MAX_BLOCK_BYTES = 2 << 30

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mmtool.core.errors import ItemError
-from mmtool.core.items import Item
+from mmtool.core.sources.items import Item
 
 CRASHES = "the file crashes its decoder"
 _KEY_BYTES = 32

@@ -11,13 +11,13 @@ from importlib.util import find_spec
 from itertools import chain
 
 from mmtool.core.errors import ItemError, describe, missing_extra, require
-from mmtool.core.items import printable
 from mmtool.core.run.crash_guard import CrashGuard
-from mmtool.core.run.feed import Feed, Step
 from mmtool.core.run.plan import pending_jobs
+from mmtool.core.run.prefetch import Feed, Step
 from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import MAX_LISTED_ERRORS, Summary
 from mmtool.core.run.task import Job, Results, Task, Worker
+from mmtool.core.sources.items import printable
 from mmtool.core.sources.listing import Listing
 from mmtool.core.table.layout import Folder, Layout
 from mmtool.core.table.spec import Row
@@ -70,7 +70,7 @@ def run(task: Task, listing: Listing, options: RunOptions) -> Summary:
 
 
 def _on_cluster(address: str, task: Task, stack: ExitStack) -> Callable[[], Worker]:
-    from mmtool.core.cluster.driver import ClusterWorker, joined
+    from mmtool.core.run.cluster.driver import ClusterWorker, joined
 
     return partial(ClusterWorker, task, stack.enter_context(joined(address, task)))
 

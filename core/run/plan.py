@@ -5,11 +5,11 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 
-from mmtool.core.items import Item, digest
 from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import Summary
 from mmtool.core.run.task import Job, Task
-from mmtool.core.table.ledger import scratch_database
+from mmtool.core.sources.items import Item, digest
+from mmtool.core.table.index import scratch_database
 from mmtool.core.table.table import Table, full_stamp
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
-from mmtool.core.hardware import Hardware
-from mmtool.core.items import Item, content_hash
+from mmtool.core.compute.hardware import Hardware
 from mmtool.core.run.summary import Summary
+from mmtool.core.sources.items import Item, content_hash
 from mmtool.core.table.spec import Footer, Row, TableSpec
 
 Results = list[list[Row]]

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from mmtool.core.errors import describe
-from mmtool.core.items import Item, digest, file_item, printable
-from mmtool.core.sources.kinds import Kind, extension_of
+from mmtool.core.sources.items import Item, digest, file_item, printable
+from mmtool.core.storage.kinds import Kind, extension_of
 
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 _AT_ONCE = 128

@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from mmtool.core.errors import MmtoolError, UsageError, require
-from mmtool.core.items import Item, digest, file_item
 from mmtool.core.sources.folders import Walker
-from mmtool.core.sources.kinds import Kind
+from mmtool.core.sources.items import Item, digest, file_item
 from mmtool.core.sources.source import Files, Source, path_items, tally
 from mmtool.core.sources.stdin import stdin_paths
+from mmtool.core.storage.kinds import Kind
 
 Opener = Callable[[str], list[Source]]
 """Gives the sources behind a name that is more than plain files, such as an archive; else none."""

@@ -9,9 +9,9 @@ from typing import Any
 from PIL import Image
 
 from mmtool.core.errors import describe
-from mmtool.core.inputs import ImageFeatures
-from mmtool.core.items import Item, digest, joint_hash
+from mmtool.core.registry.inputs import ImageFeatures
 from mmtool.core.sources.folders import Walker
+from mmtool.core.sources.items import Item, digest, joint_hash
 from mmtool.core.sources.source import Source
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 import pyarrow as pa
 
 from mmtool.core.errors import UsageError
-from mmtool.core.items import Item, file_item
 from mmtool.core.sources.folders import Walker
+from mmtool.core.sources.items import Item, file_item
 
 
 def tally(skipped: Counter[str]) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from unicodedata import normalize
 
 from mmtool.core.errors import UsageError
-from mmtool.core.items import printable
-from mmtool.core.sources.text import decoded, split
+from mmtool.core.sources.items import printable
+from mmtool.core.storage.text import decoded, split
 
 
 def stdin_paths(null: bool) -> Iterator[str]:

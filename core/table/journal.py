@@ -14,7 +14,7 @@ from typing import BinaryIO, Self
 
 import pyarrow as pa
 
-from mmtool.core.atomic import sync
+from mmtool.core.storage.atomic import sync
 
 _HEADER = struct.Struct("<QI")
 _EXTRA = (pa.field("_order", pa.int64()), pa.field("_replaces", pa.string()))

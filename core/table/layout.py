@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from mmtool.core.atomic import hidden_beside
 from mmtool.core.errors import UsageError, require
+from mmtool.core.storage.atomic import hidden_beside
 from mmtool.core.table import parquet
 from mmtool.core.table.journal import Journal
 

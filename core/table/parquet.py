@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from mmtool.core.atomic import replacing
+from mmtool.core.storage.atomic import replacing
 from mmtool.core.table.journal import Journal
 
 GROUP_ROWS = 8192

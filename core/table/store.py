@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from mmtool.core.atomic import hidden_beside
 from mmtool.core.errors import MmtoolError, UsageError, describe
-from mmtool.core.items import digest
+from mmtool.core.sources.items import digest
+from mmtool.core.storage.atomic import hidden_beside
+from mmtool.core.storage.lock import locked
 from mmtool.core.table import parquet
-from mmtool.core.table.folding import next_fold
+from mmtool.core.table.compaction import next_fold
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.layout import Folder, Layout
-from mmtool.core.table.lock import locked
 from mmtool.core.table.spec import FOOTER_KEY, Footer, check_resumable, read_footer
 from mmtool.core.table.writers import Writers
 

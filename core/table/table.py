@@ -8,10 +8,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mmtool.core.items import Item
+from mmtool.core.sources.items import Item
 from mmtool.core.table import parquet
+from mmtool.core.table.index import Entry, Ledger
 from mmtool.core.table.journal import Journal
-from mmtool.core.table.ledger import Entry, Ledger
 from mmtool.core.table.spec import Row, TableSpec
 from mmtool.core.table.store import Store
 

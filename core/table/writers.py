@@ -7,8 +7,8 @@ from pathlib import Path
 import pyarrow as pa
 
 from mmtool.core.errors import MmtoolError
+from mmtool.core.storage.lock import locked
 from mmtool.core.table.layout import Folder, Layout
-from mmtool.core.table.lock import locked
 
 
 class Writers:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mmtool.core.kernels import gelu_in_place
+from mmtool.core.compute.layers import gelu_in_place
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from mmtool.core.checkpoint import Checkpoint
+from mmtool.core.compute.hardware import Runtime
+from mmtool.core.compute.layers import speed_up_linears
+from mmtool.core.compute.memory import WeightBytes, layer_working_bytes
 from mmtool.core.errors import MmtoolError, describe
-from mmtool.core.hardware import Runtime
-from mmtool.core.kernels import speed_up_linears
-from mmtool.core.memory.model import WeightBytes, layer_working_bytes
-from mmtool.core.segmentation.family import TileInput
-from mmtool.core.segmentation.options import DEFAULT_MODEL
+from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.registry.segment_family import TileInput
+from mmtool.core.tasks.segment.settings import DEFAULT_MODEL
 from mmtool.models.prithvi.config import TaskConfig
 from mmtool.models.prithvi.decoders import UNet
 from mmtool.models.prithvi.network import Habits, Network, unsupported

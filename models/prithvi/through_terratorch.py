@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from mmtool.core.checkpoint import Checkpoint
+from mmtool.core.compute.hardware import Runtime
 from mmtool.core.errors import MmtoolError, describe, missing_extra, require
-from mmtool.core.hardware import Runtime
-from mmtool.core.segmentation.family import TileInput
+from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.registry.segment_family import TileInput
 from mmtool.models.prithvi.network import unsupported
 from mmtool.models.prithvi.trained import TerraTorchTrained
 from mmtool.models.prithvi.weights import fill, read_weights

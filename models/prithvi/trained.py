@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmtool.core.checkpoint import Checkpoint
+from mmtool.core.compute.hardware import Runtime
 from mmtool.core.errors import MmtoolError, describe
-from mmtool.core.hardware import Runtime
+from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.rasters.band_names import OPTICAL
-from mmtool.core.segmentation.family import SegmentFamily, TileInput
+from mmtool.core.registry.segment_family import SegmentFamily, TileInput
 from mmtool.models.prithvi.config import TaskConfig
 
 

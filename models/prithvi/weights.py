@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from mmtool.core.checkpoint import Checkpoint
 from mmtool.core.errors import MmtoolError, describe
+from mmtool.core.loading.checkpoint import Checkpoint
 
 _PATTERNS = ("*.pt", "*.ckpt", "*.pth", "*.safetensors", "*.bin")
 

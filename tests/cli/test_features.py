@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from mmtool.core import caption
-from mmtool.models.tuned import Tuned
+from mmtool.models.base.tuned import Tuned
 from tests.helpers import SAMPLES, captions, cli, footer, rows
 
 

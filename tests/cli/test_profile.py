@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmtool.core import profile
-from mmtool.core.memory.model import MemoryModel, used_memory
-from mmtool.core.profiling.result import Profile
-from mmtool.core.profiling.schedule import decoding_seconds
-from mmtool.models.tuned import Tuned
+from mmtool.core.compute.memory import MemoryModel, used_memory
+from mmtool.core.tasks.profile.result import Profile
+from mmtool.core.tasks.profile.schedule import decoding_seconds
+from mmtool.models.base.tuned import Tuned
 from tests.helpers import SAMPLES, SHARED, captions, cli, footer, json_rows, needs_shared, paint, paint_folder, rows
 from tests.scenes import FLOOD, SPAIN
 
@@ -86,8 +86,8 @@ def test_what_does_not_fit_is_never_loaded(swatch):
 
 
 def test_a_larger_item_shrinks_the_batch_and_an_outsize_one_fails_alone(tiny_model, monkeypatch):
-    from mmtool.core.captioning.sizing import CaptionMemory
-    from mmtool.core.captioning.slots import SlotCache
+    from mmtool.core.engine.kv_cache import SlotCache
+    from mmtool.core.engine.memory import CaptionMemory
 
     for number, side in enumerate([56, 56, 130, 56, 160, 56]):
         paint(f"in/{number}.png", number * 40, (side, side))

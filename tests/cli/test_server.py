@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from mmtool.core.captioning import server as client
+from mmtool.core.tasks.caption import server as client
 from tests.helpers import MMTOOL, SAMPLES, SMOLVLM, captions, cli, paint_folder, rows, wait_until
 
 KEY = "sk-very-secret"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mmtool.core.captioning import report
+from mmtool.core.tasks.caption import report
 from tests.helpers import paint, paint_folder
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from mmtool.core.cluster.broker import KILLS_WORKERS, SILENCE_SECONDS, Broker
+from mmtool.core.run.cluster.broker import KILLS_WORKERS, SILENCE_SECONDS, Broker
 from tests.helpers import ROOT
 
 APART = [

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageCms, ImageDraw, ImageOps
 
 from mmtool.core import ItemError
-from mmtool.core.images import read_picture
+from mmtool.core.media.images import read_picture
 from tests.helpers import SAMPLES, SHARED, needs_shared
 
 ORDINARY = SHARED / "data/ordinary"

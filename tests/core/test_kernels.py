@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmtool.core import kernels
+from mmtool.core.compute import layers as kernels
 from tests.helpers import SAMPLES, cli, footer, rows
 from tests.scenes import FLOOD, SPAIN, segment_one
 

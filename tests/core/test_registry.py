@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from mmtool.core import CaptionFamily, ItemError, MmtoolError, Modality
-from mmtool.core.checkpoint import ModelChoice
-from mmtool.core.registry import Registry
+from mmtool.core.loading.checkpoint import ModelChoice
+from mmtool.core.registry.registry import Registry
 from tests.helpers import SAMPLES, finish, json_rows, paint, start
 from tests.plugin.mmtool_swatch import Swatch
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from transformers import TopPLogitsWarper
 
 from mmtool.core import Prompt, Visual
-from mmtool.core.captioning.sampling import Answer, Sampler
-from mmtool.core.captioning.sentences import whole_sentences
+from mmtool.core.engine.sampling import Answer, Sampler
+from mmtool.core.tasks.caption.sentences import whole_sentences
 
 
 def draw(sampler, logits, count):

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmtool.core import MmtoolError
-from mmtool.core.items import Item, digest
+from mmtool.core.sources.items import Item, digest
 from mmtool.core.table import table as table_module
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.layout import layout_of

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmtool.core.tiling import Blender, Tiling
+from mmtool.core.rasters.tiling import Blender, Tiling
 
 sizes = st.integers(1, 60)
 tiles = st.integers(1, 30).flatmap(lambda tile: st.tuples(st.just(tile), st.integers(0, tile - 1)))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mmtool.core import ItemError
-from mmtool.core.video import frame_numbers, read_frames
+from mmtool.core.media.video import frame_numbers, read_frames
 from tests.helpers import cli, json_rows, paint, rows
 from tests.reference import Reference, answer_of
 

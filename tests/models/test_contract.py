@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from mmtool.core import CaptionFamily
-from mmtool.core.checkpoint import ModelChoice
-from mmtool.core.registry import registry
+from mmtool.core.loading.checkpoint import ModelChoice
+from mmtool.core.registry.registry import registry
 from tests.helpers import cli, json_rows
 from tests.reference import Reference, answer_of
 

@@ -10,8 +10,8 @@ import torch
 import yaml
 
 from mmtool.core import TileInput
-from mmtool.core.checkpoint import ModelChoice
-from mmtool.core.hardware import Hardware
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.models.prithvi.config import TaskConfig
 from mmtool.models.prithvi.family import Prithvi
 from mmtool.models.prithvi.network import Habits, Network

@@ -6,10 +6,10 @@ import pytest
 import torch
 from PIL import Image
 
-from mmtool.core.captioning.options import DEFAULT_PROMPT
-from mmtool.core.checkpoint import ModelChoice
-from mmtool.core.hardware import Hardware
-from mmtool.core.kernels import why_no_int8
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.compute.layers import why_no_int8
+from mmtool.core.loading.checkpoint import ModelChoice
+from mmtool.core.tasks.caption.settings import DEFAULT_PROMPT
 from mmtool.models.idefics3 import Idefics3
 from tests.helpers import SAMPLES, SMOLVLM, cli, footer, rows
 from tests.reference import Reference, answer_of

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mmtool.quant import calibrate_kv
-from mmtool.quant.replay import Replayer
+from mmtool.quant.streaming.replay import Replayer
 from tests.helpers import SAMPLES, SHARED, needs_shared, rows
 from tests.kv import OUT, assert_statistics_of, calibrate, report, tapped_logits, write_ids
 from tests.reference import Reference

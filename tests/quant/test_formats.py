@@ -3,10 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmtool.core.captioning.slots import SlotCache
+from mmtool.core.engine.kv_cache import SlotCache
 from mmtool.quant.cache import CalibratedCache
 from mmtool.quant.formats import Quantizer, Range
-from mmtool.quant.options import GRANULARITIES, Scheme
+from mmtool.quant.settings import GRANULARITIES, Scheme
 from tests.helpers import SAMPLES, captions, cli, footer
 from tests.kv import OUT, calibrate
 

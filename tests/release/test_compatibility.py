@@ -15,10 +15,10 @@ from mmtool.cli.main import app
 from mmtool.core.sources.datasets.opening import open_dataset
 from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.folders import Walker
-from mmtool.core.sources.kinds import MEDIA
+from mmtool.core.storage.kinds import MEDIA
 from mmtool.quant.cache import CalibratedCache
-from mmtool.quant.folder import OutputFolder
-from mmtool.quant.tables import read_ranges
+from mmtool.quant.output.folder import OutputFolder
+from mmtool.quant.output.tables import read_ranges
 from tests.helpers import cli, paint, rows
 from tests.scenes import counts, write
 

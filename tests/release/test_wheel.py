@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mmtool.core import ItemError
-from mmtool.core.video import read_frames
+from mmtool.core.media.video import read_frames
 from tests.helpers import ROOT, SAMPLES, cli
 
 

@@ -15,10 +15,10 @@ import torch
 from platformdirs import user_cache_path
 from torch import Tensor
 
-from mmtool.core.atomic import replacing
 from mmtool.core.compute.backends.kernels import Kernel, Product
 from mmtool.core.errors import describe
-from mmtool.core.items import digest
+from mmtool.core.sources.items import digest
+from mmtool.core.storage.atomic import replacing
 
 log = logging.getLogger(__name__)
 

@@ -18,11 +18,11 @@ from itertools import groupby, islice
 from typing import IO, Any, cast
 
 from mmtool.core.errors import ItemError, UsageError, describe
-from mmtool.core.items import Item, printable
 from mmtool.core.sources.datasets import rows
 from mmtool.core.sources.folders import Walker, is_hidden
-from mmtool.core.sources.kinds import MEDIA, extension_of
+from mmtool.core.sources.items import Item, printable
 from mmtool.core.sources.source import Source, tally
+from mmtool.core.storage.kinds import MEDIA, extension_of
 
 MAX_MEMBER_BYTES = 256 << 20
 MAX_SAMPLE_MEMBERS = 64

@@ -7,7 +7,7 @@ from itertools import islice
 
 from mmtool.core.errors import ItemError, require
 from mmtool.core.sources.datasets.rows import find_column, is_usual_name, looks_like_media
-from mmtool.core.sources.text import file_lines
+from mmtool.core.storage.text import file_lines
 
 Record = tuple[int, dict[str, object] | ItemError]
 """A line number, and the row or what is wrong with it."""

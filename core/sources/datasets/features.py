@@ -7,11 +7,11 @@ from dataclasses import replace
 import pyarrow as pa
 
 from mmtool.core.errors import describe, require
-from mmtool.core.inputs import ImageFeatures
-from mmtool.core.items import Item
+from mmtool.core.registry.inputs import ImageFeatures
 from mmtool.core.sources.datasets import rows
 from mmtool.core.sources.datasets.parquet_rows import ParquetSource
 from mmtool.core.sources.folders import Walker
+from mmtool.core.sources.items import Item
 from mmtool.core.table.spec import Footer, Row
 
 COLUMNS = {

@@ -7,11 +7,11 @@ from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any
 
-from mmtool.core.checkpoint import explain_hub_error
 from mmtool.core.errors import MmtoolError, UsageError, describe, require
-from mmtool.core.items import Item
+from mmtool.core.loading.checkpoint import explain_hub_error
 from mmtool.core.sources.datasets import rows
 from mmtool.core.sources.folders import Walker
+from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Source
 
 HUB_PREFIX = "hf://"

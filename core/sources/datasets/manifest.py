@@ -10,13 +10,13 @@ from itertools import islice
 import pyarrow as pa
 
 from mmtool.core.errors import ItemError, UsageError
-from mmtool.core.items import Item
 from mmtool.core.sources.datasets import rows
 from mmtool.core.sources.datasets.csv_table import Record, csv_records
 from mmtool.core.sources.folders import Walker
-from mmtool.core.sources.kinds import extension_of, extensions
+from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Source
-from mmtool.core.sources.text import file_lines
+from mmtool.core.storage.kinds import extension_of, extensions
+from mmtool.core.storage.text import file_lines
 
 CSV, JSON_LINES = extensions("csv tsv"), extensions("jsonl ndjson")
 

@@ -13,8 +13,8 @@ from mmtool.core.sources.datasets.manifest import CSV, JSON_LINES, Manifest
 from mmtool.core.sources.datasets.parquet_rows import ParquetImages, Unreadable
 from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.folders import Walker
-from mmtool.core.sources.kinds import MEDIA, Kind, extension_of, extensions
 from mmtool.core.sources.source import Files, Source
+from mmtool.core.storage.kinds import MEDIA, Kind, extension_of, extensions
 from mmtool.core.table.parquet import UNREADABLE, read_schema
 from mmtool.core.table.spec import read_footer
 

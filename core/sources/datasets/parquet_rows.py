@@ -7,9 +7,9 @@ from dataclasses import replace
 import pyarrow as pa
 
 from mmtool.core.errors import describe, require
-from mmtool.core.items import Item
 from mmtool.core.sources.datasets import rows
 from mmtool.core.sources.folders import Walker
+from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Source
 from mmtool.core.table.parquet import UNREADABLE, open_parquet
 

@@ -11,9 +11,9 @@ from typing import Any
 import pyarrow as pa
 
 from mmtool.core.errors import ItemError, UsageError, require
-from mmtool.core.items import MAX_IMAGES, Item, digest, file_item, printable
-from mmtool.core.sources.kinds import MEDIA, extension_of
+from mmtool.core.sources.items import MAX_IMAGES, Item, digest, file_item, printable
 from mmtool.core.sources.stdin import as_meant
+from mmtool.core.storage.kinds import MEDIA, extension_of
 
 SAMPLE_ROWS = 64
 

@@ -1,0 +1,111 @@
+"""The one memory model. `--batch-size auto` in every command and `profile` all ask it."""
+
+import ctypes
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import psutil
+
+from mmtool.core.compute.hardware import Hardware, free_memory
+from mmtool.core.errors import MmtoolError
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger(__name__)
+
+MIB = 1 << 20
+SLACK = 140 * MIB
+"""Kernels that are loaded on first use, the table's buffers, and what the allocator keeps."""
+
+
+def size_text(size: float) -> str:
+    unit, name = next(pair for pair in [(1 << 30, "GiB"), (MIB, "MiB"), (1 << 10, "KiB"), (0, "B")] if size >= pair[0])
+    return f"{size / unit:.{2 if name == 'GiB' else 1}f} {name}" if unit else f"{size:.0f} B"
+
+
+def layer_working_bytes(positions: int, width: int, mlp: int, itemsize: int) -> int:
+    """The most that one transformer layer holds at once, with fused attention."""
+    return positions * (8 * width + 4 * mlp) * itemsize
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse tensors' pages instead of mapping fresh ones for each, at the cost of up to 256 MiB."""
+    trim_threshold, mmap_threshold = -1, -3
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 * MIB)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * MIB)
+
+
+def used_memory(device: "torch.device") -> int:
+    """The allocator's on CUDA; elsewhere the process's, after handing back what has been freed."""
+    if device.type == "cuda":
+        import torch
+
+        return torch.cuda.memory_allocated(device)
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
+    return psutil.Process().memory_info().rss
+
+
+@dataclass(frozen=True)
+class WeightBytes:
+    resident: int = 0
+    loading: int = 0
+    """The most that is held on the device while they are read and converted."""
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    fixed: int
+    per_item: int
+    per_admitted: int = 0
+    """For each of the `group` items that enter the batch together."""
+    group: int = 1
+
+    def peak(self, batch: int) -> int:
+        return self.fixed + self.per_item * batch + self.per_admitted * min(batch, self.group)
+
+    def largest_batch(self, budget: int, most: int) -> int:
+        """0 if not even one item fits."""
+        return next((batch for batch in range(most, 0, -1) if self.peak(batch) <= budget), 0)
+
+
+@dataclass(frozen=True)
+class Budget:
+    total: int
+    used: int
+    """What the process held when the budget was drawn up. It counts towards the total."""
+    is_given: bool
+
+    @classmethod
+    def of(cls, hardware: Hardware, device: "torch.device") -> "Budget":
+        used = used_memory(device)
+        there = used + free_memory(device)
+        return cls(min(hardware.memory or there, there), used, (hardware.memory or there + 1) <= there)
+
+    def __str__(self) -> str:
+        return f"{'--memory is' if self.is_given else 'this machine has room for'} {size_text(self.total)}"
+
+    def check_weights(self, weights: WeightBytes, remedy: str) -> None:
+        """Much of what loading takes is mapped files, which give way. So that counts only against --memory."""
+        needed = self.used + max(weights.resident, weights.loading if self.is_given else 0)
+        if needed > self.total:
+            raise self._refusal(f"Loading the model needs {size_text(needed)}", remedy)
+
+    def batch(self, model: MemoryModel, asked: int | None, most: int, remedy: str) -> int:
+        """The size that was `asked` for, or else the largest up to `most` that fits."""
+        fitting = model.largest_batch(self.total, asked or most)
+        if fitting == 0:
+            raise self._refusal(f"One item needs {size_text(model.peak(1))}", remedy)
+        if asked and fitting < asked:
+            problem = f"--batch-size {asked} can need {size_text(model.peak(asked))}"
+            if self.is_given:
+                raise self._refusal(problem, f"--batch-size {fitting}")
+            log.warning("%s, and %s.", problem, self)
+        return asked or fitting
+
+    def _refusal(self, problem: str, remedy: str) -> MmtoolError:
+        return MmtoolError(f"{problem}, and {self}.\nGive it more memory, or use {remedy}.")

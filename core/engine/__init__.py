@@ -1,0 +1,1 @@
+"""Text generation by continuous batching. Start with `engine.py`."""

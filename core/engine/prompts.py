@@ -1,0 +1,41 @@
+"""Prompts with `{name}`, `{folder}` and `{column}` in them."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from mmtool.core.errors import ItemError
+from mmtool.core.sources.datasets.rows import as_text
+from mmtool.core.sources.items import File, Item
+
+BUILT_IN = ("name", "stem", "folder")
+
+# Only a word counts, so JSON in a prompt needs no escaping. Doubled braces give the word in single ones.
+_PLACEHOLDER = re.compile(r"\{(\{[^\W\d][\w .-]*\})\}|\{([^\W\d][\w .-]*)\}")
+
+
+def placeholders(prompts: Iterable[str]) -> list[str]:
+    return list({match[2]: None for prompt in prompts for match in _PLACEHOLDER.finditer(prompt) if match[2]})
+
+
+def fill(prompt: str, item: Item) -> str:
+    """Values are inserted once, as plain text: braces in them mean nothing."""
+    return _PLACEHOLDER.sub(lambda match: match[1] or _value(match[2], item), prompt)
+
+
+def fill_if_possible(prompt: str, item: Item) -> str:
+    try:
+        return fill(prompt, item)
+    except ItemError:
+        return prompt
+
+
+def _value(name: str, item: Item) -> str:
+    if name in item.fields:
+        return "" if item.fields[name] is None else as_text(item.fields[name])
+    if name not in BUILT_IN:
+        raise ItemError(f"the prompt uses {{{name}}}, and this item has no such column")
+    path = item.name or item.path
+    is_file = len(item.parts) == 1 and isinstance(item.parts[0], File)
+    folder, base = os.path.split(os.path.abspath(path) if is_file else path)
+    return as_text({"name": base, "stem": os.path.splitext(base)[0], "folder": os.path.basename(folder)}[name])

@@ -1,0 +1,1 @@
+"""Checkpoints: finding them, fetching their files, and reading configs, tokenizers and weights."""

@@ -1,0 +1,61 @@
+"""Loading through transformers, with its silent failures made loud."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from mmtool.core.compute.hardware import Runtime
+from mmtool.core.errors import MmtoolError, describe
+from mmtool.core.loading.checkpoint import Checkpoint
+
+
+def load_part(loader: Any, checkpoint: Checkpoint, **options: Any) -> Any:
+    """A config, tokenizer or processor."""
+    folder = checkpoint.small_files()
+    with _explained(checkpoint):
+        return loader.from_pretrained(folder, trust_remote_code=checkpoint.trust_remote_code, **options)
+
+
+def load_model(loader: Any, checkpoint: Checkpoint, config: Any, runtime: Runtime) -> Any:
+    folder = checkpoint.with_weights()
+    with _explained(checkpoint):
+        model, report = loader.from_pretrained(
+            folder,
+            config=config,
+            dtype=runtime.dtype,
+            trust_remote_code=checkpoint.trust_remote_code,
+            weights_only=True,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):  # transformers would fill these with random numbers
+            raise MmtoolError(f"The weights of {checkpoint.name} lack {len(missing)} tensors, such as {missing[0]}.")
+        return model.to(runtime.device).eval()
+
+
+def empty_model(loader: Any, checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
+    """With its parameters on the meta device, and its buffers, which no file holds, computed as usual."""
+
+    def emptied(_: torch.nn.Module, __: str, parameter: torch.nn.Parameter) -> Any:
+        return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with _explained(checkpoint), register_module_parameter_registration_hook(emptied):
+        remote = checkpoint.trust_remote_code
+        return loader.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=remote).eval()
+
+
+@contextmanager
+def _explained(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except MmtoolError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise MmtoolError(
+                f"The model {checkpoint.name} needs to run its own code. If you trust it, add --trust-remote-code."
+            ) from error
+        raise MmtoolError(f"Cannot load the model {checkpoint.name}: {describe(error)}") from error

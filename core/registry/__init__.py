@@ -1,0 +1,1 @@
+"""Model families, modalities, input types, and the contracts that a family fulfils."""

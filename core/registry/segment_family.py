@@ -1,0 +1,78 @@
+"""The contract between the segmentation loop and a family."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.rasters.band_names import SIX_BANDS
+from mmtool.core.registry.inputs import Raster
+from mmtool.core.registry.registry import Family
+from mmtool.core.tasks.segment.settings import DEFAULT_TILE
+
+
+@dataclass(frozen=True, eq=False)
+class TileInput:
+    pixels: Tensor
+    """(bands, frames, height, width), normalised."""
+    dates: Tensor | None = None
+    """(frames, 2): year and day of the year."""
+    location: Tensor | None = None
+    """(2,): latitude and longitude."""
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Tiles that agree here can share a batch."""
+        return self.pixels.shape, self.dates is None, self.location is None
+
+
+class SegmentFamily(Family):
+    """The constructor sets `bands` and `class_names`, and whichever other attributes differ."""
+
+    command: ClassVar[str] = "segment"
+
+    bands: tuple[str, ...]
+    """Common names, such as GREEN and SWIR_1, in the order that the model reads them."""
+    class_names: tuple[str, ...]
+    frames = 1
+    layout: tuple[str, ...] = SIX_BANDS
+    """The order that is assumed for a file with as many unnamed bands."""
+    band_major = False
+    """Whether such a file holds all dates of one band, then all of the next."""
+    means: Sequence[float] | None = None
+    stds: Sequence[float] | None = None
+    """Of each band's reflectance in training. None for a rule that depends only on the bands' ratios."""
+    raw_scale: float | None = None
+    """For a model whose input is not reflectance: what the file's values are multiplied by."""
+    per_pixel = False
+    """Whether a pixel's class depends on that pixel alone, so that tiles need no overlap."""
+    takes_coords = False
+    trained_with_coords = False
+    tile = DEFAULT_TILE
+    """Set before `load`."""
+
+    def __init__(self, checkpoint: Checkpoint, trained_with: tuple[int, ...] | None = None) -> None:
+        """`trained_with` is the TerraTorch version, where the user names one."""
+        self.checkpoint = checkpoint
+
+    @abstractmethod
+    def predict(self, tiles: Sequence[TileInput]) -> Tensor:
+        """Tiles of one `form` -> (tiles, classes, height, width) logits."""
+
+    def process_raster(self, raster: Raster) -> TileInput:
+        pixels = torch.as_tensor(raster.values, dtype=torch.float32)
+        if self.means is not None and self.stds is not None:
+            pixels = (pixels - torch.tensor(self.means).view(-1, 1, 1, 1)) / torch.tensor(self.stds).view(-1, 1, 1, 1)
+        dates, location = (None if v is None else torch.tensor(v).float() for v in (raster.dates, raster.location))
+        return TileInput(pixels, dates, location)
+
+    def dummy_input(self) -> Raster:
+        return Raster(np.full((len(self.bands), self.frames, self.tile, self.tile), 0.1, np.float32))
+
+    def positions(self, processed: TileInput) -> int:
+        return processed.pixels[0].numel()

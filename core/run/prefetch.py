@@ -1,0 +1,80 @@
+"""Preparing jobs in threads, a bounded distance ahead of the model."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import ExitStack
+
+from mmtool.core.compute.hardware import helper_threads, usable_cores
+from mmtool.core.run.task import Job
+
+POLL_SECONDS = 0.1
+
+Step = Callable[[], Job | None]
+"""What is left to do in the main thread. It returns the job if the model must see it."""
+
+
+class Feed:
+    def __init__(
+        self, jobs: Iterator[Job], prepare: Callable[[Job], Step], look_ahead: int, on_idle: Callable[[], None]
+    ) -> None:
+        self._prepare = prepare
+        self._on_idle = on_idle
+        self._queue: queue.Queue[futures.Future[Step] | None] = queue.Queue(look_ahead)
+        self._threads = ExitStack()
+        self._pool = self._threads.enter_context(helper_threads(min(look_ahead, usable_cores(), 16)))
+        self._next: futures.Future[Step] | None = None
+        self._ended = self._stopping = False
+        self.failure: BaseException | None = None
+        """Why the listing ended early. The jobs listed before that are still finished."""
+        # A daemon, because it may be waiting for a line on stdin when the run is interrupted.
+        self._lister = threading.Thread(target=self._list, args=(jobs,), name="mmtool-list", daemon=True)
+        self._lister.start()
+
+    def take(self, most: int, *, wait: bool) -> list[Job]:
+        taken: list[Job] = []
+        while len(taken) < most and not self._ended:
+            patient = wait and not taken
+            step = self._pop(POLL_SECONDS if patient else 0)
+            if step is None:
+                if not patient:
+                    break
+                self._on_idle()
+            elif job := step():
+                taken.append(job)
+        return taken
+
+    def close(self) -> None:
+        self._stopping = True
+        self._threads.close()
+        self._lister.join(timeout=1)
+
+    def _pop(self, timeout: float) -> Step | None:
+        try:
+            self._next = self._next or self._queue.get(timeout=timeout)
+            if self._next is None:
+                self._ended = True
+                return None
+            step, self._next = self._next.result(timeout), None
+        except (queue.Empty, TimeoutError):
+            return None
+        return step
+
+    def _list(self, jobs: Iterator[Job]) -> None:
+        try:
+            for job in jobs:
+                if self._stopping or not self._put(self._pool.submit(self._prepare, job)):
+                    return
+        except BaseException as error:
+            self.failure = error
+        self._put(None)
+
+    def _put(self, entry: futures.Future[Step] | None) -> bool:
+        while not self._stopping:
+            try:
+                self._queue.put(entry, timeout=POLL_SECONDS)
+                return True
+            except queue.Full:
+                continue
+        return False

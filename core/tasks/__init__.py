@@ -1,0 +1,1 @@
+"""The commands: each one's settings, columns and outputs."""

@@ -1,0 +1,1 @@
+"""`mmtool caption`: vision-language models over images, features and video."""

@@ -1,0 +1,77 @@
+"""The columns that a run adds to the captions table: those kept from a dataset, and a schema's fields."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from mmtool.core.errors import ItemError, require
+from mmtool.core.sources.datasets import features
+from mmtool.core.sources.datasets.rows import as_text
+from mmtool.core.sources.items import Item
+from mmtool.core.sources.source import Source
+from mmtool.core.table.spec import RESUME_COLUMNS
+
+CAPTIONS = {
+    "prompt": pa.string(),
+    "caption": pa.string(),
+    "finish": pa.string(),
+    "tokens": pa.int32(),
+    "width": pa.int32(),
+    "height": pa.int32(),
+    "sha256": pa.string(),
+}
+
+
+def check_columns(wanted: Iterable[str], sources: Sequence[Source], asker: str) -> None:
+    """`asker` says who wants a column, with {} for its name."""
+    names = list({name: None for source in sources for name in source.column_names})
+    known = f"Their columns are: {', '.join(names[:30])}." if names else "Plain files have no columns."
+    for name in wanted:
+        found = any(name in source.types for source in sources)
+        require(found, f"No source has the column {name!r} for {asker.replace('{}', name)}. {known}")
+
+
+class ExtraColumns:
+    """A name that the table already uses gets a prefix: `source_` for a kept column, `answer_` for a field."""
+
+    def __init__(self, keep: Sequence[str], sources: Sequence[Source], answer_types: Mapping[str, pa.DataType]) -> None:
+        check_columns(keep, sources, "--keep")
+        self._taken = {"path", "error", *RESUME_COLUMNS, *CAPTIONS, *features.COLUMNS}
+        self._kept = {field: self._free_name(field, "source_") for field in sorted(keep)}
+        self._answers = {field: self._free_name(field, "answer_") for field in answer_types}
+        self.kept_types = {name: _common_type(field, sources) for field, name in self._kept.items()}
+        self.answer_types = {name: answer_types[field] for field, name in self._answers.items()}
+
+    def kept(self, item: Item, *, strict: bool) -> dict[str, Any]:
+        """A value that does not fit its column raises if `strict`, and is null otherwise."""
+        row = {}
+        for field, name in self._kept.items():
+            value, kind = item.fields.get(field), self.kept_types[name]
+            if value is not None and kind == pa.string():
+                value = as_text(value)
+            try:
+                if isinstance(value, float) and pa.types.is_integer(kind) and not value.is_integer():
+                    raise ValueError("pyarrow would round it")
+                pa.array([value], kind)
+                row[name] = value
+            except (ValueError, TypeError, OverflowError) as error:
+                if strict:
+                    raise ItemError(f"the column {field} holds {kind} values, and here {value!r:.80}") from error
+                row[name] = None
+        return row
+
+    def answers(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: fields[field] for field, name in self._answers.items()}
+
+    def _free_name(self, name: str, prefix: str) -> str:
+        while name.casefold() in self._taken:  # DuckDB ignores case
+            name = prefix + name
+        self._taken.add(name.casefold())
+        return name
+
+
+def _common_type(field: str, sources: Sequence[Source]) -> pa.DataType:
+    kinds = {source.types[field] for source in sources if field in source.types}
+    kinds = {kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds} - {pa.null()}
+    return kinds.pop() if len(kinds) == 1 else pa.string()

@@ -1,0 +1,124 @@
+"""Profiling a segmentation model."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+
+from mmtool.core.compute.hardware import Runtime
+from mmtool.core.compute.memory import used_memory
+from mmtool.core.errors import ItemError, MmtoolError
+from mmtool.core.rasters.gdal import gdal_settings
+from mmtool.core.registry.registry import registry
+from mmtool.core.sources.items import Item
+from mmtool.core.tasks.profile.meters import Stopwatch, item_seconds, peak, reset_peak
+from mmtool.core.tasks.profile.result import NEARLY_BEST, RUNS_DIFFER, Profile, batch_sizes
+from mmtool.core.tasks.segment.mask import MaskWriter
+from mmtool.core.tasks.segment.memory import LARGE_SCENE, most_tiles, segment_memory
+from mmtool.core.tasks.segment.reading import ScenePlan, plan_scene, raster_of, read_runs
+from mmtool.core.tasks.segment.task import SegmentTask
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class SegmentProfiler:
+    task: SegmentTask
+    runtime: Runtime
+    items: Iterator[Item] | None
+    watch: Stopwatch
+    profile: Profile
+
+    @torch.inference_mode()
+    def run(self) -> None:
+        family, profile, device = self.task.family, self.profile, self.runtime.device
+        plan, tiles = self._survey(self.items) if self.items else (None, None)
+        scene = plan.grid.shape if plan else LARGE_SCENE
+        family.tile = min(family.tile, max(scene))
+        profile.unit, profile.items = "tile", tiles
+        profile.largest = (
+            f"{plan.item.path if plan else 'a dummy scene'}: {scene[1]} x {scene[0]}, in tiles of {family.tile}"
+        )
+        weights = family.weight_bytes(self.runtime)
+        before = 0 if profile.is_estimate and device.type == "cuda" else used_memory(device)
+        resident, loading = before + weights.resident, before + weights.loading
+        profile.is_estimate |= (
+            max(loading, segment_memory(family, self.runtime, resident, scene).peak(1)) > profile.budget
+        )
+        if not profile.is_estimate:
+            with self.watch.stage("load"):
+                family.load(self.runtime)
+            resident = max(resident, used_memory(device))
+            loading = int(peak(device) * RUNS_DIFFER)
+        model = segment_memory(family, self.runtime, resident, scene)
+        profile.memory = {"process": before, "weights": resident - before, "loading": loading, "vision": model.per_item}
+        for batch in batch_sizes(self.task.hardware.batch_size, max(4, most_tiles(self.runtime))):
+            profile.add(batch, max(loading, model.peak(min(batch, tiles or batch))))
+        if not profile.is_estimate:
+            self._measure(plan, peak(device))
+        if (chosen := profile.recommend(most_tiles(self.runtime))) and profile.stages:
+            profile.stages["vision"] = self._tile_seconds[chosen["batch_size"]]
+
+    def _survey(self, items: Iterator[Item]) -> tuple[ScenePlan, int]:
+        """The widest scene, and the tiles of all."""
+        widest, tiles, problem = None, 0, ""
+        for item in items:
+            try:
+                if item.problem:
+                    raise ItemError(item.problem)
+                plan = plan_scene(item, self.task.family, self.task.options)
+            except ItemError as error:
+                problem = f"{item.path}: {error}"
+                continue
+            tiles += len(plan.tiling)
+            widest = max([plan, widest or plan], key=lambda plan: plan.grid.shape[::-1])
+        if widest is None:
+            raise MmtoolError(f"No scene of the sources can be used. {problem}.")
+        if problem:
+            log.warning("Some scenes cannot be used, such as %s.", problem)
+        return widest, tiles
+
+    def _measure(self, plan: ScenePlan | None, loading_peak: int) -> None:
+        family, profile, device = self.task.family, self.profile, self.runtime.device
+        with self.watch.stage("decode"):
+            tile = registry.process(family, [family.dummy_input()])
+        profile.stages = {"read": 0.0, "decode": self.watch.laps["decode"][0], "vision": 0.0, "write": 0.0}
+        profile.stages |= self._around_the_model(plan) if plan else {}
+        if device.type != "cpu" or self.runtime.precision == "int8":  # the first call chooses kernels, or converts
+            family.predict([tile])
+        self._tile_seconds: dict[int, float] = {}
+        for row in (row for row in profile.rows if row["fits"]):
+            batch, best = row["batch_size"], min(self._tile_seconds.values(), default=np.inf)
+            count = min(batch, profile.items or batch)
+            reset_peak(device)
+            with self.watch.stage("vision", batch=batch):
+                family.predict([tile] * count).cpu()
+            self._tile_seconds[batch] = self.watch.laps["vision"][-1] / count
+            seconds = item_seconds(profile.stages | {"vision": self._tile_seconds[batch]}, self.runtime)
+            row["measured_peak_bytes"], row["items_per_second"] = max(loading_peak, peak(device)), 1 / seconds
+            row["job_seconds"] = profile.items and self.watch.start_up + profile.items * seconds
+            if self._tile_seconds[batch] > NEARLY_BEST * best:  # doubling gained nothing
+                break
+
+    def _around_the_model(self, plan: ScenePlan) -> dict[str, float]:
+        """Seconds a tile, over the scene's first run of tiles."""
+        family, laps = self.task.family, self.watch.laps
+        with gdal_settings(), tempfile.TemporaryDirectory() as folder, closing(read_runs(plan)) as runs:
+            with self.watch.stage("read"):
+                ((run, pixels),) = islice(runs, 1)
+            mask = MaskWriter(plan, family.class_names, {"mask_path": f"{folder}/mask.tif"})
+            for tile in run:
+                with self.watch.stage("decode tile"):
+                    _, valid = raster_of(plan, tile, pixels.columns(tile.left - run[0].left, tile.width), family.frames)
+                with self.watch.stage("write"):
+                    mask.add(tile, None, valid)
+            if len(run) == len(plan.tiling):
+                with self.watch.stage("write"):
+                    mask.finish()
+            mask.discard()
+        return {name.split()[0]: sum(laps[name]) / len(run) for name in ("read", "decode tile", "write")}

@@ -1,0 +1,50 @@
+"""Looking over a captioning job's items by their headers alone."""
+
+import random
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from mmtool.core.errors import ItemError, MmtoolError
+from mmtool.core.media.images import header_size
+from mmtool.core.media.video import is_video
+from mmtool.core.sources.items import File, Item
+
+SAMPLED = 6
+
+
+@dataclass(frozen=True)
+class Survey:
+    count: int
+    extremes: list[Item]
+    """One of these takes the most positions. Which, depends on how the model tiles."""
+    sample: list[Item]
+
+
+def survey(items: Iterator[Item], frames: int) -> Survey:
+    leaders: dict[int, tuple[tuple[float, ...], Item]] = {}
+    sample: list[Item] = []
+    count, chance = 0, random.Random(0)
+    for item in items:
+        if item.problem:
+            continue
+        with suppress(ItemError, OSError):
+            sizes = [size for part in item.parts for size in _sizes(part, frames)]
+            pixels, squareness = sum(w * h for w, h in sizes), sum(min(size) / max(size) for size in sizes)
+            for number, measure in enumerate([pixels, squareness, -squareness]):
+                if number not in leaders or (len(sizes), measure) > leaders[number][0]:
+                    leaders[number] = ((len(sizes), measure), item)
+            count += 1
+            if len(sample) < SAMPLED:
+                sample.append(item)
+            elif (place := chance.randrange(count)) < SAMPLED:
+                sample[place] = item
+    if not count:
+        raise MmtoolError("No item of the sources can be read.")
+    return Survey(count, list({item.key: item for _, item in leaders.values()}.values()), sample)
+
+
+def _sizes(part: object, frames: int) -> list[tuple[int, int]]:
+    if not isinstance(part, File | bytes):
+        return [(1, 1)]
+    return [(1, 1)] * frames if is_video(part) else [header_size(part)]

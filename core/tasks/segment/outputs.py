@@ -1,0 +1,57 @@
+"""The files that a scene gets, and their names."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmtool.core.errors import UsageError, describe, require
+from mmtool.core.sources.items import Item, digest, printable
+from mmtool.core.table.spec import Row
+
+_ENDINGS = {"mask_path": "mask.tif", "probabilities_path": "probabilities.tif", "preview_path": "preview.png"}
+_OWN_NAME = re.compile(r".*\.[0-9a-f]{12}\.(mask\.tif|probabilities\.tif)", re.DOTALL)
+
+
+def is_own_output(path: str) -> bool:
+    return _OWN_NAME.fullmatch(path) is not None
+
+
+def scene_stem(item: Item) -> str:
+    folder, name = os.path.split(os.path.abspath(item.name))
+    if "files" not in item.fields:
+        return os.path.splitext(name)[0]
+    return name.rstrip("*._-") or os.path.basename(folder)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    folder: str
+    probabilities: bool = False
+    preview: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.folder and "://" not in self.folder, "--masks must be a folder on a mounted file system.")
+        require(printable(os.path.abspath(self.folder)) == os.path.abspath(self.folder), "--masks must be UTF-8.")
+        nearest = next(path for path in [Path(self.folder), *Path(self.folder).absolute().parents] if path.exists())
+        require(nearest.is_dir(), f"--masks must be a folder, and {nearest} is a file.")
+
+    def create_folder(self) -> None:
+        try:
+            os.makedirs(self.folder, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"Cannot create {self.folder}: {describe(error)}. Choose another --masks.") from error
+
+    def paths(self, item: Item, settings: str) -> dict[str, str]:
+        """By column. The hash tells apart scenes of one name, and runs with other settings into the same folder."""
+        stem = re.sub(r"[\x00-\x1f\\]|^\.", "_", printable(scene_stem(item))).encode()[:150].decode(errors="ignore")
+        start = os.path.join(self.folder, f"{stem}.{digest(item.key, settings)[:12]}")
+        return {column: f"{start}.{_ENDINGS[column]}" for column in self._columns}
+
+    def are_there(self, row: Row) -> bool:
+        names = [os.path.basename(row[column] or "") for column in self._columns]
+        return all(os.path.isfile(os.path.join(self.folder, name)) for name in names)
+
+    @property
+    def _columns(self) -> list[str]:
+        return [name for name, asked in zip(_ENDINGS, (True, self.probabilities, self.preview), strict=True) if asked]

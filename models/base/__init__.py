@@ -1,0 +1,1 @@
+"""What the transformers families share: the general path through `generate`, and the tuned path."""

@@ -1,0 +1,178 @@
+"""The tuned path for transformers' models: the vision tower, the prefill and each step as separate calls."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any, ClassVar
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mmtool.core.compute.hardware import Runtime
+from mmtool.core.compute.layers import speed_up_linears
+from mmtool.core.engine.kv_cache import SlotCache
+from mmtool.core.errors import ItemError
+from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.loading.text_codec import BREAK
+from mmtool.core.registry.caption_family import Choose, Prefilled, Prompt, SteppingFamily
+from mmtool.core.registry.inputs import Visual
+from mmtool.models.base.general import General
+from mmtool.models.layers import llama
+
+_GENERATE_ONLY = (
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "min_length",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "sequence_bias",
+    "suppress_tokens",
+)
+"""Generation settings that change greedy output, and that only `generate` applies."""
+_EXAMPLE_ANSWER = (
+    ' Two children in red coats feed ducks beside a frozen pond. Behind them, a wooden sign reads "Park closes at 6",'
+    " and an old man walks his dog past the bare trees.\n\nThe light is soft, so it is probably late afternoon."
+)
+
+
+class Tuned(General, SteppingFamily):
+    """A visual's layout holds `blocks`: for each image, the text that takes its placeholder's place."""
+
+    priority: ClassVar[int] = 1
+    escape_mark: ClassVar[str] = BREAK
+    model_types: ClassVar[tuple[str, ...]]
+    offers_int8: ClassVar[bool] = True
+    _lean: llama.LeanLlama | None = None
+
+    @classmethod
+    def accepts(cls, config: Mapping[str, Any]) -> bool:
+        return config.get("model_type") in cls.model_types
+
+    def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
+        super().__init__(checkpoint, detail)
+        text = self.text_config
+        self.feature_width = text.hidden_size
+        self.image_token_id: int = self.config.image_token_id
+        self._image_token = self.tokenizer.convert_ids_to_tokens(self.image_token_id)
+        window = getattr(text, "sliding_window", None)
+        kinds = getattr(text, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
+        self._windows = {kind: window if kind == "sliding_attention" else None for kind in kinds}
+
+    def load(self, runtime: Runtime) -> None:
+        super().load(runtime)
+        rope = str(getattr(self.text_config, "rope_parameters", ""))
+        if others := set(self._windows) - {"full_attention", "sliding_attention"}:
+            self.why_not_stepping = f"it has {', '.join(sorted(others))} layers"
+        elif "dynamic" in rope or "longrope" in rope:
+            self.why_not_stepping = "its positions are scaled by the length of the text"
+        elif used := [name for name in _GENERATE_ONLY if getattr(self.model.generation_config, name, None)]:
+            self.why_not_stepping = f"its generation config sets {', '.join(used)}"
+        with torch.no_grad():
+            self.speed_up(runtime)
+
+    def speed_up(self, runtime: Runtime) -> None:
+        """Put faster layers in the place of transformers' own."""
+        if self.why_not_stepping is None and llama.fits(self.text_config):
+            marked_up = self.markup(0, "Describe this picture.", None) + self.codec.escape(_EXAMPLE_ANSWER)
+            example = self.codec.encode(marked_up, add_special_tokens=self.lacks_start_token(marked_up))
+            self._lean = llama.LeanLlama(self.model.get_decoder(), self.model.lm_head, runtime.precision, example)
+            self.model.lm_head = None
+        speed_up_linears(self.model, runtime.precision)
+
+    def process_images(self, images: Sequence[Image.Image]) -> Visual:
+        options = {**getattr(self.processor, "images_kwargs", {}), **self.image_options}
+        pixels = self.processor.image_processor([list(images)], return_tensors="pt", **options)
+        blocks = [self.processor.replace_image_token(pixels, image_idx=index) for index in range(len(images))]
+        return Visual(dict(pixels), {"blocks": blocks})
+
+    def positions(self, processed: Visual) -> int:
+        return len(self.codec.encode("".join(processed.layout["blocks"])))
+
+    def feature_count(self, visual: Visual) -> int:
+        return sum(block.count(self._image_token) for block in visual.layout["blocks"])
+
+    def prompt(self, visual: Visual, text: str, system: str | None) -> Prompt:
+        blocks = visual.layout["blocks"]
+        first, *rest = self.markup(len(blocks), text, system).split(str(self.processor.image_token))
+        if len(rest) != len(blocks):
+            raise ItemError(f"the model's chat template has room for {len(rest)} images, and there are {len(blocks)}")
+        whole = first + "".join(block + after for block, after in zip(blocks, rest, strict=True))
+        return Prompt(self.codec.encode(whole, add_special_tokens=self.lacks_start_token(whole)), visual)
+
+    def encode(self, visuals: Sequence[Visual]) -> None:
+        wanted = inspect.signature(self.model.model.get_image_features).parameters
+        fresh = [visual for visual in visuals if visual.features is None]
+        # A CPU gains nothing from more than an image to a lane, and alone its features cannot depend on the others.
+        most = self.lanes(self.runtime) if self.runtime.device.type == "cpu" else len(fresh)
+        runs = [list(run) for _, run in groupby(fresh, key=lambda visual: visual.pixels["pixel_values"].shape[1:])]
+        for group in (run[start : start + most] for run in runs for start in range(0, len(run), most)):
+            names = [name for name in group[0].pixels if name in wanted]
+            features = self.see({name: self._on_device([v.pixels[name] for v in group]) for name in names})
+            for visual, own in zip(group, torch.split(features, [self.feature_count(v) for v in group]), strict=True):
+                visual.features, visual.pixels = own, {}
+
+    def see(self, pixels: Mapping[str, Tensor]) -> Tensor:
+        """The vision tower and the projector: (positions, width) for all of the images."""
+        views = self.model.model.get_image_features(**pixels, return_dict=True).pooler_output
+        return torch.cat([view.flatten(0, -2) for view in views])
+
+    def image_inputs(self, features: Tensor, ids: Tensor, prompts: Sequence[Prompt]) -> dict[str, Any]:
+        """The model's arguments that put `features` at the image positions of `ids`."""
+        from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+        return {"mm_encoder_outputs": {"image": BaseModelOutputWithPooling(pooler_output=[features])}}
+
+    def position_ids(self, ids: Tensor, inputs: Mapping[str, Any]) -> Tensor:
+        """(..., prompts, positions)."""
+        return torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+
+    def prefill(self, prompts: Sequence[Prompt]) -> Prefilled:
+        from transformers import DynamicCache
+
+        ids = self._on_device([torch.tensor([prompt.ids for prompt in prompts])])
+        if self._lean:
+            at_images = (ids == self.image_token_id)[..., None]
+            embedded = self._lean.embed(ids).masked_scatter_(at_images, self._features(prompts))
+            return Prefilled(*self._lean.prefill(embedded), [ids.shape[1]] * len(prompts))
+        inputs = self.image_inputs(self._features(prompts), ids, prompts)
+        positions = self.position_ids(ids, inputs)
+        cache = DynamicCache()  # given no config, it keeps every position of a sliding layer too
+        logits = self.model(input_ids=ids, position_ids=positions, cache=cache, logits_to_keep=1, **inputs).logits
+        following = positions.reshape(-1, *ids.shape).amax(dim=(0, 2)) + 1
+        return Prefilled(logits[:, -1], [(layer.keys, layer.values) for layer in cache.layers], following.tolist())
+
+    def step(self, tokens: Tensor, positions: Tensor, cache: SlotCache) -> Tensor:
+        if self._lean:
+            return self._lean.step(tokens, positions, cache)
+        masks = {kind: cache.mask(self.runtime.dtype, window) for kind, window in self._windows.items()}
+        mask = masks if len(masks) > 1 else next(iter(masks.values()))
+        output = self.model(
+            input_ids=tokens[:, None], position_ids=positions[:, None], attention_mask=mask, cache=cache
+        )
+        logits: Tensor = output.logits[:, -1]
+        return logits
+
+    def generate(self, prompts: Sequence[Prompt], choose: Choose) -> None:
+        padded = self.tokenizer.pad(
+            {"input_ids": [prompt.ids for prompt in prompts]}, padding_side="left", return_tensors="pt"
+        ).to(self.runtime.device)
+        self.drive_generate(
+            {**padded, **self.image_inputs(self._features(prompts), padded["input_ids"], prompts)}, choose
+        )
+
+    def answered_inputs(self, prompt: Prompt, answer: list[int]) -> dict[str, Any]:
+        answer = [token for token in answer if token != self.image_token_id]  # it would be taken for an image's place
+        ids = self._on_device([torch.tensor([prompt.ids + answer])])
+        inputs = self.image_inputs(self._features([prompt]), ids, [prompt])
+        return {"input_ids": ids, "position_ids": self.position_ids(ids, inputs), **inputs}
+
+    def _features(self, prompts: Sequence[Prompt]) -> Tensor:
+        features = (prompt.visual.features for prompt in prompts)
+        return torch.cat([own.to(self.runtime.device, self.runtime.dtype) for own in features if own is not None])
+
+    def _on_device(self, tensors: list[Tensor]) -> Tensor:
+        joined = self.runtime.send(torch.cat(tensors))
+        return joined.to(self.runtime.dtype) if joined.is_floating_point() else joined

@@ -1,1 +1,0 @@
-"""Leaner forms of the commonest layers. They take over the weights of transformers' own, and compute the same."""

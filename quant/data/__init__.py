@@ -1,0 +1,1 @@
+"""Calibration data: from sources to records, samples and batches."""

@@ -1,0 +1,89 @@
+"""From samples to the decoder's batches. Only samples of one length share a batch, so there is no padding."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from mmtool.core.engine.runner import whole_answers
+from mmtool.core.engine.sampling import Answer, Sampler
+from mmtool.core.errors import ItemError, MmtoolError
+from mmtool.core.registry.caption_family import Prompt, TransformersFamily
+from mmtool.core.registry.decoding import decode
+from mmtool.core.registry.registry import registry
+from mmtool.quant.data.samples import Sample
+from mmtool.quant.settings import DataOptions
+from mmtool.quant.streaming.model import StreamedModel
+from mmtool.quant.streaming.replay import Call, Replayer
+from mmtool.quant.streaming.sizing import Sizing
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Batch:
+    call: Call
+    ids: list[list[int]]
+    first_scored: int
+    """The first position whose prediction counts. What follows an image's position means nothing."""
+
+
+@dataclass(frozen=True)
+class Batcher:
+    streamed: StreamedModel
+    replayer: Replayer
+    family: TransformersFamily | None
+    options: DataOptions
+    sizing: Sizing
+
+    def batches(self, samples: Sequence[Sample]) -> Iterator[Batch]:
+        by_length = defaultdict(list)
+        for sample in samples:
+            if sample.image is None:
+                by_length[len(sample.ids)].append(sample.ids)
+        for length, rows in by_length.items():
+            size = self.sizing.rows(length)
+            for some in (rows[start : start + size] for start in range(0, len(rows), size)):
+                yield Batch(
+                    self.replayer.call_of({"input_ids": self.streamed.runtime.send(torch.tensor(some))}), some, 0
+                )
+        if self.family and (pictures := [sample for sample in samples if sample.image]):
+            log.info("The model answers %d images first, reading every layer for each token.", len(pictures))
+            with self.streamed.with_tower():
+                yield from self._answered(self.family, pictures)
+
+    def _answered(self, family: TransformersFamily, samples: Sequence[Sample]) -> Iterator[Batch]:
+        """Each token of an answer takes a pass over all weights, so as many as fit are written together."""
+        group: list[Answer] = []
+        for number, sample in enumerate(samples, 1):
+            prompt = self._prompt(family, sample)
+            group.append(
+                Answer(prompt, min(self.options.max_new_tokens, (family.context or 1 << 30) - len(prompt.ids)))
+            )
+            longest = max(len(answer.prompt.ids) + answer.limit for answer in group)
+            if len(group) < self.sizing.answers(longest) and number < len(samples):
+                continue
+            with self.streamed.streaming():
+                whole_answers(family, Sampler(family.stop_tokens, repetition_penalty=family.repetition_penalty), group)
+            for answer in group:
+                if answer.error:
+                    raise MmtoolError(f"While it answered a sample, {answer.error}.")
+                inputs = family.answered_inputs(answer.prompt, answer.tokens)
+                yield Batch(self.replayer.call_of(inputs), inputs["input_ids"].tolist(), len(answer.prompt.ids) - 1)
+            group = []
+
+    def _prompt(self, family: TransformersFamily, sample: Sample) -> Prompt:
+        assert sample.image
+        try:
+            visual = registry.process(family, decode(sample.image, self.options.frames, family.useful_side).inputs)
+            prompt = family.prompt(visual, sample.prompt, None)
+            if family.context and len(prompt.ids) >= family.context:
+                raise ItemError(
+                    f"it takes {len(prompt.ids):,} positions, and the model's context is {family.context:,}"
+                )
+        except ItemError as error:
+            raise MmtoolError(f"Cannot calibrate on {sample.image.path}: {error}.") from error
+        family.encode([visual])
+        return prompt

@@ -1,0 +1,135 @@
+"""From records to samples, and the choice of those to calibrate on and those to hold out."""
+
+import logging
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from mmtool.core.engine.prompts import fill
+from mmtool.core.errors import ItemError, describe, require
+from mmtool.core.registry.decoding import decode
+from mmtool.core.sources.items import Item, content_hash, digest, printable
+from mmtool.quant.data.records import Reader, Record
+from mmtool.quant.settings import DataOptions
+from mmtool.quant.target_model import Subject
+
+log = logging.getLogger(__name__)
+
+_TOKENIZED_AT_ONCE = 50_000
+_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    identity: str
+    ids: list[int] = field(default_factory=list)
+    image: Item | None = None
+    prompt: str = ""
+
+
+class Collector:
+    def __init__(self, subject: Subject, reader: Reader, options: DataOptions) -> None:
+        self._subject = subject
+        self._reader = reader
+        self._options = options
+        self._length = min(options.seq_len, subject.context or options.seq_len)
+        self._seen: set[str] = set()
+        self.problems: list[dict[str, str]] = []
+
+    def split(self, sources: Sequence[str], held_out: Sequence[str] | None) -> tuple[list[Sample], list[Sample]]:
+        """With `held_out` empty, the samples after those for calibration are held out; with None, none are."""
+        wanted, spare = self._options.samples, self._options.eval_samples
+        if held_out is None or held_out:
+            return self._take(sources, wanted), self._take(held_out, spare) if held_out else []
+        found = self._take(sources, wanted + spare)
+        require(len(found) > 1, "The sources give one sample, so none can be held out. Add more, --eval or --no-eval.")
+        cut = min(wanted, len(found) - min(spare, max(1, len(found) // 5)))
+        return found[:cut], found[cut:]
+
+    def _take(self, sources: Sequence[str], count: int) -> list[Sample]:
+        """From each source in turn, and never the same sample twice."""
+        found: list[Sample] = []
+        with ExitStack() as stack:
+            streams = deque(stack.enter_context(closing(self._samples(name))) for name in sources)
+            while streams and len(found) < count:
+                if (sample := next(streams[0], None)) is None:
+                    streams.popleft()
+                elif sample.identity not in self._seen:
+                    self._seen.add(sample.identity)
+                    found.append(sample)
+                    streams.rotate(-1)
+        why = f" ({self.problems[-1]['path']}: {self.problems[-1]['error']})" if self.problems else ""
+        kinds = "text or images" if self._reader.sees_images else "text"
+        require(found, f"No {'unseen ' if self._seen else ''}{kinds} in {', '.join(sources[:3])}{why}.")
+        return found
+
+    def _samples(self, source: str) -> Generator[Sample]:
+        with closing(self._reader.records(source)) as records:
+            for record in records:
+                try:
+                    yield from self._of(record)
+                except (ItemError, OSError) as error:
+                    self.problems.append({"path": printable(record.name), "error": printable(describe(error))})
+
+    def _of(self, record: Record) -> Iterator[Sample]:
+        if record.kind == "problem":
+            raise ItemError(record.value)
+        if record.kind == "image":
+            decode(record.value, self._options.frames, useful_side=64)
+            for text in (fill(prompt, record.value) for prompt in self._options.prompt):
+                yield Sample(digest(content_hash(record.value), text), image=record.value, prompt=text)
+            return
+        for ids in self._token_lists(record):
+            if len(ids) >= 2:  # one token has no next to predict
+                yield Sample(digest(str(ids)), ids)
+
+    def _token_lists(self, record: Record) -> Iterable[list[int]]:
+        subject, value = self._subject, record.value
+        if record.kind == "lines":
+            return self._windows(value)
+        if record.kind == "text":
+            return islice(self._windows([value[: 50 * self._length]], ending=""), 1)
+        if record.kind == "messages":
+            return [subject.chat([_plain_turn(turn) for turn in value])[: self._length]] if value else []
+        if value and not 0 <= min(value) <= max(value) < subject.vocabulary:
+            raise ItemError(f"its input_ids lie outside this model's vocabulary of {subject.vocabulary:,}")
+        if subject.context and len(value) > subject.context:
+            raise ItemError(f"it has {len(value):,} input_ids, and the model's context is {subject.context:,}")
+        return [value]
+
+    def _windows(self, lines: Iterable[str], ending: str = "\n") -> Iterator[list[int]]:
+        """Each begins as the model's texts do: a start token's keys are unlike any other's."""
+        start, ids = self._subject.start_tokens, []
+        room = max(1, self._length - len(start))
+        for text in _joined(lines, ending):
+            if "\0" in text:
+                raise ItemError("it is not a text file")
+            ids += self._subject.tokenize(text)
+            while len(ids) >= room:
+                yield start + ids[:room]
+                del ids[:room]
+        yield start + ids
+
+
+def _joined(lines: Iterable[str], ending: str) -> Iterator[str]:
+    held = ""
+    for line in lines:
+        held += line + ending
+        if len(held) >= _TOKENIZED_AT_ONCE:
+            yield held
+            held = ""
+    yield held
+
+
+def _plain_turn(turn: dict[str, Any]) -> dict[str, Any]:
+    """ShareGPT's `from` and `value` count too."""
+    role, content = str(turn.get("role") or turn.get("from")), turn.get("content") or turn.get("value") or ""
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        content = "".join(str(part.get("text")) for part in content)
+    if not isinstance(content, str):
+        raise ItemError("its messages hold more than text; give images as an image source, with -p")
+    extras = {"tool_calls": turn["tool_calls"]} if turn.get("tool_calls") else {}
+    return {"role": _ROLES.get(role, role), "content": printable(content), **extras}

@@ -1,0 +1,1 @@
+"""What a calibration writes: tables, the plot and the serving engines' formats."""

@@ -1,0 +1,73 @@
+"""A calibration's output folder. report.json is written last, and marks it as finished."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mmtool.core.errors import MmtoolError, UsageError, describe, require
+from mmtool.core.storage.atomic import replacing
+from mmtool.core.storage.lock import locked
+from mmtool.core.table.spec import check_version
+from mmtool.quant.output.exports import ENGINES
+from mmtool.quant.streaming.workspace import Workspace
+
+_RESULTS = ("report.json", "scales.parquet", "stats.parquet", "ranges.png", *ENGINES)
+
+
+class OutputFolder:
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path = path
+        self.state = Workspace(path).state()
+        """What an unfinished run left."""
+        self.report = None if overwrite or self.state else self._finished()
+        stored = self.state["settings"] if self.state else self.report
+        self.stored: Mapping[str, Any] | None = None if overwrite else stored
+        """The settings that this run must keep to."""
+
+    def discard_results(self) -> None:
+        """Exports go too: beside new scales, an old one would pass for current."""
+        for path in (self.path / name for name in _RESULTS):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+
+    def write_report(self, report: Mapping[str, Any]) -> None:
+        with replacing(self.path / "report.json") as target:
+            target.write_text(json.dumps(report, indent=2) + "\n")
+
+    def _finished(self) -> dict[str, Any] | None:
+        if not (taken := [name for name in _RESULTS if (self.path / name).exists()]):
+            return None
+        try:
+            report = dict(json.loads((self.path / "report.json").read_bytes()))
+            ours = report["command"] == "calibrate-kv"
+            check_version(report["format_version"], self.path)
+        except (OSError, ValueError, KeyError, TypeError):
+            ours = False
+        require(ours, f"{self.path} holds {taken[0]}, and no report of mmtool's. Use another output, or --overwrite.")
+        return report
+
+
+@contextmanager
+def output_folder(path: Path, overwrite: bool) -> Iterator[OutputFolder]:
+    require("://" not in str(path) and str(path) != "-", "The output of calibrate-kv must be a folder.")
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"The output {path} is a file, not a folder.")
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        with locked(path / ".lock"):
+            yield OutputFolder(path, overwrite)
+    except BlockingIOError:
+        raise MmtoolError(f"Another run is writing {path}. Wait for it, or use another output.") from None
+    except OSError as error:
+        raise MmtoolError(
+            f"Cannot write {path}: {describe(error)}.\n"
+            "Finished layers are kept. Put that right and run the same command to finish."
+        ) from error
+    finally:
+        if path.is_dir() and not any(path.iterdir()):
+            path.rmdir()

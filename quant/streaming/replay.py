@@ -1,0 +1,157 @@
+"""Running one decoder layer, with everything around it done by the model's own code.
+
+The decoder is called as usual, so it builds its own masks and positions, and does whatever it does between layers.
+The layers before the chosen one do nothing, the chosen one gets a stored input, and the next one ends the call.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mmtool.core.compute.out_of_memory import is_out_of_memory
+from mmtool.core.errors import MmtoolError, describe
+from mmtool.quant.streaming.model import StreamedModel, forward_of, refusal
+
+Tap = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Gets a layer's keys and values on their way into the cache. Attention sees what it returns."""
+Call = dict[str, Any]
+"""The decoder's arguments for one batch."""
+
+_PROBE_TOKENS = 6
+
+
+class _Reached(Exception):
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def ending(tap: Tap) -> Tap:
+    """For a layer whose output nobody reads: the call ends at the tap."""
+
+    def last(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        tap(keys, values)
+        raise _Reached(keys.new_empty(0))
+
+    return last
+
+
+class Replayer:
+    def __init__(self, streamed: StreamedModel) -> None:
+        self._streamed = streamed
+        self._config = streamed.model.config
+        self._wraps: list[Callable[[Tensor], Any]] = []
+        self.attention: dict[int, nn.Module] = {}
+        """For each layer with a KV cache, the module that writes it."""
+        self._expected: list[Tensor] = []
+        with self._refusing():
+            self._probe()
+
+    def call_of(self, inputs: Mapping[str, Any]) -> Call:
+        """What the whole model, given these inputs, would pass to its decoder."""
+
+        def capture(*arguments: Any, **keywords: Any) -> None:
+            raise _Reached(keywords | ({"input_ids": arguments[0]} if arguments else {}))
+
+        try:
+            with forward_of({self._streamed.decoder: capture}):
+                self._streamed.model(**inputs, use_cache=False)
+        except _Reached as reached:
+            return {name: value for name, value in reached.value.items() if name not in ("cache", "use_cache")}
+        raise refusal(self._streamed.checkpoint, "it does not call its decoder")
+
+    def run(self, index: int, call: Call, hidden: Tensor | None, tap: Tap) -> Tensor:
+        """From this layer's input to the next one's, or after the last layer to the decoder's output."""
+        layers = self._streamed.layers
+        real = layers[index].forward
+
+        def skip(wrap: Callable[[Tensor], Any], given: Tensor, *_: Any, **__: Any) -> Any:
+            return wrap(given)
+
+        def work(given: Tensor, *arguments: Any, **keywords: Any) -> Any:
+            return real(given if hidden is None else hidden, *arguments, **keywords)
+
+        def stop(given: Tensor, *_: Any, **__: Any) -> None:
+            raise _Reached(given)
+
+        forwards: dict[nn.Module, Any] = {layers[n]: partial(skip, self._wraps[n]) for n in range(index)}
+        forwards |= dict(zip(layers[index:], (work, stop), strict=False))
+        try:
+            with forward_of(forwards):
+                result: Tensor = self._streamed.decoder(**call, cache=self._cache(tap), use_cache=True)[0]
+        except _Reached as reached:
+            result = reached.value
+        return result
+
+    def verify(self, index: int) -> None:
+        """With the layer's weights held: refuse a model in which more than the hidden states go from layer to layer."""
+        with self._refusing():
+            found = self.run(index, self._probe_call, self._expected[index] if index else None, lambda k, v: (k, v))
+        wanted = self._expected[index + 1]
+        if wanted.isfinite().all() and not torch.allclose(
+            found, wanted, rtol=1e-3, atol=1e-4 * float(wanted.abs().max())
+        ):
+            raise refusal(self._streamed.checkpoint, f"layer {index} depends on more than the layer before it")
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(positions, width) of the decoder's output, through the head and whatever the model does after it."""
+        output = self._output_type(last_hidden_state=hidden[None])
+        with forward_of({self._streamed.decoder: lambda *_, **__: output}):
+            ids = self._probe_ids[:, :1].expand(1, len(hidden))
+            logits: Tensor = self._streamed.model(input_ids=ids, use_cache=False).logits[0]
+        return logits
+
+    def _cache(self, tap: Tap) -> Any:
+        from transformers import DynamicCache
+
+        cache = DynamicCache(config=self._config)
+        cache.update = lambda keys, values, *_, **__: tap(keys, values)
+        return cache
+
+    def _probe(self) -> None:
+        """One true forward pass of a few tokens, to learn the layers' ways and to check each replay against."""
+        streamed = self._streamed
+        active: list[nn.Module] = []
+        vocabulary = self._config.get_text_config(decoder=True).vocab_size
+        self._probe_ids = streamed.runtime.send(torch.arange(_PROBE_TOKENS)[None] + vocabulary // 3)
+        self._probe_call = self.call_of({"input_ids": self._probe_ids})
+
+        def note_write(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            if keys.ndim != 4 or keys.shape[2] != _PROBE_TOKENS or len(self._wraps) in self.attention:
+                raise refusal(streamed.checkpoint, "its cache does not hold one key and value a head and position")
+            self.attention[len(self._wraps)] = active[-1]
+            return keys, values
+
+        def note_output(_: nn.Module, __: Any, output: Any) -> None:
+            rest = () if isinstance(output, Tensor) else [None] * (len(output) - 1)
+            self._wraps.append((lambda given: given) if isinstance(output, Tensor) else lambda given: (given, *rest))
+
+        handles = []
+        for layer in streamed.layers:
+            handles.append(layer.register_forward_pre_hook(lambda _, given: self._expected.append(given[0].clone())))
+            handles.append(layer.register_forward_hook(note_output))
+            for module in layer.modules():
+                handles.append(module.register_forward_pre_hook(lambda module, _: active.append(module)))
+                handles.append(module.register_forward_hook(lambda *_: active.__delitem__(-1)))
+        with streamed.streaming():
+            output = streamed.decoder(**self._probe_call, cache=self._cache(note_write), use_cache=True)
+        for handle in handles:
+            handle.remove()
+        self._expected.append(output[0])
+        self._output_type = type(output)
+        if len(self._wraps) != len(streamed.layers):
+            raise refusal(streamed.checkpoint, "it does not run each layer once")
+        if not self.attention:
+            raise refusal(streamed.checkpoint, "it has no KV cache")
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, MmtoolError) or is_out_of_memory(error):
+                raise
+            raise refusal(self._streamed.checkpoint, f"its layers do not run one by one ({describe(error)})") from error

@@ -1,0 +1,42 @@
+"""How much a calibration may hold at once."""
+
+from typing import Any
+
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.compute.memory import Budget, MemoryModel, layer_working_bytes
+from mmtool.quant.streaming.model import HEAD_CHUNK_VALUES, StreamedModel
+
+_POSITIONS = {"cpu": 1024, "cuda": 16384, "mps": 4096}
+"""A larger batch is no faster."""
+_MOST_ANSWERS = 64
+_SCORED_VALUES = 1 << 24
+
+
+class Sizing:
+    def __init__(self, streamed: StreamedModel, config: Any, hardware: Hardware) -> None:
+        runtime = streamed.runtime
+        self._asked = hardware.batch_size
+        self._budget = Budget.of(hardware, runtime.device)
+        self._most_positions = _POSITIONS[runtime.device.type]
+        size, width = runtime.dtype.itemsize, config.hidden_size
+        weights = max(sum(tensor.numel() for tensor in layer.parameters()) for layer in streamed.layers)
+        # While a layer is read, its largest tensor is also there in the file's own type.
+        self._fixed = self._budget.used + max(
+            int(1.25 * weights * size), 2 * HEAD_CHUNK_VALUES * size + 16 * _SCORED_VALUES
+        )
+        self._position_bytes = layer_working_bytes(
+            1, width, getattr(config, "intermediate_size", None) or 4 * width, size
+        )
+        shared = config.num_attention_heads // (
+            getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        )
+        self._cached_bytes = 2 * len(streamed.layers) * width // shared * size
+        self.scored_positions = max(1, _SCORED_VALUES // config.vocab_size)
+
+    def rows(self, length: int) -> int:
+        model = MemoryModel(self._fixed, length * self._position_bytes)
+        return self._budget.batch(model, self._asked, max(1, self._most_positions // length), "a shorter --seq-len")
+
+    def answers(self, length: int) -> int:
+        model = MemoryModel(self._fixed, length * (self._position_bytes + self._cached_bytes))
+        return self._budget.batch(model, self._asked, _MOST_ANSWERS, "--detail low or fewer --frames")

@@ -1,0 +1,92 @@
+"""The model under calibration, before any weight is read: a language model, or a captioning family's."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from mmtool.core.compute.hardware import Runtime
+from mmtool.core.errors import ItemError, MmtoolError, describe
+from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.loading.pretrained import load_part
+from mmtool.core.loading.text_codec import TextCodec
+from mmtool.core.sources.items import printable
+from mmtool.quant.streaming.model import StreamedModel, refusal
+
+if TYPE_CHECKING:
+    from mmtool.core.registry.caption_family import TransformersFamily
+
+_UNFIT = {
+    "quantization_config": "its weights are already quantized; calibrate the original",
+    "is_encoder_decoder": "it is an encoder-decoder model",
+    "cross_attention_layers": "it caches images by cross attention",
+    "num_kv_shared_layers": "some of its layers share another's keys and values",
+    "kv_lora_rank": "it caches a latent in place of keys and values",
+}
+
+
+class Subject:
+    def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
+        from transformers import AutoConfig
+
+        self.checkpoint = checkpoint
+        self.family = _family(checkpoint, detail)
+        self.config = self.family.config if self.family else load_part(AutoConfig, checkpoint)
+        self.text_config = self.config.get_text_config(decoder=True)
+        for name, reason in _UNFIT.items():
+            if getattr(self.config, name, None) or getattr(self.text_config, name, None):
+                raise refusal(checkpoint, reason)
+        if not hasattr(self.text_config, "num_attention_heads"):
+            raise refusal(checkpoint, "it has no attention, and so no KV cache")
+        self.context: int | None = getattr(self.text_config, "max_position_embeddings", None)
+        self.vocabulary: int = self.text_config.vocab_size
+
+    @cached_property
+    def codec(self) -> TextCodec:
+        """Token ids need no tokenizer, so it is loaded only for text."""
+        from transformers import AutoTokenizer
+
+        return TextCodec(self.family.tokenizer if self.family else load_part(AutoTokenizer, self.checkpoint))
+
+    @cached_property
+    def start_tokens(self) -> list[int]:
+        marked, bare = (self.codec.encode("a", add_special_tokens=special) for special in (True, False))
+        return marked[: marked.index(bare[0])] if bare and bare[0] in marked else []
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.codec.encode(self.codec.escape(printable(text)))
+
+    def chat(self, turns: list[dict[str, Any]]) -> list[int]:
+        turns = [turn | {"content": self.codec.escape(turn["content"])} for turn in turns]
+        templater = self.codec.tokenizer
+        if self.family and getattr(self.family.processor, "chat_template", None):
+            templater = self.family.processor
+            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        elif not templater.chat_template:
+            return self.start_tokens + self.codec.encode("\n".join(f"{t['role']}: {t['content']}" for t in turns))
+        try:
+            return self.codec.encode(templater.apply_chat_template(turns, tokenize=False))
+        except Exception as error:
+            raise ItemError(f"the model's chat template refuses it: {describe(error)}") from error
+
+    def open(self, runtime: Runtime) -> StreamedModel:
+        from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+        if self.family is None:
+            return StreamedModel(AutoModelForCausalLM, self.checkpoint, self.config, runtime)
+        streamed = StreamedModel(AutoModelForImageTextToText, self.checkpoint, self.family.network_config(), runtime)
+        self.family.adopt(streamed.model, runtime)
+        return streamed
+
+
+def _family(checkpoint: Checkpoint, detail: str) -> "TransformersFamily | None":
+    from mmtool.core.registry.caption_family import CaptionFamily, TransformersFamily
+    from mmtool.core.registry.registry import registry
+
+    config = checkpoint.config
+    for family in registry.families(CaptionFamily).values():  # type: ignore[type-abstract]
+        if family.accepts(config):
+            if not issubclass(family, TransformersFamily):
+                raise refusal(checkpoint, "its family does not offer its layers")
+            return family(checkpoint, detail)
+    if "model_type" not in config:
+        raise MmtoolError(f"{checkpoint.name} is not a language model, so it has no KV cache.")
+    return None
