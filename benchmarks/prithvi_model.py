@@ -20,7 +20,7 @@ def _save():
 
     from mmtool.models.prithvi.config import TaskConfig
     from mmtool.models.prithvi.encoder import position_table
-    from mmtool.models.prithvi.network import Habits, Network
+    from mmtool.models.prithvi.network import Network, VersionQuirks
 
     config = yaml.safe_load((SHARED / "checkpoints/prithvi/a-flood-upernet/config.yaml").read_text())
     arguments = config["model"]["init_args"]["model_args"]
@@ -28,7 +28,7 @@ def _save():
         del arguments[f"backbone_{name}"]
     arguments["decoder_channels"], arguments["necks"][0]["indices"] = 256, [5, 11, 17, 23]
     torch.manual_seed(0)
-    network = Network(TaskConfig.parse(config), Habits()).requires_grad_(False)
+    network = Network(TaskConfig.parse(config), VersionQuirks()).requires_grad_(False)
     network.encoder.pos_embed[0, 1:] = position_table(1, 14, 14, 1024).flatten(0, 2)
     # Settle the norms and centre the logits, or one class would cover every mask.
     for module in network.modules():

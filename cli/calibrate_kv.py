@@ -11,7 +11,7 @@ from mmtool.cli.options import flag
 from mmtool.cli.outcome import SHOWN_ERRORS
 from mmtool.cli.progress import step_progress
 from mmtool.cli.session import SOME_ERRORS, command
-from mmtool.core.tasks.caption.settings import DEFAULT_FRAMES, DEFAULT_MODEL, DEFAULT_PROMPT
+from mmtool.core.registry.defaults import DEFAULT_CAPTION_MODEL, DEFAULT_FRAMES, DEFAULT_PROMPT
 from mmtool.quant.settings import DEFAULT_ANSWER_TOKENS, DEFAULT_EVAL_SAMPLES, DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, Scheme
 
 EXAMPLES = """Examples:
@@ -31,7 +31,7 @@ def calibrate_kv(
     output: Annotated[
         str, flag("-o", "--output", panel="Output", metavar="FOLDER", help="Where the results go.")
     ] = "kv-calibration/",
-    model: shared.Model = DEFAULT_MODEL,
+    model: shared.Model = DEFAULT_CAPTION_MODEL,
     revision: shared.Revision = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     format: Annotated[str, flag("--format", panel="Scales", metavar="fp8|int8|int4", help="Of the cache.")] = "fp8",

@@ -13,13 +13,14 @@ from mmtool.cli.options import flag
 from mmtool.cli.outcome import exit_if_errors, summarise
 from mmtool.cli.progress import progress
 from mmtool.cli.session import command
-from mmtool.core.tasks.caption.settings import (
+from mmtool.core.registry.defaults import (
+    DEFAULT_CAPTION_MODEL,
     DEFAULT_FRAMES,
     DEFAULT_MAX_NEW_TOKENS,
-    DEFAULT_MODEL,
     DEFAULT_PROMPT,
     DEFAULT_SERVER_TIMEOUT,
 )
+from mmtool.core.run.summary import Tally
 
 EXAMPLES = """Examples:
 
@@ -29,10 +30,10 @@ EXAMPLES = """Examples:
 """
 SHOWN_CAPTIONS = 5
 SIDECAR_NOTES = {
-    "sidecars written": "Wrote {}.",
-    "sidecars kept": "Kept {} that already held other text. Replace such files with --overwrite-sidecars.",
-    "sidecars clashing": "Left out {} whose name belongs to another image. Rename those images.",
-    "sidecars impossible": "Left out {} for items that are not a single file.",
+    Tally.SIDECARS_WRITTEN: "Wrote {}.",
+    Tally.SIDECARS_KEPT: "Kept {} that already held other text. Replace such files with --overwrite-sidecars.",
+    Tally.SIDECARS_CLASHING: "Left out {} whose name belongs to another image. Rename those images.",
+    Tally.SIDECARS_IMPOSSIBLE: "Left out {} for items that are not a single file.",
 }
 
 
@@ -41,7 +42,7 @@ def caption(
         list[str], typer.Argument(metavar="SOURCE...", help="Files, folders, globs, datasets, or - for stdin.")
     ],
     output: shared.Output = "captions.parquet",
-    model: shared.Model = DEFAULT_MODEL,
+    model: shared.Model = DEFAULT_CAPTION_MODEL,
     revision: shared.Revision = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     prompt: shared.Prompt = None,
@@ -158,7 +159,7 @@ def caption(
         if not quiet:
             _show(first_rows)
             summarise(summary, "Captioned", "image", output)
-            if cut := summary.counts["cut"]:
+            if cut := summary.counts[Tally.CUT]:
                 remedy = "" if whole_sentences else ", or trim them with --whole-sentences"
                 say(f"{count(cut, 'caption')} reached the token limit. Raise --max-new-tokens{remedy}.")
             for tally, message in SIDECAR_NOTES.items():

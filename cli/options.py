@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mmtool.core.tasks.caption.settings import DEFAULT_PROMPT
+from mmtool.core.registry.defaults import DEFAULT_PROMPT
 
 
 def flag(*names: str, panel: str, help: str, **more: Any) -> Any:

@@ -11,8 +11,7 @@ from mmtool.cli.options import flag
 from mmtool.cli.progress import duration
 from mmtool.cli.session import command
 from mmtool.core.compute.memory import size_text
-from mmtool.core.tasks.caption.settings import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL
-from mmtool.core.tasks.segment.settings import DEFAULT_TILE
+from mmtool.core.registry.defaults import DEFAULT_CAPTION_MODEL, DEFAULT_MAX_NEW_TOKENS, DEFAULT_TILE
 
 if TYPE_CHECKING:
     from mmtool.core import Profile
@@ -43,7 +42,7 @@ def profile(
         bool, flag("--estimate", panel="Output", help="From the config alone: no weights, no run.")
     ] = False,
     trace: Annotated[str | None, flag("--trace", panel="Output", metavar="FILE", help="Write a Chrome trace.")] = None,
-    model: shared.Model = DEFAULT_MODEL,
+    model: shared.Model = DEFAULT_CAPTION_MODEL,
     revision: shared.Revision = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     config: shared.Config = None,

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mmtool.cli.console import console, count, say
-from mmtool.core.run.summary import Summary
+from mmtool.core.run.summary import Summary, Tally
 
 LINE_SECONDS = 30
 
@@ -31,7 +31,7 @@ def pace(done: float, seconds: float, unit: str) -> str:
 def status(summary: Summary, unit: str) -> str:
     parts = [f"{summary.settled:,}/{'?' if summary.total is None else format(summary.total, ',')} {unit}s"]
     done, total = _steps(summary)
-    if summary.counts["tiles listed"]:
+    if summary.counts[Tally.TILES_LISTED]:
         worked, seconds, unit = done, time.monotonic() - (summary.started or 0), "tile"
         parts.insert(0, f"{done:,}/{total:,} tiles")
     else:
@@ -46,10 +46,10 @@ def status(summary: Summary, unit: str) -> str:
 
 def _steps(summary: Summary) -> tuple[int, int | None]:
     """Items, or tiles where there are any. A scene that is not open yet is taken to be like those so far."""
-    if not (listed := summary.counts["tiles listed"]):
+    if not (listed := summary.counts[Tally.TILES_LISTED]):
         return summary.settled, summary.total
     unopened = max(0, (summary.total or 0) - summary.settled - summary.in_flight)
-    return summary.counts["tiles"], listed + unopened * listed // max(1, summary.counts["scenes listed"])
+    return summary.counts[Tally.TILES], listed + unopened * listed // max(1, summary.counts[Tally.SCENES_LISTED])
 
 
 @contextmanager

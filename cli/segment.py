@@ -14,7 +14,8 @@ from mmtool.cli.options import flag
 from mmtool.cli.outcome import exit_if_errors, summarise
 from mmtool.cli.progress import progress
 from mmtool.cli.session import command
-from mmtool.core.tasks.segment.settings import DEFAULT_MODEL, DEFAULT_TILE
+from mmtool.core.registry.defaults import DEFAULT_SEGMENT_MODEL, DEFAULT_TILE
+from mmtool.core.run.summary import Tally
 
 EXAMPLES = """Examples:
 
@@ -33,7 +34,7 @@ def segment(
     model: Annotated[
         str,
         flag("-m", "--model", panel="Model", metavar="NAME", help="A hub id, folder or file; burn-scars, mndwi, ndwi."),
-    ] = DEFAULT_MODEL,
+    ] = DEFAULT_SEGMENT_MODEL,
     revision: shared.Revision = None,
     config: shared.Config = None,
     terratorch_version: shared.TerratorchVersion = None,
@@ -112,10 +113,10 @@ def segment(
             seen.show()
             summarise(summary, "Segmented", "scene", output)
             if summary.processed:
-                empty = summary.counts["empty tiles"]
-                tiles = count(summary.counts["tiles"], "tile") + (f", {empty:,} with no data" if empty else "")
+                empty = summary.counts[Tally.EMPTY_TILES]
+                tiles = count(summary.counts[Tally.TILES], "tile") + (f", {empty:,} with no data" if empty else "")
                 say(f"Masks: {plain(masks)} ({tiles})")
-            if warnings := summary.counts["warnings"]:
+            if warnings := summary.counts[Tally.WARNINGS]:
                 say(f"{count(warnings, 'warning')}; see the `warnings` column.", "yellow")
         exit_if_errors(summary, "scene")
 

@@ -7,13 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mmtool.core.compute.memory import WeightBytes
+    from mmtool.core.compute.runtime import Runtime
     from mmtool.core.errors import ItemError, MmtoolError, UsageError
-    from mmtool.core.registry.caption_family import CaptionFamily, Prompt
-    from mmtool.core.registry.inputs import ImageFeatures, Raster, Visual
-    from mmtool.core.registry.modalities import Modality
+    from mmtool.core.loading.checkpoint import Checkpoint
+    from mmtool.core.media.features import ImageFeatures
+    from mmtool.core.media.video import Video
+    from mmtool.core.registry.caption_family import CaptionFamily, KVCache, Prefilled, TextSizes, TunedFamily
+    from mmtool.core.registry.inputs import Prompt, Raster, Visual
+    from mmtool.core.registry.modalities import DecodeOptions, Modality
     from mmtool.core.registry.registry import register_family, register_modality
     from mmtool.core.registry.segment_family import SegmentFamily, TileInput
     from mmtool.core.run.summary import Summary
+    from mmtool.core.storage.kinds import FileKind
     from mmtool.core.tasks.caption.api import caption
     from mmtool.core.tasks.profile.api import profile
     from mmtool.core.tasks.profile.result import Profile
@@ -21,18 +27,28 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CaptionFamily",
+    "Checkpoint",
+    "DecodeOptions",
+    "FileKind",
     "ImageFeatures",
     "ItemError",
+    "KVCache",
     "MmtoolError",
     "Modality",
+    "Prefilled",
     "Profile",
     "Prompt",
     "Raster",
+    "Runtime",
     "SegmentFamily",
     "Summary",
+    "TextSizes",
     "TileInput",
+    "TunedFamily",
     "UsageError",
+    "Video",
     "Visual",
+    "WeightBytes",
     "caption",
     "profile",
     "register_family",
@@ -40,23 +56,29 @@ __all__ = [
     "segment",
 ]
 
-_HOMES = {
-    "tasks.caption.api": ["caption"],
-    "registry.caption_family": ["CaptionFamily", "Prompt"],
-    "registry.inputs": ["ImageFeatures", "Raster", "Visual"],
+_MODULES = {
+    "compute.memory": ["WeightBytes"],
+    "compute.runtime": ["Runtime"],
     "errors": ["ItemError", "MmtoolError", "UsageError"],
-    "registry.modalities": ["Modality"],
+    "loading.checkpoint": ["Checkpoint"],
+    "media.features": ["ImageFeatures"],
+    "media.video": ["Video"],
+    "registry.caption_family": ["CaptionFamily", "KVCache", "Prefilled", "TextSizes", "TunedFamily"],
+    "registry.inputs": ["Prompt", "Raster", "Visual"],
+    "registry.modalities": ["DecodeOptions", "Modality"],
+    "registry.registry": ["register_family", "register_modality"],
+    "registry.segment_family": ["SegmentFamily", "TileInput"],
+    "run.summary": ["Summary"],
+    "storage.kinds": ["FileKind"],
+    "tasks.caption.api": ["caption"],
     "tasks.profile.api": ["profile"],
     "tasks.profile.result": ["Profile"],
-    "registry.registry": ["register_family", "register_modality"],
-    "run.summary": ["Summary"],
     "tasks.segment.api": ["segment"],
-    "registry.segment_family": ["SegmentFamily", "TileInput"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
+    for module, names in _MODULES.items():
         if name in names:
             return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

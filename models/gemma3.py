@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.registry.caption_family import Prompt
+from mmtool.core.registry.inputs import Prompt
 from mmtool.models.base.tuned import Tuned
 
 

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import torch
 
-from mmtool.core.compute.hardware import Runtime
-from mmtool.core.compute.layers import speed_up_linears
+from mmtool.core.compute.layers import replace_linears
+from mmtool.core.compute.runtime import Runtime
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.models.base.tuned import Tuned
 from mmtool.models.layers import siglip
 
 
 class _ViewByView(torch.nn.Module):
-    """A product's order of summing can depend on its size. Alone, a view's features cannot depend on the others."""
+    """For batch invariance: a product's order of summing can depend on its number of rows."""
 
     def __init__(self, inner: torch.nn.Module) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class _ViewByView(torch.nn.Module):
 
 class Idefics3(Tuned):
     model_types = ("idefics3", "smolvlm")
-    sees_views_singly = True
+    has_fused_tower = True
     int8_measured = ("HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM-500M-Instruct")
 
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
@@ -44,11 +44,11 @@ class Idefics3(Tuned):
         if siglip.fits(self.config.vision_config):
             layers = self.model.model.vision_model.encoder.layers
             side = self.processor.image_processor.max_image_size["longest_edge"] // self.config.vision_config.patch_size
-            layers.append(siglip.LeanSiglip(layers, runtime.precision, side**2))
+            layers.append(siglip.FusedSiglip(layers, runtime, side**2))
         if runtime.precision == "int8":  # the connector is too little work to be worth any error
-            speed_up_linears(self.model.model.connector, "float32")
+            replace_linears(self.model.model.connector, replace(runtime, precision="float32").linear)
         super().speed_up(runtime)
-        if runtime.device.type == "cpu":
+        if not runtime.backend.batches_views:
             self.model.model.connector = _ViewByView(self.model.model.connector)
             embeddings = self.model.model.vision_model.embeddings
             embeddings.patch_embedding = _ViewByView(embeddings.patch_embedding)

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from mmtool.core.errors import ItemError
 from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.registry.caption_family import Prompt
-from mmtool.core.registry.inputs import Visual
+from mmtool.core.registry.inputs import Prompt, Visual
 from mmtool.models.base.tuned import Tuned
 
 
@@ -22,8 +21,8 @@ class QwenVL(Tuned):
 
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
         super().__init__(checkpoint, detail)
-        self._most_pixels = self.image_options.get("size", self.processor.image_processor.size)["longest_edge"]
-        self.useful_side = math.isqrt(self._most_pixels)
+        self._max_pixels = self.image_options.get("size", self.processor.image_processor.size)["longest_edge"]
+        self.useful_side = math.isqrt(self._max_pixels)
         deeper = getattr(self.config.vision_config, "deepstack_visual_indexes", [])
         self.feature_width = self.text_config.hidden_size * (1 + len(deeper))
 
@@ -33,7 +32,7 @@ class QwenVL(Tuned):
     def dummy_input(self) -> Image.Image:
         """The grid with the most cells, which is seldom a square."""
         cell = self.processor.image_processor.patch_size * self.processor.image_processor.merge_size
-        cells = self._most_pixels // cell**2
+        cells = self._max_pixels // cell**2
         heights = range(math.isqrt(cells), math.isqrt(cells // 200), -1)  # the processor refuses a ratio over 200
         rows = max(heights, key=lambda rows: cells // rows * rows)
         return Image.new("RGB", (cells // rows * cell, rows * cell), "olive")
@@ -43,7 +42,7 @@ class QwenVL(Tuned):
         visual.layout = {**visual.layout, "grids": visual.pixels["image_grid_thw"].tolist()}
         return visual
 
-    def see(self, pixels: Mapping[str, Tensor]) -> Tensor:
+    def encode_images(self, pixels: Mapping[str, Tensor]) -> Tensor:
         output = self.model.model.get_image_features(**pixels, return_dict=True)
         levels = [output.pooler_output, *output.get("deepstack_features", [])]
         return torch.cat([torch.cat(level) for level in levels], dim=1)

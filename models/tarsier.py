@@ -11,13 +11,13 @@ from typing import Any
 from PIL import Image
 from safetensors import safe_open
 
-from mmtool.core.compute.hardware import Runtime
+from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import MmtoolError
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.pretrained import load_part
-from mmtool.core.registry.caption_family import Prompt
-from mmtool.core.registry.decoding import MAX_SQUARE_SIDE
-from mmtool.core.registry.inputs import Visual
+from mmtool.core.media.images import MAX_SQUARE_SIDE
+from mmtool.core.registry.inputs import Prompt, Visual
+from mmtool.core.storage import fs
 from mmtool.models.base.tuned import Tuned
 
 _SEPARATORS = ("image_newline_idx", "image_new_idx")
@@ -128,8 +128,8 @@ class Tarsier(Tuned):
         tower.num_hidden_layers, tower.vision_use_head = max(layers), False
 
     def _projector_width(self) -> int | None:
-        for path in self.checkpoint.with_weights().glob("*.safetensors"):
-            with safe_open(path, "pt") as file:
+        for path in fs.matching(self.checkpoint.with_weights(), "*.safetensors"):
+            with safe_open(fs.local_path(path), "pt") as file:
                 for name in list(file.keys()):
                     if name.endswith("multi_modal_projector.linear_1.weight"):
                         return int(file.get_slice(name).get_shape()[1])

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from mmtool.core.compute.hardware import Runtime
+from mmtool.core.compute.runtime import Runtime
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.segment_family import SegmentFamily, TileInput
 

@@ -1,7 +1,6 @@
 """A calibration as the storage format of `caption`'s cache."""
 
 import json
-import os
 from pathlib import Path
 
 import torch
@@ -9,17 +8,19 @@ from torch import Tensor
 
 from mmtool.core.engine.kv_cache import CacheFormat
 from mmtool.core.errors import require
-from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.sources.items import digest
+from mmtool.core.loading.checkpoint import Checkpoint, revisions_of
+from mmtool.core.storage import fs
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.names import digest
 from mmtool.quant.formats import Quantizer
 from mmtool.quant.output.tables import read_table
 from mmtool.quant.settings import BITS
 
 
 class CalibratedCache(CacheFormat):
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: AnyPath) -> None:
         path = Path(folder).expanduser()
-        self._path = path if path.is_file() else path / "scales.parquet"
+        self._path = path if fs.is_file(path) else path / "scales.parquet"
         self.made_with, rows = read_table(self._path)
         require(self.made_with["table"] == "scales", f"{self._path} holds no scales. Name its folder.")
         name = self.made_with["format"]
@@ -38,7 +39,7 @@ class CalibratedCache(CacheFormat):
     def check(self, checkpoint: Checkpoint) -> None:
         made = self.made_with
         require(
-            made["revision"] == checkpoint.revision,
+            made["revision"] in revisions_of(checkpoint),
             f"The scales in {self._path} are for {made['model']} ({made['revision'][:14]}), "
             f"not {checkpoint.name} ({checkpoint.revision[:14]}). Name their model with -m, or calibrate this one.",
         )

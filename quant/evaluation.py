@@ -7,23 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmtool.quant.data.batches import Batch
-from mmtool.quant.streaming.replay import Replayer
-from mmtool.quant.streaming.workspace import Workspace
+from mmtool.quant.streaming.replay import Batch, Replayer
+from mmtool.quant.streaming.workspace import Progress, Workspace
 
 _WORTHWHILE = 0.8
 """Sets of samples differ by about a fifth in KL, so a smaller gain is no gain."""
 
 
-def measure_damage(replayer: Replayer, workspace: Workspace, state: dict[str, Any], at_once: int) -> dict[str, Any]:
+def evaluate(replayer: Replayer, workspace: Workspace, progress: Progress, at_once: int) -> dict[str, Any]:
     """The report's entries."""
-    variants = list(state["clipped"])
+    variants = list(progress.clipped)
     sums: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     positions = predicted = 0
-    for number in range(state["batches"]["held-out"]):
+    for number in range(progress.batches["held-out"]):
         batch = Batch(**workspace.get(f"inputs/held-out-{number}"))
         hidden = {
-            name: workspace.get(f"{state['next']}/{name}-{number}")[:, batch.first_scored :].flatten(0, 1)
+            name: workspace.get(f"{progress.next}/{name}-{number}")[:, batch.first_scored :].flatten(0, 1)
             for name in ["exact", *variants]
         }
         targets = torch.tensor([token for row in batch.ids for token in [*row[batch.first_scored + 1 :], -1]])
@@ -41,7 +40,7 @@ def measure_damage(replayer: Replayer, workspace: Workspace, state: dict[str, An
         return math.exp(min(sums[name]["loss"] / predicted, 700)) if predicted else None
 
     def scores(name: str) -> dict[str, Any]:
-        clipped = [{"layer": layer, "keys": k, "values": v} for layer, (k, v) in state["clipped"][name].items()]
+        clipped = [{"layer": layer, "keys": k, "values": v} for layer, (k, v) in progress.clipped[name].items()]
         means = {"kl": sums[name]["kl"] / positions, "top1_agreement": sums[name]["same"] / positions}
         return means | {"perplexity": perplexity(name), "clipped": clipped}
 

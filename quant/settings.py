@@ -1,9 +1,17 @@
 """What the user asks of a calibration."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmtool.core.errors import require
+
+if TYPE_CHECKING:  # `--help` reads the defaults below, and should import nothing more
+    from mmtool.core.compute.hardware import Hardware
+    from mmtool.core.loading.checkpoint import ModelChoice
+    from mmtool.core.sources.datasets.rows import Selection
 
 DEFAULT_SAMPLES = 128
 DEFAULT_SEQ_LEN = 512
@@ -51,3 +59,30 @@ class DataOptions:
 
     def settings(self) -> dict[str, Any]:
         return asdict(self) | {"prompt": list(self.prompt)}
+
+
+def choose_scheme(format: str, granularity: str | None, symmetric: bool | None, engines: Sequence[str]) -> Scheme:
+    """What is not named is the finest that the format and the engines allow."""
+    finest = "tensor" if format == "fp8" or "aphrodite" in engines else "channel"
+    return Scheme(format, granularity or finest, format == "fp8" if symmetric is None else symmetric)
+
+
+@dataclass(frozen=True)
+class CalibrationSettings:
+    """The flags of `mmtool calibrate-kv`, parsed and checked."""
+
+    model: ModelChoice
+    hardware: Hardware
+    scheme: Scheme
+    data: DataOptions
+    selection: Selection
+    sources: tuple[str, ...]
+    held_out: tuple[str, ...] | None
+    """Empty to hold samples out of `sources`, and None for no evaluation."""
+    null: bool
+    engines: tuple[str, ...]
+    tensor_parallel: int
+
+    def __post_init__(self) -> None:
+        in_int8 = self.hardware.precision == "int8"
+        require(not in_int8, "Calibration needs the model's own activations, so --precision int8 does not apply.")

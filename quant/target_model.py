@@ -3,12 +3,12 @@
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from mmtool.core.compute.hardware import Runtime
+from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import ItemError, MmtoolError, describe
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.pretrained import load_part
 from mmtool.core.loading.text_codec import TextCodec
-from mmtool.core.sources.items import printable
+from mmtool.core.storage.names import printable
 from mmtool.quant.streaming.model import StreamedModel, refusal
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _UNFIT = {
 }
 
 
-class Subject:
+class TargetModel:
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
         from transformers import AutoConfig
 

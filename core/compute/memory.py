@@ -1,18 +1,16 @@
 """The one memory model. `--batch-size auto` in every command and `profile` all ask it."""
 
-import ctypes
+from __future__ import annotations
+
 import logging
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import psutil
-
-from mmtool.core.compute.hardware import Hardware, free_memory
+from mmtool.core.compute.hardware import Hardware
 from mmtool.core.errors import MmtoolError
 
 if TYPE_CHECKING:
-    import torch
+    from mmtool.core.compute.backends.base import Backend
 
 log = logging.getLogger(__name__)
 
@@ -31,27 +29,10 @@ def layer_working_bytes(positions: int, width: int, mlp: int, itemsize: int) -> 
     return positions * (8 * width + 4 * mlp) * itemsize
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse tensors' pages instead of mapping fresh ones for each, at the cost of up to 256 MiB."""
-    trim_threshold, mmap_threshold = -1, -3
-    with suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(trim_threshold, 256 * MIB)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * MIB)
-
-
-def used_memory(device: "torch.device") -> int:
-    """The allocator's on CUDA; elsewhere the process's, after handing back what has been freed."""
-    if device.type == "cuda":
-        import torch
-
-        return torch.cuda.memory_allocated(device)
-    with suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)
-    return psutil.Process().memory_info().rss
-
-
 @dataclass(frozen=True)
 class WeightBytes:
+    """What a model's weights take on the device."""
+
     resident: int = 0
     loading: int = 0
     """The most that is held on the device while they are read and converted."""
@@ -68,9 +49,9 @@ class MemoryModel:
     def peak(self, batch: int) -> int:
         return self.fixed + self.per_item * batch + self.per_admitted * min(batch, self.group)
 
-    def largest_batch(self, budget: int, most: int) -> int:
+    def largest_batch(self, budget: int, max_batch: int) -> int:
         """0 if not even one item fits."""
-        return next((batch for batch in range(most, 0, -1) if self.peak(batch) <= budget), 0)
+        return next((batch for batch in range(max_batch, 0, -1) if self.peak(batch) <= budget), 0)
 
 
 @dataclass(frozen=True)
@@ -81,9 +62,9 @@ class Budget:
     is_given: bool
 
     @classmethod
-    def of(cls, hardware: Hardware, device: "torch.device") -> "Budget":
-        used = used_memory(device)
-        there = used + free_memory(device)
+    def of(cls, hardware: Hardware, backend: Backend) -> Budget:
+        used = backend.used_memory()
+        there = used + backend.free_memory()
         return cls(min(hardware.memory or there, there), used, (hardware.memory or there + 1) <= there)
 
     def __str__(self) -> str:
@@ -95,9 +76,9 @@ class Budget:
         if needed > self.total:
             raise self._refusal(f"Loading the model needs {size_text(needed)}", remedy)
 
-    def batch(self, model: MemoryModel, asked: int | None, most: int, remedy: str) -> int:
-        """The size that was `asked` for, or else the largest up to `most` that fits."""
-        fitting = model.largest_batch(self.total, asked or most)
+    def batch(self, model: MemoryModel, asked: int | None, max_batch: int, remedy: str) -> int:
+        """The size that was `asked` for, or else the largest up to `max_batch` that fits."""
+        fitting = model.largest_batch(self.total, asked or max_batch)
         if fitting == 0:
             raise self._refusal(f"One item needs {size_text(model.peak(1))}", remedy)
         if asked and fitting < asked:

@@ -1,27 +1,31 @@
-"""Running out of memory after all."""
+"""Running out of memory although the memory model said that a batch fits."""
 
 import gc
 import logging
-import re
+from collections.abc import Callable
+from typing import TypeVar
 
-import torch
+from mmtool.core.compute.backends.base import Backend, is_out_of_memory
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 TOO_LARGE = "the device ran out of memory on this item alone"
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """On CPUs and MPS, torch raises a plain RuntimeError."""
-    words = r"out of memory|(can't|cannot) allocate memory|bad_alloc"
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError | OSError) and re.search(words, str(error), re.IGNORECASE) is not None
-    )
+def attempt(backend: Backend, work: Callable[[], T]) -> T | None:
+    """The result, or None if the device ran out of memory. In that case what the work held has been freed."""
+    try:
+        return work()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    gc.collect()  # outside the `except` block, whose traceback holds the tensors
+    backend.release_cached_memory()
+    return None
 
 
-def note_halving(batch: int) -> int:
-    """Call it outside the `except` block, whose traceback holds the tensors. Returns the new size."""
-    gc.collect()
-    torch.cuda.empty_cache()
+def halved(batch: int) -> int:
     log.warning("The device ran out of memory with a batch of %d. Going on with %d.", batch, batch // 2)
     return batch // 2

@@ -1,21 +1,43 @@
-"""Independent pieces of work, one to a core."""
+"""How many threads to use, and threads that work beside the model's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
 
-import torch
-from torch import Tensor
-
-from mmtool.core.compute.hardware import helper_threads
+_MAX_DECODE_THREADS = 16
+"""Decoding holds Python's lock for part of its time, so more threads only wait for it."""
 
 
-def in_lanes(work: Callable[[Tensor], Tensor], pieces: Sequence[Tensor]) -> list[Tensor]:
-    """Cores that share each operation wait for one another after it, and fetch each other's results. With a piece each
-    they do neither. Pieces too few to give every core one are shared as usual.
+@cache
+def usable_cores() -> int:
+    """After CPU affinity and a container's quota."""
+    import loky
+
+    return int(loky.cpu_count())
+
+
+def decode_threads(prefetch: int) -> int:
+    return min(prefetch, usable_cores(), _MAX_DECODE_THREADS)
+
+
+@contextmanager
+def single_core_threads(count: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool in whose threads torch has no intra-op parallelism.
+
+    Otherwise each starts an OpenMP team of its own. With more team threads than cores, OpenMP stops spinning between
+    operations, and the model's many small ones slow down by a third.
     """
-    cores = torch.get_num_threads()
-    own = len(pieces) - len(pieces) % cores if cores > 1 else 0
-    done: list[Tensor] = []
-    if own:
-        with helper_threads(cores) as pool:
-            done += pool.map(lambda piece: torch.inference_mode()(work)(piece), pieces[:own])
-    return done + [work(piece) for piece in pieces[own:]]
+    import torch
+
+    def stay_on_one_core() -> None:
+        torch.get_num_threads()  # a thread's first call resets its count
+        torch.set_num_threads(1)
+
+    own = torch.get_num_threads()
+    pool = ThreadPoolExecutor(count, "mmtool-worker", stay_on_one_core)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(own)  # the last call also sets what new threads start with

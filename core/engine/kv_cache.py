@@ -1,7 +1,6 @@
-"""A KV cache with one slot per answer. It is written in place and never copied to add a token."""
+"""A KV cache with one slot per sequence. It is written in place and never copied to add a token."""
 
 import math
-import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmtool.core.compute.backends.base import Backend
 from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.registry.caption_family import KVCache, LayerStates
 
-LayerStates = tuple[Tensor, Tensor]
-"""One layer's keys and values, each (rows, heads, positions, head size)."""
+
+def cache_capacity(length: int) -> int:
+    """Rounded up, so that prompts of nearly one length do not each resize the cache."""
+    return -(-length // 32) * 32
 
 
 class CacheFormat(ABC):
@@ -35,11 +38,12 @@ class CacheFormat(ABC):
     def unpack(self, layer: int, which: int, codes: Tensor, dtype: torch.dtype) -> Tensor: ...
 
 
-class SlotCache:
+class SlotCache(KVCache):
     """The slots in use are always the first ones, so that a step attends over a plain view."""
 
-    def __init__(self, slots: int, stored_as: CacheFormat | None = None) -> None:
-        self.slots = slots
+    def __init__(self, backend: Backend, stored_as: CacheFormat | None = None) -> None:
+        self.slots = 0
+        self._backend = backend
         self._format = stored_as
         self.lengths: list[int] = []
         self._capacity = 0
@@ -47,12 +51,12 @@ class SlotCache:
         self._rows = self._columns = torch.empty(0)
         self._width = 0
 
-    def admit(self, states: Sequence[LayerStates], room: int) -> None:
-        """Add prefilled rows, with room for `room` positions in each."""
+    def admit(self, states: Sequence[LayerStates], slots: int, max_length: int) -> None:
+        """Add prefilled rows. From now on there are `slots`, and no row, old or new, grows past `max_length`."""
         states = [self._packed(index, *layer) for index, layer in enumerate(states)]
         count, _, length, _ = states[0][0].shape
-        if room > self._capacity:
-            self._grow(states, -(-room // 32) * 32)
+        if slots != self.slots or max_length > self._capacity:
+            self._resize(states, slots, cache_capacity(max_length))
         start = len(self.lengths)
         for stores, layer in zip(self._layers, states, strict=True):
             for store, new in zip(stores, layer, strict=True):
@@ -72,20 +76,18 @@ class SlotCache:
 
     def advance(self) -> None:
         """Make the next `update` of each layer write one more position in every row."""
-        device = self._layers[0][0].device
-        self._rows = torch.arange(len(self.lengths), device=device)
-        self._columns = torch.tensor(self.lengths).to(device)
+        self._rows = torch.arange(len(self.lengths), device=self._backend.device)
+        self._columns = self._backend.send(torch.tensor(self.lengths))
         self.lengths = [length + 1 for length in self.lengths]
         self._width = max(self.lengths)
 
     def mask(self, dtype: torch.dtype, window: int | None = None) -> Tensor:
-        """(rows, 1, 1, positions), to be added to the attention scores."""
         behind = self._columns[:, None] - torch.arange(self._width, device=self._columns.device)
         hidden = behind < 0 if window is None else (behind < 0) | (behind >= window)
         return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)[:, None, None]
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: object, **__: object) -> LayerStates:
-        """The call that transformers' attention modules make on a cache."""
+        """transformers' attention modules pass further arguments."""
         dtype, (stored_keys, stored_values) = keys.dtype, self._layers[layer]
         keys, values = self._packed(layer, keys, values)
         stored_keys[self._rows, :, self._columns] = keys[:, :, 0]
@@ -101,19 +103,11 @@ class SlotCache:
             return keys, values
         return self._format.pack(layer, 0, keys), self._format.pack(layer, 1, values)
 
-    def _grow(self, like: Sequence[LayerStates], capacity: int) -> None:
+    def _resize(self, like: Sequence[LayerStates], slots: int, capacity: int) -> None:
         rows, width = len(self.lengths), max(self.lengths, default=0)
         self._layers = self._layers or [list(layer) for layer in like]
         for stores in self._layers:  # one tensor at a time, so that the old and the new cache never both exist
             for index, old in enumerate(stores):
-                stores[index] = _zeros((self.slots, old.shape[1], capacity, old.shape[3]), old)
+                stores[index] = self._backend.zeros((slots, old.shape[1], capacity, old.shape[3]), old.dtype)
                 stores[index][:rows, :, :width] = old[:rows, :, :width]
-        self._capacity = capacity
-
-
-def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    if like.device.type != "cpu":
-        return like.new_zeros(shape)
-    # Fresh pages are zero and cost nothing until written, so short answers do not pay for the token limit.
-    pages = mmap.mmap(-1, math.prod(shape) * like.element_size(), flags=mmap.MAP_PRIVATE)
-    return torch.frombuffer(pages, dtype=like.dtype).view(shape)
+        self.slots, self._capacity = slots, capacity

@@ -1,51 +1,71 @@
-"""What captioning takes of memory, and so how much to hold at once."""
+"""What generation takes of memory, and so how many requests go together."""
 
 from dataclasses import dataclass
 
 from PIL import Image
 from torch import Tensor
 
-from mmtool.core.compute.hardware import Runtime, usable_cores
-from mmtool.core.compute.memory import MIB, SLACK, MemoryModel, layer_working_bytes
-from mmtool.core.registry.caption_family import CaptionFamily, Prompt, SteppingFamily
+from mmtool.core.compute.memory import MIB, SLACK, Budget, MemoryModel, layer_working_bytes, size_text
+from mmtool.core.compute.runtime import Runtime
+from mmtool.core.compute.threads import decode_threads
+from mmtool.core.engine.kv_cache import cache_capacity
+from mmtool.core.engine.sequence import BatchLimits
+from mmtool.core.errors import ItemError
+from mmtool.core.registry.caption_family import CaptionFamily, fallback_reason
+from mmtool.core.registry.inputs import Prompt
 
 REMEDY = "a smaller model, a lower --precision, --detail low, or fewer --frames or --max-new-tokens"
 _DECODING_BYTES = 40 * MIB
 """For each thread: a photo at up to 2048 px, and its resized copies."""
-_MOST_DECODERS = 16
 
 
 @dataclass(frozen=True)
-class CaptionMemory:
+class EngineMemory:
     family: CaptionFamily
     runtime: Runtime
-    new_tokens: int
+    max_new_tokens: int
     cache_bits: int | None
     resident: int
     """The process with the weights loaded."""
     items: int = 1 << 30
-    """In the job, where that is known. A small one cannot fill the look-ahead."""
+    """In the job, where that is known. A small one cannot fill the prefetch queue."""
 
     @property
-    def steps(self) -> bool:
-        return isinstance(self.family, SteppingFamily) and self.family.why_not_stepping is None
+    def is_tuned(self) -> bool:
+        return fallback_reason(self.family) is None
 
     @property
-    def most(self) -> int:
+    def max_batch(self) -> int:
         """A larger batch is no faster."""
-        return (64 if self._on_cpu else 256) if self.steps else (8 if self._on_cpu else 32)
+        limits = self.runtime.backend.limits
+        return limits.decode_batch if self.is_tuned else limits.generate_batch
 
     @property
-    def look_ahead(self) -> int:
-        return 8 if self._on_cpu else 64
+    def prefetch(self) -> int:
+        return self.runtime.backend.limits.prefetch
 
-    def group(self, prompt: Prompt) -> int:
-        """How many such prompts are encoded and prefilled together."""
-        return max(1, (340 if self._on_cpu else 4096) // max(1, len(prompt.ids))) if self.steps else self.most
+    def new_tokens(self, prompt: Prompt) -> int:
+        """The longest answer that both the limit and the model's context allow."""
+        context = self.family.context
+        return self.max_new_tokens if context is None else max(1, min(self.max_new_tokens, context - len(prompt.ids)))
 
-    def lanes(self, prompt: Prompt) -> int:
-        """How many of a group the vision tower takes at once on a CPU."""
-        return min(self.group(prompt), self.family.lanes(self.runtime))
+    def prefill_batch(self, prompt: Prompt) -> int:
+        """How many such prompts are admitted together, where memory allows."""
+        return (
+            max(1, self.runtime.backend.limits.prefill_tokens // max(1, len(prompt.ids))) if self.is_tuned else 1 << 30
+        )
+
+    def vision_workers(self, prompt: Prompt) -> int:
+        """How many of those the vision tower takes side by side."""
+        return min(self.prefill_batch(prompt), self.family.lanes(self.runtime))
+
+    def limits(self, prompt: Prompt, budget: Budget, asked: int | None) -> BatchLimits:
+        """`asked` is `--batch-size`, which only `--memory` overrules."""
+        model, max_batch = self.model(prompt), asked or self.max_batch
+        if not (batch := model.largest_batch(budget.total, max_batch)):
+            raise ItemError(f"the item needs {size_text(model.peak(1))}, and {budget}; use {REMEDY}")
+        batch = max_batch if asked and not budget.is_given else batch
+        return BatchLimits(batch, min(self.prefill_batch(prompt), batch), min(self.vision_workers(prompt), batch))
 
     def cached_bytes(self, bits: int | None = None) -> int:
         """For one token."""
@@ -61,37 +81,29 @@ class CaptionMemory:
 
     def model(self, prompt: Prompt) -> MemoryModel:
         """For a batch of such prompts, every answer running to the token limit."""
-        text, positions, size = self.family.text_sizes, len(prompt.ids), self.runtime.dtype.itemsize
-        room = -(-(positions + self.new_tokens) // 32) * 32
-        cache = room * self.cached_bytes(self.cache_bits)
-        if self.cache_bits or not self.steps:  # one layer is unpacked or copied at a time
-            cache += 3 * room * self.cached_bytes() // max(1, text.layers)
-        row = cache + positions * text.width * size + 16 * text.vocabulary
+        text, positions, backend = self.family.text_sizes, len(prompt.ids), self.runtime.backend
+        capacity = cache_capacity(positions + self.new_tokens(prompt))
+        cache = capacity * self.cached_bytes(self.cache_bits)
+        if self.cache_bits or not self.is_tuned:  # one layer is unpacked or copied at a time
+            cache += 3 * capacity * self.cached_bytes() // max(1, text.layers)
+        row = cache + positions * text.width * self.runtime.dtype.itemsize + 16 * text.vocabulary
         fixed, admitted = self.resident + SLACK, self.prefill_bytes(prompt)
-        if self.runtime.device.type != "cuda" and prompt.visual.pixels:
-            threads = min(self.look_ahead, usable_cores(), _MOST_DECODERS, self.items - 1)  # beside the model's
+        if backend.uses_host_memory and prompt.visual.pixels:
+            threads = min(decode_threads(self.prefetch), self.items - 1)  # beside the model's
             pixels = _bytes_of(list(prompt.visual.pixels.values()))
-            fixed += (min(self.look_ahead + 2, self.items) + 2 * threads) * pixels + threads * _DECODING_BYTES
-            admitted += pixels if self.items > self.look_ahead else 0
-        if self._on_cpu and self.steps:  # the tower has let go of its memory before the prefill starts
-            tower = min(self.lanes(prompt), self.items) * self.vision_bytes(prompt)
+            fixed += (min(self.prefetch + 2, self.items) + 2 * threads) * pixels + threads * _DECODING_BYTES
+            admitted += pixels if self.items > self.prefetch else 0
+        if self.is_tuned and not backend.batches_views:  # the tower has let go of its memory before the prefill starts
+            tower = min(self.vision_workers(prompt), self.items) * self.vision_bytes(prompt)
             fixed += max(0, tower - self.prefill_bytes(prompt))
         else:
             admitted += self.vision_bytes(prompt)
-        return MemoryModel(fixed, row, admitted, self.group(prompt) if self.steps else 1 << 30)
-
-    @property
-    def _on_cpu(self) -> bool:
-        return self.runtime.device.type == "cpu"
+        return MemoryModel(fixed, row, admitted, self.prefill_batch(prompt))
 
 
 def _bytes_of(value: object) -> int:
     if isinstance(value, list):
         return sum(map(_bytes_of, value))
-    return (
-        value.nbytes
-        if isinstance(value, Tensor)
-        else 4 * value.width * value.height
-        if isinstance(value, Image.Image)
-        else 0
-    )
+    if isinstance(value, Image.Image):
+        return 4 * value.width * value.height
+    return value.nbytes if isinstance(value, Tensor) else 0

@@ -1,98 +1,107 @@
-"""The two decoding loops. Both pull answers to write from a queue, and yield each one as it ends."""
+"""Running the scheduler's batches through a family. The runner holds the KV cache, and decides nothing."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Protocol
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from mmtool.core.engine.kv_cache import SlotCache
-from mmtool.core.engine.sampling import Answer, Sampler
-from mmtool.core.registry.caption_family import CaptionFamily, SteppingFamily
+from mmtool.core.compute.runtime import Runtime
+from mmtool.core.engine.kv_cache import CacheFormat, SlotCache
+from mmtool.core.engine.sampling import Sampler
+from mmtool.core.engine.scheduler import Batch, Phase
+from mmtool.core.engine.sequence import Sequence
+from mmtool.core.registry.caption_family import CaptionFamily, TunedFamily
 
 
-class Waiting(Protocol):
-    def take(self, most: int, *, wait: bool) -> list[Answer]:
-        """Answers whose images are encoded. With `wait`, an empty list means that there are no more."""
+@dataclass(frozen=True)
+class Timing:
+    phase: Phase
+    size: int
+    start: float
+    """By `time.perf_counter`."""
+    seconds: float
 
 
-class ContinuousBatch:
-    """An answer that ends gives its slot to the next, so no step computes padding."""
-
-    def __init__(self, family: SteppingFamily, sampler: Sampler, cache: SlotCache, device: torch.device) -> None:
+class Runner:
+    def __init__(
+        self,
+        family: CaptionFamily,
+        runtime: Runtime,
+        sampler: Sampler,
+        cache_format: CacheFormat | None = None,
+        on_timing: Callable[[Timing], None] | None = None,
+    ) -> None:
+        """With `on_timing`, the runner waits for the device after each batch."""
+        self.runtime = runtime
         self._family = family
         self._sampler = sampler
-        self._cache = cache
-        self._device = device
-        self._active: list[Answer] = []
+        self._cache_format = cache_format
+        self._on_timing = on_timing
+        self.reset()
+
+    def reset(self) -> None:
+        """Let go of every sequence, and of the cache."""
+        self._cache = SlotCache(self.runtime.backend, self._cache_format)
+        self._rows: list[Sequence] = []
         self._positions: list[int] = []
 
-    def run(self, waiting: Waiting) -> Iterator[Answer]:
-        # One step follows each admission, so that rows come out steadily while the slots fill.
-        while True:
-            free = self._cache.slots - len(self._active)
-            new = waiting.take(free, wait=not self._active) if free else []
-            if not new and not self._active:
-                return
-            by_length = defaultdict(list)
-            for answer in new:
-                by_length[len(answer.prompt.ids)].append(answer)
-            for group in by_length.values():
-                self._admit(group)
-            yield from self._retire()
-            if self._active:
-                self._step()
-                yield from self._retire()
+    @torch.inference_mode()
+    def run(self, batch: Batch) -> Batch:
+        """Sequences gain their tokens in place."""
+        start = time.perf_counter()
+        match batch.phase:
+            case Phase.ENCODE:
+                self._family.encode([request.visual for request in batch.requests])
+            case Phase.PREFILL:
+                self._prefill(batch.sequences, batch.slots)
+            case Phase.DECODE:
+                self._decode()
+            case Phase.GENERATE:
+                generate(self._family, self._sampler, batch.sequences)
+        self._release_finished()
+        if self._on_timing:
+            self.runtime.backend.synchronize()
+            size = len(batch.sequences or batch.requests)
+            self._on_timing(Timing(batch.phase, size, start, time.perf_counter() - start))
+        return batch
 
-    def _admit(self, answers: list[Answer]) -> None:
-        prefilled = self._family.prefill([answer.prompt for answer in answers])
-        self._cache.admit(prefilled.states, max(len(answer.prompt.ids) + answer.limit for answer in answers))
-        self._sampler.extend(answers, prefilled.logits)
-        self._active += answers
+    def _prefill(self, sequences: list[Sequence], slots: int) -> None:
+        assert isinstance(self._family, TunedFamily)
+        prefilled = self._family.prefill([sequence.prompt for sequence in sequences])
+        self._cache.admit(prefilled.states, slots, max(sequence.max_length for sequence in self._rows + sequences))
+        self._sampler.extend(sequences, prefilled.logits)
+        self._rows += sequences
         self._positions += prefilled.next_positions
 
-    def _step(self) -> None:
-        inputs = torch.tensor([[answer.tokens[-1] for answer in self._active], self._positions])
-        tokens, positions = inputs.to(self._device)
+    def _decode(self) -> None:
+        assert isinstance(self._family, TunedFamily)
+        inputs = torch.tensor([[sequence.tokens[-1] for sequence in self._rows], self._positions])
+        tokens, positions = self.runtime.send(inputs)
         self._cache.advance()
-        self._sampler.extend(self._active, self._family.step(tokens, positions, self._cache))
+        self._sampler.extend(self._rows, self._family.step(tokens, positions, self._cache))
         self._positions = [position + 1 for position in self._positions]
 
-    def _retire(self) -> Iterator[Answer]:
-        for row in reversed(range(len(self._active))):
-            if (answer := self._active[row]).ended:
-                self._cache.release(row, scrub=answer.error is not None)
-                self._active[row], self._positions[row] = self._active[-1], self._positions[-1]
-                del self._active[-1], self._positions[-1]
-                yield answer
+    def _release_finished(self) -> None:
+        for row in reversed(range(len(self._rows))):
+            if (sequence := self._rows[row]).is_finished:
+                self._cache.release(row, scrub=sequence.error is not None)
+                self._rows[row], self._positions[row] = self._rows[-1], self._positions[-1]
+                del self._rows[-1], self._positions[-1]
 
 
-class WholeBatches:
-    """The fallback: each batch goes through the family's `generate`, and lasts as long as its longest answer."""
-
-    def __init__(self, family: CaptionFamily, sampler: Sampler, size: int) -> None:
-        self._family = family
-        self._sampler = sampler
-        self._size = size
-
-    def run(self, waiting: Waiting) -> Iterator[Answer]:
-        while batch := waiting.take(self._size, wait=True):
-            while len(batch) < self._size and (more := waiting.take(self._size - len(batch), wait=False)):
-                batch += more
-            whole_answers(self._family, self._sampler, batch)
-            yield from batch
-
-
-def whole_answers(
-    family: CaptionFamily, sampler: Sampler, answers: list[Answer], on_step: Callable[[], None] = lambda: None
+def generate(
+    family: CaptionFamily, sampler: Sampler, sequences: list[Sequence], on_step: Callable[[], None] = lambda: None
 ) -> None:
-    def choose(logits: Tensor) -> list[int | None]:
-        if rows := [row for row, answer in enumerate(answers) if not answer.ended]:
-            sampler.extend([answers[row] for row in rows], logits[rows])
-        on_step()
-        return [None if answer.ended else answer.tokens[-1] for answer in answers]
+    """Static batching through the family's own loop, which lasts as long as the longest answer."""
 
-    family.generate([answer.prompt for answer in answers], choose)
-    for answer in answers:
-        answer.finish = answer.finish or "stop"  # the family ended it by a rule of its own
+    def choose(logits: Tensor) -> list[int | None]:
+        if rows := [row for row, sequence in enumerate(sequences) if not sequence.is_finished]:
+            sampler.extend([sequences[row] for row in rows], logits[rows])
+        on_step()
+        return [None if sequence.is_finished else sequence.tokens[-1] for sequence in sequences]
+
+    family.generate([sequence.prompt for sequence in sequences], choose)
+    for sequence in sequences:
+        sequence.finish = sequence.finish or "stop"  # the family ended it by a rule of its own

@@ -1,98 +1,150 @@
-"""The queue between prepared jobs and the decoding loops."""
+"""Continuous batching: which sequences run next, and in which phase. Nothing here needs torch."""
 
+import logging
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import StrEnum
 
-from mmtool.core.engine.sampling import Answer
-from mmtool.core.registry.caption_family import CaptionFamily
-from mmtool.core.registry.inputs import Visual
-from mmtool.core.run.task import Job, Jobs
+from mmtool.core.engine.sequence import Request, Sequence
 
+log = logging.getLogger(__name__)
 
-@dataclass
-class Prepared:
-    visual: Visual
-    width: int | None
-    height: int | None
-    answers: list[tuple[str, Answer]]
-    """Each with its prompt's text."""
-    batch: int
-    """How many of its size fit in memory together."""
-    group: int
-    lanes: int
-    """How many of its size the vision tower takes side by side."""
-    is_encoded: bool = False
+_SIMILAR_LENGTH = 0.8
+"""A batch size that failed for some length is not tried again for sequences down to this share of it."""
 
 
-class TooManySlots(Exception):
-    """The next item is larger than the batch was planned for."""
+class Phase(StrEnum):
+    ENCODE = "vision"
+    PREFILL = "prefill"
+    DECODE = "decode step"
+    GENERATE = "generate"
+    """Prefill and all decoding in one call, for a family that has no tuned path."""
 
-    def __init__(self, fitting: int) -> None:
-        self.fitting = fitting
+
+@dataclass(frozen=True)
+class Batch:
+    phase: Phase
+    sequences: list[Sequence] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)
+    """Those to encode."""
+    slots: int = 0
+    """How many sequences the KV cache must hold from this prefill on."""
 
 
-class AnswerQueue:
-    """Turns jobs into answers to write, with one vision pass for all of a job's prompts."""
+class Scheduler:
+    """First come, first served. A sequence is waiting, then admitted, and after its prefill running.
 
-    def __init__(self, jobs: Jobs, family: CaptionFamily, batch: int) -> None:
-        self.batch = batch
-        self._jobs = jobs
-        self._family = family
-        self._queue: deque[Answer] = deque()
-        self._owners: dict[Answer, Job] = {}
-        self._out: dict[Answer, None] = {}
+    One decoding step follows each group that is admitted, so that answers come out steadily while the slots fill.
+    The batch is as large as its largest request allows, and grows again once that has left.
+    """
 
-    def take(self, most: int, *, wait: bool) -> list[Answer]:
-        taken: list[Answer] = []
-        while len(taken) < most and (self._queue or self._refill(wait=wait and not taken)):
-            prepared: Prepared = self._owners[self._queue[0]].prepared
-            if prepared.batch < self.batch:
-                raise TooManySlots(prepared.batch)
-            if len(taken) >= prepared.group:
-                break
-            taken.append(self._queue.popleft())
-            self._out[taken[-1]] = None
-        if items := self._not_encoded(taken):
-            items += self._to_fill_lanes(items)
-            self._family.encode([own.visual for own in items])
-        for own in items:
-            own.is_encoded = True
-        return taken
+    def __init__(self, *, continuous: bool) -> None:
+        """Without `continuous`, a batch starts and ends together."""
+        self._continuous = continuous
+        self._waiting: deque[Sequence] = deque()
+        self._admitted: list[Sequence] = []
+        self._running: list[Sequence] = []
+        self._requests: dict[Sequence, Request] = {}
+        self._may_admit = True
+        self._learnt_limits: dict[int, int] = {}
+        """From running out of memory: the largest batch, by a sequence's length."""
 
-    def take_back(self) -> list[Answer]:
-        """Put the unfinished answers at the front again, from their first token."""
-        out, self._out = list(self._out), {}
-        for answer in reversed(out):
-            answer.restart()
-            self._queue.appendleft(answer)
-        return out
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests
 
-    def completed_by(self, answer: Answer) -> Job | None:
-        if answer in self._out:
-            del self._out[answer]
-        else:
-            self._queue.remove(answer)
-        job = self._owners.pop(answer)
-        return None if any(other in self._owners for _, other in job.prepared.answers) else job
+    @property
+    def has_room(self) -> bool:
+        """Whether one more request could join the next group."""
+        if not self._waiting:
+            return True
+        limits = self._requests[self._waiting[0]].limits
+        return len(self._waiting) < limits.prefill or len(self._requests_of(self._waiting)) < limits.encode
 
-    def _not_encoded(self, answers: Iterable[Answer]) -> list[Prepared]:
-        items = (self._owners[answer].prepared for answer in answers)
-        return list({id(own): own for own in items if not own.is_encoded}.values())
+    def add(self, request: Request) -> None:
+        self._waiting += request.sequences
+        self._requests |= dict.fromkeys(request.sequences, request)
 
-    def _to_fill_lanes(self, items: list[Prepared]) -> list[Prepared]:
-        """Slots mostly come free one at a time, which would leave the other lanes empty."""
-        lanes = min(self.batch, *(own.lanes for own in items))
-        spare, given = -len(items) % lanes, set(map(id, items))
-        while True:
-            ahead = [own for own in self._not_encoded(self._queue) if id(own) not in given]
-            if len(ahead) >= spare or not self._refill(wait=False):
-                return [own for own in ahead[:spare] if own.lanes >= lanes]
+    def schedule(self) -> Batch:
+        if not self._admitted and (self._may_admit or not self._running):
+            self._admit()
+        if not self._admitted:
+            self._may_admit = True
+            return Batch(Phase.DECODE, list(self._running))
+        if requests := [request for request in self._requests_of(self._admitted) if not request.is_encoded]:
+            return Batch(Phase.ENCODE, requests=self._filled(requests))
+        if not self._continuous:
+            return Batch(Phase.GENERATE, list(self._admitted))
+        length = len(self._admitted[0].prompt.ids)
+        alike = [sequence for sequence in self._admitted if len(sequence.prompt.ids) == length]
+        return Batch(Phase.PREFILL, alike, slots=min(map(self._limit, self._running + self._admitted)))
 
-    def _refill(self, *, wait: bool) -> bool:
-        jobs = self._jobs.take(1, wait=wait)
-        for job in jobs:
-            for _, answer in job.prepared.answers:
-                self._owners[answer] = job
-                self._queue.append(answer)
-        return bool(jobs)
+    def record(self, batch: Batch) -> list[Request]:
+        """Take note that the batch has run. Returns the requests that this finished."""
+        for request in batch.requests:
+            request.is_encoded = True
+        if batch.phase in (Phase.PREFILL, Phase.GENERATE):
+            self._admitted = [sequence for sequence in self._admitted if sequence not in batch.sequences]
+            self._running += batch.sequences
+            self._may_admit = False
+        return self._retire()
+
+    def preempt(self, batch: Batch, error: str) -> list[Request]:
+        """After the batch ran out of memory: start all again in smaller batches, or give a lone sequence the `error`.
+
+        This is preemption by recomputation. A sequence's seed is its own, so its answer comes out the same.
+        """
+        started, self._running, self._admitted = self._running + self._admitted, [], []
+        involved = started + [
+            request.sequences[-1] for request in batch.requests if request not in self._requests_of(started)
+        ]
+        if len(involved) == 1:
+            started[0].error, self._running = error, started
+            self._learnt_limits.clear()  # that item was the cause
+            return self._retire()
+        longest = max(involved, key=lambda sequence: sequence.max_length)
+        size = max(2, min(len(involved), self._limit(longest)))
+        self._learnt_limits[longest.max_length] = size // 2
+        log.warning("The device ran out of memory with a batch of %d. Going on with %d.", size, size // 2)
+        for sequence in started:
+            sequence.restart()
+        self._waiting.extendleft(reversed(started))
+        return []
+
+    def _admit(self) -> None:
+        limit = min(map(self._limit, self._running), default=1 << 30)
+        group = 1 << 30
+        while self._waiting:
+            limit = min(limit, self._limit(self._waiting[0]))
+            group = min(group, self._requests[self._waiting[0]].limits.prefill)
+            if len(self._running) + len(self._admitted) >= limit or len(self._admitted) >= group:
+                return
+            self._admitted.append(self._waiting.popleft())
+
+    def _filled(self, requests: list[Request]) -> list[Request]:
+        """Slots mostly come free one at a time. Waiting requests join in, so that no vision worker is left idle."""
+        workers = min(map(self._encode_limit, requests))
+        ahead = [own for own in self._requests_of(self._waiting) if not own.is_encoded and own not in requests]
+        return requests + [own for own in ahead[: -len(requests) % workers] if self._encode_limit(own) >= workers]
+
+    def _retire(self) -> list[Request]:
+        finished = [sequence for sequence in self._running if sequence.is_finished]
+        self._running = [sequence for sequence in self._running if not sequence.is_finished]
+        requests = self._requests_of(finished)
+        for sequence in finished:
+            del self._requests[sequence]
+        return [own for own in requests if not any(sequence in self._requests for sequence in own.sequences)]
+
+    def _limit(self, sequence: Sequence) -> int:
+        learnt = (
+            size for length, size in self._learnt_limits.items() if sequence.max_length >= _SIMILAR_LENGTH * length
+        )
+        return min([self._requests[sequence].limits.decode, *learnt])
+
+    def _encode_limit(self, request: Request) -> int:
+        unfinished = (sequence for sequence in request.sequences if sequence in self._requests)
+        return min(request.limits.encode, *map(self._limit, unfinished))
+
+    def _requests_of(self, sequences: Iterable[Sequence]) -> list[Request]:
+        return list(dict.fromkeys(self._requests[sequence] for sequence in sequences))

@@ -1,28 +1,30 @@
 """Finding a model by hub id or folder, and fetching its files only when they are needed."""
 
-import hashlib
 import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mmtool.core.errors import MmtoolError, UsageError, describe, require
+from mmtool.core.errors import UsageError, require
 from mmtool.core.loading.config_files import read_config
-from mmtool.core.sources.items import digest
-from mmtool.core.table.spec import Footer
+from mmtool.core.loading.fingerprint import fingerprint, sampled_fingerprint
+from mmtool.core.loading.hub import hub_errors
+from mmtool.core.storage import fs
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.names import digest
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.yaml", "*.yml"]
-_MODEL_FILES = re.compile(r".*\.(json|jinja|model|ya?ml|safetensors|bin|pt|pth|ckpt|py)|merges\.txt|vocab\.txt")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's files, on disk or on the hub."""
+
     name: str
     """The hub id, or the absolute path."""
     revision: str
@@ -40,14 +42,14 @@ class Checkpoint:
         """config.json or, where there is none, the YAML that describes the model."""
         if self.given_config is not None:
             return self.given_config
-        if self.is_local and os.path.isfile(self.name):
+        if self.is_local and fs.is_file(self.name):
             raise UsageError(f"{self.name} is a single file. Name its folder; for `segment`, you can add --config.")
         path = self.fetch("config.json") / "config.json"
-        return (not path.exists() and next(self.yaml_configs(), None)) or read_config(path)
+        return (not fs.exists(path) and next(self.yaml_configs(), None)) or read_config(path)
 
     def yaml_configs(self) -> Iterator[Mapping[str, Any]]:
         if self.given_config is None:
-            for path in sorted(self.fetch("*.yaml", "*.yml").glob("[!.]*.y*ml")):
+            for path in fs.matching(self.fetch("*.yaml", "*.yml"), "*.y*ml"):
                 if "model" in (config := read_config(path)):
                     yield config
 
@@ -58,16 +60,16 @@ class Checkpoint:
     def with_weights(self) -> Path:
         self.small_files()
         folder = self.fetch("model*.safetensors")
-        return folder if any(folder.glob("*.safetensors")) else self.fetch("*.safetensors", "pytorch_model*.bin")
+        return folder if fs.matching(folder, "*.safetensors") else self.fetch("*.safetensors", "pytorch_model*.bin")
 
     def fetch(self, *patterns: str) -> Path:
-        """The folder, with the top-level files that match."""
+        """A local folder with the top-level files that match."""
         if self.is_local:
-            return Path(self.name)
+            return Path(fs.local_path(self.name))
         from huggingface_hub import snapshot_download
 
         if patterns not in self._fetched:
-            with _hub_errors(self.name, self.revision):
+            with hub_errors(self.name, self.revision):
                 self._fetched[patterns] = snapshot_download(
                     self.name, revision=self.revision, allow_patterns=list(patterns), ignore_patterns="*/*"
                 )
@@ -86,25 +88,25 @@ class Checkpoint:
 class ModelChoice:
     """What the user asked for."""
 
-    model: str | os.PathLike[str]
+    model: AnyPath
     revision: str | None = None
     trust_remote_code: bool = False
-    config: str | os.PathLike[str] | None = None
+    config: AnyPath | None = None
 
-    def find(self, stored: Footer | None = None) -> Checkpoint:
+    def find(self, stored: Mapping[str, Any] | None = None) -> Checkpoint:
         """A resumed run keeps the commit that it began with, and asks the hub nothing."""
         if self.config is None:
             return self._locate(stored)
         path = Path(self.config).expanduser()
-        require(path.is_file(), f"No such file for --config: {path}.")
+        require(fs.is_file(path), f"No such file for --config: {path}.")
         return replace(self._locate(stored), given_config=read_config(path))
 
-    def _locate(self, stored: Footer | None) -> Checkpoint:
+    def _locate(self, stored: Mapping[str, Any] | None) -> Checkpoint:
         name, stored = os.fspath(self.model), stored or {}
         path = Path(name).expanduser()
-        if name and path.exists():
+        if name and fs.exists(path):
             require(self.revision is None, f"--revision applies to hub models, and {name} is on disk.")
-            return Checkpoint(str(path.resolve()), _fingerprint(path), self.trust_remote_code)
+            return Checkpoint(fs.real_path(path), fingerprint(path), self.trust_remote_code)
         if not _HUB_ID.fullmatch(name):
             raise UsageError(
                 f"The model {name!r} is not found: it is neither a folder nor a hub id such as owner/name."
@@ -113,71 +115,33 @@ class ModelChoice:
             return Checkpoint(name, stored["revision"], self.trust_remote_code)
         from huggingface_hub import errors, hf_hub_download, snapshot_download
 
-        with _hub_errors(name, self.revision):
+        with hub_errors(name, self.revision):
             try:
                 commit = Path(hf_hub_download(name, "config.json", revision=self.revision)).parent.name
             except errors.RemoteEntryNotFoundError:
                 folder = Path(snapshot_download(name, revision=self.revision, allow_patterns=["*.yaml", "*.yml"]))
-                if self.config is None and not any(folder.glob("*.y*ml")):
+                if self.config is None and not fs.matching(folder, "*.y*ml"):
                     raise
                 commit = folder.name
         return Checkpoint(name, commit, self.trust_remote_code)
 
 
-def model_settings(checkpoint: Checkpoint, stored: Footer | None) -> dict[str, str]:
+def revisions_of(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """Every name under which outputs may have recorded these weights."""
+    if not checkpoint.is_local:
+        return (checkpoint.revision,)
+    return checkpoint.revision, sampled_fingerprint(Path(checkpoint.name))
+
+
+def model_settings(checkpoint: Checkpoint, stored: Mapping[str, Any] | None) -> dict[str, str]:
     """The footer's entries for the model. The same files in another folder are the same model."""
-    moved = stored is not None and stored.get("revision") == checkpoint.revision
+    moved = stored is not None and stored.get("revision") in revisions_of(checkpoint)
     settings = {"model": stored["model"] if stored and moved else checkpoint.name, "revision": checkpoint.revision}
     if checkpoint.given_config is not None:
         settings["config"] = digest(json.dumps(checkpoint.given_config, sort_keys=True, default=str))
     return settings
 
 
-def _fingerprint(path: Path) -> str:
-    """Small files count whole; weights by their size and 256 evenly spread samples, which takes milliseconds."""
-    files = sorted(p for p in path.iterdir() if _MODEL_FILES.fullmatch(p.name)) if path.is_dir() else [path]
-    hasher = hashlib.sha256()
-    for file in filter(Path.is_file, files):
-        size = file.stat().st_size
-        hasher.update(str(size).encode())
-        with file.open("rb") as stream:
-            if size <= 16 << 20:
-                hasher.update(stream.read())
-                continue
-            for offset in range(0, size, size // 256):
-                hasher.update(os.pread(stream.fileno(), 4096, offset))
-    return f"local-{hasher.hexdigest()[:32]}"
-
-
-@contextmanager
-def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise MmtoolError(explain_hub_error(error, f"model {name}", revision)) from error
-
-
-def explain_hub_error(error: BaseException, what: str, revision: str | None = None) -> str:
-    from huggingface_hub import constants, errors
-
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-    status = getattr(getattr(cause, "response", None), "status_code", None)
-    if isinstance(cause, errors.GatedRepoError):
-        return f"The {what} is gated. Accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN."
-    if isinstance(cause, errors.RevisionNotFoundError):
-        return f"The {what} has no revision {revision!r}. Check --revision."
-    if isinstance(cause, errors.RemoteEntryNotFoundError):
-        return f"The {what} has no config.json, so mmtool cannot tell what it is."
-    if status in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
-        return (
-            f"The {what} is not found on disk or on the hub{f' (HTTP {status})' if status else ''}. "
-            "Check the name; if it is private, run `hf auth login` or set HF_TOKEN."
-        )
-    if constants.HF_HUB_OFFLINE:
-        return f"The {what} is not in the cache, and HF_HUB_OFFLINE keeps mmtool offline. Unset it, or name a folder."
-    if isinstance(cause, OSError) and cause.filename:
-        return f"Cannot store the {what} in {constants.HF_HUB_CACHE}: {describe(cause)}."
-    return (
-        f"The {what} is not in the cache, and the hub cannot be reached ({describe(cause)}).\n"
-        "If this machine is offline, name a folder that holds it."
-    )
+def model_aliases(checkpoint: Checkpoint) -> dict[str, tuple[str, ...]]:
+    """For `Evolution`: the other ways in which a footer may have recorded this model."""
+    return {"revision": revisions_of(checkpoint)}

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mmtool.core.errors import MmtoolError, describe
-from mmtool.core.storage.text import encoding_of
+from mmtool.core.storage import fs
+from mmtool.core.storage.text import decode_text
 
 MAX_CONFIG_BYTES = 16 << 20
 _MAX_VALUES = 1_000_000
@@ -16,11 +17,10 @@ def read_config(path: Path) -> Mapping[str, Any]:
     import yaml
 
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
+        data = fs.read_bytes(path, MAX_CONFIG_BYTES + 1)
         if len(data) > MAX_CONFIG_BYTES:
             raise ValueError("it is over the limit of 16 MiB")
-        text = data.decode(encoding_of(data), "replace").rstrip("\x1a")
+        text = decode_text(data)
         config = json.loads(text) if path.suffix.lower() == ".json" else _checked(yaml.safe_load(text))
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         reason = " ".join(str(error).split())[:300] if isinstance(error, yaml.YAMLError) else describe(error)

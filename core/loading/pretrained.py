@@ -1,6 +1,7 @@
 """Loading through transformers, with its silent failures made loud."""
 
 import copy
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from mmtool.core.compute.hardware import Runtime
+from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.loading.checkpoint import Checkpoint
 
@@ -54,8 +55,16 @@ def _explained(checkpoint: Checkpoint) -> Iterator[None]:
     except MmtoolError:
         raise
     except Exception as error:
-        if "trust_remote_code" in str(error):
+        if _refused_remote_code(error):
             raise MmtoolError(
                 f"The model {checkpoint.name} needs to run its own code. If you trust it, add --trust-remote-code."
             ) from error
         raise MmtoolError(f"Cannot load the model {checkpoint.name}: {describe(error)}") from error
+
+
+def _refused_remote_code(error: Exception) -> bool:
+    """transformers has no error class for that, but raises it in one place."""
+    from transformers.dynamic_module_utils import resolve_trust_remote_code
+
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code is resolve_trust_remote_code.__code__ for frame, _ in frames)

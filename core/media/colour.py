@@ -33,7 +33,7 @@ def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
         image = image.convert("RGB")
     if alpha is None or alpha.getextrema() == (255, 255):
         return image
-    return Image.composite(image, Image.new("RGB", image.size, _ground(image, alpha)), alpha)
+    return Image.composite(image, Image.new("RGB", image.size, _background_colour(image, alpha)), alpha)
 
 
 def _stretched(image: Image.Image) -> Image.Image:
@@ -68,7 +68,7 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     return transform
 
 
-def _ground(image: Image.Image, alpha: Image.Image) -> tuple[int, int, int]:
+def _background_colour(image: Image.Image, alpha: Image.Image) -> tuple[int, int, int]:
     """White, unless the outlines of the content are white too and would vanish."""
     size = (min(image.width, 512), min(image.height, 512))
     light = np.asarray(image.resize(size, Image.Resampling.NEAREST).convert("L"))

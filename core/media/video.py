@@ -1,24 +1,28 @@
 """Evenly spaced, upright frames of a video. Only the frames around each chosen one are decoded."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from PIL import Image
 
 from mmtool.core.errors import ItemError, describe, missing_extra
-from mmtool.core.media.images import Picture, as_viewed, check_size, opened
-from mmtool.core.sources.items import File
-from mmtool.core.storage.kinds import IMAGES, VIDEOS
+from mmtool.core.media.images import as_viewed, check_size
 
 # Other demuxers, such as playlists, would open further files or addresses.
 _OPTIONS = {"format_whitelist": "mov,mp4,m4a,3gp,3g2,mj2,matroska,webm", "protocol_whitelist": "none"}
 
 
-def is_video(source: File | bytes) -> bool:
-    with opened(source) as file:
-        start = file.read(32)
-    return VIDEOS.signature.match(start) is not None or (start[4:8] == b"ftyp" and not IMAGES.signature.match(start))
+@dataclass(frozen=True, eq=False)
+class Video:
+    """The frames that stand for a video."""
+
+    frames: Sequence[Image.Image]
+    """Upright and in RGB."""
+    width: int | None = None
+    height: int | None = None
+    """Of the original, which the frames may be smaller than."""
 
 
 def frame_numbers(total: int, wanted: int) -> list[int]:
@@ -26,23 +30,23 @@ def frame_numbers(total: int, wanted: int) -> list[int]:
     return [round(index * (total - 1) / (wanted - 1)) for index in range(wanted)] if wanted > 1 else [0]
 
 
-def read_frames(source: File | bytes, wanted: int, useful_side: int | None = None) -> list[Picture]:
+def read_video(file: BinaryIO, wanted: int, useful_side: int | None = None) -> Video:
     try:
         import av
     except ImportError as error:
         raise ItemError(missing_extra("Reading video", "video")) from error
     try:
-        with opened(source) as file:
-            times = _frame_times(file)
-            chosen = [times[number] for number in frame_numbers(len(times), wanted)]
-            file.seek(0)
-            with av.open(file, "r", options=_OPTIONS) as container:
-                stream = _picture_stream(container)
-                frames = _frames_at(container, stream, sorted(set(chosen)))
-                pictures = {time: as_viewed(_upright(frame, stream), useful_side) for time, frame in frames}
+        times = _frame_times(file)
+        chosen = [times[number] for number in frame_numbers(len(times), wanted)]
+        file.seek(0)
+        with av.open(file, "r", options=_OPTIONS) as container:
+            stream = _picture_stream(container)
+            frames = _frames_at(container, stream, sorted(set(chosen)))
+            pictures = {time: as_viewed(_upright(frame, stream), useful_side) for time, frame in frames}
     except (av.FFmpegError, ValueError) as error:
         raise ItemError(f"cannot decode the video: {describe(error)}") from error
-    return [pictures[time] for time in chosen]
+    first = pictures[chosen[0]]
+    return Video([pictures[time].image for time in chosen], first.width, first.height)
 
 
 def _picture_stream(container: Any) -> Any:

@@ -1,7 +1,5 @@
 """Writing a Cloud Optimized GeoTIFF by windows. It appears whole or not at all."""
 
-import os
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +14,7 @@ from rasterio.windows import Window
 from mmtool.core.errors import MmtoolError
 from mmtool.core.rasters.gdal import gdal_reason
 from mmtool.core.rasters.grid import Grid
+from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import hidden_beside, replacing
 
 
@@ -38,10 +37,10 @@ class CogWriter:
         self._checksum = 0
         layout = {"tiled": True, "interleave": "band", "bigtiff": "if_safer", "sparse_ok": True}
         with self._explained():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._draft_path.unlink(missing_ok=True)
+            fs.make_folder(path.parent)
+            fs.remove(self._draft_path)
             self._draft = rasterio.open(
-                self._draft_path.absolute(),
+                fs.local_path(self._draft_path),
                 "w",
                 driver="GTiff",
                 count=len(descriptions),
@@ -65,11 +64,13 @@ class CogWriter:
         options = {"resampling": "mode"} if self._is_classes else {"resampling": "average", "predictor": "yes"}
         with self._explained(), replacing(self._path) as target, rasterio.Env(GDAL_PAM_ENABLED="NO"):
             self._draft.close()
-            target.unlink(missing_ok=True)
-            source = self._draft_path.absolute()
-            rasterio.shutil.copy(source, target.absolute(), "COG", compress="deflate", bigtiff="if_safer", **options)
+            fs.remove(target)
+            source = fs.local_path(self._draft_path)
+            rasterio.shutil.copy(
+                source, fs.local_path(target), "COG", compress="deflate", bigtiff="if_safer", **options
+            )
             # GDAL does not always report a failed write, so the pixels are read back.
-            with rasterio.open(target.absolute()) as written:
+            with rasterio.open(fs.local_path(target)) as written:
                 if sum(_checksum(written.read(window=w)) for _, w in written.block_windows(1)) != self._checksum:
                     raise OSError("what was written does not read back")
         self.discard()
@@ -77,7 +78,7 @@ class CogWriter:
     def discard(self) -> None:
         with suppress(Exception):
             self._draft.close()
-        self._draft_path.unlink(missing_ok=True)
+        fs.remove(self._draft_path)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -85,7 +86,7 @@ class CogWriter:
             yield
         except Exception as error:  # GDAL's error classes are private
             folder = self._path.parent
-            full = os.path.isdir(folder) and shutil.disk_usage(folder).free < 1 << 20
+            full = fs.is_folder(folder) and fs.free_bytes(folder) < 1 << 20
             raise MmtoolError(
                 f"Cannot write {self._path}: {'No space left on device' if full else gdal_reason(error)}.\n"
                 "Finished scenes are kept. Put that right and run the same command to finish."

@@ -1,6 +1,5 @@
 """Opening rasters safely, and GDAL's settings."""
 
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ import rasterio
 from rasterio.errors import NotGeoreferencedWarning
 
 from mmtool.core.errors import ItemError, describe
+from mmtool.core.storage import fs
 
 CACHE_BYTES = 96 << 20
 """GDAL's own default is 5% of the machine's memory."""
@@ -27,23 +27,15 @@ def gdal_settings() -> Iterator[None]:
 def open_raster(path: str) -> Any:
     """The driver is named, so that a VRT under a TIFF's name cannot read other files or the network."""
     try:
-        with open(path, "rb") as file:
-            start = file.read(12)
-            driver = "GTiff" if start[:2] in (b"II", b"MM") else "JP2OpenJPEG"
-            if driver != "GTiff" and start[4:8] != b"jP  ":
-                raise ItemError("not a GeoTIFF or JPEG 2000 file" if start else "the file is empty")
-            return rasterio.open(_spellable(path, file.fileno()), driver=driver)
+        start = fs.read_bytes(path, 12)
+        driver = "GTiff" if start[:2] in (b"II", b"MM") else "JP2OpenJPEG"
+        if driver != "GTiff" and start[4:8] != b"jP  ":
+            raise ItemError("not a GeoTIFF or JPEG 2000 file" if start else "the file is empty")
+        with fs.utf8_local_path(path) as name:
+            return rasterio.open(name, driver=driver)
     except OSError as error:
         action = "read the file" if error.errno else "open the raster, which may be damaged or cut short"
         raise ItemError(f"cannot {action}: {gdal_reason(error)}") from error
-
-
-def _spellable(path: str, descriptor: int) -> str:
-    try:
-        path.encode()
-    except UnicodeEncodeError:  # GDAL takes only UTF-8 names
-        return f"/dev/fd/{descriptor}"
-    return os.path.abspath(path)
 
 
 def gdal_reason(error: BaseException) -> str:

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from mmtool.core.errors import ItemError
 from mmtool.core.rasters.scene import Scene
+from mmtool.core.storage import fs
+from mmtool.core.storage.text import decode_text
 
 LARGEST_REFLECTANCE = 2.0
 _SAMPLE_SIDE = 96
@@ -153,6 +155,6 @@ def _offset_evidence(scene: Scene, path: str) -> str | None:
 
 
 def _text(path: Path) -> str:
-    with suppress(OSError), path.open(errors="replace") as file:
-        return file.read(1 << 20)
+    with suppress(OSError):
+        return decode_text(fs.read_bytes(path, 1 << 20))
     return ""

@@ -1,6 +1,6 @@
 """A scene's bands on one grid, read by windows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby
@@ -15,7 +15,6 @@ from rasterio.windows import Window
 from mmtool.core.errors import ItemError
 from mmtool.core.rasters.gdal import gdal_reason, gdal_settings, open_raster
 from mmtool.core.rasters.grid import Grid
-from mmtool.core.sources.items import Item
 
 MAX_SIDE = 1_000_000
 MAX_BLOCK_BYTES = 2 << 30
@@ -31,10 +30,10 @@ def band_count(path: str) -> int | None:
         return None
 
 
-def read_through(item: Item) -> None:
-    """Decode every block of the item's files."""
-    for part in item.parts:
-        with gdal_settings(), open_raster(part.path) as dataset:
+def read_through(paths: Iterable[str]) -> None:
+    """Decode every block of the files."""
+    for path in paths:
+        with gdal_settings(), open_raster(path) as dataset:
             _check_readable(dataset)
             for _, window in dataset.block_windows(1):
                 dataset.read(window=window)

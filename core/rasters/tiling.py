@@ -27,7 +27,7 @@ class Axis:
         self.length = min(size, tile)
         gaps = -(-(size - self.length) // (tile - overlap))
         self.starts = [(size - self.length) * index // max(gaps, 1) for index in range(gaps + 1)]
-        # A tile knows least at its edge, so its weight falls towards it.
+        # Feathering: a tile has least context at its edge, so its weight falls towards it.
         self._ramp = np.minimum(np.arange(self.length) + 0.5, self.length - np.arange(self.length) - 0.5) ** 2
         self._total = np.zeros(size)
         for start in self.starts:

@@ -1,28 +1,27 @@
-"""The contract between the captioning loops and a vision-language family."""
+"""The contract between the engine and a vision-language family."""
 
-from abc import abstractmethod
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from PIL import Image
-from torch import Tensor
 
-from mmtool.core.compute.hardware import Runtime
-from mmtool.core.engine.kv_cache import LayerStates, SlotCache
-from mmtool.core.errors import ItemError
+from mmtool.core.errors import ItemError, MmtoolError
 from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.registry.inputs import Visual
-from mmtool.core.registry.registry import Family
+from mmtool.core.registry.family import Family
+from mmtool.core.registry.inputs import Prompt, Visual
 
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
-@dataclass(eq=False)
-class Prompt:
-    ids: list[int]
-    """One id for every position, those of the images included."""
-    visual: Visual
-    text: str = ""
-    """The marked-up text, for a family that needs it again."""
+    from mmtool.core.compute.runtime import Runtime
+
+LayerStates = tuple["Tensor", "Tensor"]
+"""One layer's keys and values, each (rows, KV heads, positions, head size)."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class TextSizes:
     """Keys and values for one token, over all layers."""
 
 
-Choose = Callable[[Tensor], list[int | None]]
+Choose = Callable[["Tensor"], list[int | None]]
 """Takes the batch's next-token logits, (prompts, vocabulary). Returns each row's token, or None once it has ended."""
 
 
@@ -85,7 +84,7 @@ class CaptionFamily(Family):
         """Set each one's `features`. It is called once however many prompts an item has."""
 
     def lanes(self, runtime: Runtime) -> int:
-        """How many views `encode` works on side by side on a CPU. It is given that many items where it can be."""
+        """How many images `encode` works on side by side. It is given that many items where it can be."""
         return 1
 
     @abstractmethod
@@ -136,18 +135,40 @@ class Prefilled:
     """(prompts, vocabulary), at the last position."""
     states: list[LayerStates]
     next_positions: list[int]
+    """For each prompt, the position id of the first token of its answer."""
 
 
-class SteppingFamily(CaptionFamily):
-    """A family that can advance a changing set of answers by one token, which is the tuned path."""
+class KVCache(ABC):
+    """The keys and values of the sequences in a decoding step, a row for each. The engine owns it."""
 
-    why_not_stepping: str | None = None
-    """Set where this checkpoint must use `generate` after all."""
+    @abstractmethod
+    def update(self, keys: Tensor, values: Tensor, layer: int) -> LayerStates:
+        """Store this step's, (rows, KV heads, 1, head size). Returns all so far, padded to the longest row."""
+
+    @abstractmethod
+    def mask(self, dtype: torch.dtype, window: int | None = None) -> Tensor:
+        """(rows, 1, 1, positions), to be added to the attention scores. `window` is for sliding-window attention."""
+
+
+class TunedFamily(CaptionFamily):
+    """A family for continuous batching: the engine calls `encode`, `prefill` and `step`, and keeps the KV cache."""
+
+    fallback_reason: str | None = None
+    """Set where this checkpoint must go through `generate` after all."""
 
     @abstractmethod
     def prefill(self, prompts: Sequence[Prompt]) -> Prefilled:
         """The prompts are of one length, and their visuals are encoded."""
 
     @abstractmethod
-    def step(self, tokens: Tensor, positions: Tensor, cache: SlotCache) -> Tensor:
+    def step(self, tokens: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
         """(rows,) tokens at (rows,) positions -> (rows, vocabulary) logits."""
+
+    def generate(self, prompts: Sequence[Prompt], choose: Choose) -> None:
+        """Needed only by a family that sets `fallback_reason`."""
+        raise MmtoolError(f"The model {self.checkpoint.name} cannot run: {self.fallback_reason}.")
+
+
+def fallback_reason(family: CaptionFamily) -> str | None:
+    """Why the family cannot take the tuned path, if it cannot."""
+    return family.fallback_reason if isinstance(family, TunedFamily) else "its family cannot decode step by step"

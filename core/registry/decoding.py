@@ -1,60 +1,77 @@
-"""From an item's parts to the inputs that the registry takes."""
+"""From an item's parts to the inputs that the registry takes, and on to a family's tensors."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import BinaryIO
 
 from PIL import Image
 
-from mmtool.core.errors import ItemError
-from mmtool.core.media.images import Picture, as_viewed, read_picture
-from mmtool.core.media.video import is_video, read_frames
-from mmtool.core.registry.inputs import ImageFeatures, Visual
-from mmtool.core.sources.items import MAX_IMAGES, File, Item
-from mmtool.core.tasks.caption.settings import CaptionOptions
-
-if TYPE_CHECKING:
-    from mmtool.core.registry.caption_family import CaptionFamily
-
-MAX_SQUARE_SIDE = 4096
+from mmtool.core.errors import ItemError, describe
+from mmtool.core.media.features import ImageFeatures
+from mmtool.core.media.images import Picture, as_viewed, padded
+from mmtool.core.media.video import Video
+from mmtool.core.registry.caption_family import CaptionFamily
+from mmtool.core.registry.inputs import Visual
+from mmtool.core.registry.modalities import DecodeOptions, Modality
+from mmtool.core.registry.registry import registry
+from mmtool.core.sources.items import MAX_IMAGES, Item
+from mmtool.core.storage.content import File, open_content
+from mmtool.core.storage.kinds import SIGNATURE_BYTES
 
 
 @dataclass(frozen=True)
 class Decoded:
     inputs: list[object]
+    images: int
+    """With a video counted by its frames."""
     width: int | None
     height: int | None
     """Of the first image."""
 
 
-def decode(item: Item, frames: int, useful_side: int | None) -> Decoded:
-    decoded: list[object] = []
+def decode(item: Item, options: DecodeOptions) -> Decoded:
+    inputs: list[object] = []
+    images, size = 0, _size_of(None)
     for part in item.parts:
-        if isinstance(part, File | bytes):
-            decoded += read_frames(part, frames, useful_side) if is_video(part) else [read_picture(part, useful_side)]
-        else:
-            decoded.append(as_viewed(part, useful_side) if isinstance(part, Image.Image) else part)
-        if len(decoded) > MAX_IMAGES:
+        value = _decoded(item, part, options)
+        size = size if inputs else _size_of(value)
+        inputs.append(value.image if isinstance(value, Picture) else value)
+        if (images := images + len(registry.as_images(inputs[-1:]))) > MAX_IMAGES:
             raise ItemError(f"the item has more images and frames than the limit of {MAX_IMAGES}")
-    first = decoded[0]
-    width, height = (first.width, first.height) if isinstance(first, Picture | ImageFeatures) else (None, None)
-    return Decoded([part.image if isinstance(part, Picture) else part for part in decoded], width, height)
+    return Decoded(inputs, images, *size)
 
 
-def processed(item: Item, family: "CaptionFamily", options: CaptionOptions) -> tuple[Visual, Decoded]:
-    from mmtool.core.registry.registry import registry
-
-    decoded = decode(item, options.frames, family.useful_side)
+def decode_for(family: CaptionFamily, item: Item, frames: int, *, pad: bool = False) -> tuple[Visual, Decoded]:
+    decoded = decode(item, DecodeOptions(frames, family.useful_side))
     inputs = decoded.inputs
-    if options.pad:
-        inputs = [padded(one, family.mean_colour) if isinstance(one, Image.Image) else one for one in inputs]
+    if pad:
+        images = registry.as_images(inputs)
+        inputs = [padded(one, family.mean_colour) if isinstance(one, Image.Image) else one for one in images]
     return registry.process(family, inputs), decoded
 
 
-def padded(image: Image.Image, colour: tuple[int, ...]) -> Image.Image:
-    """Centred on a square."""
-    if max(image.size) > MAX_SQUARE_SIDE:
-        image = image.reduce(-(-max(image.size) // MAX_SQUARE_SIDE))
-    side = max(image.size)
-    square = Image.new("RGB", (side, side), colour)
-    square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
-    return square
+@contextmanager
+def open_part(item: Item, part: File | bytes) -> Iterator[tuple[BinaryIO, Modality]]:
+    """An encoded part of the item, with the modality that decodes it."""
+    name = part.path if isinstance(part, File) and len(item.parts) > 1 else item.name
+    try:
+        with open_content(part) as file:
+            if not (start := file.read(SIGNATURE_BYTES)):
+                raise ItemError("the file is empty")
+            file.seek(0)
+            yield file, registry.modality_of_file(name, start)
+    except OSError as error:
+        raise ItemError(f"cannot read the file: {describe(error)}") from error
+
+
+def _decoded(item: Item, part: object, options: DecodeOptions) -> object:
+    if isinstance(part, File | bytes):
+        with open_part(item, part) as (file, modality):
+            assert modality.decode
+            return modality.decode(file, options)
+    return as_viewed(part, options.useful_side) if isinstance(part, Image.Image) else part
+
+
+def _size_of(value: object) -> tuple[int | None, int | None]:
+    return (value.width, value.height) if isinstance(value, Picture | Video | ImageFeatures) else (None, None)

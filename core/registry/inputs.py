@@ -1,4 +1,4 @@
-"""The types of input that mmtool defines, and what images become inside a family."""
+"""What a family is given, and what it makes of it. `media` has the other input types: video and image features."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,18 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class ImageFeatures:
-    """What a model's vision tower and projector made of an item's images."""
-
-    values: Any
-    """A tensor or array: (positions, width) or (images, positions, width)."""
-    layout: Mapping[str, Any] | None = None
-    """The features table's `layout`. Needed only where the number of positions varies with the image."""
-    width: int | None = None
-    height: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,3 +30,12 @@ class Visual:
     """What `prompt` must know about the images, as plain JSON data."""
     features: "Tensor | None" = None
     """The tower's output, (positions, width), once `encode` has run."""
+
+
+@dataclass(eq=False)
+class Prompt:
+    ids: list[int]
+    """One id for every position, those of the images included."""
+    visual: Visual
+    text: str = ""
+    """The marked-up text, for a family that needs it again."""

@@ -1,19 +1,28 @@
-"""Modalities: the kinds of input, each with a default way of becoming tensors."""
+"""Modalities: the kinds of input. Each says which files are of its kind, and how it becomes tensors by default."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO, Protocol, runtime_checkable
 
-import torch
 from PIL import Image
-from torch import Tensor
 
 from mmtool.core.errors import ItemError
-from mmtool.core.registry.inputs import ImageFeatures, Raster, Visual
+from mmtool.core.media.features import ImageFeatures
+from mmtool.core.media.images import read_picture
+from mmtool.core.media.video import Video, read_video
+from mmtool.core.registry.inputs import Raster
+from mmtool.core.storage.kinds import IMAGES, RASTERS, VIDEOS, FileKind
 
 Processor = Callable[[Any, Sequence[Any]], Any]
 """Takes the family and one item's inputs, all of one modality."""
+
+
+@dataclass(frozen=True)
+class DecodeOptions:
+    frames: int = 1
+    """How many images to take of something that moves."""
+    useful_side: int | None = None
+    """A large image may be reduced, as long as both sides keep this many pixels."""
 
 
 @dataclass(frozen=True)
@@ -21,12 +30,21 @@ class Modality:
     name: str
     input_type: type
     """Its subclasses belong to the modality too."""
-    processor: Processor
-    """The default. A family replaces it by listing this modality's name in its `processors`."""
+    processor: Processor | None
+    """The default, which a family replaces by listing this name in its `processors`. None goes through `as_images`."""
+    files: FileKind | None = None
+    """The files that hold such input."""
+    decode: Callable[[BinaryIO, DecodeOptions], object] | None = None
+    """Reads one of the `files` as an `input_type`, or raises `ItemError`. With it, `caption` takes those files in."""
+    as_images: Callable[[Any], Sequence[Image.Image]] | None = None
+    """Shows an input as RGB images: to a model that knows only those, to a server, and in the report."""
 
 
-def _process_images(family: Any, images: Sequence[Image.Image]) -> Any:
-    return family.process_images(images)
+@runtime_checkable
+class TorchTensor(Protocol):
+    """Stands for `torch.Tensor`, so that a rerun with nothing to do can list its files without importing torch."""
+
+    def is_floating_point(self) -> bool: ...
 
 
 def _process_raster(family: Any, rasters: Sequence[Raster]) -> Any:
@@ -35,57 +53,39 @@ def _process_raster(family: Any, rasters: Sequence[Raster]) -> Any:
     return family.process_raster(rasters[0])
 
 
-def _process_features(family: Any, inputs: Sequence[ImageFeatures]) -> Any:
-    if family.feature_width is None:
-        raise ItemError("this model's family does not take image features")
-    first = inputs[0].values
-    if len(inputs) > 1 or first.ndim not in (2, 3):
-        raise ItemError("features must be one tensor, (positions, width) or (images, positions, width)")
-    values = (first.detach() if isinstance(first, Tensor) else torch.tensor(first)).flatten(0, -2)
-    if inputs[0].layout is None:
-        count = len(first) if first.ndim == 3 else len(values) // family.feature_count(family.blank_visual(1))
-        visual = family.blank_visual(max(1, count))
-    else:
-        visual = Visual(layout=inputs[0].layout)
-    expected = (family.feature_count(visual), family.feature_width)
-    if values.shape != expected:
-        raise ItemError(f"the features have the shape {tuple(first.shape)}, and this model needs {expected}")
-    return Visual(layout=visual.layout, features=values)
+def _process_features(family: Any, features: Sequence[ImageFeatures]) -> Any:
+    from mmtool.core.registry.tensors import process_features
+
+    return process_features(family, features)
 
 
-def _process_tensors(family: Any, tensors: Sequence[Tensor]) -> Any:
-    """A bare tensor is told by its type and shape: a picture, the processor's `pixel_values`, or features."""
-    pictures = [picture for tensor in tensors if (picture := _as_picture(tensor.detach().cpu()))]
-    if len(pictures) == len(tensors):
-        return family.processors.get("image", _process_images)(family, pictures)
-    tensor = tensors[0].detach().cpu()
-    if len(tensors) > 1 or not tensor.is_floating_point() or tensor.ndim < 2:
-        raise ItemError(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} is neither an image nor features")
-    if tensor.ndim == 2 or (tensor.ndim == 3 and (len(tensor) != 3 or tensor.shape[1] != tensor.shape[2])):
-        return family.processors.get("features", _process_features)(family, [ImageFeatures(tensor)])
-    visual = family.blank_visual(math.prod(tensor.shape[:-3]))
-    expected = visual.pixels["pixel_values"].shape
-    if tensor.shape[-3:] != expected[-3:] or tensor.numel() != expected.numel():
-        raise ItemError(
-            f"the pixel values have the shape {tuple(tensor.shape)}, and this model needs {tuple(expected)}"
-        )
-    return Visual({**visual.pixels, "pixel_values": tensor.reshape(expected)}, visual.layout)
+def _process_tensors(family: Any, tensors: Sequence[Any]) -> Any:
+    from mmtool.core.registry.tensors import process_tensors
+
+    return process_tensors(family, tensors)
 
 
-def _as_picture(tensor: Tensor) -> Image.Image | None:
-    if tensor.ndim != 3:
-        return None
-    if len(tensor) == 3 and tensor.is_floating_point() and tensor.min() >= 0 and tensor.max() <= 1:
-        tensor = (tensor.float() * 255).round().byte()
-    if tensor.dtype != torch.uint8 or 3 not in (len(tensor), tensor.shape[2]):
-        return None
-    return Image.fromarray((tensor.permute(1, 2, 0) if len(tensor) == 3 else tensor).contiguous().numpy())
-
-
+IMAGE = Modality(
+    "image",
+    Image.Image,
+    lambda family, images: family.process_images(images),
+    IMAGES,
+    lambda file, options: read_picture(file, options.useful_side),
+    lambda image: [image],
+)
+VIDEO = Modality(
+    "video",
+    Video,
+    None,
+    VIDEOS,
+    lambda file, options: read_video(file, options.frames, options.useful_side),
+    lambda video: video.frames,
+)
 BUILT_IN = (
-    Modality("image", Image.Image, _process_images),
-    Modality("tensor", Tensor, _process_tensors),
+    IMAGE,
+    VIDEO,
+    Modality("tensor", TorchTensor, _process_tensors),
     Modality("features", ImageFeatures, _process_features),
-    Modality("raster", Raster, _process_raster),
+    Modality("raster", Raster, _process_raster, RASTERS),  # a scene is never decoded whole
     Modality("text", str, lambda family, texts: family.tokenize("".join(texts))),
 )

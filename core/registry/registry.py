@@ -1,103 +1,71 @@
 """The only place that knows the model families and the modalities."""
 
 import logging
+import operator
 import os
 import threading
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from importlib.metadata import entry_points
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
-from mmtool.core.compute.hardware import Runtime
-from mmtool.core.compute.memory import WeightBytes
 from mmtool.core.errors import ItemError, MmtoolError, describe
 from mmtool.core.loading.checkpoint import Checkpoint, ModelChoice
-from mmtool.core.registry.modalities import BUILT_IN, Modality, Processor
+from mmtool.core.registry.family import Family
+from mmtool.core.registry.modalities import BUILT_IN, IMAGE, Modality, TorchTensor
+from mmtool.core.storage.kinds import FileKind, extension_of
 from mmtool.core.table.spec import Footer
 
 log = logging.getLogger(__name__)
 
-ENTRY_POINT_GROUP = "mmtool.models"
-
-
-class Family(ABC):
-    """A kind of model. Constructing one reads only small files; `load` reads the weights."""
-
-    command: ClassVar[str]
-    """The command that it serves."""
-    priority: ClassVar[int] = 1
-    """Families are asked from the highest down. 0 is for those that accept a whole library's models."""
-    processors: ClassVar[Mapping[str, Processor]] = {}
-    """Replacements for the modalities' default processors, by modality name."""
-    presets: ClassVar[Mapping[str, str | Mapping[str, Any]]] = {}
-    """Short names for `-m`. Each stands for a hub id, or for the config of a model that has no files."""
-    offers_int8: ClassVar[bool] = False
-    """Whether `load` honours the precision int8."""
-    int8_measured: ClassVar[tuple[str, ...]] = ()
-    """The hub ids whose loss in int8 has been measured and is small, so that `auto` may choose it."""
-    input_limit: int | None = None
-    """How many inputs fit in one prompt, where anything other than the context limits that."""
-
-    @classmethod
-    @abstractmethod
-    def accepts(cls, config: Mapping[str, Any]) -> bool:
-        """Judge by the config's content alone."""
-
-    @abstractmethod
-    def load(self, runtime: Runtime) -> None: ...
-
-    @abstractmethod
-    def dummy_input(self) -> Any:
-        """The input that takes the most memory and time."""
-
-    @abstractmethod
-    def positions(self, processed: Any) -> int:
-        """How many positions of the model's sequence a processed input takes."""
-
-    def weight_bytes(self, runtime: Runtime) -> WeightBytes:
-        """From the config alone. Where a family cannot say, only what is measured after `load` counts."""
-        return WeightBytes()
-
-    def working_bytes(self, processed: Any, runtime: Runtime) -> int:
-        """The most that the vision network holds at once for one input, besides its weights."""
-        return 0
-
+FAMILY_ENTRY_POINTS = "mmtool.models"
+MODALITY_ENTRY_POINTS = "mmtool.modalities"
 
 F = TypeVar("F", bound=Family)
 
 
 class Registry:
+    """Installed packages are asked on first use. Families import torch, so they are found apart from modalities."""
+
     def __init__(self) -> None:
         self._families: dict[str, type[Family]] = {}
         self._modalities = {modality.name: modality for modality in BUILT_IN}
-        self._discovered = False
+        self._discovered: set[str] = set()
         self._lock = threading.RLock()
 
     def register_family(self, name: str, family: type[Family]) -> None:
         """Add a family. Installed packages use an entry point instead."""
-        self._discover()
+        self._discover(FAMILY_ENTRY_POINTS, self._add_family)
         _put(self._families, name, family, "model family")
 
     def register_modality(self, modality: Modality) -> None:
-        """Add a kind of input."""
+        """Add a kind of input. Installed packages use an entry point instead."""
+        self._discover(MODALITY_ENTRY_POINTS, self._add_modality)
+        earlier = self._modalities.get(modality.name)
+        if earlier and earlier.files and not modality.files:  # the files that the earlier one read stay readable
+            if earlier.input_type is modality.input_type:
+                modality = replace(modality, files=earlier.files, decode=earlier.decode, as_images=earlier.as_images)
+            else:
+                renamed = replace(self._modalities.pop(earlier.name), name=f"{earlier.name} file")
+                self._modalities[renamed.name] = renamed
         _put(self._modalities, modality.name, modality, "modality")
 
     def families(self, base: type[F]) -> dict[str, type[F]]:
         """In the order in which they are asked: by priority, then the last registered first."""
-        self._discover()
+        self._discover(FAMILY_ENTRY_POINTS, self._add_family)
         ranked = sorted(self._families.items(), key=lambda pair: pair[1].priority)[::-1]
         return {name: family for name, family in ranked if issubclass(family, base)}
 
-    def find(self, choice: ModelChoice, base: type[F], stored: Footer | None = None) -> Checkpoint:
+    def find(self, choice: ModelChoice, base: type[Family], stored: Footer | None = None) -> Checkpoint:
         """As `choice.find`, for a name that may be a preset."""
         name = os.fspath(choice.model)
         for family in self.families(base).values():
             if isinstance(preset := family.presets.get(name), str):
                 return replace(choice, model=preset).find(stored)
             if preset is not None:
-                return Checkpoint(name, f"built-in-{name}", given_config=preset)
+                return Checkpoint(name, preset_revision(name), given_config=preset)
         return choice.find(stored)
 
     def family_for(self, checkpoint: Checkpoint, base: type[F]) -> type[F]:
@@ -110,42 +78,83 @@ class Registry:
             f"Supported families: {', '.join(sorted(families))}."
         )
 
+    def modalities(self) -> list[Modality]:
+        """In the order of registration. Where two claim a type or a file, the later one gets it."""
+        self._discover(MODALITY_ENTRY_POINTS, self._add_modality)
+        return list(self._modalities.values())
+
     def modality_of(self, value: object) -> Modality:
-        for base in type(value).__mro__:
-            for modality in reversed(self._modalities.values()):
-                if modality.input_type is base:
-                    return modality
-        supported = ", ".join(f"{m.name} ({m.input_type.__name__})" for m in self._modalities.values())
+        modalities = self.modalities()
+        by_type = {modality.input_type: modality for modality in modalities}
+        for kind in (*type(value).__mro__, TorchTensor):
+            if kind in by_type and isinstance(value, kind):
+                return by_type[kind]
+        supported = ", ".join(f"{modality.name} ({modality.input_type.__name__})" for modality in modalities)
         raise ItemError(f"no modality takes a {type(value).__name__}; supported: {supported}")
 
-    def process(self, family: Family, inputs: Sequence[object]) -> Any:
-        """Turn one item's inputs into tensors."""
-        modality = self.modality_of(inputs[0])
-        if any(self.modality_of(other) is not modality for other in inputs[1:]):
-            raise ItemError("the inputs of one item must all be of one kind")
-        if family.input_limit is not None and len(inputs) > family.input_limit:
-            raise ItemError(
-                f"the item has {len(inputs)} images or frames, and the model takes at most {family.input_limit}"
-            )
-        return family.processors.get(modality.name, modality.processor)(family, inputs)
+    def decodable_files(self) -> FileKind:
+        return reduce(operator.or_, (one.files for one in self.modalities() if one.files and one.decode))
 
-    def _discover(self) -> None:
+    def modality_of_file(self, name: str, start: bytes) -> Modality:
+        """Where the extension and the first bytes disagree, the bytes win. An unknown file is tried as an image."""
+
+        def evidence(modality: Modality) -> tuple[bool, bool]:
+            files = modality.files if modality.decode else None
+            named = files is not None and extension_of(name) in files.extensions
+            return files is not None and (named if files.signature is None else files.matches(start)), named
+
+        best = max(reversed(self.modalities()), key=evidence)
+        return best if any(evidence(best)) else IMAGE
+
+    def as_images(self, inputs: Sequence[object]) -> list[object]:
+        """Inputs that can be shown as images are replaced by those."""
+        shown = ((self.modality_of(value).as_images, value) for value in inputs)
+        return [image for show, value in shown for image in (show(value) if show else [value])]
+
+    def process(self, family: Family, inputs: Sequence[object]) -> Any:
+        """Turn one item's inputs into tensors. Mixed kinds, and a kind with no processor, go as images if they can."""
+        images = self.as_images(inputs)
+        if family.input_limit is not None and len(images) > family.input_limit:
+            raise ItemError(
+                f"the item has {len(images)} images or frames, and the model takes at most {family.input_limit}"
+            )
+        for form in (inputs, images):
+            modality, *others = map(self.modality_of, form)
+            processor = family.processors.get(modality.name, modality.processor)
+            if processor and all(other is modality for other in others):
+                return processor(family, form)
+        raise ItemError(
+            "the inputs of one item must all be of one kind" if processor else f"this model takes no {modality.name}"
+        )
+
+    def _discover(self, group: str, add: Callable[[str, Any], None]) -> None:
         with self._lock:
-            if self._discovered:
+            if group in self._discovered:
                 return
-            self._discovered = True
-            # The built-in families go first, so that another package can take over a name.
-            for point in sorted(
-                entry_points(group=ENTRY_POINT_GROUP), key=lambda p: not p.module.startswith("mmtool.")
-            ):
+            self._discovered.add(group)
+            # The built-in ones go first, so that another package can take over a name.
+            for point in sorted(entry_points(group=group), key=lambda point: not point.module.startswith("mmtool.")):
                 try:
-                    family = point.load()
-                    if not issubclass(family, Family):
-                        raise TypeError(f"{point.value} is not a model family")
+                    add(point.name, point.load())
                 except Exception as error:
-                    log.warning("The model family %r cannot be loaded and is left out: %s", point.name, describe(error))
-                else:
-                    self.register_family(point.name, family)
+                    log.warning(
+                        "The plugin %r (%s) cannot be loaded and is left out: %s", point.name, group, describe(error)
+                    )
+
+    def _add_family(self, name: str, family: Any) -> None:
+        if not issubclass(family, Family):
+            raise TypeError("it is not a model family")
+        self.register_family(name, family)
+
+    def _add_modality(self, _: str, modality: Any) -> None:
+        if not isinstance(modality, Modality):
+            raise TypeError("it is not a Modality")
+        self.register_modality(modality)
+
+
+def preset_revision(name: str) -> str:
+    """For a model that has a config and no files."""
+    return f"built-in-{name}"
 
 
 def _put(known: dict[str, Any], name: str, value: object, what: str) -> None:

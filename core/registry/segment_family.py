@@ -11,9 +11,9 @@ from torch import Tensor
 
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.rasters.band_names import SIX_BANDS
+from mmtool.core.registry.defaults import DEFAULT_TILE
+from mmtool.core.registry.family import Family
 from mmtool.core.registry.inputs import Raster
-from mmtool.core.registry.registry import Family
-from mmtool.core.tasks.segment.settings import DEFAULT_TILE
 
 
 @dataclass(frozen=True, eq=False)

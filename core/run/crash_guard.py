@@ -15,9 +15,19 @@ from pathlib import Path
 
 from mmtool.core.errors import ItemError
 from mmtool.core.sources.items import Item
+from mmtool.core.storage import fs
+from mmtool.core.table.index import Entry
 
-CRASHES = "the file crashes its decoder"
+CRASH_STAMP = "crashed"
+"""The `item_stamp` of such a row, so that every later run tries the file apart too."""
+_MESSAGE = "the file crashes its decoder (signal {})"
+_UNSTAMPED_CRASHES = frozenset(map(_MESSAGE.format, range(1, 65)))
+"""In older tables only the error marks the row."""
 _KEY_BYTES = 32
+
+
+class DecoderCrash(ItemError):
+    """Decoding the item killed the process."""
 
 
 class CrashGuard:
@@ -26,15 +36,16 @@ class CrashGuard:
     def __init__(self, path: Path | None, decoder: Callable[[Item], object]) -> None:
         self._path = path
         self._decoder = decoder
-        self._file = None if path is None else os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        self._left = b"" if path is None else path.read_bytes()
+        self._file = None if path is None else fs.open_file(path, "r+b" if fs.exists(path) else "w+b", buffering=0)
+        self._left = b"" if self._file is None else self._file.read()
         self._slots: dict[str, int] = {}
         self._lock = threading.Lock()
 
-    def enter(self, item: Item, earlier_error: str | None) -> None:
+    def enter(self, item: Item, stored: Entry | None) -> None:
         if self._file is None:
             return
-        if item.key.encode() in self._left or CRASHES in (earlier_error or ""):
+        crashed = stored and (stored.stamp.partition("/")[0] == CRASH_STAMP or stored.error in _UNSTAMPED_CRASHES)
+        if crashed or item.key.encode() in self._left:
             self._try_apart(item)
         with self._lock:
             taken = set(self._slots.values())
@@ -49,23 +60,23 @@ class CrashGuard:
     def close(self) -> None:
         with self._lock:
             if self._path and self._file is not None:
-                os.close(self._file)
-                self._path.unlink(missing_ok=True)
+                self._file.close()
+                fs.remove(self._path)
             self._file = None
 
     def _write(self, slot: int, key: bytes) -> None:
         with suppress(OSError):  # the table reports a full disk
             if self._file is not None:
-                os.pwrite(self._file, key, len(self._left) + slot * _KEY_BYTES)
+                os.pwrite(self._file.fileno(), key, len(self._left) + slot * _KEY_BYTES)
 
     def _try_apart(self, item: Item) -> None:
-        work = pickle.dumps((self._decoder, Item(item.path, item.key, parts=item.parts)))
+        work = pickle.dumps((self._decoder, Item(item.path, item.key, parts=item.parts, name=item.name)))
         # In a session of its own, so that Ctrl-C does not pass for a crash.
         child = subprocess.run(
             [sys.executable, "-P", "-m", __name__], input=work, capture_output=True, start_new_session=True
         )
         if child.returncode < 0:
-            raise ItemError(f"{CRASHES} (signal {-child.returncode})")
+            raise DecoderCrash(_MESSAGE.format(-child.returncode))
 
 
 if __name__ == "__main__":

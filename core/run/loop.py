@@ -5,20 +5,23 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain
+from typing import Any
 
+from mmtool.core.compute.hardware import Hardware
 from mmtool.core.errors import ItemError, describe, missing_extra, require
-from mmtool.core.run.crash_guard import CrashGuard
+from mmtool.core.run.crash_guard import CRASH_STAMP, CrashGuard, DecoderCrash
 from mmtool.core.run.plan import pending_jobs
-from mmtool.core.run.prefetch import Feed, Step
+from mmtool.core.run.prefetch import Prefetcher, Step
 from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import MAX_LISTED_ERRORS, Summary
-from mmtool.core.run.task import Job, Results, Task, Worker
-from mmtool.core.sources.items import printable
+from mmtool.core.run.task import Job, P, Results, Task, TaskFactory, Worker, WorkerFactory
+from mmtool.core.sources.items import content_hash
 from mmtool.core.sources.listing import Listing
+from mmtool.core.storage.names import printable
 from mmtool.core.table.layout import Folder, Layout
 from mmtool.core.table.spec import Row
 from mmtool.core.table.store import open_store
@@ -47,17 +50,25 @@ class RunOptions:
         require(self.ray is None or find_spec("ray"), missing_extra("--ray", "ray"))
 
 
-def run(task: Task, listing: Listing, options: RunOptions) -> Summary:
+def run(build_task: TaskFactory, hardware: Hardware, listing: Listing, options: RunOptions) -> Summary:
     summary, shard = Summary(skipped=listing.skipped), options.shard
     with ExitStack() as stack:
         opened = partial(open_store, overwrite=options.overwrite, sources=listing.name, tag=shard.tag if shard else "")
         stores = [stack.enter_context(opened(output)) for output in options.outputs]
         footers = [store.stored_footer() for store in stores]
-        start = task.start if options.ray is None else _on_cluster(options.ray, task, stack)
-        specs = task.tables(next(filter(None, footers), None))
+        stored = next(filter(None, footers), None)
+        if options.ray is None:
+            task = build_task(hardware, stored)
+            start = task.start_worker
+        else:
+            from mmtool.core.run.cluster.driver import ClusterWorker, joined
+
+            placement = stack.enter_context(joined(options.ray, hardware.device))
+            task = build_task(replace(hardware, device=placement.device, on_remote_gpus=placement.gpus > 0), stored)
+            start = partial(ClusterWorker, task, placement)
         with ExitStack() as saving:
-            guard = saving.enter_context(closing(CrashGuard(stores[0].own_file("decoding"), task.decoder)))
-            tables = [saving.enter_context(closing(Table(*pair))) for pair in zip(stores, specs, strict=True)]
+            guard = saving.enter_context(closing(CrashGuard(stores[0].side_file("decoding"), task.decoder)))
+            tables = [saving.enter_context(closing(Table(*pair))) for pair in zip(stores, task.tables, strict=True)]
             if options.on_progress:
                 options.on_progress(summary)
                 count = partial(listing.count_in_background, partial(_set_total, summary, shard), options.limit)
@@ -69,13 +80,7 @@ def run(task: Task, listing: Listing, options: RunOptions) -> Summary:
     return summary
 
 
-def _on_cluster(address: str, task: Task, stack: ExitStack) -> Callable[[], Worker]:
-    from mmtool.core.run.cluster.driver import ClusterWorker, joined
-
-    return partial(ClusterWorker, task, stack.enter_context(joined(address, task)))
-
-
-def _count_and_start(count: Callable[[], None], start: Callable[[], Worker]) -> Worker:
+def _count_and_start(count: Callable[[], None], start: WorkerFactory) -> Worker[Any]:
     """Counting waits until there is work, because it would slow a rerun that has none."""
     count()
     return start()
@@ -97,70 +102,70 @@ class _Run:
         self._summary = summary
         self._on_row = options.on_row or (summary.rows.append if options.outputs[0] is None else None)
         self._on_progress = options.on_progress
-        self._twins: dict[str, list[Job]] = {}
+        self._duplicates: dict[str, list[Job]] = {}
         """For work in flight, the other jobs that wait for its results."""
-        self._twins_lock = threading.Lock()
+        self._duplicates_lock = threading.Lock()
 
-    def finish(self, jobs: Iterator[Job], start: Callable[[], Worker]) -> None:
+    def finish(self, jobs: Iterator[Job], start: WorkerFactory) -> None:
         # Until one job is known to need the model, it is not loaded: a rerun may have only bad files left.
         first = next((job for job in jobs if self._prepare(job, lambda job: self._task.check(job.item))()), None)
         if first is None:
             return
-        self._twins.clear()
+        self._duplicates.clear()
         self._guard.leave(first.item)
         self._summary.in_flight = 0
         worker = start()
-        worker.counts = self._summary.counts
         self._summary.started = time.monotonic()
         prepare = partial(self._prepare, decode=worker.prepare)
-        with closing(Feed(chain([first], jobs), prepare, worker.look_ahead, self._check_tables)) as feed:
-            for job, results in worker.run(feed):
+        with closing(Prefetcher(chain([first], jobs), prepare, worker.prefetch, self._check_tables)) as prefetcher:
+            for job, results in worker.run(prefetcher, self._summary.counts):
                 self._summary.in_flight -= 1
-                self._record_with_twins(job, results)
-        if feed.failure:
-            raise feed.failure
+                self._record_with_duplicates(job, results)
+        if prefetcher.failure:
+            raise prefetcher.failure
 
-    def _prepare(self, job: Job, decode: Callable[[Job], object]) -> Step:
+    def _prepare(self, job: Job, decode: Callable[[Job], P]) -> Step[P]:
         try:
             if job.item.problem:
                 raise ItemError(job.item.problem)
-            job.content = self._task.content(job.item)
+            job.content = content_hash(job.item)
             job.work = self._task.work(job.item, job.content)
-            with self._twins_lock:
-                if job.work in self._twins:
-                    self._twins[job.work].append(job)
+            with self._duplicates_lock:
+                if job.work in self._duplicates:
+                    self._duplicates[job.work].append(job)
                     return lambda: None
                 stored = [table.same_work(job.work) for table in self._tables]
                 if all(stored) and self._task.can_reuse(stored[0]):
                     return partial(self._record, job, stored, reused=True)
-                self._twins[job.work] = []
-            earlier = self._tables[0].entry(job.item.key)
-            self._guard.enter(job.item, earlier.error if earlier else None)
-            job.prepared = decode(job)
+                self._duplicates[job.work] = []
+            self._guard.enter(job.item, self._tables[0].entry(job.item.key))
+            prepared = decode(job)
             if not self._marks_until_done:
                 self._guard.leave(job.item)
         except Exception as error:
             log.debug("%s failed", job.item.path, exc_info=True)
-            return partial(self._record_with_twins, job, self._task.failure(job, printable(describe(error))))
-        return partial(self._hand_over, job)
+            job.crashes_decoder = isinstance(error, DecoderCrash)
+            return partial(self._record_with_duplicates, job, self._task.failure(job, printable(describe(error))))
+        return partial(self._hand_over, job, prepared)
 
-    def _hand_over(self, job: Job) -> Job:
+    def _hand_over(self, job: Job, prepared: P) -> tuple[Job, P]:
         self._summary.in_flight += 1
-        return job
+        return job, prepared
 
-    def _record_with_twins(self, job: Job, results: Results) -> None:
-        job.prepared = None
+    def _record_with_duplicates(self, job: Job, results: Results) -> None:
         self._guard.leave(job.item)
         self._record(job, results, reused=False)
-        with self._twins_lock:
-            twins = self._twins.pop(job.work or "", [])
-        for twin in twins:
-            self._record(twin, results, reused=True)
+        with self._duplicates_lock:
+            duplicates = self._duplicates.pop(job.work or "", [])
+        for duplicate in duplicates:
+            duplicate.crashes_decoder = job.crashes_decoder
+            self._record(duplicate, results, reused=True)
 
     def _record(self, job: Job, results: Results, *, reused: bool) -> None:
         summary = self._summary
         results = self._task.finish(job, results, summary)
-        stored = [t.add(job.item, job.order, job.work, rows) for t, rows in zip(self._tables, results, strict=True)]
+        identity = (replace(job.item, stamp=CRASH_STAMP) if job.crashes_decoder else job.item).identity
+        stored = [t.add(identity, job.order, job.work, rows) for t, rows in zip(self._tables, results, strict=True)]
         if errors := [row["error"] for rows in stored for row in rows if row["error"] is not None]:
             summary.failed += 1
             if len(summary.errors) < MAX_LISTED_ERRORS:

@@ -8,9 +8,10 @@ from itertools import islice
 from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import Summary
 from mmtool.core.run.task import Job, Task
-from mmtool.core.sources.items import Item, digest
+from mmtool.core.sources.items import Item
+from mmtool.core.storage.names import digest
 from mmtool.core.table.index import scratch_database
-from mmtool.core.table.table import Table, full_stamp
+from mmtool.core.table.table import Table
 
 
 def pending_jobs(
@@ -44,7 +45,7 @@ def _is_done(item: Item, task: Task, tables: Sequence[Table], summary: Summary) 
     for table in tables:
         entry = table.entry(item.key)
         # A file that has gone keeps the rows that it earned.
-        if entry is None or entry.error is not None or (item.stamp and entry.stamp != full_stamp(item)):
+        if entry is None or entry.error is not None or (item.stamp and entry.stamp != item.identity.stamp):
             return False
         entries.append(entry)
     return not (task.revisits and item.stamp) or task.still_done(item, tables[0].rows(entries[0]), summary)

@@ -5,26 +5,27 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import ExitStack
+from typing import Generic
 
-from mmtool.core.compute.hardware import helper_threads, usable_cores
-from mmtool.core.run.task import Job
+from mmtool.core.compute.threads import decode_threads, single_core_threads
+from mmtool.core.run.task import Job, P
 
 POLL_SECONDS = 0.1
 
-Step = Callable[[], Job | None]
-"""What is left to do in the main thread. It returns the job if the model must see it."""
+Step = Callable[[], tuple[Job, P] | None]
+"""What is left to do in the main thread. It returns the prepared job if the model must see it."""
 
 
-class Feed:
+class Prefetcher(Generic[P]):
     def __init__(
-        self, jobs: Iterator[Job], prepare: Callable[[Job], Step], look_ahead: int, on_idle: Callable[[], None]
+        self, jobs: Iterator[Job], prepare: Callable[[Job], Step[P]], prefetch: int, on_idle: Callable[[], None]
     ) -> None:
         self._prepare = prepare
         self._on_idle = on_idle
-        self._queue: queue.Queue[futures.Future[Step] | None] = queue.Queue(look_ahead)
+        self._queue: queue.Queue[futures.Future[Step[P]] | None] = queue.Queue(prefetch)
         self._threads = ExitStack()
-        self._pool = self._threads.enter_context(helper_threads(min(look_ahead, usable_cores(), 16)))
-        self._next: futures.Future[Step] | None = None
+        self._pool = self._threads.enter_context(single_core_threads(decode_threads(prefetch)))
+        self._next: futures.Future[Step[P]] | None = None
         self._ended = self._stopping = False
         self.failure: BaseException | None = None
         """Why the listing ended early. The jobs listed before that are still finished."""
@@ -32,17 +33,17 @@ class Feed:
         self._lister = threading.Thread(target=self._list, args=(jobs,), name="mmtool-list", daemon=True)
         self._lister.start()
 
-    def take(self, most: int, *, wait: bool) -> list[Job]:
-        taken: list[Job] = []
-        while len(taken) < most and not self._ended:
+    def take(self, count: int, *, wait: bool) -> list[tuple[Job, P]]:
+        taken: list[tuple[Job, P]] = []
+        while len(taken) < count and not self._ended:
             patient = wait and not taken
             step = self._pop(POLL_SECONDS if patient else 0)
             if step is None:
                 if not patient:
                     break
                 self._on_idle()
-            elif job := step():
-                taken.append(job)
+            elif prepared := step():
+                taken.append(prepared)
         return taken
 
     def close(self) -> None:
@@ -50,7 +51,7 @@ class Feed:
         self._threads.close()
         self._lister.join(timeout=1)
 
-    def _pop(self, timeout: float) -> Step | None:
+    def _pop(self, timeout: float) -> Step[P] | None:
         try:
             self._next = self._next or self._queue.get(timeout=timeout)
             if self._next is None:
@@ -70,7 +71,7 @@ class Feed:
             self.failure = error
         self._put(None)
 
-    def _put(self, entry: futures.Future[Step] | None) -> bool:
+    def _put(self, entry: futures.Future[Step[P]] | None) -> bool:
         while not self._stopping:
             try:
                 self._queue.put(entry, timeout=POLL_SECONDS)

@@ -2,9 +2,25 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 MAX_LISTED_ERRORS = 20
+
+
+class Tally(StrEnum):
+    """The keys of `Summary.counts`."""
+
+    CUT = "cut"
+    SIDECARS_WRITTEN = "sidecars written"
+    SIDECARS_KEPT = "sidecars kept"
+    SIDECARS_CLASHING = "sidecars clashing"
+    SIDECARS_IMPOSSIBLE = "sidecars impossible"
+    SCENES_LISTED = "scenes listed"
+    TILES_LISTED = "tiles listed"
+    TILES = "tiles"
+    EMPTY_TILES = "empty tiles"
+    WARNINGS = "warnings"
 
 
 @dataclass

@@ -1,18 +1,21 @@
-"""What the run loop needs from a command."""
+"""What the run loop needs from a command: a `Task`, and the `Worker` that holds its model."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Generic, Protocol, TypeVar
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.run.summary import Summary
-from mmtool.core.sources.items import Item, content_hash
+from mmtool.core.sources.items import Item
 from mmtool.core.table.spec import Footer, Row, TableSpec
 
 Results = list[list[Row]]
 """One item's rows, for each of the task's tables."""
+
+P = TypeVar("P")
+"""What a worker makes of an item before the model sees it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -23,47 +26,45 @@ class Job:
     """The hash of the item's content."""
     work: str | None = None
     """Jobs that agree here have the same results."""
-    prepared: Any = None
+    crashes_decoder: bool = False
 
 
 Outcome = tuple[Job, Results]
 
 
-class Jobs(Protocol):
-    def take(self, most: int, *, wait: bool) -> list[Job]:
-        """Up to `most` prepared jobs. With `wait`, an empty list means that there are no more."""
+class Jobs(Protocol[P]):
+    def take(self, count: int, *, wait: bool) -> list[tuple[Job, P]]:
+        """Up to `count` prepared jobs. With `wait`, an empty list means that there are no more."""
 
 
-class Worker(ABC):
+class Worker(ABC, Generic[P]):
     """A loaded model."""
 
-    look_ahead: int = 4
+    prefetch: int = 4
     """How many jobs to hold prepared."""
-    counts: Counter[str]
-    """The summary's tallies, for progress within an item. The loop sets it."""
 
     @abstractmethod
-    def prepare(self, job: Job) -> object:
+    def prepare(self, job: Job) -> P:
         """Read and decode. This runs in several threads, and any exception becomes the item's error row."""
 
     @abstractmethod
-    def run(self, jobs: Jobs) -> Iterator[Outcome]:
-        """Yield every job once, in any order."""
+    def run(self, jobs: Jobs[P], counts: Counter[str]) -> Iterator[Outcome]:
+        """Yield every job once, in any order. `counts` takes the tallies that show progress within an item."""
+
+
+WorkerFactory = Callable[[], Worker[Any]]
+"""Loads the model. It can be pickled, to load it on a cluster."""
 
 
 class Task(ABC):
-    hardware: Hardware
+    """Constructing one resolves the model and the precision, and loads nothing."""
+
+    tables: list[TableSpec]
+    start_worker: WorkerFactory
+    decoder: Callable[[Item], object]
+    """Reads all of an item without the model. It can be pickled, to try a suspect file in another process."""
     decodes_while_running = False
     """Whether an item's files are still read after `Worker.prepare`."""
-
-    @property
-    @abstractmethod
-    def decoder(self) -> Callable[[Item], object]:
-        """Reads all of an item without the model. It can be pickled, to try a suspect file in another process."""
-
-    @abstractmethod
-    def portable(self) -> Self:
-        """A copy with only what `start` needs, to send to a cluster."""
 
     @abstractmethod
     def shared_paths(self) -> list[str]:
@@ -75,23 +76,12 @@ class Task(ABC):
         return False
 
     @abstractmethod
-    def tables(self, stored: Footer | None) -> list[TableSpec]:
-        """Settle the settings. Those left on `auto` follow `stored`, the footer of the output being resumed."""
-
-    def content(self, item: Item) -> str:
-        return content_hash(item)
-
-    @abstractmethod
     def work(self, item: Item, content: str) -> str:
         """A digest of all about this item that decides its results."""
 
     @abstractmethod
     def check(self, item: Item) -> None:
         """Raise if the item is bad, as far as can be told without the model."""
-
-    @abstractmethod
-    def start(self) -> Worker:
-        """Load the model."""
 
     @abstractmethod
     def failure(self, job: Job, message: str) -> Results: ...
@@ -107,3 +97,7 @@ class Task(ABC):
     def still_done(self, item: Item, rows: list[Row], summary: Summary) -> bool:
         """Called for an item that is unchanged since its rows were stored."""
         return self.can_reuse(rows)
+
+
+TaskFactory = Callable[[Hardware, Footer | None], Task]
+"""Takes the hardware, which a cluster may have changed, and the footer of the output that is being resumed."""

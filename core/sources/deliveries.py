@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 from mmtool.core.rasters.scene import band_count
-from mmtool.core.sources.items import Item, digest, file_item, printable
+from mmtool.core.sources.items import Item, file_item
+from mmtool.core.storage import fs
+from mmtool.core.storage.names import digest, printable
 
 _END = r"(?:_(?P<metres>\d+)m)?\.(?:tiff?|jp2)"
 _BAND = re.compile(
@@ -60,9 +62,9 @@ def _scenes_in(folder: str) -> dict[str, list[str]]:
     """Each scene's band files by their common prefix, and of each band the finest."""
     found: dict[str, dict[str, tuple[int, str]]] = defaultdict(dict)
     try:
-        names = os.listdir(folder or ".")
+        names = fs.list_folder(folder)
         for inner in [name for name in names if _RESOLUTION_FOLDER.fullmatch(name)]:
-            names += [os.path.join(inner, name) for name in os.listdir(os.path.join(folder, inner))]
+            names += [os.path.join(inner, name) for name in fs.list_folder(os.path.join(folder, inner))]
     except OSError:
         return {}
     for name in names:
@@ -80,7 +82,7 @@ def _scene_item(pattern: str, paths: list[str]) -> Item:
     folder, prefix = os.path.split(pattern)
     return Item(
         printable(pattern),
-        digest(os.path.realpath(folder), prefix),
+        digest(fs.real_path(folder), prefix),
         digest(*(file.key + file.stamp for file in files)),
         tuple(part for file in files for part in file.parts),
         pattern,

@@ -1,18 +1,19 @@
 """Walking folders and globs, in sorted order, safely through links."""
 
-import glob
 import os
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterator
 
 from mmtool.core.errors import describe
-from mmtool.core.sources.items import Item, digest, file_item, printable
-from mmtool.core.storage.kinds import Kind, extension_of
+from mmtool.core.sources.items import Item, file_item
+from mmtool.core.storage import fs
+from mmtool.core.storage.kinds import FileKind, extension_of
+from mmtool.core.storage.names import digest, printable
 
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
-_AT_ONCE = 128
-"""Files looked at in one go. Between single files, the rest of the run would push this code out of the CPU's caches."""
+_BLOCK_FILES = 128
+"""Files are classified in blocks, which keeps this code in the CPU's caches."""
 
 
 def is_hidden(name: str) -> bool:
@@ -20,7 +21,7 @@ def is_hidden(name: str) -> bool:
 
 
 class Walker:
-    def __init__(self, kind: Kind, skipped: Counter[str], stopped: Callable[[], bool] = bool) -> None:
+    def __init__(self, kind: FileKind, skipped: Counter[str], stopped: Callable[[], bool] = bool) -> None:
         self.kind = kind
         self.skipped = skipped
         self._stopped = stopped
@@ -40,7 +41,7 @@ class Walker:
 
     def glob(self, pattern: str) -> Iterator[Item]:
         for path in _matches(pattern):
-            entry = self._classify(path, os.path.realpath(path))
+            entry = self._classify(path, fs.real_path(path))
             if isinstance(entry, str):
                 yield from self.folder(entry)
             elif entry:
@@ -48,12 +49,12 @@ class Walker:
 
     def _entries(self, folder: str) -> Iterator[Item | str]:
         """The folder's items, and the paths of its subfolders."""
-        real = os.path.realpath(folder)
+        real = fs.real_path(folder)
         if real in self._visited:
             return
         self._visited.add(real)
         try:
-            names = sorted(os.listdir(folder))
+            names = fs.list_folder(folder)
         except OSError as error:
             yield Item(printable(folder), digest(real), problem=f"cannot list the folder: {describe(error)}")
             return
@@ -61,16 +62,16 @@ class Walker:
         shown = [name for name in names if not is_hidden(name)]
         if hidden := len(names) - len(shown):
             self.skipped["hidden"] += hidden
-        for start in range(0, len(shown), _AT_ONCE):
-            some = shown[start : start + _AT_ONCE]
-            yield from filter(None, [self._classify(prefix + name, real_prefix + name) for name in some])
+        for start in range(0, len(shown), _BLOCK_FILES):
+            block = shown[start : start + _BLOCK_FILES]
+            yield from filter(None, [self._classify(prefix + name, real_prefix + name) for name in block])
 
     def _classify(self, path: str, real: str) -> Item | str | None:
         try:
-            status = os.lstat(real)
+            status = fs.status(real, follow_links=False)
             if stat.S_ISLNK(status.st_mode):
-                link, real = real, os.path.realpath(real)
-                status = os.stat(real)
+                link, real = real, fs.real_path(real)
+                status = fs.status(real)
                 if link.startswith(os.path.join(real, "")):  # following it would take in all around the source
                     self.skipped["link loop"] += 1
                     return None
@@ -97,14 +98,14 @@ def _matches(pattern: str, root: str = "") -> Iterator[str]:
         if not rest:
             yield root or "."
             return
-        for folder, subfolders, _ in os.walk(root or "."):
+        for folder, subfolders in fs.walk(root or "."):
             subfolders[:] = sorted(name for name in subfolders if not is_hidden(name))
             yield from _matches(rest, folder if root else folder[2:])
         return
-    literal = os.path.lexists(os.path.join(root, head))
-    for name in [head] if literal else sorted(glob.glob(head, root_dir=root or None)):
+    literal = fs.exists(os.path.join(root, head), follow_links=False)
+    for name in [head] if literal else [match.name for match in fs.matching(root, head)]:
         path = os.path.join(root, name)
         if not rest:
             yield path
-        elif os.path.isdir(path):
+        elif fs.is_folder(path):
             yield from _matches(rest, path)

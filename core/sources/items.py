@@ -8,41 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mmtool.core.errors import ItemError, describe
+from mmtool.core.storage import fs
+from mmtool.core.storage.content import File, file_sha256, stamp_of
+from mmtool.core.storage.names import digest, printable
+from mmtool.core.table.table import Identity
 
 MAX_IMAGES = 256
 """In one item, as listed images or as frames."""
-
-
-def digest(*fields: str) -> str:
-    """A 128-bit name for some texts. Lengths are hashed too, so ("ab", "c") differs from ("a", "bc")."""
-    joined = "".join(f"{len(text)}:{text}" for text in fields)
-    return hashlib.blake2b(joined.encode("utf-8", "surrogatepass"), digest_size=16).hexdigest()
-
-
-def printable(text: str) -> str:
-    r"""Text that Parquet and JSON can hold: a byte that is not UTF-8 is written as \xNN."""
-    if text.isascii():
-        return text
-    try:
-        return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
-    except UnicodeEncodeError:
-        return text.encode("utf-8", "backslashreplace").decode()
-
-
-def stamp_of(status: os.stat_result) -> str:
-    return f"{status.st_size}-{status.st_mtime_ns}"
-
-
-@dataclass(frozen=True, slots=True)
-class File:
-    """Content that is read from disk when its turn comes."""
-
-    path: str
-    stamp: str
-
-    def check_unchanged(self) -> None:
-        if stamp_of(os.stat(self.path)) != self.stamp:
-            raise ItemError("the file changed during the run; run the command again")
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,15 +38,19 @@ class Item:
     problem: str | None = None
     """Why it will get an error row, where the source already knows."""
 
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.path, self.key, f"{self.stamp}/{self.variant}" if self.variant else self.stamp)
+
 
 def file_item(path: str, real: str | None = None, status: os.stat_result | None = None) -> Item:
     """The item for one file. A caller that has the real path or the status passes them to save system calls."""
     shown = printable(path)
     if "\0" in path:
         return Item(shown.replace("\0", "\\x00"), digest(path), problem="the path holds a NUL character")
-    real = real or os.path.realpath(path)
+    real = real or fs.real_path(path)
     try:
-        status = status or os.stat(real)
+        status = status or fs.status(real)
     except OSError as error:
         return Item(shown, digest(real), problem=f"cannot read the file: {describe(error)}")
     if not stat.S_ISREG(status.st_mode):
@@ -96,10 +72,6 @@ def _hash_part(part: File | bytes) -> str:
     if isinstance(part, bytes):
         return hashlib.sha256(part).hexdigest()
     try:
-        hasher = hashlib.sha256()
-        with open(part.path, "rb", buffering=0) as file:  # hashlib's own helper clears 256 KiB for every file
-            while chunk := file.read(1 << 16):
-                hasher.update(chunk)
-        return hasher.hexdigest()
+        return file_sha256(part.path)
     except OSError as error:
         raise ItemError(f"cannot read the file: {describe(error)}") from error

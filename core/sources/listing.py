@@ -9,10 +9,13 @@ from dataclasses import replace
 
 from mmtool.core.errors import MmtoolError, UsageError, require
 from mmtool.core.sources.folders import Walker
-from mmtool.core.sources.items import Item, digest, file_item
+from mmtool.core.sources.items import Item, file_item
 from mmtool.core.sources.source import Files, Source, path_items, tally
 from mmtool.core.sources.stdin import stdin_paths
-from mmtool.core.storage.kinds import Kind
+from mmtool.core.storage import fs
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.kinds import FileKind
+from mmtool.core.storage.names import digest
 
 Opener = Callable[[str], list[Source]]
 """Gives the sources behind a name that is more than plain files, such as an archive; else none."""
@@ -31,7 +34,7 @@ class Piped(Source):
         path = None
         for path in stdin_paths(self._null):
             try:
-                inside = self._opener(path) if os.path.isfile(path) else []
+                inside = self._opener(path) if fs.is_file(path) else []
             except UsageError as error:
                 yield replace(file_item(path), problem=str(error))
                 continue
@@ -45,8 +48,8 @@ class Listing:
 
     def __init__(
         self,
-        named: Sequence[str | os.PathLike[str] | Source],
-        kind: Kind,
+        named: Sequence[AnyPath | Source],
+        kind: FileKind,
         *,
         null: bool = False,
         opener: Opener = lambda _: [],
@@ -66,7 +69,7 @@ class Listing:
             elif name == "-":
                 self.sources.append(Piped(null, opener))
             else:
-                path = os.fspath(name) if os.path.lexists(name) else os.path.expanduser(name)
+                path = os.fspath(name) if fs.exists(name, follow_links=False) else os.path.expanduser(name)
                 self.sources += opener(path) or [self._checked(Files(path))]
         strangers = [s.path for s in self.sources if isinstance(s, Files) and self._is_stranger(s.path)]
         require(
@@ -106,12 +109,12 @@ class Listing:
         return self._regroup(items, walker.skipped) if self._regroup else items
 
     def _is_stranger(self, path: str) -> bool:
-        return os.path.isfile(path) and not self._kind.includes(path)
+        return fs.is_file(path) and not self._kind.includes(path)
 
     def _checked(self, files: Files) -> Files:
         walker = Walker(self._kind, Counter())
-        if not os.path.isfile(files.path) and next(files.items(walker), None) is None:
-            nothing = "it is empty" if os.path.isdir(files.path) else "nothing matches"
+        if not fs.is_file(files.path) and next(files.items(walker), None) is None:
+            nothing = "it is empty" if fs.is_folder(files.path) else "nothing matches"
             found = f"found {tally(walker.skipped)}" if walker.skipped else nothing
             raise UsageError(f"No {self._kind.noun} in {files.path}: {found}.")
         return files

@@ -9,10 +9,11 @@ from typing import Any
 from PIL import Image
 
 from mmtool.core.errors import describe
-from mmtool.core.registry.inputs import ImageFeatures
+from mmtool.core.media.features import ImageFeatures
 from mmtool.core.sources.folders import Walker
-from mmtool.core.sources.items import Item, digest, joint_hash
+from mmtool.core.sources.items import Item, joint_hash
 from mmtool.core.sources.source import Source
+from mmtool.core.storage.names import digest
 
 
 class InMemory(Source):

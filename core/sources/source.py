@@ -11,6 +11,7 @@ import pyarrow as pa
 from mmtool.core.errors import UsageError
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item, file_item
+from mmtool.core.storage import fs
 
 
 def tally(skipped: Counter[str]) -> str:
@@ -43,20 +44,20 @@ class Files(Source):
     holds_files = True
 
     def __init__(self, path: str) -> None:
-        if not os.path.lexists(path) and not glob.has_magic(path):
+        if not fs.exists(path, follow_links=False) and not glob.has_magic(path):
             hint = " Download it first, or mount it." if "://" in path else ""
             raise UsageError(f"No such file or folder: {path}.{hint}")
         self.path = path
 
     def items(self, walker: Walker) -> Iterator[Item]:
-        return path_items(self.path, walker) if os.path.lexists(self.path) else walker.glob(self.path)
+        return path_items(self.path, walker) if fs.exists(self.path, follow_links=False) else walker.glob(self.path)
 
     def count(self, walker: Walker) -> int:
         return sum(1 for _ in self.items(walker))
 
 
 def path_items(path: str, walker: Walker) -> Iterator[Item]:
-    if os.path.isdir(path):
+    if fs.is_folder(path):
         yield from walker.folder(path)
     elif os.path.basename(path).startswith("._"):  # macOS companions, which `find -name '*.jpg'` lists too
         walker.skipped["hidden"] += 1

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from unicodedata import normalize
 
 from mmtool.core.errors import UsageError
-from mmtool.core.sources.items import printable
-from mmtool.core.storage.text import decoded, split
+from mmtool.core.storage import fs
+from mmtool.core.storage.names import printable
+from mmtool.core.storage.text import decode_stream, split_stream
 
 
 def stdin_paths(null: bool) -> Iterator[str]:
@@ -16,9 +17,9 @@ def stdin_paths(null: bool) -> Iterator[str]:
 
 def paths_in(chunks: Iterable[bytes], null: bool) -> Iterator[str]:
     if null:
-        yield from map(_for_system, filter(None, split(decoded(chunks), "\0", "Standard input")))
+        yield from map(_for_system, filter(None, split_stream(decode_stream(chunks), "\0", "Standard input")))
         return
-    for line in split(map(_lines_only, decoded(chunks)), "\n", "Standard input"):
+    for line in split_stream(map(_lines_only, decode_stream(chunks)), "\n", "Standard input"):
         if line.strip():
             yield as_meant(line)
 
@@ -36,7 +37,7 @@ def as_meant(path: str, folder: str = "") -> str:
         bare = bare[1:-1]
     forward = bare.replace("\\", "/")
     for spelling in map(_for_system, [path, bare, forward, normalize("NFC", forward), normalize("NFD", forward)]):
-        if os.path.lexists(os.path.join(folder, spelling)):
+        if fs.exists(os.path.join(folder, spelling), follow_links=False):
             return spelling
     return _for_system(bare)
 

@@ -6,21 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mmtool.core.sources.items import digest
+from mmtool.core.storage import fs
+from mmtool.core.storage.names import digest
 
 
 def hidden_beside(path: Path, ending: str) -> Path:
     """A side file's name. It starts with a dot and never ends in .parquet, so readers of the folder skip it."""
     name = path.name if len(os.fsencode(path.name)) < 200 else digest(path.name)
     return path.with_name(f".{name}.{ending}")
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
@@ -34,8 +27,13 @@ def replacing(path: Path, temporary: Path | None = None) -> Iterator[Path]:
         yield temporary
         with suppress(OSError):
             shutil.copymode(path, temporary)
-        sync(temporary)
-        os.replace(temporary, path)
-        sync(path.parent)
+        fs.sync(temporary)
+        fs.rename(temporary, path)
+        fs.sync(path.parent)
     finally:
-        temporary.unlink(missing_ok=True)
+        fs.remove(temporary)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with replacing(path) as temporary:
+        fs.write_bytes(temporary, data)

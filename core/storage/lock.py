@@ -1,12 +1,14 @@
-"""File locks. The kernel drops them when their holder dies, which a PID file cannot promise."""
+"""File locks, through `flock`. The kernel drops one when its holder dies, which a PID file cannot promise."""
 
 import errno
-import fcntl
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mmtool.core.storage import fs
 
 log = logging.getLogger(__name__)
 
@@ -14,29 +16,28 @@ log = logging.getLogger(__name__)
 @contextmanager
 def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
     """Hold `path` alone, and remove it afterwards. Raises BlockingIOError if it is taken and `wait` is off."""
-    descriptor = _acquire(path, wait)
+    # filelock's fallback is a marker file, which a killed run would leave locked.
+    lock = FileLock(path, blocking=wait, thread_local=False, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise BlockingIOError(f"{path} is locked") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        log.warning("This file system has no locks, so a second writer to the output cannot be detected.")
     try:
         yield
     finally:
-        with suppress(OSError):  # a lock file that stays is harmless; one that stays held is not
-            path.unlink()
-        os.close(descriptor)
+        # filelock leaves the file. Removing it before the release is safe: a waiter that locks it sees it is gone.
+        with suppress(OSError):
+            fs.remove(path)
+        lock.release()
 
 
-def _acquire(path: Path, wait: bool) -> int:
-    while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            # The last holder may have removed the file between our open and our lock.
-            if os.path.samestat(os.fstat(descriptor), path.stat()):
-                return descriptor
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                log.warning("This file system has no locks, so a second writer to the output cannot be detected.")
-                return descriptor
-            os.close(descriptor)
-            raise
-        os.close(descriptor)
+def is_locked(path: Path) -> bool:
+    try:
+        with locked(path):
+            return False
+    except BlockingIOError:
+        return True

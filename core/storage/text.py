@@ -1,70 +1,60 @@
-"""Decoding text as editors, spreadsheets and Windows shells save it."""
+"""Text as editors, spreadsheets and Windows shells save it. chardet names the encoding."""
 
 import codecs
 import io
 import logging
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import chain
 
 from mmtool.core.errors import MmtoolError
+from mmtool.core.storage import fs
+from mmtool.core.storage.names import printable
 
 log = logging.getLogger(__name__)
 
-_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 MAX_LINE = 1 << 20
 """Characters. A longer line means that the file is not what it is taken for."""
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+_BLOCK_BYTES = 1 << 16
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_BYTE_ENCODINGS = ("utf-8", "cp1252")
 
 
-def encoding_of(start: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    sample = start[:256]
-    for encoding, high, low in ("utf-16-le", sample[1::2], sample[::2]), ("utf-16-be", sample[::2], sample[1::2]):
-        if len(high) > 4 and high.count(0) > 0.7 * len(high) and not low.count(0):
-            return encoding
-    return "utf-8"
+def decode_text(data: bytes) -> str:
+    return data.decode(_detect(data), "replace").rstrip("\x1a")
 
 
-def decoded(chunks: Iterable[bytes]) -> Iterator[str]:
-    """In UTF-8, stray bytes survive as surrogates, as they do in Python's own file names."""
-    decoder = None
-    for chunk in chunks:
-        if decoder is None:
-            encoding = encoding_of(chunk)
-            decoder = codecs.getincrementaldecoder(encoding)("surrogateescape" if "8" in encoding else "replace")
-        yield decoder.decode(chunk)
-    if decoder:
-        yield decoder.decode(b"", final=True)
+def decode_stream(chunks: Iterable[bytes]) -> Iterator[str]:
+    """Text as it arrives. The first chunk shows whether it is UTF-16 or UTF-32.
+
+    It cannot show that later bytes are UTF-8. Those that are not become surrogates, as in Python's own file names.
+    """
+    rest = iter(chunks)
+    first = next(filter(None, rest), b"")
+    encoding = _detect(first)
+    errors = "replace" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    return codecs.iterdecode(chain([first], rest), "utf-8" if encoding == "cp1252" else encoding, errors)
 
 
 def file_lines(path: str) -> Iterator[str]:
-    """A file's lines, whatever their ending. One that is not UTF-8 is read as Windows-1252, as Excel saves it."""
-    with open(path, "rb") as file:
+    """A file's lines, whatever their ending, in bounded memory.
+
+    Lines that are not UTF-8 are detected one by one. Files that were joined mix encodings, and chardet would give the
+    whole of such a file one.
+    """
+    with fs.open_file(path) as file:
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        texts = (newlines.decode(text) for text in decoded(iter(lambda: file.read(1 << 16), b"")))
-        for line in split(texts, "\n", path):
-            if _STRAY_BYTE.search(line):
-                line = line.encode("utf-8", "surrogateescape").decode("cp1252", "replace")
-                _warn_once_of_encoding(path)
+        texts = map(newlines.decode, decode_stream(iter(lambda: file.read(_BLOCK_BYTES), b"")))
+        for line in split_stream(texts, "\n", path):
+            if printable(line) != line:
+                data = line.encode("utf-8", "surrogateescape")
+                line = data.decode(_detect(data, _BYTE_ENCODINGS), "replace")
+                _warn_once(path)
             yield line.lstrip("\ufeff").rstrip("\x1a")
 
 
-@cache
-def _warn_once_of_encoding(path: str) -> None:
-    log.warning("%s is not UTF-8, so it is read as Windows-1252. If its text looks wrong, save it as UTF-8.", path)
-
-
-def split(texts: Iterable[str], separator: str, name: str) -> Iterator[str]:
+def split_stream(texts: Iterable[str], separator: str, name: str) -> Iterator[str]:
     """Each piece, as soon as its separator arrives."""
     rest = ""
     for text in texts:
@@ -74,3 +64,15 @@ def split(texts: Iterable[str], separator: str, name: str) -> Iterator[str]:
         yield from pieces
     if rest:
         yield rest
+
+
+def _detect(data: bytes, encodings: Sequence[str] = _ENCODINGS) -> str:
+    import chardet
+
+    found = chardet.detect(data, include_encodings=encodings, max_bytes=max(1, len(data)))
+    return codecs.lookup(found["encoding"] or "utf-8").name
+
+
+@cache
+def _warn_once(path: str) -> None:
+    log.warning("%s is not UTF-8, so it is read as Windows-1252. If its text looks wrong, save it as UTF-8.", path)

@@ -1,4 +1,4 @@
-"""A scratch index of stored items. It lives in a temporary SQLite file so that memory stays flat at any size."""
+"""An index of stored items. It lives in a temporary SQLite file so that memory stays flat at any size."""
 
 import sqlite3
 from itertools import repeat
@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     """A row group of a Parquet file, or a frame's offset in a journal."""
 
 
-class Ledger:
+class ItemIndex:
     """The latest entry for a key is the one that counts. Callers hold a lock."""
 
     def __init__(self) -> None:

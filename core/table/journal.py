@@ -14,7 +14,7 @@ from typing import BinaryIO, Self
 
 import pyarrow as pa
 
-from mmtool.core.storage.atomic import sync
+from mmtool.core.storage import fs
 
 _HEADER = struct.Struct("<QI")
 _EXTRA = (pa.field("_order", pa.int64()), pa.field("_replaces", pa.string()))
@@ -36,14 +36,14 @@ class Journal:
 
     @classmethod
     def create_at(cls, path: Path, schema: pa.Schema, *, overwrites: bool) -> Self:
-        journal = cls.create(path.open("w+b", buffering=0), schema, overwrites=overwrites)
-        sync(path.parent)
+        journal = cls.create(fs.open_file(path, "w+b", buffering=0), schema, overwrites=overwrites)
+        fs.sync(path.parent)
         return journal
 
     @classmethod
     def open(cls, path: Path) -> Self | None:
         """What an earlier run left, or None if it stopped before its first frame was whole."""
-        file = path.open("rb", buffering=0)
+        file = fs.open_file(path, "rb", buffering=0)
         payload = _read_frame(file, 0)
         if payload is None:
             file.close()

@@ -13,9 +13,12 @@ from pathlib import Path
 import pyarrow as pa
 
 from mmtool.core.errors import UsageError, require
+from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import hidden_beside
+from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table import parquet
 from mmtool.core.table.journal import Journal
+from mmtool.core.table.spec import read_footer
 
 _PART = re.compile(r"part-(\d+)-[0-9a-f]{12}\.parquet")
 
@@ -26,7 +29,7 @@ class Layout(ABC):
 
     def __init__(self, shown: Path) -> None:
         self.shown = shown
-        self.path = Path(os.path.realpath(shown))
+        self.path = Path(fs.real_path(shown))
 
     @abstractmethod
     def side_file(self, ending: str) -> Path: ...
@@ -36,8 +39,11 @@ class Layout(ABC):
         """The Parquet files that hold the published rows."""
 
     @abstractmethod
-    def publish(self, journal: Journal) -> list[Path]:
-        """Make the journal's rows visible in place of the rows that they replace. Returns the files written."""
+    def publish(self, journal: Journal, schema: pa.Schema) -> list[Path]:
+        """Make the journal's rows visible in place of the rows that they replace. Returns the files written.
+
+        All of the table has `schema` afterwards, so that no reader meets parts with different columns.
+        """
 
 
 class SingleFile(Layout):
@@ -47,13 +53,13 @@ class SingleFile(Layout):
         return hidden_beside(self.path, ending)
 
     def files(self) -> list[Path]:
-        return [self.path] if self.path.exists() else []
+        return [self.path] if fs.exists(self.path) else []
 
-    def publish(self, journal: Journal) -> list[Path]:
+    def publish(self, journal: Journal, schema: pa.Schema) -> list[Path]:
         rows = parquet.journal_rows(journal)
         if self.files() and not journal.overwrites:
             rows = chain(_without(self.path, parquet.replaced_ids(journal)), rows)
-        parquet.write_groups(self.path, journal.table_schema, rows)
+        parquet.write_groups(self.path, schema, rows)
         return [self.path]
 
 
@@ -64,7 +70,7 @@ class Folder(Layout):
         return self.path / f".mmtool.{ending}"
 
     def files(self) -> list[Path]:
-        found = sorted(self.path.glob("*.parquet"))
+        found = fs.matching(self.path, "*.parquet")
         for path in found:
             if not _PART.fullmatch(path.name):
                 raise UsageError(
@@ -72,36 +78,41 @@ class Folder(Layout):
                 )
         return found
 
-    def publish(self, journal: Journal) -> list[Path]:
+    def publish(self, journal: Journal, schema: pa.Schema) -> list[Path]:
         # Old rows go first and the new part comes last, so that a reader never sees a row twice.
-        schema, temporary, written = journal.table_schema, self.side_file("tmp"), []
+        temporary, written = self.side_file("tmp"), []
         parts = self.files()
         replaced = parquet.replaced_ids(journal)
         for part in parts:
             gone, total = (1, 1) if journal.overwrites else _count_among(part, replaced)
             if gone == total:
-                part.unlink()
-            elif gone:
+                fs.remove(part)
+            elif gone or _is_outdated(part, schema):
                 parquet.write_groups(part, schema, _without(part, replaced), temporary)
                 written.append(part)
-        number = max((int(part.name.split("-")[1]) + 1 for part in parts if part.exists()), default=0)
+        number = max((int(part.name.split("-")[1]) + 1 for part in parts if fs.exists(part)), default=0)
         new = self.path / f"part-{number:05}-{journal.id}.parquet"
         parquet.write_groups(new, schema, parquet.journal_rows(journal), temporary)
         return [*written, new]
 
 
-def layout_of(output: str | os.PathLike[str]) -> Layout:
+def layout_of(output: AnyPath) -> Layout:
     text = os.fspath(output)
     path = Path(text).expanduser()
     require("://" not in text, f"The output must be on a mounted file system, and {text} is a URL.")
-    if text.endswith(os.sep) or (text and path.is_dir()):
-        require(path.is_dir() or not path.exists(), f"The output {text} is a file, not a folder.")
+    if text.endswith(os.sep) or (text and fs.is_folder(path)):
+        require(fs.is_folder(path) or not fs.exists(path), f"The output {text} is a file, not a folder.")
         return Folder(path)
     require(
         path.suffix.lower() == ".parquet",
         f"The output {text!r} must end in .parquet for one file or in / for a folder, or be - for JSON Lines.",
     )
     return SingleFile(path)
+
+
+def _is_outdated(part: Path, schema: pa.Schema) -> bool:
+    stored = parquet.read_schema(part)
+    return bool(stored.names != schema.names or read_footer(stored, part) != read_footer(schema, part))
 
 
 def _without(path: Path, ids: parquet.Ids) -> Iterator[pa.Table]:

@@ -9,7 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import replacing
+from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.journal import Journal
 
 GROUP_ROWS = 8192
@@ -21,14 +23,15 @@ Ids = NDArray[np.bytes_]
 
 
 @contextmanager
-def open_parquet(path: Path | str) -> Iterator[pq.ParquetFile]:
-    # Opened by Python, because pyarrow refuses names that are not UTF-8.
-    with Path(path).open("rb") as file:
+def open_parquet(path: AnyPath) -> Iterator[pq.ParquetFile]:
+    with fs.open_file(path) as file:
         yield pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20)
 
 
 def row_groups(path: Path, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    """With those of the `columns` that the file has."""
     with open_parquet(path) as file:
+        columns = columns and [name for name in columns if name in file.schema_arrow.names]
         for group in range(file.num_row_groups):
             yield file.read_row_group(group, columns, use_threads=False)
 
@@ -47,10 +50,10 @@ def write_groups(path: Path, schema: pa.Schema, chunks: Iterable[pa.Table], temp
     """Replace `path` atomically. Chunks are joined but never split, so an item's rows stay in one row group."""
     with (
         replacing(path, temporary) as target,
-        target.open("wb") as file,
+        fs.open_file(target, "wb") as file,
         pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer,
     ):
-        for group in _joined(chunk.cast(schema) for chunk in chunks):
+        for group in _joined(_conformed(chunk, schema) for chunk in chunks):
             writer.write_table(group, row_group_size=len(group))
 
 
@@ -72,6 +75,12 @@ def replaced_ids(journal: Journal) -> Ids:
 def among(rows: pa.Table, ids: Ids) -> NDArray[np.bool_]:
     own = _ids(rows["item_id"])
     return np.searchsorted(ids, own, "left") < np.searchsorted(ids, own, "right")
+
+
+def _conformed(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Rows of an earlier release get nulls in the columns that were added since."""
+    columns = [rows[name] if name in rows.column_names else pa.nulls(len(rows)) for name in schema.names]
+    return pa.table(columns, schema.names).cast(schema)
 
 
 def _ids(column: pa.ChunkedArray) -> Ids:

@@ -1,8 +1,8 @@
-"""What a table is: its columns, its footer and the rule for resuming it."""
+"""What a table is: its columns, its footer, and which stored tables a run may resume."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,29 @@ _WAY_OUT = "Use the same settings, another output, or --overwrite to start again
 
 
 @dataclass(frozen=True)
+class Evolution:
+    """Schema evolution: how a table that an earlier release wrote may differ, and still be resumed."""
+
+    added_columns: Collection[str] = ()
+    """A stored table may lack these. Its rows then get nulls in them."""
+    added_settings: Footer = field(default_factory=dict)
+    """For each setting that an old footer lacks, what its absence means. Any other absent setting counts as null."""
+    aliases: Mapping[str, Collection[object]] = field(default_factory=dict)
+    """For a setting, the ways in which this run's value may have been stored."""
+
+    def upgraded(self, stored: Footer, wanted: Footer) -> Footer:
+        """The stored footer as this release would have written it."""
+        same = {name: wanted[name] for name, spellings in self.aliases.items() if stored.get(name) in spellings}
+        return {**self.added_settings, **stored, **same}
+
+    def spellings(self, settings: Footer) -> list[Footer]:
+        """The settings as this release writes them, and as earlier ones would have."""
+        absent = {name for name, meaning in self.added_settings.items() if settings.get(name) == meaning}
+        forms = [settings, {name: value for name, value in settings.items() if name not in absent}]
+        return forms + [{**forms[1], name: old} for name, aliases in self.aliases.items() for old in aliases]
+
+
+@dataclass(frozen=True)
 class TableSpec:
     columns: Mapping[str, pa.DataType]
     """Without `path`, `error` and the resume columns, which every table has."""
@@ -27,6 +50,7 @@ class TableSpec:
     """The command, the model and everything else that changes results."""
     metadata: Mapping[str, str] | None = None
     """Further footer keys."""
+    evolution: Evolution = field(default_factory=Evolution)
 
     @property
     def schema(self) -> pa.Schema:
@@ -57,15 +81,17 @@ def check_version(version: int, path: Path) -> None:
         )
 
 
-def check_resumable(stored: pa.Schema, wanted: pa.Schema, path: Path) -> None:
-    check_settings(read_footer(stored, path) or {}, read_footer(wanted, path) or {}, path)
-    if not stored.equals(wanted):
-        odd = set(stored.names) ^ set(wanted.names) or {f.name for f in wanted if f not in list(stored)}
+def check_resumable(stored: pa.Schema, spec: TableSpec, path: Path) -> None:
+    wanted = read_footer(spec.schema, path) or {}
+    check_settings(spec.evolution.upgraded(read_footer(stored, path) or {}, wanted), wanted, path)
+    old, new = ({column.name: column.type for column in schema} for schema in (stored, spec.schema))
+    added = set(spec.evolution.added_columns) - set(old)
+    if odd := [name for name in old | new if old.get(name) != new.get(name) and name not in added]:
         raise UsageError(f"{path} has other columns than this run writes: {', '.join(sorted(odd))}.\n{_WAY_OUT}")
 
 
 def check_settings(old: Footer, new: Footer, path: Path) -> None:
-    """Refuse to mix results made in different ways. A setting that an older release did not write counts as null."""
+    """Refuse to mix results made in different ways."""
     names = [name for name in {**new, **old} if old.get(name) != new.get(name)]
     for cause in ("command", "model"):  # every other difference follows from these
         if cause in names:

@@ -1,7 +1,6 @@
 """One run's hold on an output: locking it, checking it, recovering it and publishing to it."""
 
 import logging
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -10,14 +9,15 @@ from pathlib import Path
 import pyarrow as pa
 
 from mmtool.core.errors import MmtoolError, UsageError, describe
-from mmtool.core.sources.items import digest
+from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import hidden_beside
 from mmtool.core.storage.lock import locked
+from mmtool.core.storage.names import digest
 from mmtool.core.table import parquet
-from mmtool.core.table.compaction import next_fold
+from mmtool.core.table.compaction import next_compaction
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.layout import Folder, Layout
-from mmtool.core.table.spec import FOOTER_KEY, Footer, check_resumable, read_footer
+from mmtool.core.table.spec import FOOTER_KEY, Footer, TableSpec, check_resumable, footer_metadata, read_footer
 from mmtool.core.table.writers import Writers
 
 log = logging.getLogger(__name__)
@@ -32,11 +32,11 @@ class Store:
         """The settings of the rows that this run would add to."""
         return None
 
-    def own_file(self, ending: str) -> Path | None:
+    def side_file(self, ending: str) -> Path | None:
         """A side file of this writer's, where there is a table on disk."""
         return None
 
-    def begin(self, schema: pa.Schema) -> list[Path]:
+    def begin(self, spec: TableSpec) -> list[Path]:
         """Check the settings and take in what a killed run left. Returns the files whose rows count."""
         return []
 
@@ -66,30 +66,32 @@ class DiskStore(Store):
         self._writers = writers
         self._overwrite = overwrite
         self._sources = sources
-        self._journal_path = writers.own_file("journal")
+        self._journal_path = writers.side_file("journal")
         self._restart_path = layout.side_file("restart")
-        self._restart_note = ""
+        self._restart_note = b""
         self.publishes_midway = layout.publishes_midway
 
     def stored_footer(self) -> Footer | None:
-        with self._writers.turn():
+        with self._writers.folder_lock():
             files = self._layout.files()  # refuses a folder of other people's files, with or without --overwrite
             schema = None if self._overwrite else next(self._stored_schemas(files), None)
         return None if schema is None else read_footer(schema, self._layout.shown)
 
-    def own_file(self, ending: str) -> Path:
-        return self._writers.own_file(ending)
+    def side_file(self, ending: str) -> Path:
+        return self._writers.side_file(ending)
 
-    def begin(self, schema: pa.Schema) -> list[Path]:
+    def begin(self, spec: TableSpec) -> list[Path]:
+        self._schema = schema = spec.schema
         if self._overwrite:
             # An interrupted --overwrite, run again word for word, goes on instead of starting over once more.
-            self._restart_note = digest(schema.metadata[FOOTER_KEY].decode(), self._sources)
-            if not self._restart_path.exists() or self._restart_path.read_text() != self._restart_note:
+            self._restart_note = self._note_for(spec.settings)
+            left = fs.read_bytes(self._restart_path) if fs.exists(self._restart_path) else b""
+            if left not in map(self._note_for, spec.evolution.spellings(spec.settings)):
                 return []
             self._overwrite = False
         with self._writing():
             for stored in self._stored_schemas(self._layout.files()):
-                check_resumable(stored, schema, self._layout.shown)
+                check_resumable(stored, spec, self._layout.shown)
             self._writers.announce(schema)
             for path, journal in self._left_journals():
                 self._publish(journal, path)
@@ -97,12 +99,12 @@ class DiskStore(Store):
 
     def new_journal(self, schema: pa.Schema) -> Journal:
         if self._overwrite:
-            self._restart_path.unlink(missing_ok=True)
+            fs.remove(self._restart_path)
         return Journal.create_at(self._journal_path, schema, overwrites=self._overwrite)
 
     def saved_first_rows(self) -> None:
         if self._overwrite:
-            self._restart_path.write_text(self._restart_note)
+            fs.write_bytes(self._restart_path, self._restart_note)
 
     def publish(self, journal: Journal) -> list[Path]:
         with self._writing():
@@ -119,16 +121,16 @@ class DiskStore(Store):
                 "Choose another output, or replace it with --overwrite."
             ) from error
         aside = hidden_beside(path, "damaged")
-        os.replace(path, aside)
+        fs.rename(path, aside)
         log.warning("%s is damaged. It is set aside as %s, and its items will be redone.", path, aside.name)
 
     def completed(self) -> None:
-        self._restart_path.unlink(missing_ok=True)
+        fs.remove(self._restart_path)
         with self._writing():
             if isinstance(self._layout, Folder) and not self._writers.live_locks():
                 for leftover in self._writers.orphans("decoding"):
-                    leftover.unlink()
-                while next_fold(self._layout):
+                    fs.remove(leftover)
+                while next_compaction(self._layout, self._schema):
                     for path, journal in self._left_journals():
                         self._publish(journal, path)
 
@@ -138,10 +140,13 @@ class DiskStore(Store):
             "What was saved is kept. Put that right and run the same command to finish."
         )
 
+    def _note_for(self, settings: Footer) -> bytes:
+        return digest(footer_metadata(settings)[FOOTER_KEY.decode()], self._sources).encode()
+
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            with self._writers.turn():
+            with self._writers.folder_lock():
                 yield
         except parquet.UNREADABLE as error:
             raise self.write_failure(error) from error
@@ -151,20 +156,20 @@ class DiskStore(Store):
         with closing(journal):
             if next(journal.batches(), None):
                 for other in set(self._writers.orphans("journal")) - {path} if journal.overwrites else ():
-                    other.unlink()
-                written = self._layout.publish(journal)
-        path.unlink()
+                    fs.remove(other)
+                written = self._layout.publish(journal, self._schema)
+        fs.remove(path)
         self._overwrite = False
         return written
 
     def _left_journals(self) -> Iterator[tuple[Path, Journal]]:
         """Those of runs that were killed, whatever their shard. Each is open until the next is asked for."""
-        for path in filter(Path.exists, self._writers.orphans("journal")):
+        for path in filter(fs.exists, self._writers.orphans("journal")):
             with ExitStack() as stack:
                 if (journal := Journal.open(path)) and next(stack.enter_context(closing(journal)).batches(), None):
                     yield path, journal
                 else:
-                    path.unlink()
+                    fs.remove(path)
 
     def _stored_schemas(self, files: list[Path]) -> Iterator[pa.Schema]:
         yield from self._writers.announced()
@@ -192,10 +197,10 @@ def open_store(layout: Layout | None, overwrite: bool, sources: str, tag: str = 
     writers = Writers(layout, tag)
     with ExitStack() as stack:
         try:
-            writers.own_file("lock").parent.mkdir(parents=True, exist_ok=True)
-            with writers.turn():
+            fs.make_folder(writers.side_file("lock").parent)
+            with writers.folder_lock():
                 writers.check_alongside()
-                stack.enter_context(locked(writers.own_file("lock")))
+                stack.enter_context(locked(writers.side_file("lock")))
         except BlockingIOError:
             raise MmtoolError(f"Another run is writing {layout.shown}. Wait for it, or use another output.") from None
         except OSError as error:

@@ -4,13 +4,13 @@ import sqlite3
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mmtool.core.sources.items import Item
 from mmtool.core.table import parquet
-from mmtool.core.table.index import Entry, Ledger
+from mmtool.core.table.index import Entry, ItemIndex
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.spec import Row, TableSpec
 from mmtool.core.table.store import Store
@@ -21,8 +21,13 @@ PART_ROWS = 100_000
 PART_BYTES = 512 << 20
 
 
-def full_stamp(item: Item) -> str:
-    return f"{item.stamp}/{item.variant}" if item.variant else item.stamp
+class Identity(NamedTuple):
+    """What a table records of an item besides its results."""
+
+    path: str
+    key: str
+    stamp: str
+    """Of the content, and after a slash of the dataset's column values, where there are any."""
 
 
 class Table:
@@ -32,7 +37,7 @@ class Table:
         self.schema = spec.schema
         self._store = store
         self._lock = threading.Condition()
-        self._ledger = Ledger()
+        self._item_index = ItemIndex()
         self._files: list[Path | Journal | None] = []
         self._journal: Journal | None = None
         self._journal_rows = 0
@@ -42,7 +47,7 @@ class Table:
         self._failure: Exception | None = None
         self._closing = False
         self._wake = threading.Event()
-        for path in store.begin(self.schema):
+        for path in store.begin(spec):
             self._index(path)
         self._had_rows = bool(self._files)
         self._saver = threading.Thread(target=self._keep_saving, name="mmtool-saver", daemon=True)
@@ -52,7 +57,7 @@ class Table:
         if not self._had_rows:
             return None
         with self._lock:
-            return self._ledger.by_key(key)
+            return self._item_index.by_key(key)
 
     def rows(self, entry: Entry) -> list[Row]:
         """The entry's rows; none if they have been replaced since."""
@@ -61,22 +66,23 @@ class Table:
             if self._cached[0] != place:
                 self._cached = (place, self._read(*place))
             chunk = self._cached[1]
-        return [] if chunk is None else list(chunk.filter(pc.equal(chunk["item_id"], entry.key)).to_pylist())
+        found = [] if chunk is None else chunk.filter(pc.equal(chunk["item_id"], entry.key)).to_pylist()
+        return [dict.fromkeys(self.schema.names) | row for row in found]
 
     def same_work(self, work: str) -> list[Row]:
         """The rows of any item that did this work without error."""
         with self._lock:
             if work in self._recent:
                 return self._recent[work]
-            for entry in self._ledger.by_work(work):
-                rows = self.rows(self._ledger.by_key(entry.key) or entry)
+            for entry in self._item_index.by_work(work):
+                rows = self.rows(self._item_index.by_key(entry.key) or entry)
                 if rows and all(row["work_id"] == work and row["error"] is None for row in rows):
                     return rows
         return []
 
-    def add(self, item: Item, order: int, work: str | None, results: Sequence[Row]) -> list[Row]:
+    def add(self, item: Identity, order: int, work: str | None, results: Sequence[Row]) -> list[Row]:
         """Store an item's rows, all or none, in place of any that it had. Returns them with every column."""
-        own = {"path": item.path, "item_id": item.key, "item_stamp": full_stamp(item), "work_id": work}
+        own = {"path": item.path, "item_id": item.key, "item_stamp": item.stamp, "work_id": work}
         names = self.schema.names
         rows = [{name: own[name] if name in own else result.get(name) for name in names} for result in results]
         with self._lock:
@@ -103,15 +109,18 @@ class Table:
         self._wake.set()
         self._saver.join()
         with self._lock:
-            self._ledger.close()
+            self._item_index.close()
         self.check()
 
-    def _id_before_move(self, item: Item, work: str | None) -> str | None:
+    def _id_before_move(self, item: Identity, work: str | None) -> str | None:
         """The same path with the same content under another id: the folder was moved, copied or mounted elsewhere."""
-        if not (work and self._had_rows) or self._ledger.by_key(item.key):
+        if not (work and self._had_rows) or self._item_index.by_key(item.key):
             return None
-        for entry in self._ledger.by_work_and_path(work, item.path):
-            if entry.stamp.partition("/")[2] == item.variant and self._ledger.by_key(entry.key) == entry:
+        for entry in self._item_index.by_work_and_path(work, item.path):
+            if (
+                entry.stamp.partition("/")[2] == item.stamp.partition("/")[2]
+                and self._item_index.by_key(entry.key) == entry
+            ):
                 return entry.key
         return None
 
@@ -142,7 +151,7 @@ class Table:
                 self._journal = self._store.new_journal(self.schema)
                 self._files.append(self._journal)
             offset, batch = self._journal.append(rows)
-            self._ledger.add(batch, self._files.index(self._journal), offset)
+            self._item_index.add(batch, self._files.index(self._journal), offset)
             self._journal_rows += len(rows)
             self._unsaved, self._recent = [], {}
             self._lock.notify_all()
@@ -167,10 +176,10 @@ class Table:
         self._files.append(path)
         try:
             for number, rows in enumerate(parquet.row_groups(path, plain)):
-                self._ledger.add(rows, len(self._files) - 1, number)
+                self._item_index.add(rows, len(self._files) - 1, number)
         except parquet.UNREADABLE as error:
             self._store.damaged(path, error)
-            self._ledger.forget(len(self._files) - 1)
+            self._item_index.forget(len(self._files) - 1)
 
     def _read(self, file: int, chunk: int) -> pa.Table | pa.RecordBatch | None:
         source = self._files[file]

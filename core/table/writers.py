@@ -7,21 +7,22 @@ from pathlib import Path
 import pyarrow as pa
 
 from mmtool.core.errors import MmtoolError
-from mmtool.core.storage.lock import locked
+from mmtool.core.storage import fs
+from mmtool.core.storage.lock import is_locked, locked
 from mmtool.core.table.layout import Folder, Layout
 
 
 class Writers:
-    """`tag` is this writer's, such as 3of8, or empty for a whole job. Hold `turn` to look at the others."""
+    """`tag` is this writer's, such as 3of8, or empty for a whole job. Hold `folder_lock` to look at the others."""
 
     def __init__(self, layout: Layout, tag: str) -> None:
         self._layout = layout
         self._tag = tag
 
-    def own_file(self, ending: str) -> Path:
+    def side_file(self, ending: str) -> Path:
         return self._layout.side_file(f"{self._tag}.{ending}" if self._tag else ending)
 
-    def turn(self) -> AbstractContextManager[None]:
+    def folder_lock(self) -> AbstractContextManager[None]:
         """Held while a writer joins, or changes the folder's parts."""
         return locked(self._layout.side_file("turn"), wait=True) if isinstance(self._layout, Folder) else nullcontext()
 
@@ -34,34 +35,26 @@ class Writers:
     def announce(self, schema: pa.Schema) -> None:
         """So that shards with other settings are refused before either has written a part."""
         if self._tag:
-            with self.own_file("lock").open("r+b") as lock:
+            with fs.open_file(self.side_file("lock"), "r+b") as lock:
                 lock.write(schema.serialize())
 
     def announced(self) -> Iterator[pa.Schema]:
         for lock in self.live_locks():
             data = b""
             with suppress(FileNotFoundError):  # it has just finished
-                data = lock.read_bytes()
+                data = fs.read_bytes(lock)
             if data:
                 yield pa.ipc.read_schema(pa.py_buffer(data))
 
     def live_locks(self) -> list[Path]:
-        return [lock for lock in self._all("lock") if lock != self.own_file("lock") and _is_held(lock)]
+        return [lock for lock in self._all("lock") if lock != self.side_file("lock") and is_locked(lock)]
 
     def orphans(self, ending: str) -> list[Path]:
-        """Such files of writers that have gone, this one's forerunner included. A whole job's comes first."""
+        """Such files of writers that have gone, an earlier run of this one included. A whole job's comes first."""
         live = {lock.with_suffix(f".{ending}") for lock in self.live_locks()}
         return [path for path in self._all(ending) if path not in live]
 
     def _all(self, ending: str) -> list[Path]:
         whole = self._layout.side_file(ending)
-        shards = sorted(whole.parent.glob(f".mmtool.*.{ending}")) if isinstance(self._layout, Folder) else []
-        return [whole, *shards] if whole.exists() else shards
-
-
-def _is_held(lock: Path) -> bool:
-    try:
-        with locked(lock):
-            return False
-    except BlockingIOError:
-        return True
+        shards = fs.matching(whole.parent, f".mmtool.*.{ending}") if isinstance(self._layout, Folder) else []
+        return [whole, *shards] if fs.exists(whole) else shards

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mmtool.core.compute.hardware import Runtime
 from mmtool.core.compute.memory import MIB, WeightBytes, layer_working_bytes
+from mmtool.core.compute.runtime import Runtime
 from mmtool.core.registry.caption_family import TextSizes
 
 
@@ -25,15 +25,16 @@ def text_sizes(config: Any) -> TextSizes:
 
 
 def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bool, read_as: Runtime) -> WeightBytes:
-    """`network` is empty. With `packs`, its linear layers are converted on a CPU, and a tied head gets its own copy."""
+    """`network` is empty. With `packs`, the back end may repack its linear layers, a tied head included."""
     size, count = runtime.dtype.itemsize, sum(tensor.numel() for tensor in network.parameters())
-    if runtime.device.type == "cuda":
+    if not runtime.backend.uses_host_memory:
         return WeightBytes(count * size, count * size)
+    packs &= runtime.backend.packs(runtime.dtype)
     stored = getattr(getattr(config, "dtype", None), "itemsize", 4)
-    weights = [module.weight for module in network.modules() if type(module) is nn.Linear and packs and size == 4]
+    weights = [module.weight for module in network.modules() if type(module) is nn.Linear and packs]
     tables = {id(module.weight) for module in network.modules() if isinstance(module, nn.Embedding)}
     replaced = sum(weight.numel() for weight in weights if id(weight) not in tables)
-    packed = sum(weight.numel() for weight in weights) * (1 if runtime.precision == "int8" else 4)
+    packed = sum(weight.numel() for weight in weights) * (1 if runtime.precision == "int8" else size)
     # Copies of the layer that is being converted, and what the allocator keeps of the earlier ones.
     passing = 200 * MIB + min(count * stored * (6 if read_as == runtime else 2) // 10, 2048 * MIB)
     if stored == size:  # the weights are the mapped file, and stay so while any of them is in use
@@ -43,15 +44,15 @@ def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bo
     return WeightBytes(resident, max(resident, converted + count * stored) + passing)
 
 
-def vision_bytes(config: Any, pixels: Tensor | None, runtime: Runtime, lanes: int | None) -> int:
-    """Only a lean tower has `lanes`."""
+def vision_bytes(config: Any, pixels: Tensor | None, runtime: Runtime, workers: int | None) -> int:
+    """`workers` is for a fused tower: how many views it takes side by side."""
     width, patch = _first(config, "embed_dim", "hidden_size"), _first(config, "patch_size")
     if not isinstance(pixels, Tensor) or not patch:
         return 0
     size, mlp = runtime.dtype.itemsize, _first(config, "intermediate_size") or 4 * width
     patches = len(pixels) if pixels.ndim == 2 else pixels.numel() // (3 * patch**2)
     view = pixels.shape[-2:].numel() // patch**2
-    at_once = min(patches, lanes * view) if lanes and runtime.device.type == "cpu" else patches
-    # Without a lean tower, every layer's output may be kept, to choose the features from.
-    kept = 5 if lanes else 2 + _first(config, "num_hidden_layers")
+    at_once = min(patches, workers * view) if workers and not runtime.backend.batches_views else patches
+    # Without a fused tower, every layer's output may be kept, to choose the features from.
+    kept = 5 if workers else 2 + _first(config, "num_hidden_layers")
     return layer_working_bytes(at_once, width, mlp, size) + kept * patches * width * size + 2 * pixels.numel() * size

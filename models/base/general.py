@@ -11,14 +11,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mmtool.core.compute.hardware import Runtime
 from mmtool.core.compute.memory import WeightBytes
+from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import UsageError, describe
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.pretrained import empty_model, load_model, load_part
 from mmtool.core.loading.text_codec import BREAK, TextCodec
-from mmtool.core.registry.caption_family import Choose, Prompt, TransformersFamily
-from mmtool.core.registry.inputs import Visual
+from mmtool.core.registry.caption_family import Choose, TransformersFamily
+from mmtool.core.registry.inputs import Prompt, Visual
+from mmtool.core.storage import fs
 from mmtool.models.base.footprint import text_sizes, vision_bytes, weight_bytes
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,8 @@ class General(TransformersFamily):
     priority: ClassVar[int] = 0
     escape_mark: ClassVar[str] = "\u200b"
     """The processor does the tokenizing here, so a control token in a prompt is broken by a zero-width space."""
-    sees_views_singly: ClassVar[bool] = False
-    """Whether, on a CPU, each view goes through the tower's layers alone, in a lane of its own."""
+    has_fused_tower: ClassVar[bool] = False
+    """Whether the back end decides how the tower takes its views."""
 
     @classmethod
     def accepts(cls, config: Mapping[str, Any]) -> bool:
@@ -88,11 +89,11 @@ class General(TransformersFamily):
                 pixels = self.processor.image_processor(images, return_tensors="pt", **self.image_options).get(
                     "pixel_values"
                 )
-        lanes = self.lanes(runtime) if self.sees_views_singly else None
-        return vision_bytes(getattr(self.config, "vision_config", None), pixels, runtime, lanes)
+        workers = self.lanes(runtime) if self.has_fused_tower else None
+        return vision_bytes(getattr(self.config, "vision_config", None), pixels, runtime, workers)
 
     def lanes(self, runtime: Runtime) -> int:
-        return torch.get_num_threads() if self.sees_views_singly and runtime.device.type == "cpu" else 1
+        return runtime.backend.vision_workers if self.has_fused_tower else 1
 
     def load(self, runtime: Runtime) -> None:
         from transformers import AutoModelForImageTextToText
@@ -108,7 +109,7 @@ class General(TransformersFamily):
         from transformers import GenerationConfig
 
         self.model, self.runtime = model, runtime
-        if (self.checkpoint.small_files() / "generation_config.json").exists():
+        if fs.exists(self.checkpoint.small_files() / "generation_config.json"):
             model.generation_config = GenerationConfig.from_pretrained(self.checkpoint.small_files())
         defaults, tokenizer = model.generation_config, self.tokenizer
         stop: Any = next((ids for ids in (defaults.eos_token_id, tokenizer.eos_token_id) if ids is not None), [])

@@ -9,14 +9,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mmtool.core.compute.hardware import Runtime
-from mmtool.core.compute.layers import speed_up_linears
-from mmtool.core.engine.kv_cache import SlotCache
+from mmtool.core.compute.layers import replace_linears
+from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import ItemError
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.text_codec import BREAK
-from mmtool.core.registry.caption_family import Choose, Prefilled, Prompt, SteppingFamily
-from mmtool.core.registry.inputs import Visual
+from mmtool.core.registry.caption_family import Choose, KVCache, Prefilled, TunedFamily
+from mmtool.core.registry.inputs import Prompt, Visual
 from mmtool.models.base.general import General
 from mmtool.models.layers import llama
 
@@ -38,14 +37,14 @@ _EXAMPLE_ANSWER = (
 )
 
 
-class Tuned(General, SteppingFamily):
+class Tuned(General, TunedFamily):
     """A visual's layout holds `blocks`: for each image, the text that takes its placeholder's place."""
 
     priority: ClassVar[int] = 1
     escape_mark: ClassVar[str] = BREAK
     model_types: ClassVar[tuple[str, ...]]
     offers_int8: ClassVar[bool] = True
-    _lean: llama.LeanLlama | None = None
+    _fused: llama.FusedLlama | None = None
 
     @classmethod
     def accepts(cls, config: Mapping[str, Any]) -> bool:
@@ -65,22 +64,22 @@ class Tuned(General, SteppingFamily):
         super().load(runtime)
         rope = str(getattr(self.text_config, "rope_parameters", ""))
         if others := set(self._windows) - {"full_attention", "sliding_attention"}:
-            self.why_not_stepping = f"it has {', '.join(sorted(others))} layers"
+            self.fallback_reason = f"it has {', '.join(sorted(others))} layers"
         elif "dynamic" in rope or "longrope" in rope:
-            self.why_not_stepping = "its positions are scaled by the length of the text"
+            self.fallback_reason = "its positions are scaled by the length of the text"
         elif used := [name for name in _GENERATE_ONLY if getattr(self.model.generation_config, name, None)]:
-            self.why_not_stepping = f"its generation config sets {', '.join(used)}"
+            self.fallback_reason = f"its generation config sets {', '.join(used)}"
         with torch.no_grad():
             self.speed_up(runtime)
 
     def speed_up(self, runtime: Runtime) -> None:
         """Put faster layers in the place of transformers' own."""
-        if self.why_not_stepping is None and llama.fits(self.text_config):
+        if self.fallback_reason is None and llama.fits(self.text_config):
             marked_up = self.markup(0, "Describe this picture.", None) + self.codec.escape(_EXAMPLE_ANSWER)
             example = self.codec.encode(marked_up, add_special_tokens=self.lacks_start_token(marked_up))
-            self._lean = llama.LeanLlama(self.model.get_decoder(), self.model.lm_head, runtime.precision, example)
+            self._fused = llama.FusedLlama(self.model.get_decoder(), self.model.lm_head, runtime, example)
             self.model.lm_head = None
-        speed_up_linears(self.model, runtime.precision)
+        replace_linears(self.model, runtime.linear)
 
     def process_images(self, images: Sequence[Image.Image]) -> Visual:
         options = {**getattr(self.processor, "images_kwargs", {}), **self.image_options}
@@ -105,16 +104,15 @@ class Tuned(General, SteppingFamily):
     def encode(self, visuals: Sequence[Visual]) -> None:
         wanted = inspect.signature(self.model.model.get_image_features).parameters
         fresh = [visual for visual in visuals if visual.features is None]
-        # A CPU gains nothing from more than an image to a lane, and alone its features cannot depend on the others.
-        most = self.lanes(self.runtime) if self.runtime.device.type == "cpu" else len(fresh)
+        size = len(fresh) if self.runtime.backend.batches_views else self.lanes(self.runtime)
         runs = [list(run) for _, run in groupby(fresh, key=lambda visual: visual.pixels["pixel_values"].shape[1:])]
-        for group in (run[start : start + most] for run in runs for start in range(0, len(run), most)):
+        for group in (run[start : start + size] for run in runs for start in range(0, len(run), size)):
             names = [name for name in group[0].pixels if name in wanted]
-            features = self.see({name: self._on_device([v.pixels[name] for v in group]) for name in names})
+            features = self.encode_images({name: self._on_device([v.pixels[name] for v in group]) for name in names})
             for visual, own in zip(group, torch.split(features, [self.feature_count(v) for v in group]), strict=True):
                 visual.features, visual.pixels = own, {}
 
-    def see(self, pixels: Mapping[str, Tensor]) -> Tensor:
+    def encode_images(self, pixels: Mapping[str, Tensor]) -> Tensor:
         """The vision tower and the projector: (positions, width) for all of the images."""
         views = self.model.model.get_image_features(**pixels, return_dict=True).pooler_output
         return torch.cat([view.flatten(0, -2) for view in views])
@@ -133,10 +131,10 @@ class Tuned(General, SteppingFamily):
         from transformers import DynamicCache
 
         ids = self._on_device([torch.tensor([prompt.ids for prompt in prompts])])
-        if self._lean:
+        if self._fused:
             at_images = (ids == self.image_token_id)[..., None]
-            embedded = self._lean.embed(ids).masked_scatter_(at_images, self._features(prompts))
-            return Prefilled(*self._lean.prefill(embedded), [ids.shape[1]] * len(prompts))
+            embedded = self._fused.embed(ids).masked_scatter_(at_images, self._features(prompts))
+            return Prefilled(*self._fused.prefill(embedded), [ids.shape[1]] * len(prompts))
         inputs = self.image_inputs(self._features(prompts), ids, prompts)
         positions = self.position_ids(ids, inputs)
         cache = DynamicCache()  # given no config, it keeps every position of a sliding layer too
@@ -144,9 +142,9 @@ class Tuned(General, SteppingFamily):
         following = positions.reshape(-1, *ids.shape).amax(dim=(0, 2)) + 1
         return Prefilled(logits[:, -1], [(layer.keys, layer.values) for layer in cache.layers], following.tolist())
 
-    def step(self, tokens: Tensor, positions: Tensor, cache: SlotCache) -> Tensor:
-        if self._lean:
-            return self._lean.step(tokens, positions, cache)
+    def step(self, tokens: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
+        if self._fused:
+            return self._fused.step(tokens, positions, cache)
         masks = {kind: cache.mask(self.runtime.dtype, window) for kind, window in self._windows.items()}
         mask = masks if len(masks) > 1 else next(iter(masks.values()))
         output = self.model(

@@ -1,69 +1,51 @@
 """A Llama decoder with fused projections, and without the bookkeeping that transformers does for every token."""
 
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mmtool.core.compute.layers import fused_linear, quantize_on_the_way, rms_norm
-from mmtool.core.engine.kv_cache import LayerStates, SlotCache
-
-_ONE = torch.ones(())
+from mmtool.core.compute.backends.base import Backend, plain_linear
+from mmtool.core.compute.layers import LinearFactory, calibrate_int8, fused_linear
+from mmtool.core.compute.runtime import Runtime
+from mmtool.core.registry.caption_family import KVCache, LayerStates
 
 
 def fits(config: Any) -> bool:
     return bool(config.model_type == "llama" and config.hidden_act == "silu")
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """On CPUs this beats torch's attention for so few queries, and a row's sums do not depend on the mask's width.
-
-    That matters in int8, where the last bit of one value can move its rounding, and from there the whole answer.
-    """
-    if not queries.is_cpu or queries.dtype != torch.float32:
-        return functional.scaled_dot_product_attention(queries, keys, values, mask)
-    rows, heads, width, size = values.shape
-    shares = (queries * size**-0.5 @ keys.mT).add_(mask).softmax(-1)
-    room = values.stride(1) // size
-    table = values.as_strided(((rows * heads - 1) * room + width, size), (size, 1))
-    places = _places(rows * heads, queries.shape[2], width, room)
-    return functional.embedding_bag(places, table, mode="sum", per_sample_weights=shares.view(-1, width))
-
-
-@lru_cache(1)
-def _places(heads: int, group: int, width: int, room: int) -> Tensor:
-    return (torch.arange(heads).repeat_interleave(group)[:, None] * room + torch.arange(width)).int()
+def apply_rope(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    return heads.roll(heads.shape[-1] // 2, -1).mul_(signed_sin).add_(heads * cos)
 
 
 class _Layer(nn.Module):
-    def __init__(self, layer: Any, config: Any, precision: str | None) -> None:
+    def __init__(self, layer: Any, config: Any, backend: Backend, linear: LinearFactory) -> None:
         super().__init__()
+        self.backend = backend
         attention, mlp = layer.self_attn, layer.mlp
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.first_norm, self.second_norm = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
         self.epsilon = config.rms_norm_eps
-        self.qkv = fused_linear([attention.q_proj, attention.k_proj, attention.v_proj], precision)
-        self.out = fused_linear([attention.o_proj], precision)
-        self.gate_up = fused_linear([mlp.gate_proj, mlp.up_proj], precision)
-        self.down = fused_linear([mlp.down_proj], precision)
+        self.qkv = fused_linear([attention.q_proj, attention.k_proj, attention.v_proj], linear)
+        self.out = fused_linear([attention.o_proj], linear)
+        self.gate_up = fused_linear([mlp.gate_proj, mlp.up_proj], linear)
+        self.down = fused_linear([mlp.down_proj], linear)
 
     def project(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(rows, positions, width) -> queries, keys and values, each (rows, heads, positions, head size)."""
-        mixed = self.qkv(rms_norm(hidden, self.first_norm, self.epsilon))
+        mixed = self.qkv(self.backend.rms_norm(hidden, self.first_norm, self.epsilon))
         mixed = mixed.view(*hidden.shape[:2], self.heads + 2 * self.kv_heads, -1).transpose(1, 2)
-        turning, values = mixed[:, : -self.kv_heads], mixed[:, -self.kv_heads :]
-        turned = turning.roll(turning.shape[-1] // 2, -1).mul_(sin).add_(turning * cos)
-        return turned[:, : self.heads], turned[:, self.heads :], values
+        rotated = apply_rope(mixed[:, : -self.kv_heads], cos, sin)
+        return rotated[:, : self.heads], rotated[:, self.heads :], mixed[:, -self.kv_heads :]
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
         hidden = self.out(attended).add_(hidden)
-        normed = rms_norm(hidden, self.second_norm, self.epsilon)
+        normed = self.backend.rms_norm(hidden, self.second_norm, self.epsilon)
         gate, up = self.gate_up(normed).chunk(2, dim=-1)
-        # SiLU by its parts, because torch's own rounds a value differently at the end of a thread's share.
-        gated = gate.div(gate.neg().exp_().add_(_ONE)) if gate.is_cpu else functional.silu(gate)
-        result: Tensor = self.down(gated.mul_(up)).add_(hidden)
+        result: Tensor = self.down(self.backend.silu(gate).mul_(up)).add_(hidden)
         return result
 
     def forward(
@@ -80,23 +62,26 @@ class _Layer(nn.Module):
         return self.finish(hidden, attended.transpose(1, 2).flatten(2))
 
 
-class LeanLlama(nn.Module):
-    def __init__(self, decoder: Any, head: nn.Linear, precision: str, example: list[int]) -> None:
+class FusedLlama(nn.Module):
+    def __init__(self, decoder: Any, head: nn.Linear, runtime: Runtime, example: list[int]) -> None:
         """The decoder gives up its layers one by one, so that no weight is held twice.
 
-        In int8, the `example` tokens show each layer which of its channels are large.
+        In int8, the `example` tokens are the calibration data for SmoothQuant.
         """
         super().__init__()
         self.embed, self.rotary, self.norm = decoder.embed_tokens, decoder.rotary_emb, decoder.norm
         self._layers: list[_Layer] = []
         hidden = self.embed(torch.tensor([example], device=head.weight.device))
         angles = self._angles(hidden, torch.arange(len(example), device=hidden.device)[None])
+        int8 = runtime.precision == "int8"
         while decoder.layers:
-            layer = _Layer(decoder.layers.pop(0), decoder.config, None if precision == "int8" else precision)
-            if precision == "int8":
-                hidden = quantize_on_the_way(layer, partial(layer, hidden, *angles, []))
+            layer = _Layer(
+                decoder.layers.pop(0), decoder.config, runtime.backend, plain_linear if int8 else runtime.linear
+            )
+            if int8:
+                hidden = calibrate_int8(layer, partial(layer, hidden, *angles, []))
             self._layers.append(layer)
-        self.head = fused_linear([head], precision) if head.weight.is_cpu else head
+        self.head = runtime.linear(head.weight, head.bias)
 
     def prefill(self, hidden: Tensor) -> tuple[Tensor, list[LayerStates]]:
         """(rows, positions, width) embeddings -> the last position's logits, and every layer's keys and values."""
@@ -106,21 +91,21 @@ class LeanLlama(nn.Module):
             hidden = layer(hidden, cos, sin, states, last_only=layer is self._layers[-1])
         return self.head(self.norm(hidden[:, -1])), states
 
-    def step(self, tokens: Tensor, positions: Tensor, cache: SlotCache) -> Tensor:
+    def step(self, tokens: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
         hidden = self.embed(tokens[:, None])
         cos, sin = self._angles(hidden, positions[:, None])
         mask = cache.mask(hidden.dtype)
         for index, layer in enumerate(self._layers):
             queries, keys, values = layer.project(hidden, cos, sin)
-            # The heads that share a key pose as positions of one head, so that each key is read once.
+            # GQA: fold each group's query heads into the sequence axis, so that each key is read once.
             grouped = queries.reshape(len(tokens), layer.kv_heads, -1, queries.shape[-1])
-            attended = _attend(grouped, *cache.update(keys, values, index), mask)
+            attended = layer.backend.decode_attention(grouped, *cache.update(keys, values, index), mask)
             hidden = layer.finish(hidden, attended.reshape(len(tokens), 1, -1))
         logits: Tensor = self.head(self.norm(hidden[:, 0]))
         return logits
 
     def _angles(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The sine carries the sign that rotating by halves would give."""
+        """RoPE's tables. The sine carries the sign of `rotate_half`."""
         cos, sin = self.rotary(hidden, positions)
         first, second = sin.chunk(2, dim=-1)
         return cos[:, None], torch.cat([-first, second], dim=-1)[:, None]

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mmtool.core.compute.layers import gelu_in_place
-
 
 @dataclass(frozen=True)
 class EncoderSizes:
@@ -60,7 +58,7 @@ class Block(nn.Module):
         mixed = self.attn["qkv"](self.norm1(tokens)).unflatten(-1, (3, self.heads, -1))
         attended = functional.scaled_dot_product_attention(*mixed.permute(2, 0, 3, 1, 4))
         tokens = self.attn["proj"](attended.transpose(1, 2).flatten(2)).add_(tokens)
-        result: Tensor = self.mlp["fc2"](gelu_in_place(self.mlp["fc1"](self.norm2(tokens)), "none")).add_(tokens)
+        result: Tensor = self.mlp["fc2"](torch.ops.aten.gelu_(self.mlp["fc1"](self.norm2(tokens)))).add_(tokens)
         return result
 
 

@@ -3,21 +3,22 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from mmtool.core.compute.hardware import Runtime
-from mmtool.core.compute.layers import speed_up_linears
+from mmtool.core.compute.layers import replace_linears
 from mmtool.core.compute.memory import WeightBytes, layer_working_bytes
+from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.registry.defaults import DEFAULT_SEGMENT_MODEL
 from mmtool.core.registry.segment_family import TileInput
-from mmtool.core.tasks.segment.settings import DEFAULT_MODEL
 from mmtool.models.prithvi.config import TaskConfig
 from mmtool.models.prithvi.decoders import UNet
-from mmtool.models.prithvi.network import Habits, Network, unsupported
+from mmtool.models.prithvi.network import Network, VersionQuirks, unsupported
 from mmtool.models.prithvi.trained import TerraTorchTrained
 from mmtool.models.prithvi.weights import fill, read_weights
 
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 class Prithvi(TerraTorchTrained):
     offers_int8: ClassVar[bool] = True
     presets: ClassVar[Mapping[str, str | Mapping[str, Any]]] = {
-        "floods": DEFAULT_MODEL,
+        "floods": DEFAULT_SEGMENT_MODEL,
         "burn-scars": "ibm-nasa-geospatial/Prithvi-EO-2.0-300M-BurnScars",
     }
 
@@ -38,7 +39,7 @@ class Prithvi(TerraTorchTrained):
 
     def __init__(self, checkpoint: Checkpoint, trained_with: tuple[int, ...] | None = None) -> None:
         super().__init__(checkpoint, trained_with)
-        self._habits = Habits.of(trained_with)
+        self._quirks = VersionQuirks.of(trained_with)
         self._version_assumed = trained_with is None and checkpoint.name not in self.presets.values()
         self.network = self._empty_network()
         self.takes_coords = bool(self.network.encoder.sizes.coords_encoding)
@@ -62,13 +63,15 @@ class Prithvi(TerraTorchTrained):
             part.to(memory_format=torch.channels_last)
         self._unchecked = runtime.precision == "int8"
         if not self._unchecked:
-            speed_up_linears(self.network, runtime.precision)
+            replace_linears(
+                self.network, partial(runtime.linear, rows=self.positions(self.process_raster(self.dummy_input())))
+            )
 
     def predict(self, tiles: Sequence[TileInput]) -> Tensor:
         exact = None
         if self._unchecked:  # the weights become int8 only after one real tile has been through them
             exact = self.network(*self.batched(tiles[:1]))[0].argmax(0)
-            speed_up_linears(self.network, "int8")
+            replace_linears(self.network, partial(self.runtime.linear, rows=self.positions(tiles[0])))
             self._unchecked = False
         logits: Tensor = self.network(*self.batched(tiles))
         if exact is not None:
@@ -86,7 +89,7 @@ class Prithvi(TerraTorchTrained):
         """int8 too starts in float32, for the check of the first tile."""
         count = sum(tensor.numel() for tensor in self._empty_network().state_dict().values())
         resident = count * runtime.dtype.itemsize
-        return WeightBytes(resident, max(resident, 4 * count) if runtime.device.type == "cpu" else resident)
+        return WeightBytes(resident, max(resident, 4 * count) if runtime.backend.uses_host_memory else resident)
 
     def working_bytes(self, processed: TileInput, runtime: Runtime) -> int:
         sizes, size, tokens = self.network.encoder.sizes, runtime.dtype.itemsize, self.positions(processed)
@@ -98,6 +101,6 @@ class Prithvi(TerraTorchTrained):
     def _empty_network(self) -> Network:
         try:
             with torch.device("meta"):
-                return Network(self.config, self._habits)
+                return Network(self.config, self._quirks)
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise MmtoolError(f"The config of {self.checkpoint.name} builds no network: {describe(error)}.") from error

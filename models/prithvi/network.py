@@ -31,7 +31,7 @@ _NECKS = re.compile(rf"(S?R|RS)( {_PYRAMID})?")
 
 
 @dataclass(frozen=True)
-class Habits:
+class VersionQuirks:
     """Where TerraTorch's versions compute differently from the same weights. The defaults suit the published ones."""
 
     recomputes_positions: bool = False
@@ -39,7 +39,7 @@ class Habits:
     pads_both_sides: bool = True
 
     @classmethod
-    def of(cls, version: tuple[int, ...] | None) -> "Habits":
+    def of(cls, version: tuple[int, ...] | None) -> "VersionQuirks":
         return cls() if version is None else cls(version < (0, 99, 8), version < (1, 1, 1), version >= (1, 2))
 
 
@@ -75,11 +75,11 @@ def encoder_sizes(config: TaskConfig) -> EncoderSizes:
 
 
 class Network(nn.Module):
-    def __init__(self, config: TaskConfig, habits: Habits) -> None:
+    def __init__(self, config: TaskConfig, quirks: VersionQuirks) -> None:
         super().__init__()
         sizes = encoder_sizes(config)
-        self.habits = habits
-        self.encoder = Encoder(sizes, habits.recomputes_positions)
+        self.quirks = quirks
+        self.encoder = Encoder(sizes, quirks.recomputes_positions)
         necks: dict[str, Mapping[str, Any]] = {neck["name"]: neck for neck in config.model_args["necks"]}
         self.kept = [range(sizes.depth)[i] for i in necks.get("SelectIndices", {}).get("indices", range(sizes.depth))]
         widths = [sizes.embed_dim * sizes.num_frames] * len(self.kept)
@@ -92,7 +92,7 @@ class Network(nn.Module):
         options = {key: value for key, value in options.items() if key in _KNOWN_OPTIONS[name]}
         self.decoder: UNet | UperNet | Fcn
         if name == "UNetDecoder":
-            self.decoder = UNet(widths, options["channels"], habits.unet_doubles_last)
+            self.decoder = UNet(widths, options["channels"], quirks.unet_doubles_last)
         else:
             self.decoder = UperNet(widths, **options) if name == "UperNetDecoder" else Fcn(widths, **options)
         channels = [self.decoder.width, *(config.options("head").get("channel_list") or [])]
@@ -119,6 +119,6 @@ class Network(nn.Module):
         size = pixels.shape[axis]
         if not (extra := -size % (2 * self.encoder.sizes.patch_size)):
             return pixels, 0
-        before = extra // 2 if self.habits.pads_both_sides else 0
+        before = extra // 2 if self.quirks.pads_both_sides else 0
         order = np.pad(np.arange(size), (before, extra - before), "reflect")
         return pixels.index_select(axis, torch.from_numpy(order).to(pixels.device)), before

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from mmtool.core.compute.hardware import Runtime
+from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import MmtoolError, describe, missing_extra, require
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.segment_family import TileInput

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmtool.core.compute.hardware import Runtime
+from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.rasters.band_names import OPTICAL

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.storage import fs
 
 _PATTERNS = ("*.pt", "*.ckpt", "*.pth", "*.safetensors", "*.bin")
 
@@ -17,7 +18,8 @@ _PATTERNS = ("*.pt", "*.ckpt", "*.pth", "*.safetensors", "*.bin")
 def read_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     path = _weights_file(checkpoint)
     try:
-        stored = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        name = fs.local_path(path)
+        stored = load_file(name) if path.suffix == ".safetensors" else torch.load(name, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise MmtoolError(
             f"{path} is damaged, or holds Python objects besides tensors, which could run code when loaded.\n"
@@ -49,10 +51,10 @@ def fill(network: nn.Module, state: Mapping[str, Tensor], name: str) -> None:
 
 
 def _weights_file(checkpoint: Checkpoint) -> Path:
-    if checkpoint.is_local and Path(checkpoint.name).is_file():
+    if checkpoint.is_local and fs.is_file(checkpoint.name):
         return Path(checkpoint.name)
     for pattern in _PATTERNS:
-        found = sorted(path for path in checkpoint.fetch(pattern).glob(pattern) if not path.name.startswith("."))
+        found = fs.matching(checkpoint.fetch(pattern), pattern)
         if len(found) > 1:
             raise MmtoolError(
                 f"{checkpoint.name} holds several weight files, such as {found[0]} and {found[1].name}.\n"

@@ -2,32 +2,25 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import torch
 
-from mmtool.core.engine.runner import whole_answers
-from mmtool.core.engine.sampling import Answer, Sampler
+from mmtool.core.engine.runner import generate
+from mmtool.core.engine.sampling import Sampler
+from mmtool.core.engine.sequence import Sequence
 from mmtool.core.errors import ItemError, MmtoolError
-from mmtool.core.registry.caption_family import Prompt, TransformersFamily
-from mmtool.core.registry.decoding import decode
-from mmtool.core.registry.registry import registry
+from mmtool.core.registry.caption_family import TransformersFamily
+from mmtool.core.registry.decoding import decode_for
+from mmtool.core.registry.inputs import Prompt
 from mmtool.quant.data.samples import Sample
 from mmtool.quant.settings import DataOptions
 from mmtool.quant.streaming.model import StreamedModel
-from mmtool.quant.streaming.replay import Call, Replayer
+from mmtool.quant.streaming.replay import Batch, Replayer
 from mmtool.quant.streaming.sizing import Sizing
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Batch:
-    call: Call
-    ids: list[list[int]]
-    first_scored: int
-    """The first position whose prediction counts. What follows an image's position means nothing."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +31,7 @@ class Batcher:
     options: DataOptions
     sizing: Sizing
 
-    def batches(self, samples: Sequence[Sample]) -> Iterator[Batch]:
+    def batches(self, samples: Collection[Sample]) -> Iterator[Batch]:
         by_length = defaultdict(list)
         for sample in samples:
             if sample.image is None:
@@ -54,19 +47,19 @@ class Batcher:
             with self.streamed.with_tower():
                 yield from self._answered(self.family, pictures)
 
-    def _answered(self, family: TransformersFamily, samples: Sequence[Sample]) -> Iterator[Batch]:
+    def _answered(self, family: TransformersFamily, samples: Collection[Sample]) -> Iterator[Batch]:
         """Each token of an answer takes a pass over all weights, so as many as fit are written together."""
-        group: list[Answer] = []
+        group: list[Sequence] = []
         for number, sample in enumerate(samples, 1):
             prompt = self._prompt(family, sample)
             group.append(
-                Answer(prompt, min(self.options.max_new_tokens, (family.context or 1 << 30) - len(prompt.ids)))
+                Sequence(prompt, min(self.options.max_new_tokens, (family.context or 1 << 30) - len(prompt.ids)))
             )
-            longest = max(len(answer.prompt.ids) + answer.limit for answer in group)
+            longest = max(answer.max_length for answer in group)
             if len(group) < self.sizing.answers(longest) and number < len(samples):
                 continue
             with self.streamed.streaming():
-                whole_answers(family, Sampler(family.stop_tokens, repetition_penalty=family.repetition_penalty), group)
+                generate(family, Sampler(family.stop_tokens, repetition_penalty=family.repetition_penalty), group)
             for answer in group:
                 if answer.error:
                     raise MmtoolError(f"While it answered a sample, {answer.error}.")
@@ -77,7 +70,7 @@ class Batcher:
     def _prompt(self, family: TransformersFamily, sample: Sample) -> Prompt:
         assert sample.image
         try:
-            visual = registry.process(family, decode(sample.image, self.options.frames, family.useful_side).inputs)
+            visual, _ = decode_for(family, sample.image, self.options.frames)
             prompt = family.prompt(visual, sample.prompt, None)
             if family.context and len(prompt.ids) >= family.context:
                 raise ItemError(

@@ -1,8 +1,6 @@
 """Reading calibration sources as records: text, chats, token ids or images."""
 
 import json
-import os
-import re
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
@@ -19,7 +17,8 @@ from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item, file_item
 from mmtool.core.sources.source import Files
 from mmtool.core.sources.stdin import stdin_paths
-from mmtool.core.storage.kinds import MEDIA, Kind, extension_of, extensions
+from mmtool.core.storage import fs
+from mmtool.core.storage.kinds import FileKind, extension_of, extensions
 from mmtool.core.storage.text import file_lines
 from mmtool.core.table.parquet import UNREADABLE, open_parquet
 
@@ -27,7 +26,7 @@ MAX_JSON_BYTES = 256 << 20
 _TEXT_COLUMNS = ("input_ids", "messages", "conversations", "text", "content")
 _TABLES = JSON_LINES | extensions("json parquet")
 _OF_IMAGES = extensions("csv tsv zip tar tgz gz bz2 xz")
-_READABLE = Kind("text files", _TABLES | extensions("txt md rst"), re.compile(b"(?!)"))
+_READABLE = FileKind("text files", _TABLES | extensions("txt md rst"))
 
 
 @dataclass(frozen=True)
@@ -49,13 +48,15 @@ class Reader:
         if name == "-":
             for path in stdin_paths(self.null):
                 yield from self.records(path)
-        elif name.startswith(HUB_PREFIX) or (os.path.isdir(name) and is_saved_dataset(name)):
+        elif name.startswith(HUB_PREFIX) or (fs.is_folder(name) and is_saved_dataset(name)):
             with closing(Stream(name, self.selection.split, self.selection.subset).rows()) as rows:
                 yield from self._table(name, enumerate(rows))
-        elif os.path.isfile(name):
+        elif fs.is_file(name):
             yield from self._file(name)
         else:
-            for item in Files(name).items(Walker(_READABLE | MEDIA if self.sees_images else _READABLE, Counter())):
+            for item in Files(name).items(
+                Walker(_READABLE | self.selection.kind if self.sees_images else _READABLE, Counter())
+            ):
                 try:
                     yield from [Record(item.path, "problem", item.problem)] if item.problem else self._file(item.name)
                 except UsageError as error:
@@ -69,7 +70,7 @@ class Reader:
                     json_records if extension in JSON_LINES else _json_rows if extension == ".json" else _parquet_rows
                 )
                 yield from self._table(path, rows(path))
-            elif extension in _OF_IMAGES or MEDIA.includes(path):
+            elif extension in _OF_IMAGES or self.selection.kind.includes(path):
                 yield from self._images(path)
             else:
                 yield Record(path, "lines", file_lines(path))
@@ -79,7 +80,9 @@ class Reader:
     def _images(self, name: str) -> Iterator[Record]:
         require(self.sees_images, f"{name} is read as images, and this model takes only text.")
         sources = open_dataset(name, self.selection)
-        items: Iterator[Item] = (item for source in sources for item in source.items(Walker(MEDIA, Counter())))
+        items: Iterator[Item] = (
+            item for source in sources for item in source.items(Walker(self.selection.kind, Counter()))
+        )
         for item in items if sources else [file_item(name)]:
             yield Record(item.path, "problem", item.problem) if item.problem else Record(item.path, "image", item)
 
@@ -90,7 +93,7 @@ class Reader:
         if (
             self.sees_images
             and not self.text_column
-            and (self.selection.image_columns or any(map(looks_like_media, cells)))
+            and (self.selection.image_columns or looks_like_media(list(cells), self.selection.kind))
         ):
             yield from self._images(name)
             return
@@ -131,10 +134,9 @@ def _parquet_rows(path: str) -> Iterator[tuple[int, Any]]:
 
 def _json_rows(path: str) -> Iterator[tuple[int, Any]]:
     """A list of rows, or an object whose `input_ids` is a list of lists."""
-    require(os.path.getsize(path) <= MAX_JSON_BYTES, f"{path} is over the limit of 256 MiB for JSON. Use JSON Lines.")
+    require(fs.size(path) <= MAX_JSON_BYTES, f"{path} is over the limit of 256 MiB for JSON. Use JSON Lines.")
     try:
-        with open(path, "rb") as file:
-            document = json.loads(file.read())
+        document = json.loads(fs.read_bytes(path))
     except (ValueError, RecursionError):  # JSON Lines often goes by this extension too
         return json_records(path)
     ids = document.get("input_ids") if isinstance(document, dict) else None

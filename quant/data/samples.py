@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from mmtool.core.engine.prompts import fill
 from mmtool.core.errors import ItemError, describe, require
 from mmtool.core.registry.decoding import decode
-from mmtool.core.sources.items import Item, content_hash, digest, printable
+from mmtool.core.registry.modalities import DecodeOptions
+from mmtool.core.sources.items import Item, content_hash
+from mmtool.core.sources.prompts import fill
+from mmtool.core.storage.names import digest, printable
 from mmtool.quant.data.records import Reader, Record
 from mmtool.quant.settings import DataOptions
-from mmtool.quant.target_model import Subject
+from mmtool.quant.target_model import TargetModel
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +33,11 @@ class Sample:
 
 
 class Collector:
-    def __init__(self, subject: Subject, reader: Reader, options: DataOptions) -> None:
-        self._subject = subject
+    def __init__(self, target: TargetModel, reader: Reader, options: DataOptions) -> None:
+        self._target = target
         self._reader = reader
         self._options = options
-        self._length = min(options.seq_len, subject.context or options.seq_len)
+        self._length = min(options.seq_len, target.context or options.seq_len)
         self._seen: set[str] = set()
         self.problems: list[dict[str, str]] = []
 
@@ -78,7 +80,7 @@ class Collector:
         if record.kind == "problem":
             raise ItemError(record.value)
         if record.kind == "image":
-            decode(record.value, self._options.frames, useful_side=64)
+            decode(record.value, DecodeOptions(self._options.frames, useful_side=64))
             for text in (fill(prompt, record.value) for prompt in self._options.prompt):
                 yield Sample(digest(content_hash(record.value), text), image=record.value, prompt=text)
             return
@@ -87,27 +89,27 @@ class Collector:
                 yield Sample(digest(str(ids)), ids)
 
     def _token_lists(self, record: Record) -> Iterable[list[int]]:
-        subject, value = self._subject, record.value
+        target, value = self._target, record.value
         if record.kind == "lines":
             return self._windows(value)
         if record.kind == "text":
             return islice(self._windows([value[: 50 * self._length]], ending=""), 1)
         if record.kind == "messages":
-            return [subject.chat([_plain_turn(turn) for turn in value])[: self._length]] if value else []
-        if value and not 0 <= min(value) <= max(value) < subject.vocabulary:
-            raise ItemError(f"its input_ids lie outside this model's vocabulary of {subject.vocabulary:,}")
-        if subject.context and len(value) > subject.context:
-            raise ItemError(f"it has {len(value):,} input_ids, and the model's context is {subject.context:,}")
+            return [target.chat([_plain_turn(turn) for turn in value])[: self._length]] if value else []
+        if value and not 0 <= min(value) <= max(value) < target.vocabulary:
+            raise ItemError(f"its input_ids lie outside this model's vocabulary of {target.vocabulary:,}")
+        if target.context and len(value) > target.context:
+            raise ItemError(f"it has {len(value):,} input_ids, and the model's context is {target.context:,}")
         return [value]
 
     def _windows(self, lines: Iterable[str], ending: str = "\n") -> Iterator[list[int]]:
         """Each begins as the model's texts do: a start token's keys are unlike any other's."""
-        start, ids = self._subject.start_tokens, []
+        start, ids = self._target.start_tokens, []
         room = max(1, self._length - len(start))
         for text in _joined(lines, ending):
             if "\0" in text:
                 raise ItemError("it is not a text file")
-            ids += self._subject.tokenize(text)
+            ids += self._target.tokenize(text)
             while len(ids) >= room:
                 yield start + ids[:room]
                 del ids[:room]

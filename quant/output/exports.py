@@ -2,9 +2,7 @@
 read back and checked."""
 
 import json
-import os
 import re
-import shutil
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from mmtool.core.errors import MmtoolError, require
 from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.storage.atomic import hidden_beside, sync
+from mmtool.core.storage import fs
+from mmtool.core.storage.atomic import hidden_beside
 from mmtool.quant.formats import FP8_LARGEST, Range, quantizers
 from mmtool.quant.output.tables import Ranges
 from mmtool.quant.settings import Scheme
@@ -72,16 +71,16 @@ class Export:
         folder = output / engine
         draft, old = hidden_beside(folder, "tmp"), hidden_beside(folder, "old")
         for leftover in (draft, old):
-            shutil.rmtree(leftover, ignore_errors=True)
-        draft.mkdir()
+            fs.remove_tree(leftover)
+        fs.make_folder(draft)
         _WRITERS[engine](self, draft)
-        for path in draft.iterdir():
-            if not path.is_symlink():
-                sync(path)
-        if folder.exists():
-            folder.rename(old)
-        draft.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)
+        for path in fs.matching(draft, "*"):
+            if not fs.is_link(path):
+                fs.sync(path)
+        if fs.exists(folder):
+            fs.rename(folder, old)
+        fs.rename(draft, folder)
+        fs.remove_tree(old)
         return folder
 
     def of_rank(self, seen: Range, rank: int) -> Range:
@@ -89,6 +88,10 @@ class Export:
         first = rank * len(seen.low) // self.ranks
         heads = slice(first, first + max(1, len(seen.low) // self.ranks))
         return Range(seen.low[heads].min(), seen.high[heads].max())
+
+
+def _write_json(path: Path, document: object) -> None:
+    fs.write_bytes(path, json.dumps(document, indent=2).encode())
 
 
 def _checked(engine: str, scales: Sequence[float], count: int) -> None:
@@ -102,13 +105,10 @@ def _vllm(export: Export, folder: Path) -> None:
     # Never model.safetensors: transformers would prefer it to the index, and leave the scales unset.
     *names, own = (f"model-{number + 1:05}-of-{len(shards) + 1:05}.safetensors" for number in range(len(shards) + 1))
     for shard, name in zip(shards, names, strict=True):
-        try:
-            os.link(shard.resolve(), folder / name)
-        except OSError:
-            (folder / name).symlink_to(shard.resolve())
-    for path in shards[0].parent.iterdir():
-        if path.is_file() and not _NOT_COPIED.fullmatch(path.name):
-            shutil.copyfile(path, folder / path.name)
+        fs.link(shard, folder / name)
+    for path in fs.matching(shards[0].parent, "*"):
+        if fs.is_file(path) and not _NOT_COPIED.fullmatch(path.name):
+            fs.copy(path, folder / path.name)
     scales, per_head = {}, export.scheme.granularity == "head"
     for layer, pair in export.ranges.items():
         prefix = export.prefixes[layer]
@@ -117,14 +117,14 @@ def _vllm(export: Export, folder: Path) -> None:
         prefix += ".attn" if prefix.endswith(".attn") else ""  # vLLM adds this itself, except to such a name
         for letter, fitted in zip("kv", quantizers(export.scheme, pair, layer), strict=True):
             scales[f"{prefix}.{letter}_scale"] = fitted.scale.reshape(-1, 1, 1) if per_head else fitted.scale.reshape(1)
-    save_file(scales, folder / own, {"format": "pt"})
-    (folder / own).chmod(folder.stat().st_mode & 0o666)
+    save_file(scales, fs.local_path(folder / own), {"format": "pt"})
+    fs.set_mode(folder / own, fs.status(folder).st_mode & 0o666)
     where = {key: names[shards.index(path)] for key, path in originals.items()} | dict.fromkeys(scales, own)
     index = {
-        "metadata": {"total_size": sum((folder / name).stat().st_size for name in [*names, own])},
+        "metadata": {"total_size": sum(fs.size(folder / name) for name in [*names, own])},
         "weight_map": where,
     }
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    _write_json(folder / "model.safetensors.index.json", index)
     kinds = {"type": "float", "num_bits": 8, "strategy": "attn_head" if per_head else "tensor"}
     quantization = {
         "quant_method": "compressed-tensors",
@@ -134,14 +134,12 @@ def _vllm(export: Export, folder: Path) -> None:
         "ignore": [],
         "kv_cache_scheme": kinds | {"symmetric": True, "dynamic": False, "group_size": None},
     }
-    (folder / "config.json").write_text(
-        json.dumps({**export.checkpoint.config, "quantization_config": quantization}, indent=2)
-    )
+    _write_json(folder / "config.json", {**export.checkpoint.config, "quantization_config": quantization})
     for name in names:
         with opened(folder / name) as file:
             if any(where.get(key) != name for key in list(file.keys())):
                 raise MmtoolError("The vllm export's index does not match its shards, so it is not written.")
-    found = torch.cat([scale.flatten() for scale in load_file(folder / own).values()])
+    found = torch.cat([scale.flatten() for scale in load_file(fs.local_path(folder / own)).values()])
     _checked(
         "vllm",
         found.tolist(),
@@ -160,8 +158,8 @@ def _sglang(export: Export, folder: Path) -> None:
     }
     config, path = export.checkpoint.config, folder / "kv_cache_scales.json"
     document = {"model_type": config["model_type"], "kv_cache": {"dtype": "float8_e4m3fn", "scaling_factor": factors}}
-    path.write_text(json.dumps(document, indent=2))
-    stored, layers = json.loads(path.read_text())["kv_cache"]["scaling_factor"], range(config["num_hidden_layers"])
+    _write_json(path, document)
+    stored, layers = json.loads(fs.read_bytes(path))["kv_cache"]["scaling_factor"], range(config["num_hidden_layers"])
     found = [stored[str(rank)].get(str(layer), 0) for rank in range(export.ranks) for layer in layers]
     _checked("sglang", found, export.ranks * len(layers))
 
@@ -172,8 +170,8 @@ def _aphrodite(export: Export, folder: Path) -> None:
         for rank in range(export.ranks):
             own = [export.of_rank(seen, rank) for seen in pair]
             numbers = [float(n) for seen in own for n in ((seen.high - seen.low) / 255, (seen.high + seen.low) / 2)]
-            (folder / f"layers.{layer}.past_kv_scale.{rank}.weight").write_bytes(struct.pack("4f", *numbers))
-    found = [scale for path in folder.iterdir() for scale in struct.unpack("4f", path.read_bytes())[::2]]
+            fs.write_bytes(folder / f"layers.{layer}.past_kv_scale.{rank}.weight", struct.pack("4f", *numbers))
+    found = [scale for path in fs.matching(folder, "*") for scale in struct.unpack("4f", fs.read_bytes(path))[::2]]
     _checked("aphrodite", found, 2 * export.ranks * export.checkpoint.config["num_hidden_layers"])
 
 

@@ -1,14 +1,14 @@
 """A calibration's output folder. report.json is written last, and marks it as finished."""
 
 import json
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from mmtool.core.errors import MmtoolError, UsageError, describe, require
-from mmtool.core.storage.atomic import replacing
+from mmtool.core.storage import fs
+from mmtool.core.storage.atomic import write_atomically
 from mmtool.core.storage.lock import locked
 from mmtool.core.table.spec import check_version
 from mmtool.quant.output.exports import ENGINES
@@ -20,30 +20,26 @@ _RESULTS = ("report.json", "scales.parquet", "stats.parquet", "ranges.png", *ENG
 class OutputFolder:
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path = path
-        self.state = Workspace(path).state()
+        self.progress = Workspace(path).progress()
         """What an unfinished run left."""
-        self.report = None if overwrite or self.state else self._finished()
-        stored = self.state["settings"] if self.state else self.report
+        self.report = None if overwrite or self.progress else self._finished()
+        stored = self.progress.settings if self.progress else self.report
         self.stored: Mapping[str, Any] | None = None if overwrite else stored
         """The settings that this run must keep to."""
 
     def discard_results(self) -> None:
         """Exports go too: beside new scales, an old one would pass for current."""
-        for path in (self.path / name for name in _RESULTS):
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+        for name in _RESULTS:
+            fs.remove_tree(self.path / name)
 
     def write_report(self, report: Mapping[str, Any]) -> None:
-        with replacing(self.path / "report.json") as target:
-            target.write_text(json.dumps(report, indent=2) + "\n")
+        write_atomically(self.path / "report.json", (json.dumps(report, indent=2) + "\n").encode())
 
     def _finished(self) -> dict[str, Any] | None:
-        if not (taken := [name for name in _RESULTS if (self.path / name).exists()]):
+        if not (taken := [name for name in _RESULTS if fs.exists(self.path / name)]):
             return None
         try:
-            report = dict(json.loads((self.path / "report.json").read_bytes()))
+            report = dict(json.loads(fs.read_bytes(self.path / "report.json")))
             ours = report["command"] == "calibrate-kv"
             check_version(report["format_version"], self.path)
         except (OSError, ValueError, KeyError, TypeError):
@@ -55,10 +51,10 @@ class OutputFolder:
 @contextmanager
 def output_folder(path: Path, overwrite: bool) -> Iterator[OutputFolder]:
     require("://" not in str(path) and str(path) != "-", "The output of calibrate-kv must be a folder.")
-    if path.exists() and not path.is_dir():
+    if fs.exists(path) and not fs.is_folder(path):
         raise UsageError(f"The output {path} is a file, not a folder.")
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        fs.make_folder(path)
         with locked(path / ".lock"):
             yield OutputFolder(path, overwrite)
     except BlockingIOError:
@@ -69,5 +65,4 @@ def output_folder(path: Path, overwrite: bool) -> Iterator[OutputFolder]:
             "Finished layers are kept. Put that right and run the same command to finish."
         ) from error
     finally:
-        if path.is_dir() and not any(path.iterdir()):
-            path.rmdir()
+        fs.remove_if_empty(path)

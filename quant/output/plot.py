@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import replacing
 from mmtool.quant.output.tables import Ranges
 
@@ -25,5 +26,5 @@ def write_plot(path: Path, ranges: Ranges) -> None:
         axes.xaxis.get_major_locator().set_params(integer=True)
     axes.set_xlabel("Layer")
     axes.legend(loc="upper left", frameon=False)
-    with replacing(path) as target:
-        figure.savefig(target, format="png", dpi=110)
+    with replacing(path) as target, fs.open_file(target, "wb") as file:
+        figure.savefig(file, format="png", dpi=110)

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmtool.core.compute.hardware import Runtime
-from mmtool.core.compute.layers import fast_linear
-from mmtool.core.compute.memory import keep_freed_memory
+from mmtool.core.compute.backends.host import keep_freed_memory
+from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import MmtoolError
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.pretrained import empty_model
@@ -62,7 +61,7 @@ class StreamedModel:
     def holding(self, index: int) -> Iterator[None]:
         with self._loaded(self.weights.under(self.names[self.layers[index]])):
             linears = [module for module in self.layers[index].modules() if type(module) is nn.Linear]
-            faster = (fast_linear(own.weight, own.bias, self.runtime.precision).forward for own in linears)
+            faster = (self.runtime.linear(own.weight, own.bias).forward for own in linears)
             with forward_of(dict(zip(linears, faster, strict=True)) if self._is_small else {}):
                 yield
 

@@ -6,17 +6,18 @@ The layers before the chosen one do nothing, the chosen one gets a stored input,
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mmtool.core.compute.out_of_memory import is_out_of_memory
+from mmtool.core.compute.backends.base import is_out_of_memory
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.quant.streaming.model import StreamedModel, forward_of, refusal
 
-Tap = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+KVHook = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Gets a layer's keys and values on their way into the cache. Attention sees what it returns."""
 Call = dict[str, Any]
 """The decoder's arguments for one batch."""
@@ -24,17 +25,25 @@ Call = dict[str, Any]
 _PROBE_TOKENS = 6
 
 
-class _Reached(Exception):
+@dataclass(frozen=True)
+class Batch:
+    call: Call
+    ids: list[list[int]]
+    first_scored: int
+    """The first position whose prediction counts. What follows an image's position means nothing."""
+
+
+class _EarlyExit(Exception):
     def __init__(self, value: Any) -> None:
         self.value = value
 
 
-def ending(tap: Tap) -> Tap:
-    """For a layer whose output nobody reads: the call ends at the tap."""
+def ending(hook: KVHook) -> KVHook:
+    """For a layer whose output nobody reads: the call ends at the hook."""
 
     def last(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        tap(keys, values)
-        raise _Reached(keys.new_empty(0))
+        hook(keys, values)
+        raise _EarlyExit(keys.new_empty(0))
 
     return last
 
@@ -54,16 +63,16 @@ class Replayer:
         """What the whole model, given these inputs, would pass to its decoder."""
 
         def capture(*arguments: Any, **keywords: Any) -> None:
-            raise _Reached(keywords | ({"input_ids": arguments[0]} if arguments else {}))
+            raise _EarlyExit(keywords | ({"input_ids": arguments[0]} if arguments else {}))
 
         try:
             with forward_of({self._streamed.decoder: capture}):
                 self._streamed.model(**inputs, use_cache=False)
-        except _Reached as reached:
-            return {name: value for name, value in reached.value.items() if name not in ("cache", "use_cache")}
+        except _EarlyExit as early_exit:
+            return {name: value for name, value in early_exit.value.items() if name not in ("cache", "use_cache")}
         raise refusal(self._streamed.checkpoint, "it does not call its decoder")
 
-    def run(self, index: int, call: Call, hidden: Tensor | None, tap: Tap) -> Tensor:
+    def run(self, index: int, call: Call, hidden: Tensor | None, hook: KVHook) -> Tensor:
         """From this layer's input to the next one's, or after the last layer to the decoder's output."""
         layers = self._streamed.layers
         real = layers[index].forward
@@ -75,15 +84,15 @@ class Replayer:
             return real(given if hidden is None else hidden, *arguments, **keywords)
 
         def stop(given: Tensor, *_: Any, **__: Any) -> None:
-            raise _Reached(given)
+            raise _EarlyExit(given)
 
         forwards: dict[nn.Module, Any] = {layers[n]: partial(skip, self._wraps[n]) for n in range(index)}
         forwards |= dict(zip(layers[index:], (work, stop), strict=False))
         try:
             with forward_of(forwards):
-                result: Tensor = self._streamed.decoder(**call, cache=self._cache(tap), use_cache=True)[0]
-        except _Reached as reached:
-            result = reached.value
+                result: Tensor = self._streamed.decoder(**call, cache=self._cache(hook), use_cache=True)[0]
+        except _EarlyExit as early_exit:
+            result = early_exit.value
         return result
 
     def verify(self, index: int) -> None:
@@ -104,11 +113,11 @@ class Replayer:
             logits: Tensor = self._streamed.model(input_ids=ids, use_cache=False).logits[0]
         return logits
 
-    def _cache(self, tap: Tap) -> Any:
+    def _cache(self, hook: KVHook) -> Any:
         from transformers import DynamicCache
 
         cache = DynamicCache(config=self._config)
-        cache.update = lambda keys, values, *_, **__: tap(keys, values)
+        cache.update = lambda keys, values, *_, **__: hook(keys, values)
         return cache
 
     def _probe(self) -> None:

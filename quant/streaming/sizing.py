@@ -6,9 +6,7 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import Budget, MemoryModel, layer_working_bytes
 from mmtool.quant.streaming.model import HEAD_CHUNK_VALUES, StreamedModel
 
-_POSITIONS = {"cpu": 1024, "cuda": 16384, "mps": 4096}
-"""A larger batch is no faster."""
-_MOST_ANSWERS = 64
+_MAX_ANSWERS = 64
 _SCORED_VALUES = 1 << 24
 
 
@@ -16,8 +14,8 @@ class Sizing:
     def __init__(self, streamed: StreamedModel, config: Any, hardware: Hardware) -> None:
         runtime = streamed.runtime
         self._asked = hardware.batch_size
-        self._budget = Budget.of(hardware, runtime.device)
-        self._most_positions = _POSITIONS[runtime.device.type]
+        self._budget = Budget.of(hardware, runtime.backend)
+        self._max_positions = runtime.backend.limits.calibration_tokens
         size, width = runtime.dtype.itemsize, config.hidden_size
         weights = max(sum(tensor.numel() for tensor in layer.parameters()) for layer in streamed.layers)
         # While a layer is read, its largest tensor is also there in the file's own type.
@@ -35,8 +33,8 @@ class Sizing:
 
     def rows(self, length: int) -> int:
         model = MemoryModel(self._fixed, length * self._position_bytes)
-        return self._budget.batch(model, self._asked, max(1, self._most_positions // length), "a shorter --seq-len")
+        return self._budget.batch(model, self._asked, max(1, self._max_positions // length), "a shorter --seq-len")
 
     def answers(self, length: int) -> int:
         model = MemoryModel(self._fixed, length * (self._position_bytes + self._cached_bytes))
-        return self._budget.batch(model, self._asked, _MOST_ANSWERS, "--detail low or fewer --frames")
+        return self._budget.batch(model, self._asked, _MAX_ANSWERS, "--detail low or fewer --frames")

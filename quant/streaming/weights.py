@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.storage import fs
 
 SMALL_BYTES = 64 << 20
 """For a layer or a table up to this size, speed matters more than memory."""
@@ -23,9 +24,9 @@ def tensor_files(checkpoint: Checkpoint) -> dict[str, Path]:
     """The file of each tensor, by its name in the checkpoint. The files are those that transformers would read."""
     folder = checkpoint.with_weights()
     index = folder / "model.safetensors.index.json"
-    paths = [path] if (path := folder / "model.safetensors").exists() else sorted(folder.glob("[!.]*.safetensors"))
-    if index.exists() and not path.exists():
-        paths = sorted({folder / Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()})
+    paths = [path] if fs.exists(path := folder / "model.safetensors") else fs.matching(folder, "*.safetensors")
+    if fs.exists(index) and not fs.exists(path):
+        paths = sorted({folder / Path(name).name for name in json.loads(fs.read_bytes(index))["weight_map"].values()})
     if not paths:
         raise MmtoolError(f"{checkpoint.name} has no safetensors files, and only those can be read layer by layer.")
     found: dict[str, Path] = {}
@@ -38,7 +39,7 @@ def tensor_files(checkpoint: Checkpoint) -> dict[str, Path]:
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
     """A tensor maps its file, and the pages that were read count as memory until both are let go."""
-    with _explained(path), safe_open(path, "pt") as file:
+    with _explained(path), safe_open(fs.local_path(path), "pt") as file:
         yield file
 
 
@@ -60,7 +61,9 @@ class Weights:
         self._model, self._device, self._name = model, device, checkpoint.name
         self._empty = model.state_dict(keep_vars=True)
         self._files = tensor_files(checkpoint)
-        self._kept_open: Callable[[Path], Any] = lru_cache(4)(lambda path: safe_open(path, "pt", backend="pread"))
+        self._kept_open: Callable[[Path], Any] = lru_cache(4)(
+            lambda path: safe_open(fs.local_path(path), "pt", backend="pread")
+        )
         self._tables: dict[str, Tensor] = {}
         self._rules = get_model_conversion_mapping(model)
         rules = [[rule for rule in self._rules if isinstance(rule, kind)] for kind in (WeightRenaming, WeightConverter)]

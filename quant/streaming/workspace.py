@@ -1,14 +1,32 @@
 """A calibration's files in progress. Hidden states live here, which bounds memory and lets a killed run go on."""
 
-import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.serialization import config
 
-from mmtool.core.storage.atomic import replacing, sync
+from mmtool.core.storage import fs
+from mmtool.core.storage.atomic import replacing
+
+
+@dataclass
+class Progress:
+    """How far a calibration has come. It is stored as a dict of these fields."""
+
+    settings: dict[str, Any]
+    next: int = 0
+    """The first layer that is not done."""
+    ranges: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
+    """By layer: the least and greatest keys, then values."""
+    clipped: dict[str, dict[int, list[float]]] = field(default_factory=dict)
+    """By variant of the cache and by layer: the shares of keys and of values that were clipped."""
+    batches: dict[str, int] = field(default_factory=dict)
+    tokens: dict[str, int] = field(default_factory=dict)
+    """Both by split."""
 
 
 class Workspace:
@@ -18,37 +36,37 @@ class Workspace:
         self._syncer = ThreadPoolExecutor(1, "mmtool-sync")
         self._syncing: list[Future[None]] = []
 
-    def state(self) -> dict[str, Any] | None:
+    def progress(self) -> Progress | None:
         """As of the last `commit`."""
-        return self.get("state") if (self._folder / "state").exists() else None
+        return Progress(**self.get("state")) if fs.exists(self._folder / "state") else None
 
-    def commit(self, state: dict[str, Any], obsolete: str | None = None) -> None:
-        """All that was `put` is on disk before the state says so. Then the `obsolete` subfolder goes."""
+    def commit(self, progress: Progress, obsolete: str | None = None) -> None:
+        """All that was `put` is on disk before `progress` says so. Then the `obsolete` subfolder goes."""
         while self._syncing:
             self._syncing.pop().result()
-        for folder in filter(Path.is_dir, self._folder.iterdir()):
-            sync(folder)
+        for folder in filter(fs.is_folder, fs.matching(self._folder, "*")):
+            fs.sync(folder)
         with replacing(self._folder / "state") as target:
-            _write(target, state)
+            _write(target, vars(progress))
         if obsolete:
-            shutil.rmtree(self._folder / obsolete, ignore_errors=True)
+            fs.remove_tree(self._folder / obsolete)
 
     def put(self, name: str, value: Any) -> None:
-        (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+        fs.make_folder((self._folder / name).parent)
         _write(self._folder / name, value)
-        self._syncing.append(self._syncer.submit(sync, self._folder / name))
+        self._syncing.append(self._syncer.submit(fs.sync, self._folder / name))
 
     def get(self, name: str) -> Any:
-        return torch.load(self._folder / name, self._device, weights_only=True)
+        return torch.load(fs.local_path(self._folder / name), self._device, weights_only=True)
 
     def clear(self) -> None:
-        (self._folder / "state").unlink(missing_ok=True)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        fs.remove(self._folder / "state")
+        fs.remove_tree(self._folder)
 
 
 def _write(path: Path, value: Any) -> None:
     unsummed = config.patch({"save.compute_crc32": False})  # type: ignore[attr-defined]  # torch.load checks no sums
-    with path.open("wb") as file, unsummed:
+    with fs.open_file(path, "wb") as file, unsummed:
         try:
             torch.save(value, file)
         except RuntimeError as error:  # torch hides the system's error behind its own

@@ -9,7 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmtool.core import profile
-from mmtool.core.compute.memory import MemoryModel, used_memory
+from mmtool.core.compute.backends import host
+from mmtool.core.compute.memory import MemoryModel
+from mmtool.core.engine.kv_cache import SlotCache
+from mmtool.core.engine.memory import EngineMemory
 from mmtool.core.tasks.profile.result import Profile
 from mmtool.core.tasks.profile.schedule import decoding_seconds
 from mmtool.models.base.tuned import Tuned
@@ -85,25 +88,21 @@ def test_what_does_not_fit_is_never_loaded(swatch):
     assert swatch.loads == 0
 
 
-def test_a_larger_item_shrinks_the_batch_and_an_outsize_one_fails_alone(tiny_model, monkeypatch):
-    from mmtool.core.engine.kv_cache import SlotCache
-    from mmtool.core.engine.memory import CaptionMemory
-
-    for number, side in enumerate([56, 56, 130, 56, 160, 56]):
+def test_a_larger_item_shrinks_only_its_own_batch_and_an_outsize_one_fails_alone(tiny_model, monkeypatch):
+    for number, side in enumerate([56, 56, 130, 56, 160, 56, 56, 56, 56]):
         paint(f"in/{number}.png", number * 40, (side, side))
     command = ("caption", "in", "-m", tiny_model("qwen3_vl"), "-p", "", "--max-new-tokens", 8, "--temperature", 1)
     cli(*command, "-o", "free.parquet")
-    slots, begin = [], SlotCache.__init__
-    budget = used_memory(torch.device("cpu")) + (1 << 30)
+    slots, admit = [], SlotCache.admit
+    budget = host.used_memory() + (1 << 30)
     sizes = {16: budget // 2, 25: budget + 1}
+    monkeypatch.setattr(SlotCache, "admit", lambda *arguments: (slots.append(arguments[2]), admit(*arguments))[1])
     monkeypatch.setattr(
-        SlotCache, "__init__", lambda self, count, *more: (slots.append(count), begin(self, count, *more))[1]
-    )
-    monkeypatch.setattr(
-        CaptionMemory, "model", lambda self, p: MemoryModel(0, sizes.get(self.family.positions(p.visual), 1))
+        EngineMemory, "model", lambda self, p: MemoryModel(0, sizes.get(self.family.positions(p.visual), 1))
     )
     cli(*command, "--memory", budget, status=3)
-    assert slots == [64, 2]
+    assert 2 in slots
+    assert slots[-1] == 64, "the batch grows again once the large item has left"
     assert captions() == captions("free.parquet") | {"in/4.png": None}
 
 
@@ -112,7 +111,7 @@ def test_out_of_memory_halves_the_batch_and_loses_nothing(tiny_model, monkeypatc
     paint("photos/0004.png", 4, (160, 160))
     command = ("caption", "photos", "-m", tiny_model("qwen3_vl"), "--max-new-tokens", 8, "--temperature", 1)
     cli(*command, "-o", "free.parquet")
-    step, see = Tuned.step, Tuned.encode
+    step, encode = Tuned.step, Tuned.encode
 
     def small_step(self, tokens, *more):
         if len(tokens) > 3:
@@ -122,7 +121,7 @@ def test_out_of_memory_halves_the_batch_and_loses_nothing(tiny_model, monkeypatc
     def small_tower(self, visuals):
         if any(self.positions(visual) > 20 for visual in visuals):
             torch.empty(1 << 60, dtype=torch.uint8)
-        see(self, visuals)
+        encode(self, visuals)
 
     monkeypatch.setattr(Tuned, "step", small_step)
     monkeypatch.setattr(Tuned, "encode", small_tower)

@@ -60,7 +60,7 @@ def test_wrong_shards_are_refused(swatch, flags):
 
 
 def test_small_parts_are_joined(swatch, monkeypatch):
-    monkeypatch.setattr(compaction, "MOST_SMALL_PARTS", 3)
+    monkeypatch.setattr(compaction, "MAX_SMALL_PARTS", 3)
     expected = {}
     for number in range(9):
         expected[f"photos/{number}.png"] = paint(f"photos/{number}.png", number)

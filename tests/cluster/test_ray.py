@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from mmtool.core.run.cluster.broker import KILLS_WORKERS, SILENCE_SECONDS, Broker
+from mmtool.core.run.cluster.broker import HEARTBEAT_TIMEOUT, KILLS_WORKERS, Broker
 from tests.helpers import ROOT
 
 APART = [
@@ -39,18 +39,18 @@ def test_a_silent_workers_jobs_go_out_alone_and_only_the_guilty_one_fails():
     broker = Broker(lambda: now[0])
     broker.exchange([(1, "guilty"), (2, "innocent"), (3, "fresh")])
     broker.join("a/1")
-    assert [broker.take("a/1"), broker.take("a/1")] == ["guilty", "innocent"]
-    now[0] += SILENCE_SECONDS + 1
+    assert [broker.lease("a/1"), broker.lease("a/1")] == ["guilty", "innocent"]
+    now[0] += HEARTBEAT_TIMEOUT + 1
     broker.exchange([])
-    broker.give("a/1", 2, "too late", Counter())
+    broker.complete("a/1", 2, "too late", Counter())
     for life, job in ("b/1", "guilty"), ("b/2", "innocent"):
         broker.join(life)
-        assert [broker.take(life), broker.take(life)] == [job, None]
-    broker.give("b/2", 2, "rows", Counter())
-    assert broker.take("b/2") == "guilty"
+        assert [broker.lease(life), broker.lease(life)] == [job, None]
+    broker.complete("b/2", 2, "rows", Counter())
+    assert broker.lease("b/2") == "guilty"
     broker.join("b/3")
     assert broker.exchange([]).results == [(2, "rows"), (1, KILLS_WORKERS)]
-    assert broker.take("b/3") == "fresh"
+    assert broker.lease("b/3") == "fresh"
 
 
 def test_workers_that_never_load_stop_the_run():

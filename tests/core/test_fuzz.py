@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from mmtool.core import MmtoolError
 from mmtool.core.compute.hardware import Hardware
-from mmtool.core.engine.prompts import fill
 from mmtool.core.loading.config_files import read_config
 from mmtool.core.rasters.bands import BandNeeds, match_bands
 from mmtool.core.run.shard import Shard
@@ -20,12 +19,13 @@ from mmtool.core.sources.datasets.opening import open_dataset
 from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item
+from mmtool.core.sources.prompts import fill
 from mmtool.core.sources.stdin import paths_in
 from mmtool.core.storage.kinds import MEDIA
 from mmtool.core.table.journal import Journal
 from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.caption.server import _retry_after
-from mmtool.core.tasks.segment.settings import SegmentOptions, band_list
+from mmtool.core.tasks.segment.options import SegmentOptions, band_list
 from mmtool.quant.data.records import Reader
 
 fuzz = settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -19,14 +19,18 @@ def encoded(image, kind="PNG", **options):
     return buffer.getvalue()
 
 
+def picture_of(data, **options):
+    return read_picture(io.BytesIO(data), **options)
+
+
 def pixels(source):
     data = source if isinstance(source, bytes) else (ORDINARY / source).read_bytes()
-    return np.asarray(read_picture(data).image, dtype=float)
+    return np.asarray(picture_of(data).image, dtype=float)
 
 
 @needs_shared
 def test_every_ordinary_file_gives_rgb_at_its_upright_size():
-    pictures = {p.name: read_picture(p.read_bytes()) for p in ORDINARY.iterdir() if p.suffix not in (".md", ".txt")}
+    pictures = {p.name: picture_of(p.read_bytes()) for p in ORDINARY.iterdir() if p.suffix not in (".md", ".txt")}
     assert len(pictures) == 31
     assert all(p.image.mode == "RGB" and p.image.size == (p.width, p.height) for p in pictures.values())
     assert pictures["phone_p3_rotated.heic"].image.size == (3024, 4032)
@@ -46,7 +50,7 @@ def test_orientation_is_applied_once_in_every_format(kind):
     exif = Image.Exif()
     exif[274] = 6
     data = encoded(upright.transpose(Image.Transpose.ROTATE_90), kind, exif=exif, lossless=True, icc_profile=None)
-    picture = read_picture(data)
+    picture = picture_of(data)
     assert (picture.width, picture.height) == (40, 24)
     assert picture.image.tobytes() == upright.tobytes()
 
@@ -101,13 +105,13 @@ def test_text_on_a_clear_ground_stays_legible(inks):
 
 
 def test_only_a_large_jpeg_is_reduced():
-    large = read_picture(encoded(Image.new("RGB", (4032, 3024)), "JPEG"), useful_side=512)
+    large = picture_of(encoded(Image.new("RGB", (4032, 3024)), "JPEG"), useful_side=512)
     assert (large.image.size, large.width, large.height) == ((1008, 756), 4032, 3024)
-    assert read_picture(encoded(Image.new("RGB", (2048, 2048)), "JPEG"), useful_side=512).image.size == (2048, 2048)
+    assert picture_of(encoded(Image.new("RGB", (2048, 2048)), "JPEG"), useful_side=512).image.size == (2048, 2048)
 
 
 def test_a_200_megapixel_photo_is_within_the_limit():
-    assert read_picture(encoded(Image.new("L", (16320, 12240)), "JPEG"), useful_side=512).width == 16320
+    assert picture_of(encoded(Image.new("L", (16320, 12240)), "JPEG"), useful_side=512).width == 16320
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -117,4 +121,4 @@ def test_an_oversized_image_is_refused_from_its_header(side):
     data[16:24] = struct.pack(">II", side, side)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     with pytest.raises(ItemError, match="300,000,000 pixels"):
-        read_picture(bytes(data))
+        picture_of(bytes(data))

@@ -3,57 +3,98 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmtool.core.compute import layers as kernels
-from tests.helpers import SAMPLES, cli, footer, rows
+from mmtool.core import Runtime
+from mmtool.core.compute.backends import cpu, cpu_ops
+from mmtool.core.compute.backends.cpu import cpu_limits
+from mmtool.core.compute.backends.int8 import Int8Linear, hadamard
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.compute.precision import PrecisionTraits, resolve_precision
+from tests.forcing import forced_logits, loaded_family
+from tests.helpers import SAMPLES, cli, footer, needs_avx2, needs_shared, rows
 from tests.scenes import FLOOD, SPAIN, segment_one
 
-needs_int8 = pytest.mark.skipif(kernels.why_no_int8("cpu") is not None, reason="this CPU has no int8 product")
 
-
-@needs_int8
 @given(st.integers(1, 40), st.sampled_from([6, 48, 64, 200]), st.integers(1, 70), st.booleans(), st.integers(0, 99))
 def test_int8_is_close_and_no_row_affects_another(count, width, outputs, calibrated, seed):
     torch.manual_seed(seed)
     inputs, weight, bias = torch.randn(count + 1, width), torch.randn(outputs, width), torch.randn(outputs)
     inputs[:, 3] *= 20
     inputs[-1] *= 1e4
-    layer = kernels.Int8Linear(weight, bias, inputs[:-1] + torch.randn(8, 1, width) if calibrated else None)
+    layer = Int8Linear(weight, bias, inputs[:-1] + torch.randn(8, 1, width) if calibrated else None)
     together = layer(inputs)
     assert torch.equal(together[:1], layer(inputs[:1].repeat(count + 1, 1))[:1])
     sizes = (inputs.norm(dim=1, keepdim=True) + 20) * weight.norm(dim=1)
     assert ((together - inputs @ weight.T - bias).abs() < 0.03 * sizes).all()
 
 
+def test_an_int8_row_is_the_same_at_every_row_count():
+    """These weights are large enough for tuned kernels, which are chosen by row count."""
+    torch.manual_seed(0)
+    layer, inputs = Int8Linear(torch.randn(320, 256), None), torch.randn(400, 256)
+    whole = layer(inputs)
+    assert all(torch.equal(layer(inputs[:count]), whole[:count]) for count in (1, 2, 16, 32, 33, 64, 200))
+
+
 @pytest.mark.parametrize("rows_expected", [0, 64])
-@given(st.lists(st.integers(1, 9), max_size=3), st.integers(1, 70), st.integers(1, 70), st.booleans())
+@given(
+    st.lists(st.integers(1, 9), max_size=3),
+    st.sampled_from([1, 7, 70, 260]),
+    st.sampled_from([1, 70, 300]),
+    st.booleans(),
+)
 def test_packed_products_are_torchs(rows_expected, shape, width, outputs, biased):
     torch.manual_seed(0)
     plain, inputs = torch.nn.Linear(width, outputs, biased).requires_grad_(False), torch.randn(*shape, 2 * width)
-    packed = kernels.fast_linear(plain.weight, plain.bias, "float32", rows_expected)
+    packed = Runtime(torch.device("cpu"), "float32").linear(plain.weight, plain.bias, rows=rows_expected)
     for rows_given in inputs[..., :width], inputs[..., ::2], inputs[..., :width].contiguous():
         torch.testing.assert_close(packed(rows_given), plain(rows_given))
 
 
-@needs_int8
 def test_sums_do_not_saturate():
-    weight = torch.ones(4, 64) @ torch.block_diag(*[kernels._hadamard(32)] * 2)
-    assert kernels.Int8Linear(weight, None)(weight[:1]).flatten().tolist() == pytest.approx([64] * 4, rel=0.01)
+    weight = torch.ones(256, 256) @ torch.block_diag(*[hadamard(32)] * 8)
+    assert Int8Linear(weight, None)(weight[:1]).flatten().tolist() == pytest.approx([256] * 256, rel=0.01)
 
 
 def test_gelu_is_torchs():
     values = torch.linspace(-30, 30, 10001)
     expected = torch.nn.functional.gelu(values, approximate="tanh")
-    torch.testing.assert_close(kernels.gelu_in_place(values, "tanh"), expected, atol=1e-6, rtol=1e-6)
+    torch.testing.assert_close(cpu_ops.tanh_gelu_(values), expected, atol=1e-6, rtol=1e-6)
 
 
 def test_the_fallback_to_float32_announces_itself(tiny_model, monkeypatch):
-    monkeypatch.setattr(kernels, "why_no_int8", lambda _: "it needs an x86 CPU with AVX2")
+    monkeypatch.setattr(cpu, "time_against_float32", lambda dtype: 25.0)
     result = cli("caption", SAMPLES, "-m", tiny_model("llava"), "--precision", "int8", "--max-new-tokens", 2)
-    assert "Running in float32, not int8: it needs an x86 CPU" in result.stderr
+    assert "Running in float32, not int8: no int8 kernel is both right and fast" in result.stderr
     assert footer()["precision"] == "float32"
 
 
-@needs_int8
+@pytest.mark.parametrize(
+    ("flags", "ratio", "captions", "others"),
+    [
+        (["avx2"], 0.1, "float32", "float32"),
+        (["avx2", "avx512_f"], 0.1, "float32", "float32"),
+        (["avx2", "avx512_bf16"], 0.5, "bfloat16", "float32"),
+        (["avx2", "avx512_bf16"], 10, "float32", "float32"),
+        (["avx2", "avx512_bf16", "amx_bf16"], 0.1, "bfloat16", "bfloat16"),
+    ],
+)
+def test_auto_follows_what_the_cpu_is_fast_at(flags, ratio, captions, others, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(flags, True))
+    monkeypatch.setattr(cpu, "time_against_float32", lambda dtype: ratio)
+    for batch_size in (None, 1, 64):
+        hardware = Hardware("cpu", batch_size=batch_size)
+        assert resolve_precision(hardware, None, lambda: PrecisionTraits(for_captions=True)) == captions
+        assert resolve_precision(hardware, None) == others
+        assert resolve_precision(hardware, "float16") == "float16"
+
+
+def test_a_larger_cpu_gets_larger_batches():
+    small, large = cpu_limits(2), cpu_limits(64)
+    assert all(size > vars(small)[name] for name, size in vars(large).items())
+    assert large.prefill_tokens // 100 >= 64, "a prompt of one view takes under 100 positions, and each core needs one"
+
+
+@needs_avx2
 @pytest.mark.parametrize("name", ["llava", "gemma3", "qwen2_5_vl", "qwen3_vl", "smolvlm"])
 def test_every_tuned_family_runs_in_int8(tiny_model, name):
     for precision in ("auto", "int8"):
@@ -64,8 +105,18 @@ def test_every_tuned_family_runs_in_int8(tiny_model, name):
     assert sum(exact["caption"] == fast["caption"] for exact, fast in pairs) >= 3
 
 
-@needs_int8
-@pytest.mark.skipif(not FLOOD.exists(), reason="needs the data in ../shared")
+@pytest.mark.parametrize("name", ["llava", "gemma3", "qwen2_5_vl", "qwen3_vl", "smolvlm"])
+def test_int8_follows_float32_through_the_decoding_steps(tiny_model, name):
+    tokens = torch.randint(8, 264, (3, 10), generator=torch.Generator().manual_seed(0))
+    families = [loaded_family(tiny_model(name), precision) for precision in ("float32", "int8")]
+    exact, fast = (forced_logits(family, SAMPLES / "coffee.png", tokens) for family in families)
+    errors = (fast - exact).norm(dim=-1) / exact.norm(dim=-1)
+    assert errors.shape == (3, 11)
+    assert 0 < errors.min() <= errors.mean(0).max() < 0.15
+
+
+@needs_avx2
+@needs_shared
 def test_prithvi_reports_its_agreement_with_float32():
     exact = segment_one(SPAIN, model=FLOOD)["mask"]
     message = cli("segment", SPAIN, "-m", FLOOD, "--precision", "int8", "-o", "int8.parquet").stderr

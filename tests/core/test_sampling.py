@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 from transformers import TopPLogitsWarper
 
 from mmtool.core import Prompt, Visual
-from mmtool.core.engine.sampling import Answer, Sampler
+from mmtool.core.engine.sampling import Sampler
+from mmtool.core.engine.sequence import Sequence
 from mmtool.core.tasks.caption.sentences import whole_sentences
 
 
 def draw(sampler, logits, count):
-    answers = [Answer(Prompt([], Visual()), 1, seed) for seed in range(count)]
+    answers = [Sequence(Prompt([], Visual()), 1, seed) for seed in range(count)]
     sampler.extend(answers, logits.expand(count, -1))
     return answers
 

@@ -1,3 +1,4 @@
+import io
 import sys
 from fractions import Fraction
 from pathlib import Path
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from mmtool.core import ItemError
-from mmtool.core.media.video import frame_numbers, read_frames
+from mmtool.core.media.video import frame_numbers, read_video
 from tests.helpers import cli, json_rows, paint, rows
 from tests.reference import Reference, answer_of
 
@@ -53,20 +54,20 @@ def test_frames_are_evenly_spaced_with_the_first_and_the_last():
 def test_seeking_finds_the_frames_that_full_decoding_does(name, options, wanted):
     data, frames = film(name, **options), every_frame(name)
     expected = [frames[number].tobytes() for number in frame_numbers(len(frames), wanted)]
-    assert [picture.image.tobytes() for picture in read_frames(data, wanted)] == expected
+    assert [frame.tobytes() for frame in read_video(io.BytesIO(data), wanted).frames] == expected
 
 
 def test_a_phones_rotation_is_applied():
-    (picture,) = read_frames(film("a.mov", 2, rotation=-90), 1)  # a quarter turn clockwise
-    assert (picture.width, picture.height) == (48, 64)
-    assert min(picture.image.getpixel((44, 4))) > 200
+    video = read_video(io.BytesIO(film("a.mov", 2, rotation=-90)), 1)  # a quarter turn clockwise
+    assert (video.width, video.height) == (48, 64)
+    assert min(video.frames[0].getpixel((44, 4))) > 200
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
 def test_a_cut_video_is_an_error(name):
     data = film(name)
     with pytest.raises(ItemError, match="video"):
-        read_frames(data[: len(data) * 2 // 3], 8)
+        read_video(io.BytesIO(data[: len(data) * 2 // 3]), 8)
 
 
 def test_without_the_extra_the_error_row_names_it(swatch, monkeypatch):

@@ -14,7 +14,7 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.models.prithvi.config import TaskConfig
 from mmtool.models.prithvi.family import Prithvi
-from mmtool.models.prithvi.network import Habits, Network
+from mmtool.models.prithvi.network import Network, VersionQuirks
 from tests.helpers import cli, needs_shared
 from tests.scenes import FLOOD, PRITHVI, SCENES, SPAIN, counts, read, segment, segment_one, write
 
@@ -74,7 +74,7 @@ def test_full_size_models_have_the_published_keys(config, keys, channels):
         del arguments[f"backbone_{name}"]
     arguments["decoder_channels"], arguments["necks"][0]["indices"] = channels, [5, 11, 17, 23]
     with torch.device("meta"):
-        state = Network(TaskConfig.parse(document), Habits()).state_dict()
+        state = Network(TaskConfig.parse(document), VersionQuirks()).state_dict()
     lines = [line.split("\t") for line in (PRITHVI / keys).read_text().splitlines() if line[0] != "#"]
     assert {f"model.{key}": list(value.shape) for key, value in state.items()} == {
         k: json.loads(s) for k, s, _ in lines

@@ -7,11 +7,10 @@ import torch
 from PIL import Image
 
 from mmtool.core.compute.hardware import Hardware
-from mmtool.core.compute.layers import why_no_int8
 from mmtool.core.loading.checkpoint import ModelChoice
-from mmtool.core.tasks.caption.settings import DEFAULT_PROMPT
+from mmtool.core.registry.defaults import DEFAULT_PROMPT
 from mmtool.models.idefics3 import Idefics3
-from tests.helpers import SAMPLES, SMOLVLM, cli, footer, rows
+from tests.helpers import SAMPLES, SMOLVLM, cli, footer, needs_avx2, rows
 from tests.reference import Reference, answer_of
 
 
@@ -40,7 +39,7 @@ def test_high_detail_is_the_models_own_tiling(reference):
     assert family.prompt(visual, "Hi", None).ids == expected["input_ids"][0].tolist()
 
 
-@pytest.mark.skipif(why_no_int8("cpu") is not None, reason="this CPU has no int8 product")
+@needs_avx2
 def test_auto_picks_int8_but_a_float32_output_stays_float32():
     command = ("caption", SAMPLES / "chelsea.png", "-m", SMOLVLM, "--device", "cpu", "--max-new-tokens", 12)
     cli(*command, "-o", "auto.parquet")
@@ -51,7 +50,7 @@ def test_auto_picks_int8_but_a_float32_output_stays_float32():
     assert "(float32 on cpu)" in cli(*command).stderr
 
 
-@pytest.mark.skipif(why_no_int8("cpu") is not None, reason="this CPU has no int8 product")
+@needs_avx2
 @torch.inference_mode()
 def test_features_do_not_depend_on_what_the_other_lanes_hold():
     family = Idefics3(ModelChoice(SMOLVLM).find(), "low")

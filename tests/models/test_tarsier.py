@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from mmtool.core import CaptionFamily, ImageFeatures, caption
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.loading.checkpoint import ModelChoice
-from mmtool.core.registry.decoding import padded
+from mmtool.core.media.images import padded
 from mmtool.core.registry.registry import registry
 from tests.helpers import SHARED, cli, json_rows, needs_shared
 

@@ -1,5 +1,6 @@
 """The built wheel, in an environment that cannot see the checkout. It borrows the dependencies, which are gigabytes."""
 
+import io
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from mmtool.core import ItemError
-from mmtool.core.media.video import read_frames
+from mmtool.core.media.video import read_video
 from tests.helpers import ROOT, SAMPLES, cli
 
 
@@ -52,4 +53,4 @@ def test_each_missing_extra_names_itself(monkeypatch):
     assert "'.[ray]'" in cli("caption", SAMPLES, "--ray", "auto", status=2).stderr
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(ItemError, match=r"'\.\[video\]'"):
-        read_frames(b"", 1)
+        read_video(io.BytesIO(), 1)

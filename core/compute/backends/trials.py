@@ -9,22 +9,20 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
 
 import torch
-from platformdirs import user_cache_path
 from torch import Tensor
 
 from mmtool.core.compute.backends.kernels import Kernel, Product
 from mmtool.core.errors import describe
-from mmtool.core.sources.items import digest
-from mmtool.core.storage.atomic import replacing
+from mmtool.core.storage.cache import read_cached, write_cached
+from mmtool.core.storage.names import digest
 
 log = logging.getLogger(__name__)
 
 Seconds = dict[str, float]
 """The time of one call, by kernel name. It is infinite for a kernel that fails or gives a wrong answer."""
-Results = dict[tuple[int, int], Seconds]
+TrialResults = dict[tuple[int, int], Seconds]
 """By thread count and row count."""
 
 _ROUNDS = 3
@@ -52,7 +50,7 @@ def keeps_up(seconds: float, plain_seconds: float) -> bool:
     return seconds <= 1.2 * plain_seconds + 50e-6
 
 
-def run_trials(kernels: Sequence[Kernel], shape: Shape, usual_rows: int, row_counts: Sequence[int]) -> Results:
+def run_trials(kernels: Sequence[Kernel], shape: Shape, usual_rows: int, row_counts: Sequence[int]) -> TrialResults:
     """The first kernel is the plain one, whose answers count as right."""
     generator = torch.Generator().manual_seed(0)
     weight, vector = _random_weight(shape, generator), (torch.rand(shape.outputs, generator=generator) + 0.5)
@@ -63,7 +61,7 @@ def run_trials(kernels: Sequence[Kernel], shape: Shape, usual_rows: int, row_cou
             products[kernel.name] = kernel.pack(weight, usual_rows)
         except (AttributeError, RuntimeError, TypeError) as error:
             log.debug("%s cannot pack %s: %s", kernel.name, shape, describe(error))
-    results: Results = {}
+    results: TrialResults = {}
     for count in row_counts:
         rows = _random_rows(shape, count, generator)
         right = _right_products(products, rows, vector, _TOLERANCES[shape.dtype])
@@ -99,9 +97,10 @@ def _random_rows(shape: Shape, count: int, generator: torch.Generator) -> Tensor
 def _right_products(products: dict[str, Product], rows: Tensor, vector: Tensor, tolerance: float) -> dict[str, Product]:
     (plain_name, plain), *tuned = products.items()
     expected, right = plain(rows, vector), {plain_name: plain}
+    allowed = tolerance * float(expected.abs().max())
     for name, product in tuned:
         try:
-            torch.testing.assert_close(product(rows, vector), expected, rtol=0, atol=tolerance * expected.abs().max())
+            torch.testing.assert_close(product(rows, vector), expected, rtol=0, atol=allowed)
             right[name] = product
         except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
             log.debug("%s is wrong with %d rows: %s", name, len(rows), describe(error))
@@ -123,32 +122,27 @@ def _best_times(products: dict[str, Product], rows: Tensor, vector: Tensor) -> S
 
 
 class TrialCache:
-    """One file of results for one question on one kind of machine. A file that cannot be used is made again."""
+    """The results for one question on one kind of machine."""
 
     def __init__(self, question: str, kernels: Sequence[Kernel]) -> None:
         self._names = [kernel.name for kernel in kernels]
-        name = digest(_machine(), question, *self._names)
-        self._path = Path(os.environ.get("MMTOOL_CACHE") or user_cache_path("mmtool")) / "kernels" / f"{name}.json"
+        self._key = digest(_machine(), question, *self._names)
 
-    def read(self) -> Results:
-        with suppress(OSError, ValueError, TypeError):
-            entries = json.loads(self._path.read_bytes())
+    def read(self) -> TrialResults:
+        """Empty where there are none, or they make no sense."""
+        with suppress(ValueError, TypeError):
             results = {
                 (int(threads), int(rows)): dict(zip(self._names, map(float, seconds), strict=True))
-                for threads, rows, *seconds in entries
+                for threads, rows, *seconds in read_cached("kernels", self._key)
             }
-            if all(0 < own[self._names[0]] < math.inf and all(s > 0 for s in own.values()) for own in results.values()):
+            plain = self._names[0]
+            if all(times[plain] < math.inf and all(time > 0 for time in times.values()) for times in results.values()):
                 return results
         return {}
 
-    def write(self, results: Results) -> None:
+    def write(self, results: TrialResults) -> None:
         entries = [[*counts, *(seconds[name] for name in self._names)] for counts, seconds in results.items()]
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self._path, self._path.with_suffix(f".{os.getpid()}.tmp")) as target:
-                target.write_text(json.dumps(entries))
-        except OSError as error:
-            log.debug("Cannot cache the kernels' timings in %s: %s", self._path.parent, describe(error))
+        write_cached("kernels", self._key, entries)
 
 
 def _machine() -> str:

@@ -13,26 +13,28 @@ from typing import Any
 import ray
 
 from mmtool.core.errors import describe
-from mmtool.core.run.prefetch import Feed, Step
-from mmtool.core.run.task import Job, Task
-from mmtool.core.sources.items import File, printable
+from mmtool.core.run.prefetch import Prefetcher, Step
+from mmtool.core.run.task import Job, WorkerFactory
+from mmtool.core.storage import fs
+from mmtool.core.storage.content import File
+from mmtool.core.storage.names import printable
 
-_BEAT_SECONDS = 2
+_HEARTBEAT_SECONDS = 2
 _IDLE_SECONDS = 0.05
 
 
-def unseen(paths: list[str]) -> tuple[str, str] | None:
+def first_missing(paths: list[str]) -> tuple[str, str] | None:
     """The first that this host cannot see, and the host's name."""
-    return next(((path, socket.gethostname()) for path in paths if not os.path.exists(path)), None)
+    return next(((path, socket.gethostname()) for path in paths if not fs.exists(path)), None)
 
 
 def files_of(job: Job) -> list[str]:
     return [part.path for part in job.item.parts if isinstance(part, File)]
 
 
-class Seat:
-    def __init__(self, task: Task, broker: Any, folder: str) -> None:
-        self._task = task
+class ModelActor:
+    def __init__(self, start_worker: WorkerFactory, broker: Any, folder: str) -> None:
+        self._start_worker = start_worker
         self._broker = broker
         self._folder = folder
         self._name = f"{ray.get_runtime_context().get_actor_id()}/{uuid.uuid4().hex}"
@@ -40,7 +42,7 @@ class Seat:
     def __call__(self, ticket: dict[str, Any]) -> dict[str, Any]:
         try:
             ray.get(self._broker.join.remote(self._name))
-            threading.Thread(target=self._keep_beating, daemon=True).start()
+            threading.Thread(target=self._send_heartbeats, daemon=True).start()
             os.chdir(self._folder)
             self._serve()
         except Exception as error:
@@ -49,33 +51,33 @@ class Seat:
         return ticket
 
     def _serve(self) -> None:
-        self._worker = worker = self._task.start()
-        worker.counts = Counter()
-        with closing(Feed(self._jobs(), self._prepare, worker.look_ahead, lambda: None)) as feed:
-            for job, results in worker.run(feed):
-                counts, worker.counts = worker.counts, Counter()
-                ray.get(self._broker.give.remote(self._name, job.order, results, counts))
-        if feed.failure:
-            raise feed.failure
+        self._worker = worker = self._start_worker()
+        counts: Counter[str] = Counter()
+        with closing(Prefetcher(self._jobs(), self._prepare, worker.prefetch, lambda: None)) as prefetcher:
+            for job, results in worker.run(prefetcher, counts):
+                ray.get(self._broker.complete.remote(self._name, job.order, results, counts))
+                counts.clear()
+        if prefetcher.failure:
+            raise prefetcher.failure
 
     def _jobs(self) -> Iterator[Job]:
         while True:
-            if (job := ray.get(self._broker.take.remote(self._name))) is None:
+            if (job := ray.get(self._broker.lease.remote(self._name))) is None:
                 time.sleep(_IDLE_SECONDS)
-            elif missing := unseen(files_of(job)):
-                self._broker.lack.remote(self._name, job.order, *missing)
+            elif missing := first_missing(files_of(job)):
+                self._broker.report_missing.remote(self._name, job.order, *missing)
             else:
                 yield job
 
-    def _prepare(self, job: Job) -> Step:
+    def _prepare(self, job: Job) -> Step[object]:
         try:
-            job.prepared = self._worker.prepare(job)
+            prepared = self._worker.prepare(job)
         except Exception as error:
-            self._broker.give.remote(self._name, job.order, printable(describe(error)), Counter())
+            self._broker.complete.remote(self._name, job.order, printable(describe(error)), Counter())
             return lambda: None
-        return lambda: job
+        return lambda: (job, prepared)
 
-    def _keep_beating(self) -> None:
+    def _send_heartbeats(self) -> None:
         while True:
-            self._broker.beat.remote(self._name)
-            time.sleep(_BEAT_SECONDS)
+            self._broker.heartbeat.remote(self._name)
+            time.sleep(_HEARTBEAT_SECONDS)

@@ -20,9 +20,11 @@ from typing import IO, Any, cast
 from mmtool.core.errors import ItemError, UsageError, describe
 from mmtool.core.sources.datasets import rows
 from mmtool.core.sources.folders import Walker, is_hidden
-from mmtool.core.sources.items import Item, printable
+from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Source, tally
-from mmtool.core.storage.kinds import MEDIA, extension_of
+from mmtool.core.storage import fs
+from mmtool.core.storage.kinds import FileKind, extension_of
+from mmtool.core.storage.names import printable
 
 MAX_MEMBER_BYTES = 256 << 20
 MAX_SAMPLE_MEMBERS = 64
@@ -114,7 +116,10 @@ class Archive(Source):
             while members := list(islice(run, MAX_SAMPLE_MEMBERS)):
                 images = [member for member in members if self._is_image(member)]
                 if images:
-                    yield images, {**_columns([m for m in members if m not in images]), "__key__": stem}
+                    yield (
+                        images,
+                        {**_columns([m for m in members if m not in images], self._selection.kind), "__key__": stem},
+                    )
                 else:
                     skipped.update(printable(extension_of(member.name)) or "no extension" for member in members)
         if damage:
@@ -123,7 +128,7 @@ class Archive(Source):
     def _is_image(self, member: _Member) -> bool:
         if self._selection.image_columns:
             return rows.find_column(member.column, self._selection.image_columns) is not None
-        return extension_of(member.name) in MEDIA.extensions
+        return extension_of(member.name) in self._selection.kind.extensions
 
     def _members(self, skipped: Counter[str]) -> Iterator[_Member]:
         for name, size, read in self._entries():
@@ -142,10 +147,10 @@ class Archive(Source):
                 yield member
 
 
-def _columns(members: list[_Member]) -> dict[str, Any]:
+def _columns(members: list[_Member], kind: FileKind) -> dict[str, Any]:
     columns: dict[str, Any] = {}
     for member in members:
-        if isinstance(member.data, bytes) and extension_of(member.name) not in MEDIA.extensions:
+        if isinstance(member.data, bytes) and extension_of(member.name) not in kind.extensions:
             columns[member.column] = member.data.decode("utf-8-sig", "replace").strip()
             if extension_of(member.name) == ".json":
                 with suppress(ValueError, TypeError, RecursionError):
@@ -155,7 +160,7 @@ def _columns(members: list[_Member]) -> dict[str, Any]:
 
 class Zip(Archive):
     def _entries(self) -> Iterator[tuple[str, int, Callable[[], bytes]]]:
-        with zipfile.ZipFile(self._container.shown) as archive:
+        with fs.open_file(self._container.shown) as file, zipfile.ZipFile(file) as archive:
 
             def read(info: zipfile.ZipInfo) -> bytes:
                 with archive.open(info) as member:
@@ -185,7 +190,7 @@ class Tar(Archive):
         return member.name if "." in member.column else member.stem
 
     def _entries(self) -> Iterator[tuple[str, int, Callable[[], bytes]]]:
-        with _decompressed(self._container.shown) as file:
+        with fs.open_file(self._container.shown) as stored, _decompressed(stored) as file:
             bounded = _Bounded(file)
             with tarfile.open(fileobj=cast(IO[bytes], bounded), mode="r:") as archive:
 
@@ -204,13 +209,11 @@ def _refuse_link(info: tarfile.TarInfo) -> bytes:
     raise tarfile.ReadError(f"it is a hard link to {info.linkname}; pack with tar --hard-dereference")
 
 
-def _decompressed(path: str) -> IO[bytes]:
-    with open(path, "rb") as file:
-        start = file.read(6)
+def _decompressed(file: IO[bytes]) -> IO[bytes]:
+    start = file.read(6)
+    file.seek(0)
     openers: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-    return cast(
-        IO[bytes], next((opener for mark, opener in openers.items() if start.startswith(mark)), open)(path, "rb")
-    )
+    return next((opener(file, "rb") for magic, opener in openers.items() if start.startswith(magic)), file)
 
 
 class _Bounded:

@@ -1,12 +1,12 @@
 """Reading CSV as spreadsheets save it: any delimiter, blank rows, and titles above the header."""
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 from mmtool.core.errors import ItemError, require
-from mmtool.core.sources.datasets.rows import find_column, is_usual_name, looks_like_media
+from mmtool.core.sources.datasets.rows import Selection, find_column, is_usual_name, looks_like_media
 from mmtool.core.storage.text import file_lines
 
 Record = tuple[int, dict[str, object] | ItemError]
@@ -16,7 +16,7 @@ _HEAD_LINES = 100
 
 
 @dataclass(frozen=True)
-class _Form:
+class _Dialect:
     delimiter: str
     header_line: int
     """0 where there is no header."""
@@ -24,20 +24,20 @@ class _Form:
     score: tuple[bool, int]
 
 
-def csv_records(path: str, image_columns: Sequence[str]) -> Iterator[Record]:
+def csv_records(path: str, selection: Selection) -> Iterator[Record]:
     head = list(islice(file_lines(path), _HEAD_LINES))
-    form = max((_form(head, delimiter, image_columns) for delimiter in ",;\t|"), key=lambda form: form.score)
-    named = list(filter(None, form.names))
-    require(len(set(named)) == len(named), f"{path} has two columns of one name, in line {form.header_line}.")
-    for line, cells in _rows(file_lines(path), form.delimiter, skip=form.header_line):
+    dialect = max((_dialect(head, delimiter, selection) for delimiter in ",;\t|"), key=lambda dialect: dialect.score)
+    named = list(filter(None, dialect.names))
+    require(len(set(named)) == len(named), f"{path} has two columns of one name, in line {dialect.header_line}.")
+    for line, cells in _rows(file_lines(path), dialect.delimiter, skip=dialect.header_line):
         if isinstance(cells, ItemError):
             yield line, cells
-        elif any(cell.strip() for cell in cells[len(form.names) :]):
-            hint = f"put quotes around a value that holds {form.delimiter!r}"
-            yield line, ItemError(f"line {line} has {len(cells)} cells and the header has {len(form.names)}; {hint}")
-        elif [cell.strip() for cell in cells] != form.names:  # files that were joined repeat their header
-            padded = cells + [""] * len(form.names)
-            yield line, {name: cell.strip() for name, cell in zip(form.names, padded, strict=False) if name}
+        elif any(cell.strip() for cell in cells[len(dialect.names) :]):
+            hint = f"put quotes around a value that holds {dialect.delimiter!r}"
+            yield line, ItemError(f"line {line} has {len(cells)} cells and the header has {len(dialect.names)}; {hint}")
+        elif [cell.strip() for cell in cells] != dialect.names:  # files that were joined repeat their header
+            padded = cells + [""] * len(dialect.names)
+            yield line, {name: cell.strip() for name, cell in zip(dialect.names, padded, strict=False) if name}
 
 
 def _rows(lines: Iterable[str], delimiter: str, skip: int = 0) -> Iterator[tuple[int, list[str] | ItemError]]:
@@ -60,12 +60,13 @@ def _rows(lines: Iterable[str], delimiter: str, skip: int = 0) -> Iterator[tuple
                 yield line, cells
 
 
-def _form(head: list[str], delimiter: str, image_columns: Sequence[str]) -> _Form:
+def _dialect(head: list[str], delimiter: str, selection: Selection) -> _Dialect:
     """The header is the likeliest row above the first that holds an image's path."""
+    image_columns = selection.image_columns
     rows = [
         (line, [cell.strip() for cell in cells]) for line, cells in _rows(head, delimiter) if isinstance(cells, list)
     ]
-    first = next((index for index, (_, cells) in enumerate(rows) if looks_like_media(cells)), None)
+    first = next((index for index, (_, cells) in enumerate(rows) if looks_like_media(cells, selection.kind)), None)
     width = 1 if first is None else sum(map(bool, rows[first][1]))
 
     def score(cells: list[str]) -> tuple[bool, int]:
@@ -79,6 +80,6 @@ def _form(head: list[str], delimiter: str, image_columns: Sequence[str]) -> _For
         above, key=lambda row: (score(row[1]), row[0] * (1 if score(row[1])[1] == 1 else -1)), default=(0, [])
     )
     if first is not None and not score(names)[0] and len(names) < width:
-        return _Form(delimiter, line, [str(number + 1) for number in range(len(rows[first][1]))], (False, width))
+        return _Dialect(delimiter, line, [str(number + 1) for number in range(len(rows[first][1]))], (False, width))
     spanned = sum(name.count("\n") for name in names)
-    return _Form(delimiter, line + spanned, names, score(names))
+    return _Dialect(delimiter, line + spanned, names, score(names))

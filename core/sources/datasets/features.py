@@ -7,7 +7,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from mmtool.core.errors import describe, require
-from mmtool.core.registry.inputs import ImageFeatures
+from mmtool.core.media.features import ImageFeatures
 from mmtool.core.sources.datasets import rows
 from mmtool.core.sources.datasets.parquet_rows import ParquetSource
 from mmtool.core.sources.folders import Walker

@@ -8,11 +8,12 @@ from itertools import islice
 from typing import Any
 
 from mmtool.core.errors import MmtoolError, UsageError, describe, require
-from mmtool.core.loading.checkpoint import explain_hub_error
+from mmtool.core.loading.hub import explain_hub_error
 from mmtool.core.sources.datasets import rows
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Source
+from mmtool.core.storage import fs
 
 HUB_PREFIX = "hf://"
 _HUB_NAME = re.compile(r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<files>.*))?")
@@ -20,7 +21,7 @@ _HUB_NAME = re.compile(r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision
 
 def is_saved_dataset(folder: str) -> bool:
     """Whether `save_to_disk` wrote it."""
-    names = [os.path.isfile(os.path.join(folder, n)) for n in ("dataset_dict.json", "state.json", "dataset_info.json")]
+    names = [fs.is_file(os.path.join(folder, n)) for n in ("dataset_dict.json", "state.json", "dataset_info.json")]
     return names[0] or all(names[1:])
 
 
@@ -64,9 +65,9 @@ def _load(name: str, subset: str | None) -> Any:
 
     if not name.startswith(HUB_PREFIX):
         return (
-            datasets.load_from_disk(name)
+            datasets.load_from_disk(fs.local_path(name))
             if is_saved_dataset(name)
-            else datasets.load_dataset(name, subset, streaming=True)
+            else datasets.load_dataset(fs.local_path(name), subset, streaming=True)
         )
     match = _HUB_NAME.fullmatch(name)
     if match is None:
@@ -81,13 +82,13 @@ class HuggingFaceImages(Source):
         name = name.rstrip("/")
         self._stream = Stream(name, selection.split, selection.subset)
         on_hub = name.startswith(HUB_PREFIX)
-        self._container = rows.Container(name, name if on_hub else os.path.realpath(name), None if on_hub else name)
+        self._container = rows.Container(name, name if on_hub else fs.real_path(name), None if on_hub else name)
         self._prefix = "/".join(filter(None, [selection.subset, self._stream.split]))
         with closing(self._stream.rows()) as stream:
             sample = list(islice(stream, 8))
         require(sample, f"No rows in {name}.")
         self.column_names = tuple(sample[0])
-        self._images = rows.image_columns(name, self.column_names, sample, selection.image_columns)
+        self._images = rows.image_columns(name, self.column_names, sample, selection)
         self._fields = rows.found_fields(selection, self.column_names)
         self.types = {field: self._type(column, sample) for field, column in self._fields.items()}
 

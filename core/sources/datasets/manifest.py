@@ -15,6 +15,7 @@ from mmtool.core.sources.datasets.csv_table import Record, csv_records
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Source
+from mmtool.core.storage import fs
 from mmtool.core.storage.kinds import extension_of, extensions
 from mmtool.core.storage.text import file_lines
 
@@ -44,7 +45,7 @@ class Manifest(Source):
         if not sample:
             raise UsageError(f"No rows in {path}" + (f": {head[0]}." if head else "."))
         self.column_names = tuple({rows.loosely(name): name for row in reversed(sample) for name in row}.values())
-        self._images = rows.image_columns(path, self.column_names, sample, selection.image_columns)
+        self._images = rows.image_columns(path, self.column_names, sample, selection)
         if self._is_csv:
             self.types = dict.fromkeys(rows.found_fields(selection, self.column_names), pa.string())
         else:  # a key may first appear, or change its type, on any line
@@ -64,7 +65,7 @@ class Manifest(Source):
 
     def _records(self) -> Iterator[Record]:
         path = self._container.shown
-        return csv_records(path, self._selection.image_columns) if self._is_csv else json_records(path)
+        return csv_records(path, self._selection) if self._is_csv else json_records(path)
 
     def _values(self, field: str) -> Iterator[object]:
         for _, row in self._records():
@@ -77,13 +78,13 @@ class Manifest(Source):
 
     def _as_list(self, cell: object) -> object:
         """One cell may list several paths, as JSON or between bars or semicolons."""
-        if not isinstance(cell, str) or os.path.lexists(os.path.join(self._container.folder or "", cell)):
+        if not isinstance(cell, str) or fs.exists(os.path.join(self._container.folder or "", cell), follow_links=False):
             return cell
         if cell.startswith("["):
             with suppress(ValueError, RecursionError):
                 return json.loads(cell)
         pieces = re.split(r"\s*[|;\n]\s*", cell)
-        return pieces if all(map(rows.looks_like_media, pieces)) else cell
+        return pieces if all(rows.looks_like_media(piece, self._selection.kind) for piece in pieces) else cell
 
 
 def _cell(row: Mapping[str, object], column: str) -> object:

@@ -14,7 +14,8 @@ from mmtool.core.sources.datasets.parquet_rows import ParquetImages, Unreadable
 from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.source import Files, Source
-from mmtool.core.storage.kinds import MEDIA, Kind, extension_of, extensions
+from mmtool.core.storage import fs
+from mmtool.core.storage.kinds import FileKind, extension_of, extensions
 from mmtool.core.table.parquet import UNREADABLE, read_schema
 from mmtool.core.table.spec import read_footer
 
@@ -24,20 +25,20 @@ _SHARDS = extensions("parquet zip tar tgz gz bz2 xz")
 
 def open_dataset(name: str, selection: Selection) -> list[Source]:
     """The datasets behind a name; none if it stands for plain files."""
-    if name.startswith(HUB_PREFIX) or (os.path.isdir(name) and (selection.split or is_saved_dataset(name))):
+    if name.startswith(HUB_PREFIX) or (fs.is_folder(name) and (selection.split or is_saved_dataset(name))):
         return [HuggingFaceImages(name, selection)]
-    if os.path.isfile(name):
+    if fs.is_file(name):
         return _open_file(name, selection, named=True)
-    if os.path.isdir(name) and selection.fields:  # the layout that `datasets` calls imagefolder
+    if fs.is_folder(name) and selection.fields:  # the layout that `datasets` calls imagefolder
         for metadata in (os.path.join(name, f"metadata.{ending}") for ending in ("csv", "jsonl")):
-            if os.path.isfile(metadata):
+            if fs.is_file(metadata):
                 return _open_file(metadata, selection, named=True)
     # A stray archive among photos is clutter. Only a folder or glob without any is a set of shards.
     files = Files(name)
-    if next(files.items(Walker(MEDIA, Counter())), None):
+    if next(files.items(Walker(selection.kind, Counter())), None):
         return []
-    endings = _SHARDS if os.path.isdir(name) else _SHARDS | CSV | JSON_LINES
-    shards = files.items(Walker(Kind("shards", endings, re.compile(b"(?!)")), Counter()))
+    endings = _SHARDS if fs.is_folder(name) else _SHARDS | CSV | JSON_LINES
+    shards = files.items(Walker(FileKind("shards", endings), Counter()))
     return [source for shard in shards if shard.name for source in _open_file(shard.name, selection, named=False)]
 
 

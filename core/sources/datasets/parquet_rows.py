@@ -54,7 +54,7 @@ class ParquetImages(ParquetSource):
             first = next(batches, (0, None))[1]
         require(first is not None, f"No rows in {path}.")
         sample = first.to_pylist() if isinstance(first, pa.RecordBatch) else []
-        self._images = rows.image_columns(path, schema.names, sample, selection.image_columns)
+        self._images = rows.image_columns(path, schema.names, sample, selection)
         self.holds_files = any(isinstance(row[name], str) for row in sample for name in self._images)
 
     def items(self, walker: Walker) -> Iterator[Item]:

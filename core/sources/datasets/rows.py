@@ -11,9 +11,11 @@ from typing import Any
 import pyarrow as pa
 
 from mmtool.core.errors import ItemError, UsageError, require
-from mmtool.core.sources.items import MAX_IMAGES, Item, digest, file_item, printable
+from mmtool.core.sources.items import MAX_IMAGES, Item, file_item
 from mmtool.core.sources.stdin import as_meant
-from mmtool.core.storage.kinds import MEDIA, extension_of
+from mmtool.core.storage import fs
+from mmtool.core.storage.kinds import MEDIA, SIGNATURE_BYTES, FileKind, extension_of
+from mmtool.core.storage.names import digest, printable
 
 SAMPLE_ROWS = 64
 
@@ -30,6 +32,8 @@ class Selection:
     fields: tuple[str, ...] = ()
     split: str | None = None
     subset: str | None = None
+    kind: FileKind = MEDIA
+    """The files that count as a row's input."""
 
 
 def loosely(name: str) -> str:
@@ -52,26 +56,26 @@ def found_fields(selection: Selection, names: Iterable[str]) -> dict[str, str]:
     return {field: name for field in selection.fields if (name := find_column(field, names)) is not None}
 
 
-def looks_like_media(value: object) -> bool:
+def looks_like_media(value: object, kind: FileKind) -> bool:
     if isinstance(value, list):
-        return any(map(looks_like_media, value))
+        return any(looks_like_media(inner, kind) for inner in value)
     if isinstance(value, dict):
-        return looks_like_media(value.get("bytes")) or looks_like_media(value.get("path"))
+        return looks_like_media([value.get("bytes"), value.get("path")], kind)
     if isinstance(value, bytes):
-        return MEDIA.signature.match(value) is not None
-    return isinstance(value, str) and extension_of(value.strip().rstrip("]\"' ")) in MEDIA.extensions
+        return kind.matches(value[:SIGNATURE_BYTES])
+    return isinstance(value, str) and extension_of(value.strip().rstrip("]\"' ")) in kind.extensions
 
 
 def image_columns(
-    source: str, names: Sequence[str], sample: Sequence[Mapping[str, Any]], asked: Sequence[str]
+    source: str, names: Sequence[str], sample: Sequence[Mapping[str, Any]], selection: Selection
 ) -> list[str]:
     """The columns asked for; else the one whose values are images, with its name as the tie-break."""
     listed = f"Its columns are: {', '.join(names[:30])}."
-    if asked:
+    if asked := selection.image_columns:
         found = [find_column(name, names) for name in asked]
         require(None not in found, f"{source} has no column {', '.join(asked)}. {listed}")
         return [name for name in found if name is not None]
-    by_value = [name for name in names if any(looks_like_media(row.get(name)) for row in sample)]
+    by_value = [name for name in names if any(looks_like_media(row.get(name), selection.kind) for row in sample)]
     embedded = [name for name in by_value if any(_is_embedded(row.get(name)) for row in sample)]
     candidates = embedded or by_value or list(filter(is_usual_name, names))
     usual = list(filter(is_usual_name, candidates))
@@ -122,7 +126,7 @@ class Container:
 
     @classmethod
     def on_disk(cls, path: str) -> "Container":
-        return cls(path, os.path.realpath(path), os.path.dirname(path))
+        return cls(path, fs.real_path(path), os.path.dirname(path))
 
     def bad_row(self, key: object, problem: str) -> Item:
         return replace(self._bare(key), stamp="unreadable", problem=printable(problem))

@@ -1,49 +1,42 @@
 """`mmtool.core.caption`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from importlib.metadata import entry_points
-from types import SimpleNamespace
 from typing import Any
 
 from mmtool.core.compute.hardware import Hardware
-from mmtool.core.engine.prompts import placeholders
+from mmtool.core.engine.options import GenerationOptions, several
 from mmtool.core.errors import require
 from mmtool.core.loading.checkpoint import ModelChoice
+from mmtool.core.registry.defaults import (
+    DEFAULT_CAPTION_MODEL,
+    DEFAULT_FRAMES,
+    DEFAULT_MAX_NEW_TOKENS,
+    DEFAULT_PROMPT,
+    DEFAULT_SERVER_TIMEOUT,
+)
 from mmtool.core.run.loop import RunOptions, run
 from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import Summary
-from mmtool.core.sources.datasets.hugging_face import HuggingFaceImages
-from mmtool.core.sources.datasets.opening import open_dataset
-from mmtool.core.sources.datasets.rows import Selection
-from mmtool.core.sources.listing import Listing
 from mmtool.core.sources.memory import InMemory
 from mmtool.core.sources.source import Source
-from mmtool.core.storage.kinds import MEDIA
+from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import layout_of
+from mmtool.core.tasks.caption.inputs import CaptionInputs
 from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.caption.server import Server
-from mmtool.core.tasks.caption.settings import (
-    DEFAULT_FRAMES,
-    DEFAULT_MAX_NEW_TOKENS,
-    DEFAULT_MODEL,
-    DEFAULT_PROMPT,
-    DEFAULT_SERVER_TIMEOUT,
-    CaptionOptions,
-    several,
-)
+from mmtool.core.tasks.caption.settings import CaptionSettings, DatasetOptions, open_kv_cache
 from mmtool.core.tasks.caption.sidecars import Sidecars
 from mmtool.core.tasks.caption.task import CaptionTask
 
 
 def caption(
     sources: object,
-    output: str | os.PathLike[str] | None = "captions.parquet",
+    output: AnyPath | None = "captions.parquet",
     *,
-    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    model: AnyPath = DEFAULT_CAPTION_MODEL,
     revision: str | None = None,
     trust_remote_code: bool = False,
     prompt: str | Iterable[str] = DEFAULT_PROMPT,
@@ -57,18 +50,18 @@ def caption(
     whole_sentences: bool = False,
     frames: int = DEFAULT_FRAMES,
     pad: bool = False,
-    schema: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    schema: AnyPath | Mapping[str, Any] | None = None,
     split: str | None = None,
     subset: str | None = None,
     image_column: str | Iterable[str] = (),
     keep: str | Iterable[str] = (),
-    save_features: str | os.PathLike[str] | None = None,
+    save_features: AnyPath | None = None,
     sidecar: str | None = None,
     prefix: str = "",
     suffix: str = "",
     overwrite_sidecars: bool = False,
-    report: str | os.PathLike[str] | None = None,
-    kv_cache: str | os.PathLike[str] | None = None,
+    report: AnyPath | None = None,
+    kv_cache: AnyPath | None = None,
     server: str | None = None,
     server_timeout: float = DEFAULT_SERVER_TIMEOUT,
     shard: str | None = None,
@@ -93,71 +86,47 @@ def caption(
 
     A bad item gets an error row. Anything that stops the run raises `MmtoolError`, and finished rows are kept.
     """
-    arguments = dict(locals())
     outputs = [None if output is None else layout_of(output)]
     if save_features is not None:
         outputs.append(stored := layout_of(save_features))
         require(outputs[0] is None or outputs[0].path != stored.path, "--save-features must differ from the output.")
     options = RunOptions(outputs, limit, overwrite, on_row, on_progress, Shard.parse(shard), ray)
     require(not (report and shard), "--report covers a whole job. Add it to a last run without --shard.")
-    task, listing = caption_job(_named(sources), arguments)
-    assert listing
-    summary = run(task, listing, options)
-    if task.report:
-        task.report.write(task.checkpoint.name, summary)
+    require(not (server and ray), "--ray does not apply with --server.")
+    require(sidecar or not (prefix or suffix or overwrite_sidecars), "--prefix, --suffix and the like need --sidecar.")
+    settings = CaptionSettings(
+        model=ModelChoice(model, revision, trust_remote_code),
+        hardware=Hardware.parse(device, precision, batch_size, memory),
+        generation=GenerationOptions(
+            prompt=several(prompt),
+            system=system or None,
+            max_new_tokens=max_new_tokens,
+            detail=detail,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            repetition_penalty=repetition_penalty,
+            whole_sentences=whole_sentences,
+            frames=frames,
+            pad=pad,
+        ),
+        dataset=DatasetOptions(several(image_column), several(keep), split, subset),
+        schema=None if schema is None else AnswerSchema(schema),
+        kv_cache=open_kv_cache(kv_cache),
+        saves_features=save_features is not None,
+        sidecars=Sidecars(sidecar, prefix, suffix, overwrite or overwrite_sidecars) if sidecar else None,
+        server=None if server is None else Server(server, server_timeout),
+    )
+    page = None if report is None else Report(report, overwrite)
+    inputs = CaptionInputs.open(_named(sources), settings, null)
+    assert inputs.listing
+    summary = run(partial(CaptionTask, settings, inputs, page), settings.hardware, inputs.listing, options)
+    if page:
+        page.write(summary)
     return summary
 
 
-def caption_job(
-    sources: Sequence[str | os.PathLike[str] | Source] | None, arguments: Mapping[str, Any]
-) -> tuple[CaptionTask, Listing | None]:
-    """From the arguments of `caption`, by name. With no sources the task can only be profiled."""
-    given = SimpleNamespace(**arguments)
-    shaping = {field.name: arguments[field.name] for field in fields(CaptionOptions)}
-    shaping |= {"prompt": several(given.prompt), "system": given.system or None}
-    options = CaptionOptions(**shaping)
-    hardware = Hardware.parse(given.device, given.precision, given.batch_size, given.memory)
-    extras = given.prefix or given.suffix or given.overwrite_sidecars
-    require(given.sidecar or not extras, "--prefix, --suffix and the like need --sidecar.")
-    for name in ("save_features", "kv_cache", "ray", "revision", "memory") if given.server else ():
-        require(arguments[name] is None, f"--{name.replace('_', '-')} does not apply with --server.")
-    local = given.precision == given.device == "auto"
-    require(local or not given.server, "--device and --precision do not apply with --server.")
-    keep = several(given.keep)
-    selection = Selection(
-        several(given.image_column), several([*keep, *placeholders(options.prompt)]), given.split, given.subset
-    )
-    opener = partial(open_dataset, selection=selection)
-    listing = None if sources is None else Listing(sources, MEDIA, null=given.null, opener=opener)
-    listed = listing.sources if listing else []
-    require(
-        any(isinstance(source, HuggingFaceImages) for source in listed) or not (given.split or given.subset),
-        "--split and --subset apply to Hugging Face datasets, and no source is one.",
-    )
-    replaces = given.overwrite or given.overwrite_sidecars
-    task = CaptionTask(
-        ModelChoice(given.model, given.revision, given.trust_remote_code),
-        options,
-        hardware,
-        listed,
-        selection.image_columns,
-        keep,
-        schema=None if given.schema is None else AnswerSchema(given.schema),
-        saves_features=given.save_features is not None,
-        sidecars=Sidecars(given.sidecar, given.prefix, given.suffix, replaces) if given.sidecar else None,
-        report=None if given.report is None else Report(given.report, given.overwrite),
-        cache_format=None if given.kv_cache is None else _cache_format(given.kv_cache),
-        server=None if given.server is None else Server(given.server, given.server_timeout),
-    )
-    return task, listing
-
-
-def _cache_format(folder: str | os.PathLike[str]) -> Any:
-    """The formats live in `mmtool.quant`, which this package finds as it finds families."""
-    return entry_points(group="mmtool.kv_caches")["calibrated"].load()(folder)
-
-
-def _named(sources: object) -> list[str | os.PathLike[str] | Source]:
+def _named(sources: object) -> list[AnyPath | Source]:
     many = isinstance(sources, Iterable) and not isinstance(sources, str | bytes) and not hasattr(sources, "shape")
     listed = list(sources) if many and isinstance(sources, Iterable) else [sources]
     return [one if isinstance(one, str | os.PathLike) else InMemory(one, number) for number, one in enumerate(listed)]

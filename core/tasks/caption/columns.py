@@ -21,6 +21,11 @@ CAPTIONS = {
     "height": pa.int32(),
     "sha256": pa.string(),
 }
+"""Those of the first release. A new one goes into `ADDED_COLUMNS`."""
+ADDED_COLUMNS: dict[str, pa.DataType] = {}
+"""Nullable columns that a stored table may lack."""
+ADDED_SETTINGS: dict[str, object] = {}
+"""Settings that a stored footer may lack, each with the value that its absence means."""
 
 
 def check_columns(wanted: Iterable[str], sources: Sequence[Source], asker: str) -> None:
@@ -33,13 +38,18 @@ def check_columns(wanted: Iterable[str], sources: Sequence[Source], asker: str) 
 
 
 class ExtraColumns:
-    """A name that the table already uses gets a prefix: `source_` for a kept column, `answer_` for a field."""
+    """A name that the table already uses gets a prefix: `source_` for a kept column, `answer_` for a field.
+
+    One of `ADDED_COLUMNS` gets `mmtool_` instead, since a stored table may hold the user's values under its name.
+    """
 
     def __init__(self, keep: Sequence[str], sources: Sequence[Source], answer_types: Mapping[str, pa.DataType]) -> None:
         check_columns(keep, sources, "--keep")
         self._taken = {"path", "error", *RESUME_COLUMNS, *CAPTIONS, *features.COLUMNS}
         self._kept = {field: self._free_name(field, "source_") for field in sorted(keep)}
         self._answers = {field: self._free_name(field, "answer_") for field in answer_types}
+        self._added = {name: self._free_name(name, "mmtool_") for name in ADDED_COLUMNS}
+        self.added_types = {name: ADDED_COLUMNS[own] for own, name in self._added.items()}
         self.kept_types = {name: _common_type(field, sources) for field, name in self._kept.items()}
         self.answer_types = {name: answer_types[field] for field, name in self._answers.items()}
 
@@ -60,6 +70,10 @@ class ExtraColumns:
                     raise ItemError(f"the column {field} holds {kind} values, and here {value!r:.80}") from error
                 row[name] = None
         return row
+
+    def built_in(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """mmtool's own values, under the names that they have in this table."""
+        return {self._added.get(name, name): value for name, value in values.items()}
 
     def answers(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         return {name: fields[field] for field, name in self._answers.items()}

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import os
 import threading
 from html import escape
 from importlib.resources import files
@@ -13,9 +12,14 @@ from PIL import Image
 
 from mmtool.core.errors import MmtoolError, describe, require
 from mmtool.core.registry.decoding import decode
+from mmtool.core.registry.modalities import DecodeOptions
+from mmtool.core.registry.registry import registry
 from mmtool.core.run.summary import Summary
-from mmtool.core.sources.items import Item, printable
-from mmtool.core.storage.atomic import replacing
+from mmtool.core.sources.items import Item
+from mmtool.core.storage import fs
+from mmtool.core.storage.atomic import write_atomically
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.names import printable
 from mmtool.core.table.spec import Row
 
 MAX_ITEMS = 1000
@@ -25,14 +29,15 @@ _MARK = b'<meta name="generator" content="mmtool">'
 
 
 class Report:
-    def __init__(self, path: str | os.PathLike[str], overwrite: bool) -> None:
+    def __init__(self, path: AnyPath, overwrite: bool) -> None:
         self._path = Path(path).expanduser()
         require(self._path.suffix.lower() in (".html", ".htm"), f"--report must end in .html, unlike {path}.")
-        if self._path.exists() and not overwrite:
-            ours = self._path.is_file() and _MARK in self._path.read_bytes()[:400]
+        if fs.exists(self._path) and not overwrite:
+            ours = fs.is_file(self._path) and _MARK in fs.read_bytes(self._path, 400)
             require(ours, f"mmtool did not write {path}. Choose another --report, or replace it with --overwrite.")
-        nearest = next(folder for folder in self._path.absolute().parents if folder.exists())
-        require(nearest.is_dir() and os.access(nearest, os.W_OK), f"Cannot write the report in {nearest}.")
+        nearest = fs.nearest_existing(self._path.absolute().parent)
+        require(fs.is_folder(nearest) and fs.is_writable(nearest), f"Cannot write the report in {nearest}.")
+        self.model = ""
         self._errors: list[tuple[str, str]] = []
         self._captions: list[tuple[str, str]] = []
         self._lock = threading.Lock()
@@ -48,20 +53,19 @@ class Report:
             if len(cards) < (MAX_ERRORS if failed else MAX_ITEMS):
                 cards.append((item.path, _card(item, rows, failed)))
 
-    def write(self, model: str, summary: Summary) -> None:
+    def write(self, summary: Summary) -> None:
         good = summary.processed + summary.reused + summary.already_done
         counts = [(len(self._captions), good, "captioned"), (len(self._errors), summary.failed, "failed")]
         facts = [
             f"{total:,} {verb}" + (f" (showing {shown:,})" if shown < total else "") for shown, total, verb in counts
         ]
         page = Template(files(__package__).joinpath("report.html").read_text()).substitute(
-            facts=escape(printable(f"{', '.join(facts)}. Model: {model}")),
+            facts=escape(printable(f"{', '.join(facts)}. Model: {self.model}")),
             cards="\n".join(card for cards in (self._errors, self._captions) for _, card in sorted(cards)),
         )
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self._path) as temporary:
-                temporary.write_text(page, "utf-8")
+            fs.make_folder(self._path.parent)
+            write_atomically(self._path, page.encode())
         except OSError as error:
             raise MmtoolError(f"Cannot write {self._path}: {describe(error)}. The captions are saved.") from error
 
@@ -78,7 +82,7 @@ def _card(item: Item, rows: list[Row], failed: bool) -> str:
 
 def _thumbnail(item: Item) -> str:
     try:
-        image = decode(item, 1, _SIDE).inputs[0]
+        image = registry.as_images(decode(item, DecodeOptions(1, _SIDE)).inputs)[0]
     except Exception:  # the error row beside it says why
         return ""
     if not isinstance(image, Image.Image):

@@ -17,7 +17,9 @@ class RowMaker:
     saves_features: bool
 
     def row(self, text: str, finish: str | None, tokens: int | None, width: int | None, height: int | None) -> Row:
-        row = {"caption": text.strip(), "finish": finish, "tokens": tokens, "width": width, "height": height}
+        row = self.columns.built_in(
+            {"caption": text.strip(), "finish": finish, "tokens": tokens, "width": width, "height": height}
+        )
         if self.schema is None:
             return row | {"caption": whole_sentences(text.strip())} if finish == "length" and self.trims else row
         if finish == "length":

@@ -11,6 +11,8 @@ from llguidance import LLMatcher
 
 from mmtool.core.errors import ItemError, MmtoolError, UsageError, describe, require
 from mmtool.core.sources.datasets.rows import type_of_values
+from mmtool.core.storage import fs
+from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.text import file_lines
 
 MAX_DEPTH = 32
@@ -34,7 +36,7 @@ _AS_JSON = _Column(pa.string(), lambda value: json.dumps(value, ensure_ascii=Fal
 
 
 class AnswerSchema:
-    def __init__(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> None:
+    def __init__(self, source: AnyPath | Mapping[str, Any]) -> None:
         name = "The schema" if isinstance(source, Mapping) else f"The schema {source}"
         self.document = dict(source) if isinstance(source, Mapping) else _read(os.fspath(source), name)
         require(max(_depths(self.document)) <= MAX_DEPTH, f"{name} is nested deeper than the limit of {MAX_DEPTH}.")
@@ -101,7 +103,7 @@ class AnswerSchema:
 
 def _read(path: str, name: str) -> Any:
     try:
-        require(os.path.getsize(path) <= MAX_BYTES, f"{name} is larger than the limit of {MAX_BYTES:,} bytes.")
+        require(fs.size(path) <= MAX_BYTES, f"{name} is larger than the limit of {MAX_BYTES:,} bytes.")
         return json.loads("\n".join(file_lines(path)))
     except RecursionError:
         raise UsageError(f"{name} is nested deeper than the limit of {MAX_DEPTH}.") from None

@@ -5,45 +5,52 @@ import io
 import json
 import queue
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from PIL import Image
 
-from mmtool.core.engine.prompts import fill
+from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import ItemError, MmtoolError
-from mmtool.core.registry.decoding import Decoded, decode, padded
+from mmtool.core.media.images import padded
+from mmtool.core.registry.decoding import Decoded, decode
+from mmtool.core.registry.modalities import DecodeOptions
+from mmtool.core.registry.registry import registry
 from mmtool.core.run.task import Job, Jobs, Outcome, Worker
-from mmtool.core.sources.items import printable
+from mmtool.core.sources.prompts import fill
+from mmtool.core.storage.names import printable
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.results import RowMaker
 from mmtool.core.tasks.caption.server import Server
-from mmtool.core.tasks.caption.settings import CaptionOptions
 
 CONCURRENCY = 32
 _USEFUL_SIDE = {"low": 768, "high": 2048}
 
 
-class ServerWorker(Worker):
-    def __init__(self, server: Server, model: str, options: CaptionOptions, rows: RowMaker, batch: int | None) -> None:
+class ServerWorker(Worker[Decoded]):
+    def __init__(
+        self, server: Server, model: str, options: GenerationOptions, rows: RowMaker, batch: int | None
+    ) -> None:
         self._server = server
         self._model = model
         self._options = options
         self._rows = rows
         self._concurrency = batch or CONCURRENCY
-        self.look_ahead = max(4, self._concurrency // 2)
+        self.prefetch = max(4, self._concurrency // 2)
 
     def prepare(self, job: Job) -> Decoded:
-        decoded = decode(job.item, self._options.frames, _USEFUL_SIDE[self._options.detail])
-        return Decoded([self._image_part(image) for image in decoded.inputs], decoded.width, decoded.height)
+        decoded = decode(job.item, DecodeOptions(self._options.frames, _USEFUL_SIDE[self._options.detail]))
+        return replace(decoded, inputs=[self._image_part(image) for image in registry.as_images(decoded.inputs)])
 
-    def run(self, jobs: Jobs) -> Iterator[Outcome]:
+    def run(self, jobs: Jobs[Decoded], counts: Counter[str]) -> Iterator[Outcome]:
         finished: queue.Queue[Outcome | Exception] = queue.Queue()
         busy = 0
         while (taken := jobs.take(self._concurrency - busy, wait=not busy)) or busy:
-            for job in taken:  # daemons, so that Ctrl-C does not wait for the server
-                threading.Thread(target=self._work, args=(job, finished), daemon=True).start()
+            for job, decoded in taken:  # daemons, so that Ctrl-C does not wait for the server
+                threading.Thread(target=self._work, args=(job, decoded, finished), daemon=True).start()
             busy += len(taken)
             with suppress(queue.Empty):
                 if isinstance(outcome := finished.get(timeout=0.02), Exception):
@@ -51,15 +58,14 @@ class ServerWorker(Worker):
                 busy -= 1
                 yield outcome
 
-    def _work(self, job: Job, finished: queue.Queue[Outcome | Exception]) -> None:
+    def _work(self, job: Job, decoded: Decoded, finished: queue.Queue[Outcome | Exception]) -> None:
         try:
             texts = [fill(prompt, job.item) for prompt in self._options.prompt]
-            finished.put((job, [[{"prompt": text, **self._row(job, text)} for text in texts]]))
+            finished.put((job, [[{"prompt": text, **self._row(job, decoded, text)} for text in texts]]))
         except Exception as error:
             finished.put(error)
 
-    def _row(self, job: Job, text: str) -> Row:
-        decoded: Decoded = job.prepared
+    def _row(self, job: Job, decoded: Decoded, text: str) -> Row:
         try:
             request = self._request(decoded.inputs, text, self._options.seed_for(job.content or "", text))
             answer, finish, tokens = _parsed(self._server.complete(request))

@@ -1,56 +1,62 @@
-"""What the user asks of a captioning model."""
+"""The flags of `mmtool caption`, parsed and checked."""
 
-import math
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from typing import Any
+from __future__ import annotations
 
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING
+
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import require
-from mmtool.core.sources.items import MAX_IMAGES, digest
+from mmtool.core.loading.checkpoint import ModelChoice
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.tasks.caption.schema import AnswerSchema
+from mmtool.core.tasks.caption.server import Server
+from mmtool.core.tasks.caption.sidecars import Sidecars
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
-DEFAULT_PROMPT = "Write a short caption for this image."
-DEFAULT_MAX_NEW_TOKENS = 256
-DEFAULT_FRAMES = 8
-DEFAULT_SERVER_TIMEOUT = 300.0
-
-
-def several(texts: str | Iterable[str]) -> tuple[str, ...]:
-    return (texts,) if isinstance(texts, str) else tuple(dict.fromkeys(texts))
+if TYPE_CHECKING:
+    from mmtool.core.engine.kv_cache import CacheFormat
 
 
 @dataclass(frozen=True)
-class CaptionOptions:
-    """Every field changes results, and is stored in the footer under its flag's name."""
+class DatasetOptions:
+    image_columns: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    split: str | None = None
+    subset: str | None = None
 
-    prompt: tuple[str, ...] = (DEFAULT_PROMPT,)
-    system: str | None = None
-    max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS
-    detail: str = "low"
-    temperature: float = 0.0
-    top_p: float = 1.0
-    seed: int = 0
-    repetition_penalty: float | None = None
-    whole_sentences: bool = False
-    frames: int = DEFAULT_FRAMES
-    pad: bool = False
+
+@dataclass(frozen=True)
+class CaptionSettings:
+    model: ModelChoice
+    hardware: Hardware
+    generation: GenerationOptions
+    dataset: DatasetOptions
+    schema: AnswerSchema | None = None
+    kv_cache: CacheFormat | None = None
+    saves_features: bool = False
+    sidecars: Sidecars | None = None
+    server: Server | None = None
 
     def __post_init__(self) -> None:
-        require(self.prompt, "Give at least one prompt.")
-        for text in (*self.prompt, self.system or ""):
-            require(text == text.encode(errors="replace").decode(), f"The prompt {text!r} is not valid UTF-8.")
-        require(self.max_new_tokens >= 1, "--max-new-tokens must be at least 1.")
-        require(self.detail in ("low", "high"), f"--detail must be low or high, not {self.detail!r}.")
-        require(0 <= self.temperature < math.inf, "--temperature must be 0 (greedy) or more.")
-        require(0 < self.top_p <= 1, "--top-p must be above 0 and at most 1.")
-        require(self.top_p == 1 or self.temperature, "--top-p applies to sampling. Add a --temperature above 0.")
-        require(1 <= self.frames <= MAX_IMAGES, f"--frames must be from 1 to {MAX_IMAGES}.")
-        penalty = self.repetition_penalty
-        require(penalty is None or 0 < penalty < math.inf, "--repetition-penalty must be above 0; 1 turns it off.")
+        require(
+            not self.sidecars or len(self.generation.prompt) == 1,
+            "--sidecar holds one caption, so it takes one prompt.",
+        )
+        if self.server:
+            local_only = {
+                "--save-features": self.saves_features,
+                "--kv-cache": self.kv_cache,
+                "--revision": self.model.revision,
+                "--memory": self.hardware.memory,
+            }
+            for flag, value in local_only.items():
+                require(not value, f"{flag} does not apply with --server.")
+            automatic = self.hardware.precision == self.hardware.device == "auto"
+            require(automatic, "--device and --precision do not apply with --server.")
 
-    def seed_for(self, content: str, text: str) -> int:
-        """It depends on the item alone, so that order and batches do not matter."""
-        return int(digest(str(self.seed), content, text)[:15], 16)
 
-    def settings(self) -> dict[str, Any]:
-        return asdict(self) | {"prompt": sorted(self.prompt), "seed": self.seed if self.temperature else None}
+def open_kv_cache(folder: AnyPath | None) -> CacheFormat | None:
+    """The formats live in `mmtool.quant`, which this package finds as it finds families."""
+    return None if folder is None else entry_points(group="mmtool.kv_caches")["calibrated"].load()(folder)

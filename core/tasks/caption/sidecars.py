@@ -8,9 +8,13 @@ from functools import lru_cache
 from pathlib import Path
 
 from mmtool.core.errors import MmtoolError, describe, require
-from mmtool.core.sources.items import File, Item
-from mmtool.core.storage.atomic import replacing
-from mmtool.core.storage.kinds import MEDIA, extension_of
+from mmtool.core.registry.registry import registry
+from mmtool.core.run.summary import Tally
+from mmtool.core.sources.items import Item
+from mmtool.core.storage import fs
+from mmtool.core.storage.atomic import write_atomically
+from mmtool.core.storage.content import File
+from mmtool.core.storage.kinds import extension_of
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +27,10 @@ class Sidecars:
         require(
             re.fullmatch(r"(\.[\w-]+)+", self._extension), f"--sidecar takes an ending such as .txt, not {extension!r}."
         )
-        require(extension_of("x" + self._extension) not in MEDIA.extensions, "--sidecar must not be an image's ending.")
+        require(
+            extension_of("x" + self._extension) not in registry.decodable_files().extensions,
+            "--sidecar must not be an image's ending.",
+        )
         self._prefix = prefix
         self._suffix = suffix
         self._overwrite = overwrite
@@ -31,37 +38,36 @@ class Sidecars:
 
     def write(self, item: Item, caption: str, counts: Counter[str]) -> None:
         if len(item.parts) != 1 or not isinstance(item.parts[0], File):
-            counts["sidecars impossible"] += 1
+            counts[Tally.SIDECARS_IMPOSSIBLE] += 1
             return
         folder, name = os.path.split(item.name)
         stem = os.path.splitext(name)[0]
         path = Path(folder, stem + self._extension)
         owner = self._shared_stems(folder).get(stem, name)
         if owner != name or path.name == name:
-            counts["sidecars clashing"] += 1
-            if counts["sidecars clashing"] <= _LISTED_CLASHES:
+            counts[Tally.SIDECARS_CLASHING] += 1
+            if counts[Tally.SIDECARS_CLASHING] <= _LISTED_CLASHES:
                 log.warning("%r gets no sidecar: %r would belong to %r too.", item.path, path.name, owner)
             return
         data = (self._prefix + caption + self._suffix).encode(errors="replace")
         try:
-            if path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data:
+            if fs.is_file(path) and fs.size(path) == len(data) and fs.read_bytes(path) == data:
                 return
-            if os.path.lexists(path) and not self._overwrite:
-                counts["sidecars kept"] += 1
+            if fs.exists(path, follow_links=False) and not self._overwrite:
+                counts[Tally.SIDECARS_KEPT] += 1
                 return
-            with replacing(path) as temporary:
-                temporary.write_bytes(data)
+            write_atomically(path, data)
         except OSError as error:
             raise MmtoolError(
                 f"Cannot write the sidecar {path}: {describe(error)}. Finished captions are kept."
             ) from error
-        counts["sidecars written"] += 1
+        counts[Tally.SIDECARS_WRITTEN] += 1
 
 
 def _shared_stems(folder: str) -> dict[str, str]:
     """For each stem that several images have, the first of them by name, which is the one that gets the sidecar."""
-    names = defaultdict(list)
-    for name in os.listdir(folder or "."):
-        if extension_of(name) in MEDIA.extensions:
+    names, extensions = defaultdict(list), registry.decodable_files().extensions
+    for name in fs.list_folder(folder or "."):
+        if extension_of(name) in extensions:
             names[os.path.splitext(name)[0]].append(name)
     return {stem: min(sharing) for stem, sharing in names.items() if len(sharing) > 1}

@@ -2,35 +2,40 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from statistics import fmean, median
-from typing import Any
 
 import numpy as np
 import torch
 
-from mmtool.core.compute.hardware import Runtime, usable_cores
-from mmtool.core.compute.memory import used_memory
+from mmtool.core.compute.runtime import Runtime
+from mmtool.core.compute.threads import decode_threads
 from mmtool.core.engine.kv_cache import SlotCache
-from mmtool.core.engine.memory import CaptionMemory
-from mmtool.core.engine.prompts import fill_if_possible
-from mmtool.core.engine.runner import whole_answers
-from mmtool.core.engine.sampling import Answer, Sampler
+from mmtool.core.engine.memory import EngineMemory
+from mmtool.core.engine.runner import Timing, generate
+from mmtool.core.engine.sampling import Sampler
+from mmtool.core.engine.scheduler import Phase
+from mmtool.core.engine.sequence import Sequence
 from mmtool.core.errors import ItemError, MmtoolError
-from mmtool.core.registry.caption_family import Prompt, SteppingFamily
-from mmtool.core.registry.decoding import processed
+from mmtool.core.registry.caption_family import Prefilled, TunedFamily
+from mmtool.core.registry.decoding import decode_for
+from mmtool.core.registry.inputs import Prompt
 from mmtool.core.run.task import Job
 from mmtool.core.sources.items import Item, content_hash
-from mmtool.core.table.spec import TableSpec
+from mmtool.core.sources.prompts import fill_if_possible
+from mmtool.core.tasks.caption.inputs import CaptionInputs
+from mmtool.core.tasks.caption.loader import CaptionLoader
+from mmtool.core.tasks.caption.settings import CaptionSettings
 from mmtool.core.tasks.caption.task import CaptionTask
-from mmtool.core.tasks.caption.worker import CaptionWorker
-from mmtool.core.tasks.profile.meters import Stopwatch, item_seconds, peak, reset_peak, seconds_to_write
-from mmtool.core.tasks.profile.result import RUNS_DIFFER, Profile, batch_sizes
+from mmtool.core.tasks.caption.worker import CaptionWorker, PreparedItem
+from mmtool.core.tasks.profile.meters import Stopwatch, item_seconds, seconds_to_write
+from mmtool.core.tasks.profile.result import LOADING_MARGIN, Profile, batch_sizes
 from mmtool.core.tasks.profile.schedule import decoding_seconds
-from mmtool.core.tasks.profile.survey import Survey
+from mmtool.core.tasks.profile.survey import Survey, survey
 
 log = logging.getLogger(__name__)
 
@@ -40,34 +45,33 @@ _FORMATS = {"fp8": 8, "int8": 8, "int4": 4}
 
 
 @dataclass
-class _Ready:
-    jobs: list[Job]
+class _ReadyJobs:
+    jobs: list[tuple[Job, PreparedItem]]
 
-    def take(self, most: int, *, wait: bool) -> list[Job]:
-        taken, self.jobs = self.jobs[:most], self.jobs[most:]
+    def take(self, count: int, *, wait: bool) -> list[tuple[Job, PreparedItem]]:
+        taken, self.jobs = self.jobs[:count], self.jobs[count:]
         return taken
 
 
-@dataclass
 class CaptionProfiler:
-    task: CaptionTask
-    spec: TableSpec
-    runtime: Runtime
-    survey: Survey | None
-    images: int
-    """In the dummy input."""
-    watch: Stopwatch
-    profile: Profile
+    def __init__(self, settings: CaptionSettings, named: list[str], null: bool, dummy_images: int) -> None:
+        inputs = CaptionInputs.open(named or None, settings, null)
+        self.task, self.listing = CaptionTask(settings, inputs, None, settings.hardware, None), inputs.listing
+        assert isinstance(self.task.start_worker, CaptionLoader)
+        self._loader, self._dummy_images = self.task.start_worker, dummy_images
+        self._options, self.model = self._loader.options, self._loader.model
 
     @torch.inference_mode()
-    def run(self) -> None:
-        task, profile, device = self.task, self.profile, self.runtime.device
-        self._family = family = task.new_family()
+    def run(self, items: Iterator[Item] | None, runtime: Runtime, watch: Stopwatch, profile: Profile) -> None:
+        self._runtime, self._watch, self._profile = runtime, watch, profile
+        self._survey = survey(items, self._options.frames) if items else None
+        loader, backend = self._loader, runtime.backend
+        self._family = family = loader.new_family()
         self._item = self._largest_item()
-        prompt, weights = self._prompt(self._item), family.weight_bytes(self.runtime)
-        before = 0 if profile.is_estimate and device.type == "cuda" else used_memory(device)
-        memory = task.memory(family, self.runtime, before + weights.resident)
-        memory = replace(memory, items=self.survey.count) if self.survey else memory
+        prompt, weights = self._prompt(self._item), family.weight_bytes(runtime)
+        before = 0 if profile.is_estimate and not backend.uses_host_memory else backend.used_memory()
+        memory = loader.memory(family, runtime, before + weights.resident)
+        memory = replace(memory, items=self._survey.count) if self._survey else memory
         loading = before + weights.loading
         too_long = family.context is not None and len(prompt.ids) >= family.context
         if too_long:
@@ -75,31 +79,29 @@ class CaptionProfiler:
                 "The prompt takes %d positions, past the model's context of %d.", len(prompt.ids), family.context
             )
         profile.is_estimate |= too_long or max(loading, memory.model(prompt).peak(1)) > profile.budget
-        worker = None
         if not profile.is_estimate:
-            with self.watch.stage("load"):
-                task.load(family, self.runtime)
-            memory = replace(memory, resident=used_memory(device))
-            self._loading_peak = peak(device)
-            loading = int(self._loading_peak * RUNS_DIFFER)
-            worker = task.worker(memory, replace(task.hardware, batch_size=None))
+            with watch.stage("load"):
+                loader.load(family, runtime)
+            memory = replace(memory, resident=backend.used_memory())
+            self._loading_peak = backend.peak_memory()
+            loading = int(self._loading_peak * LOADING_MARGIN)
         self._describe(memory, prompt, before, loading)
         model = memory.model(prompt)
-        answers = self.survey.count * len(task.options.prompt) if self.survey else memory.most
-        for batch in batch_sizes(task.hardware.batch_size, min(memory.most, 2 * answers - 1)):
+        sequences = self._survey.count * len(self._options.prompt) if self._survey else memory.max_batch
+        for batch in batch_sizes(loader.hardware.batch_size, min(memory.max_batch, 2 * sequences - 1)):
             profile.add(batch, max(loading, model.peak(batch)))
-        if worker and profile.rows[0]["fits"]:
-            self._measure(memory, worker, prompt)
+        if not profile.is_estimate and profile.rows[0]["fits"]:
+            self._measure(memory, prompt)
         else:
-            profile.recommend(memory.most)
+            profile.recommend(memory.max_batch)
 
     def _largest_item(self) -> Item:
-        if self.survey is None:
-            name = "the worst-case dummy input" + (f" of {self.images} frames" if self.images > 1 else "")
-            return Item(name, "dummy", parts=(self._family.dummy_input(),) * self.images, content="dummy")
+        if self._survey is None:
+            name = "the worst-case dummy input" + (f" of {self._dummy_images} frames" if self._dummy_images > 1 else "")
+            return Item(name, "dummy", parts=(self._family.dummy_input(),) * self._dummy_images, content="dummy")
         sizes: dict[int, tuple[int, int, Item]] = {}
-        for number, item in enumerate([*self.survey.extremes, *self.survey.sample]):
-            if number < len(self.survey.extremes) or not sizes:
+        for number, item in enumerate([*self._survey.extremes, *self._survey.sample]):
+            if number < len(self._survey.extremes) or not sizes:
                 try:
                     sizes[number] = (len(self._prompt(item).ids), -number, item)
                 except ItemError as error:
@@ -109,135 +111,138 @@ class CaptionProfiler:
         return max(sizes.values())[-1]
 
     def _prompt(self, item: Item) -> Prompt:
-        options = self.task.options
+        options = self._options
         text = max((fill_if_possible(prompt, item) for prompt in options.prompt), key=len)
-        return self._family.prompt(processed(item, self._family, options)[0], text, options.system)
+        visual, _ = decode_for(self._family, item, options.frames, pad=options.pad)
+        return self._family.prompt(visual, text, options.system)
 
-    def _describe(self, memory: CaptionMemory, prompt: Prompt, before: int, loading: int) -> None:
-        profile, model = self.profile, memory.model(prompt)
-        profile.largest = f"{self._item.path}: {len(prompt.ids):,} positions, and {memory.new_tokens:,} new tokens"
+    def _describe(self, memory: EngineMemory, prompt: Prompt, before: int, loading: int) -> None:
+        profile, model, new_tokens = self._profile, memory.model(prompt), memory.new_tokens(prompt)
+        profile.largest = f"{self._item.path}: {len(prompt.ids):,} positions, and {new_tokens:,} new tokens"
         profile.memory = {"process": before, "weights": max(0, memory.resident - before), "loading": loading}
         profile.memory |= {"vision": memory.vision_bytes(prompt), "prefill": memory.prefill_bytes(prompt)}
         room = max(0, profile.budget - model.fixed - model.per_admitted)
-        for name, bits in {str(self.runtime.dtype).removeprefix("torch."): None, **_FORMATS}.items():
+        for name, bits in {str(self._runtime.dtype).removeprefix("torch."): None, **_FORMATS}.items():
             if size := memory.cached_bytes(bits):
                 profile.kv_bytes_per_token[name], profile.kv_tokens_that_fit[name] = size, room // size
 
-    def _measure(self, memory: CaptionMemory, worker: CaptionWorker, prompt: Prompt) -> None:
-        profile, laps, prompts = self.profile, self.watch.laps, len(self.task.options.prompt)
-        stages, lengths = self._sample_run(memory, worker) if self.survey else ({}, [memory.new_tokens - 1])
-        ahead = []
-        for _ in range(min(memory.look_ahead, memory.items)):  # what a real run holds prepared
-            with self.watch.stage("decode dummy"):
-                ahead.append(self._prompt(self._item))
-        steps: dict[int, float] = {}
-        self._lanes, self._seen = min(memory.lanes(prompt), memory.items), cache(self._encoded)
+    def _measure(self, memory: EngineMemory, prompt: Prompt) -> None:
+        profile, watch, prompts = self._profile, self._watch, len(self._options.prompt)
+        laps, backend = watch.laps, self._runtime.backend
+        stages, lengths = (
+            self._sample_run(memory, self._survey) if self._survey else ({}, [memory.new_tokens(prompt) - 1])
+        )
+        prefetched = []
+        for _ in range(min(memory.prefetch, memory.items)):  # what a real run holds
+            with watch.stage("decode dummy"):
+                prefetched.append(self._prompt(self._item))
+        self._encoded_once = cache(self._encoded)
+        step_seconds: dict[int, float] = {}
         for row in (row for row in profile.rows if row["fits"]):
             batch = row["batch_size"]
-            reset_peak(self.runtime.device)
-            with self.watch.stage(f"batch of {batch}"):
-                steps[batch] = (
-                    self._full_batch(memory, batch, fmean(lengths)) if memory.steps else self._generated(batch)
-                )
-            row["measured_peak_bytes"] = max(self._loading_peak, peak(self.runtime.device))
-            if batch > 1 and len(steps) == 1:
-                steps = {1: self._full_batch(memory, 1, fmean(lengths)) if memory.steps else self._generated(1)} | steps
+            backend.reset_peak_memory()
+            with watch.stage(f"batch of {batch}"):
+                step_seconds[batch] = self._step_seconds(memory, prompt, batch, fmean(lengths))
+            row["measured_peak_bytes"] = max(self._loading_peak, backend.peak_memory())
+            if batch > 1 and len(step_seconds) == 1:
+                step_seconds = {1: self._step_seconds(memory, prompt, 1, fmean(lengths))} | step_seconds
+        rows = [{"caption": "word " * round(fmean(lengths))}] * prompts
         stages = {
             "read": stages.get("read", 0.0),
-            "decode": stages.get("decode", median(laps["decode dummy"])) / min(memory.look_ahead, usable_cores()),
+            "decode": stages.get("decode", median(laps["decode dummy"])) / decode_threads(memory.prefetch),
             "vision": stages.get("vision", min(laps["vision each"])),
             "prefill": stages.get("prefill", prompts * median(laps["prefill each"])),
             "generate": 0.0,
-            "write": seconds_to_write(self.spec, [{"caption": "word " * round(fmean(lengths))}] * prompts, self.watch),
+            "write": seconds_to_write(self.task.tables[0], rows, watch),
         }
-        count = profile.items = self.survey.count if self.survey else None
+        count = profile.items = self._survey.count if self._survey else None
         generating: dict[int, float] = {}
         for row in (row for row in profile.rows if row["fits"]):
-            batch, group = row["batch_size"], memory.group(prompt) if memory.steps else None
-            total = decoding_seconds(
-                lengths, (count or _MANY_ITEMS) * prompts, batch, group, lambda n: _between(steps, n)
-            )
+            batch, group = row["batch_size"], memory.prefill_batch(prompt) if memory.is_tuned else None
+            step = partial(_interpolated, step_seconds)
+            total = decoding_seconds(lengths, (count or _MANY_ITEMS) * prompts, batch, group, step)
             generating[batch] = total / (count or _MANY_ITEMS)
-            seconds = item_seconds(stages | {"generate": generating[batch]}, self.runtime)
-            row["items_per_second"], row["job_seconds"] = 1 / seconds, count and self.watch.start_up + count * seconds
-        chosen = profile.recommend(memory.most)
+            seconds = item_seconds(stages | {"generate": generating[batch]}, self._runtime)
+            row["items_per_second"], row["job_seconds"] = 1 / seconds, count and watch.start_up + count * seconds
+        chosen = profile.recommend(memory.max_batch)
         profile.stages = stages | {"generate": generating[(chosen or profile.rows[0])["batch_size"]]}
 
-    def _sample_run(self, memory: CaptionMemory, worker: CaptionWorker) -> tuple[dict[str, float], list[int]]:
+    def _sample_run(self, memory: EngineMemory, found: Survey) -> tuple[dict[str, float], list[int]]:
         """Really caption a few of the items: seconds an item by stage, and the steps that the answers took."""
-        assert self.survey
-        jobs, watch, family = [], self.watch, self._family
-        for job in (Job(item, 0) for item in self.survey.sample):
+        jobs, watch, loader = [], self._watch, self._loader
+
+        def on_timing(timing: Timing) -> None:
+            watch.add(timing.phase.value, timing.start, timing.seconds, size=timing.size)
+
+        hardware = replace(loader.hardware, batch_size=None)
+        worker = CaptionWorker(memory, hardware, self._options, loader.rows, loader.cache_format, on_timing)
+        for job in (Job(item, 0) for item in found.sample):
             try:
                 with watch.stage("read"):
                     job.content = content_hash(job.item)
                 with watch.stage("decode"):
-                    job.prepared = worker.prepare(job)
-                jobs.append(job)
+                    jobs.append((job, worker.prepare(job)))
             except ItemError as error:
                 log.warning("%s: %s.", job.item.path, error)
         if not jobs:
             raise MmtoolError("None of the items that were tried can be captioned.")
-        if self.runtime.device.type != "cpu" or not memory.steps:
-            self._generated(1)  # the first call of each kernel is slow
-        timed = {"encode": "vision", "prefill": "prefill"} if memory.steps else {}
-        for method, stage in timed.items():
-            setattr(family, method, watch.timed(stage, getattr(family, method)))
-        done = [job for job, _ in worker.run(_Ready(jobs))]
-        for method in timed:
-            delattr(family, method)
-        lengths = [
-            len(answer.tokens) - (answer.finish == "length") for job in done for _, answer in job.prepared.answers
-        ]
-        return {name: sum(watch.laps[name]) / len(jobs) for name in ["read", "decode", *timed.values()]}, lengths
+        if memory.is_tuned:  # a warm-up, since a kernel's first call is slow
+            self._prefilled(self._encoded(1))
+        else:
+            self._generated(1)
+        deque(worker.run(_ReadyJobs(jobs), Counter()), maxlen=0)
+        sequences = [sequence for _, prepared in jobs for sequence in prepared.request.sequences]
+        names = ["read", "decode", *([Phase.ENCODE.value, Phase.PREFILL.value] if memory.is_tuned else [])]
+        lengths = [len(sequence.tokens) - (sequence.finish == "length") for sequence in sequences]
+        return {name: sum(watch.laps[name]) / len(jobs) for name in names}, lengths
+
+    def _step_seconds(self, memory: EngineMemory, prompt: Prompt, batch: int, answer_length: float) -> float:
+        """Fill every slot to the limit, and admit a group beside them. Returns the time of a step half way through."""
+        if not memory.is_tuned:
+            return self._generated(batch)
+        family, backend = self._family, self._runtime.backend
+        assert isinstance(family, TunedFamily)
+        prompt = self._encoded_once(min(batch, memory.vision_workers(prompt), memory.items))[0]
+        slots = SlotCache(backend, self._loader.cache_format)
+        full = len(prompt.ids) + max(memory.new_tokens(prompt), _TIMED_STEPS + 1) - 1
+        states = [(keys[:, :, -1:], values[:, :, -1:]) for keys, values in self._prefilled([prompt]).states]
+        for _ in range(batch):
+            slots.admit([(k.expand(-1, -1, full, -1), v.expand(-1, -1, full, -1)) for k, v in states], batch, full + 1)
+        if (group := min(batch, memory.prefill_batch(prompt))) > 1:
+            self._prefilled(self._encoded(group) if backend.batches_views else [prompt] * group)
+        tokens = self._runtime.send(torch.tensor([prompt.ids[-1]] * batch))
+        for length in [full, *[min(len(prompt.ids) + int(answer_length / 2), full)] * _TIMED_STEPS]:
+            slots.lengths = [length] * batch
+            with self._watch.stage("step", batch=batch, length=length):
+                slots.advance()
+                logits = family.step(tokens, torch.full_like(tokens, length), slots)
+                Sampler(frozenset()).extend([Sequence(prompt, 2) for _ in range(batch)], logits)
+        return median(self._watch.laps["step"][-_TIMED_STEPS:])
 
     def _encoded(self, count: int) -> list[Prompt]:
         prompts = [self._prompt(self._item) for _ in range(count)]
-        with self.watch.stage("vision pass"):
+        with self._watch.stage("vision pass"):
             self._family.encode([prompt.visual for prompt in prompts])
-        self.watch.laps["vision each"].append(self.watch.laps["vision pass"][-1] / len(prompts))
+        self._watch.laps["vision each"].append(self._watch.laps["vision pass"][-1] / len(prompts))
         return prompts
 
-    def _full_batch(self, memory: CaptionMemory, batch: int, answer_length: float) -> float:
-        """Fill every slot to the limit, and admit a group beside them. Returns the time of a step half way through."""
-        family, device = self._family, self.runtime.device
-        assert isinstance(family, SteppingFamily)
-        slots, prompt = SlotCache(batch, self.task.cache_format), self._seen(min(batch, self._lanes))[0]
-        room = len(prompt.ids) + max(memory.new_tokens, _TIMED_STEPS + 1)
-        states = [(keys[:, :, -1:], values[:, :, -1:]) for keys, values in self._prefilled([prompt]).states]
-        for _ in range(batch):
-            slots.admit([(k.expand(-1, -1, room - 1, -1), v.expand(-1, -1, room - 1, -1)) for k, v in states], room)
-        if (group := min(batch, memory.group(prompt))) > 1:
-            self._prefilled([prompt] * group if device.type == "cpu" else self._encoded(group))
-        tokens, middle = torch.tensor([prompt.ids[-1]] * batch, device=device), len(prompt.ids) + int(answer_length / 2)
-        for length in [room - 1, *[min(middle, room - 1)] * _TIMED_STEPS]:
-            slots.lengths = [length] * batch
-            with self.watch.stage("step", batch=batch, length=length):
-                slots.advance()
-                logits = family.step(tokens, torch.full_like(tokens, length), slots)
-                Sampler(frozenset()).extend([Answer(prompt, 2) for _ in range(batch)], logits)
-        return median(self.watch.laps["step"][-_TIMED_STEPS:])
-
-    def _prefilled(self, prompts: Sequence[Prompt]) -> Any:
-        assert isinstance(self._family, SteppingFamily)
-        with self.watch.stage("prefill pass", prompts=len(prompts)):
+    def _prefilled(self, prompts: list[Prompt]) -> Prefilled:
+        assert isinstance(self._family, TunedFamily)
+        with self._watch.stage("prefill pass", prompts=len(prompts)):
             prefilled = self._family.prefill(prompts)
-        self.watch.laps["prefill each"].append(self.watch.laps["prefill pass"][-1] / len(prompts))
+        self._watch.laps["prefill each"].append(self._watch.laps["prefill pass"][-1] / len(prompts))
         return prefilled
 
     def _generated(self, batch: int) -> float:
         """A few tokens through the family's own loop. Its first covers the prefill and any vision pass."""
-        prompts = self._encoded(1) * batch if self.runtime.device.type == "cpu" else self._encoded(batch)
-        if isinstance(self._family, SteppingFamily) and self._family.why_not_stepping is None:
-            self._prefilled(prompts)
-            return 0.0
+        prompts = self._encoded(batch) if self._runtime.backend.batches_views else self._encoded(1) * batch
         times = [time.perf_counter()]
-        answers = [Answer(prompt, _TIMED_STEPS + 1) for prompt in prompts]
-        whole_answers(self._family, Sampler(frozenset()), answers, lambda: times.append(time.perf_counter()))
+        sequences = [Sequence(prompt, _TIMED_STEPS + 1) for prompt in prompts]
+        generate(self._family, Sampler(frozenset()), sequences, lambda: times.append(time.perf_counter()))
         first, *rest = (later - earlier for earlier, later in pairwise(times))
-        self.watch.laps["prefill each"].append(first / batch)
+        self._watch.laps["prefill each"].append(first / batch)
         return median(rest or [0.0])
 
 
-def _between(steps: dict[int, float], rows: int) -> float:
-    return float(np.interp(rows, list(steps), list(steps.values())))
+def _interpolated(step_seconds: dict[int, float], rows: int) -> float:
+    return float(np.interp(rows, list(step_seconds), list(step_seconds.values())))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 NEARLY_BEST = 0.95
-RUNS_DIFFER = 1.07
+LOADING_MARGIN = 1.07
 """The peak while loading is measured, but varies with how the allocator reuses memory."""
 
 
@@ -50,19 +50,19 @@ class Profile:
         self.rows.append({"batch_size": batch, "predicted_peak_bytes": predicted, **unknown, **sure})
         return self.rows[-1]
 
-    def recommend(self, most: int) -> dict[str, Any] | None:
-        """The smallest batch that is nearly the fastest. With no speeds, the largest up to `most`, as `auto` takes."""
+    def recommend(self, max_batch: int) -> dict[str, Any] | None:
+        """The smallest batch that is nearly the fastest. With no speeds, the largest that `auto` would take."""
         fitting = [row for row in self.rows if row["fits"] and (row["measured_peak_bytes"] or 0) <= self.budget]
         if timed := [row for row in fitting if row["items_per_second"]]:
             best = max(row["items_per_second"] for row in timed)
             chosen = next(row for row in timed if row["items_per_second"] >= NEARLY_BEST * best)
         elif fitting:
-            chosen = [row for row in fitting if row["batch_size"] <= most or row is fitting[0]][-1]
+            chosen = [row for row in fitting if row["batch_size"] <= max_batch or row is fitting[0]][-1]
         else:
             return None
         chosen["recommended"], self.job_seconds = True, chosen["job_seconds"]
         return chosen
 
 
-def batch_sizes(asked: int | None, most: int) -> list[int]:
-    return [asked] if asked else [1 << power for power in range(most.bit_length())]
+def batch_sizes(asked: int | None, max_batch: int) -> list[int]:
+    return [asked] if asked else [1 << power for power in range(max_batch.bit_length())]

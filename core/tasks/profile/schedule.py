@@ -1,17 +1,17 @@
-"""Playing the decoding loops through with measured times, to see how full their batches really get."""
+"""Simulating the scheduler with measured step times, to see how full its batches really get."""
 
 from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 
-_MOST_PLAYED = 2000
+_MAX_SIMULATED = 2000
 
 
 def decoding_seconds(
     lengths: Sequence[int], count: int, batch: int, group: int | None, step: Callable[[int], float]
 ) -> float:
     """For `count` answers whose numbers of steps repeat `lengths`. With no `group`, batches start and end together."""
-    waiting = list(islice(cycle(lengths), min(count, _MOST_PLAYED)))
-    played, seconds = len(waiting), 0.0
+    waiting = list(islice(cycle(lengths), min(count, _MAX_SIMULATED)))
+    simulated, seconds = len(waiting), 0.0
     active: list[int] = []
     while waiting or active:
         room = min(batch - len(active), group) if group else 0 if active else batch
@@ -20,4 +20,4 @@ def decoding_seconds(
         active = [left - 1 for left in active if left > 0]
         seconds += step(len(active)) if active else 0
         active = [left for left in active if left > 0]
-    return seconds * count / played
+    return seconds * count / simulated

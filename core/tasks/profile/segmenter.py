@@ -4,64 +4,62 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 import torch
 
-from mmtool.core.compute.hardware import Runtime
-from mmtool.core.compute.memory import used_memory
+from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import ItemError, MmtoolError
 from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.registry.registry import registry
 from mmtool.core.sources.items import Item
-from mmtool.core.tasks.profile.meters import Stopwatch, item_seconds, peak, reset_peak
-from mmtool.core.tasks.profile.result import NEARLY_BEST, RUNS_DIFFER, Profile, batch_sizes
+from mmtool.core.tasks.profile.meters import Stopwatch, item_seconds
+from mmtool.core.tasks.profile.result import LOADING_MARGIN, NEARLY_BEST, Profile, batch_sizes
 from mmtool.core.tasks.segment.mask import MaskWriter
-from mmtool.core.tasks.segment.memory import LARGE_SCENE, most_tiles, segment_memory
+from mmtool.core.tasks.segment.memory import LARGE_SCENE, segment_memory
 from mmtool.core.tasks.segment.reading import ScenePlan, plan_scene, raster_of, read_runs
+from mmtool.core.tasks.segment.settings import SegmentSettings
 from mmtool.core.tasks.segment.task import SegmentTask
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
 class SegmentProfiler:
-    task: SegmentTask
-    runtime: Runtime
-    items: Iterator[Item] | None
-    watch: Stopwatch
-    profile: Profile
+    def __init__(self, settings: SegmentSettings, named: list[str], null: bool) -> None:
+        self.listing = settings.listing(named, null) if named else None
+        self.task = SegmentTask(settings, settings.hardware, None)
+        self.model = self.task.model
 
     @torch.inference_mode()
-    def run(self) -> None:
-        family, profile, device = self.task.family, self.profile, self.runtime.device
-        plan, tiles = self._survey(self.items) if self.items else (None, None)
+    def run(self, items: Iterator[Item] | None, runtime: Runtime, watch: Stopwatch, profile: Profile) -> None:
+        self._runtime, self._watch, self._profile = runtime, watch, profile
+        family, backend = self.task.family, runtime.backend
+        plan, tiles = self._survey(items) if items else (None, None)
         scene = plan.grid.shape if plan else LARGE_SCENE
         family.tile = min(family.tile, max(scene))
         profile.unit, profile.items = "tile", tiles
         profile.largest = (
             f"{plan.item.path if plan else 'a dummy scene'}: {scene[1]} x {scene[0]}, in tiles of {family.tile}"
         )
-        weights = family.weight_bytes(self.runtime)
-        before = 0 if profile.is_estimate and device.type == "cuda" else used_memory(device)
+        weights = family.weight_bytes(self._runtime)
+        before = 0 if profile.is_estimate and not backend.uses_host_memory else backend.used_memory()
         resident, loading = before + weights.resident, before + weights.loading
         profile.is_estimate |= (
-            max(loading, segment_memory(family, self.runtime, resident, scene).peak(1)) > profile.budget
+            max(loading, segment_memory(family, self._runtime, resident, scene).peak(1)) > profile.budget
         )
         if not profile.is_estimate:
-            with self.watch.stage("load"):
-                family.load(self.runtime)
-            resident = max(resident, used_memory(device))
-            loading = int(peak(device) * RUNS_DIFFER)
-        model = segment_memory(family, self.runtime, resident, scene)
+            with self._watch.stage("load"):
+                family.load(self._runtime)
+            resident = max(resident, backend.used_memory())
+            loading = int(backend.peak_memory() * LOADING_MARGIN)
+        model = segment_memory(family, self._runtime, resident, scene)
         profile.memory = {"process": before, "weights": resident - before, "loading": loading, "vision": model.per_item}
-        for batch in batch_sizes(self.task.hardware.batch_size, max(4, most_tiles(self.runtime))):
+        for batch in batch_sizes(self.task.settings.hardware.batch_size, max(4, backend.limits.tiles)):
             profile.add(batch, max(loading, model.peak(min(batch, tiles or batch))))
         if not profile.is_estimate:
-            self._measure(plan, peak(device))
-        if (chosen := profile.recommend(most_tiles(self.runtime))) and profile.stages:
+            self._measure(plan, backend.peak_memory())
+        if (chosen := profile.recommend(backend.limits.tiles)) and profile.stages:
             profile.stages["vision"] = self._tile_seconds[chosen["batch_size"]]
 
     def _survey(self, items: Iterator[Item]) -> tuple[ScenePlan, int]:
@@ -71,7 +69,7 @@ class SegmentProfiler:
             try:
                 if item.problem:
                     raise ItemError(item.problem)
-                plan = plan_scene(item, self.task.family, self.task.options)
+                plan = plan_scene(item, self.task.family, self.task.settings.options)
             except ItemError as error:
                 problem = f"{item.path}: {error}"
                 continue
@@ -84,41 +82,40 @@ class SegmentProfiler:
         return widest, tiles
 
     def _measure(self, plan: ScenePlan | None, loading_peak: int) -> None:
-        family, profile, device = self.task.family, self.profile, self.runtime.device
-        with self.watch.stage("decode"):
+        family, profile, backend = self.task.family, self._profile, self._runtime.backend
+        with self._watch.stage("decode"):
             tile = registry.process(family, [family.dummy_input()])
-        profile.stages = {"read": 0.0, "decode": self.watch.laps["decode"][0], "vision": 0.0, "write": 0.0}
+        profile.stages = {"read": 0.0, "decode": self._watch.laps["decode"][0], "vision": 0.0, "write": 0.0}
         profile.stages |= self._around_the_model(plan) if plan else {}
-        if device.type != "cpu" or self.runtime.precision == "int8":  # the first call chooses kernels, or converts
-            family.predict([tile])
+        family.predict([tile])  # a warm-up: the first call chooses kernels, or converts to int8
         self._tile_seconds: dict[int, float] = {}
         for row in (row for row in profile.rows if row["fits"]):
             batch, best = row["batch_size"], min(self._tile_seconds.values(), default=np.inf)
             count = min(batch, profile.items or batch)
-            reset_peak(device)
-            with self.watch.stage("vision", batch=batch):
+            backend.reset_peak_memory()
+            with self._watch.stage("vision", batch=batch):
                 family.predict([tile] * count).cpu()
-            self._tile_seconds[batch] = self.watch.laps["vision"][-1] / count
-            seconds = item_seconds(profile.stages | {"vision": self._tile_seconds[batch]}, self.runtime)
-            row["measured_peak_bytes"], row["items_per_second"] = max(loading_peak, peak(device)), 1 / seconds
-            row["job_seconds"] = profile.items and self.watch.start_up + profile.items * seconds
+            self._tile_seconds[batch] = self._watch.laps["vision"][-1] / count
+            seconds = item_seconds(profile.stages | {"vision": self._tile_seconds[batch]}, self._runtime)
+            row["measured_peak_bytes"], row["items_per_second"] = max(loading_peak, backend.peak_memory()), 1 / seconds
+            row["job_seconds"] = profile.items and self._watch.start_up + profile.items * seconds
             if self._tile_seconds[batch] > NEARLY_BEST * best:  # doubling gained nothing
                 break
 
     def _around_the_model(self, plan: ScenePlan) -> dict[str, float]:
         """Seconds a tile, over the scene's first run of tiles."""
-        family, laps = self.task.family, self.watch.laps
+        family, laps = self.task.family, self._watch.laps
         with gdal_settings(), tempfile.TemporaryDirectory() as folder, closing(read_runs(plan)) as runs:
-            with self.watch.stage("read"):
+            with self._watch.stage("read"):
                 ((run, pixels),) = islice(runs, 1)
             mask = MaskWriter(plan, family.class_names, {"mask_path": f"{folder}/mask.tif"})
             for tile in run:
-                with self.watch.stage("decode tile"):
+                with self._watch.stage("decode tile"):
                     _, valid = raster_of(plan, tile, pixels.columns(tile.left - run[0].left, tile.width), family.frames)
-                with self.watch.stage("write"):
+                with self._watch.stage("write"):
                     mask.add(tile, None, valid)
             if len(run) == len(plan.tiling):
-                with self.watch.stage("write"):
+                with self._watch.stage("write"):
                     mask.finish()
             mask.discard()
         return {name.split()[0]: sum(laps[name]) / len(run) for name in ("read", "decode tile", "write")}

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from PIL import Image
+
 from mmtool.core.errors import ItemError, MmtoolError
 from mmtool.core.media.images import header_size
-from mmtool.core.media.video import is_video
-from mmtool.core.sources.items import File, Item
+from mmtool.core.registry.decoding import open_part
+from mmtool.core.sources.items import Item
+from mmtool.core.storage.content import File
 
 SAMPLED = 6
 
@@ -29,7 +32,7 @@ def survey(items: Iterator[Item], frames: int) -> Survey:
         if item.problem:
             continue
         with suppress(ItemError, OSError):
-            sizes = [size for part in item.parts for size in _sizes(part, frames)]
+            sizes = [size for part in item.parts for size in _sizes(item, part, frames)]
             pixels, squareness = sum(w * h for w, h in sizes), sum(min(size) / max(size) for size in sizes)
             for number, measure in enumerate([pixels, squareness, -squareness]):
                 if number not in leaders or (len(sizes), measure) > leaders[number][0]:
@@ -44,7 +47,8 @@ def survey(items: Iterator[Item], frames: int) -> Survey:
     return Survey(count, list({item.key: item for _, item in leaders.values()}.values()), sample)
 
 
-def _sizes(part: object, frames: int) -> list[tuple[int, int]]:
+def _sizes(item: Item, part: object, frames: int) -> list[tuple[int, int]]:
     if not isinstance(part, File | bytes):
         return [(1, 1)]
-    return [(1, 1)] * frames if is_video(part) else [header_size(part)]
+    with open_part(item, part) as (file, modality):
+        return [header_size(file)] if modality.input_type is Image.Image else [(1, 1)] * frames

@@ -14,12 +14,15 @@ from mmtool.core.rasters.gdal import gdal_reason, open_raster
 from mmtool.core.rasters.grid import Grid
 from mmtool.core.rasters.scene import band_count
 from mmtool.core.sources.folders import Walker
-from mmtool.core.sources.items import File, Item, digest
+from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Files
+from mmtool.core.storage import fs
+from mmtool.core.storage.content import File
 from mmtool.core.storage.kinds import RASTERS
+from mmtool.core.storage.names import digest
 from mmtool.core.table.spec import Row
+from mmtool.core.tasks.segment.options import NODATA
 from mmtool.core.tasks.segment.outputs import is_own_output, scene_stem
-from mmtool.core.tasks.segment.settings import NODATA
 
 _ROLE = re.compile(
     r"(s[12]|label)(hand|weak)|labels?|masks?|merged|images?|img|input|scene|gt|truth|target|ref(erence)?"
@@ -39,13 +42,13 @@ class Labels:
         found = Files(named).items(Walker(RASTERS, Counter()))
         items = [item for item in found if item.parts and not is_own_output(item.name) and band_count(item.name) == 1]
         require(items, f"--labels found no one-band GeoTIFF in {named}.")
-        self._only = items[0] if os.path.isfile(named) else None
+        self._only = items[0] if fs.is_file(named) else None
         self._files = {item.parts[0].path for item in items}
         for item in items:
             self._by_name[_shared_name(scene_stem(item))].append(item)
 
     def includes(self, path: str) -> bool:
-        return os.path.realpath(path) in self._files
+        return fs.real_path(path) in self._files
 
     def of(self, scene: Item) -> Item | None:
         if self._only:

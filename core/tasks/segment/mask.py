@@ -14,8 +14,8 @@ from mmtool.core.rasters.geometry import footprint
 from mmtool.core.rasters.tiling import Blender, Floats, Tile
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.segment.colours import class_colours
+from mmtool.core.tasks.segment.options import NODATA
 from mmtool.core.tasks.segment.reading import ScenePlan
-from mmtool.core.tasks.segment.settings import NODATA
 
 
 class MaskWriter:

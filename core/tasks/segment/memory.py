@@ -1,7 +1,7 @@
 """What segmentation takes of memory."""
 
-from mmtool.core.compute.hardware import Runtime
 from mmtool.core.compute.memory import MIB, SLACK, MemoryModel
+from mmtool.core.compute.runtime import Runtime
 from mmtool.core.rasters.gdal import CACHE_BYTES
 from mmtool.core.registry.registry import registry
 from mmtool.core.registry.segment_family import SegmentFamily
@@ -9,13 +9,8 @@ from mmtool.core.tasks.segment.reading import READ_BYTES
 
 REMEDY = "a smaller --tile or a lower --precision"
 LARGE_SCENE = (10980, 10980)
-_MOST_RETAINED = 224 * MIB
+_MAX_RETAINED = 224 * MIB
 """Of the blocks that a forward pass frees, the allocator keeps the smaller ones. A larger batch adds none of those."""
-
-
-def most_tiles(runtime: Runtime) -> int:
-    """A larger batch is no faster. One tile fills a CPU's cores."""
-    return 1 if runtime.device.type == "cpu" else 16
 
 
 def segment_memory(
@@ -25,9 +20,9 @@ def segment_memory(
     tile = registry.process(family, [family.dummy_input()])
     classes, bands = len(family.class_names), len(family.bands) * family.frames
     per_tile = family.working_bytes(tile, runtime) + 3 * tile.pixels.nbytes + 8 * classes * family.tile**2
-    if runtime.device.type == "cuda":
+    if not runtime.backend.uses_host_memory:
         return MemoryModel(resident + SLACK, per_tile)
     height, width = scene
     reading = 2 * min(READ_BYTES, 4 * bands * family.tile * width) + min(CACHE_BYTES, 32 * height * width)
     overlaps = 4 * classes * family.tile * width if height > family.tile else 0
-    return MemoryModel(resident + SLACK + min(2 * per_tile, _MOST_RETAINED) + reading + overlaps, per_tile)
+    return MemoryModel(resident + SLACK + min(2 * per_tile, _MAX_RETAINED) + reading + overlaps, per_tile)

@@ -3,10 +3,11 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from mmtool.core.errors import UsageError, describe, require
-from mmtool.core.sources.items import Item, digest, printable
+from mmtool.core.sources.items import Item
+from mmtool.core.storage import fs
+from mmtool.core.storage.names import digest, printable
 from mmtool.core.table.spec import Row
 
 _ENDINGS = {"mask_path": "mask.tif", "probabilities_path": "probabilities.tif", "preview_path": "preview.png"}
@@ -33,12 +34,12 @@ class Outputs:
     def __post_init__(self) -> None:
         require(self.folder and "://" not in self.folder, "--masks must be a folder on a mounted file system.")
         require(printable(os.path.abspath(self.folder)) == os.path.abspath(self.folder), "--masks must be UTF-8.")
-        nearest = next(path for path in [Path(self.folder), *Path(self.folder).absolute().parents] if path.exists())
-        require(nearest.is_dir(), f"--masks must be a folder, and {nearest} is a file.")
+        nearest = fs.nearest_existing(self.folder)
+        require(fs.is_folder(nearest), f"--masks must be a folder, and {nearest} is a file.")
 
     def create_folder(self) -> None:
         try:
-            os.makedirs(self.folder, exist_ok=True)
+            fs.make_folder(self.folder)
         except OSError as error:
             raise UsageError(f"Cannot create {self.folder}: {describe(error)}. Choose another --masks.") from error
 
@@ -50,7 +51,7 @@ class Outputs:
 
     def are_there(self, row: Row) -> bool:
         names = [os.path.basename(row[column] or "") for column in self._columns]
-        return all(os.path.isfile(os.path.join(self.folder, name)) for name in names)
+        return all(fs.is_file(os.path.join(self.folder, name)) for name in names)
 
     @property
     def _columns(self) -> list[str]:

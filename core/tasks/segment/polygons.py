@@ -11,7 +11,7 @@ from mmtool.core.rasters.geometry import area_km2, on_earth
 from mmtool.core.rasters.grid import Grid
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.segment.colours import has_background
-from mmtool.core.tasks.segment.settings import NODATA
+from mmtool.core.tasks.segment.options import NODATA
 
 
 def polygon_rows(mask_path: str, grid: Grid, class_names: Sequence[str]) -> list[Row]:

@@ -12,10 +12,11 @@ from mmtool.core.errors import ItemError, MmtoolError, describe
 from mmtool.core.rasters.bands import BandNeeds, match_bands
 from mmtool.core.rasters.scene import Scene
 from mmtool.core.registry.segment_family import SegmentFamily
+from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import replacing
 from mmtool.core.tasks.segment.colours import class_colours, has_background
+from mmtool.core.tasks.segment.options import NODATA
 from mmtool.core.tasks.segment.reading import ScenePlan, open_scene
-from mmtool.core.tasks.segment.settings import NODATA
 
 LONGEST_SIDE = 1600
 _OPACITY = 0.55
@@ -37,8 +38,8 @@ def write_preview(plan: ScenePlan, family: SegmentFamily, given: Sequence[str], 
     paint, share = palette[mask][..., :3], palette[mask][..., 3:]
     shown = np.dstack([ground * (1 - share) + paint * share, 255 * (mask != NODATA)]).round().astype(np.uint8)
     try:
-        with replacing(Path(path)) as target:
-            Image.fromarray(shown).save(target, "PNG")
+        with replacing(Path(path)) as target, fs.open_file(target, "wb") as file:
+            Image.fromarray(shown).save(file, "PNG")
     except OSError as error:
         raise MmtoolError(f"Cannot write {path}: {describe(error)}.") from error
 

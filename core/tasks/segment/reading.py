@@ -22,7 +22,7 @@ from mmtool.core.registry.segment_family import SegmentFamily
 from mmtool.core.sources.deliveries import band_label
 from mmtool.core.sources.items import Item
 from mmtool.core.table.spec import Row
-from mmtool.core.tasks.segment.settings import SegmentOptions
+from mmtool.core.tasks.segment.options import SegmentOptions
 
 READ_BYTES = 80 << 20
 """Tiles are read many at a time, because a file in strips is decoded over its whole width for each read."""

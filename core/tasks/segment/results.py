@@ -33,8 +33,7 @@ class SceneResults:
     def paths(self, job: Job) -> dict[str, str]:
         return self.outputs.paths(job.item, self.settings)
 
-    def of(self, job: Job, mask: MaskWriter) -> Results:
-        plan: ScenePlan = job.prepared
+    def of(self, job: Job, plan: ScenePlan, mask: MaskWriter) -> Results:
         paths = self.paths(job)
         row = {**mask.finish(), **plan.facts, **paths}
         try:

@@ -1,5 +1,6 @@
 """A loaded segmentation model: tiles from a stream of scenes, in batches that run on across scenes."""
 
+from collections import Counter
 from collections.abc import Generator, Iterator
 from concurrent.futures import Executor
 from contextlib import closing
@@ -10,76 +11,82 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mmtool.core.compute.hardware import helper_threads
+from mmtool.core.compute.threads import single_core_threads
 from mmtool.core.errors import ItemError
 from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.rasters.tiling import Tile
 from mmtool.core.registry.registry import registry
 from mmtool.core.registry.segment_family import SegmentFamily, TileInput
+from mmtool.core.run.summary import Tally
 from mmtool.core.run.task import Job, Jobs, Outcome, Worker
 from mmtool.core.tasks.segment.mask import MaskWriter
+from mmtool.core.tasks.segment.options import SegmentOptions
 from mmtool.core.tasks.segment.predicting import Predictor
 from mmtool.core.tasks.segment.reading import ScenePlan, plan_scene, raster_of, read_runs
 from mmtool.core.tasks.segment.results import SceneResults
-from mmtool.core.tasks.segment.settings import SegmentOptions
 
 T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class _Open:
+class _OpenScene:
     """A scene with tiles on their way."""
 
     job: Job
+    plan: ScenePlan
     mask: MaskWriter
-    left: int
+    tiles_left: int
     error: str | None = None
 
 
 @dataclass
-class _Waiting:
-    scene: _Open
+class _QueuedTile:
+    scene: _OpenScene
     tile: Tile
     valid: NDArray[np.bool_]
     input: TileInput | None
 
 
-class SegmentWorker(Worker):
-    def __init__(self, family: SegmentFamily, options: SegmentOptions, results: SceneResults, batch: int) -> None:
+class SegmentWorker(Worker[ScenePlan]):
+    def __init__(
+        self, family: SegmentFamily, options: SegmentOptions, results: SceneResults, predictor: Predictor
+    ) -> None:
         self._family = family
         self._options = options
         self._results = results
-        self._predictor = Predictor(family, batch)
-        self._waiting: list[_Waiting] = []
-        self._open: list[_Open] = []
-        self.look_ahead = max(4, min(batch, 32))
+        self._predictor = predictor
+        self._waiting: list[_QueuedTile] = []
+        self._open: list[_OpenScene] = []
+        self.prefetch = max(4, min(predictor.batch, 32))
 
     def prepare(self, job: Job) -> ScenePlan:
         return plan_scene(job.item, self._family, self._options)
 
     @torch.inference_mode()
-    def run(self, jobs: Jobs) -> Iterator[Outcome]:
-        with gdal_settings(), helper_threads(1) as reader:
+    def run(self, jobs: Jobs[ScenePlan], counts: Counter[str]) -> Iterator[Outcome]:
+        self._counts = counts
+        with gdal_settings(), single_core_threads(1) as reader:
             try:
                 while (taken := jobs.take(1, wait=not self._waiting)) or self._waiting:
-                    yield from self._take_in(taken[0], reader) if taken else self._flush()
+                    yield from self._take_in(*taken[0], reader) if taken else self._flush()
             finally:
                 for scene in self._open:
                     scene.mask.discard()
 
-    def _take_in(self, job: Job, reader: Executor) -> Iterator[Outcome]:
-        plan: ScenePlan = job.prepared
-        scene = _Open(job, MaskWriter(plan, self._family.class_names, self._results.paths(job)), len(plan.tiling))
+    def _take_in(self, job: Job, plan: ScenePlan, reader: Executor) -> Iterator[Outcome]:
+        scene = _OpenScene(
+            job, plan, MaskWriter(plan, self._family.class_names, self._results.paths(job)), len(plan.tiling)
+        )
         self._open.append(scene)
-        self.counts["tiles listed"] += scene.left
-        self.counts["scenes listed"] += 1
+        self._counts[Tally.TILES_LISTED] += scene.tiles_left
+        self._counts[Tally.SCENES_LISTED] += 1
         try:
-            for run, pixels in _one_ahead(read_runs(plan), reader):
+            for run, pixels in _prefetched(read_runs(plan), reader):
                 for tile in run:
                     own = pixels.columns(tile.left - run[0].left, tile.width)
                     raster, valid = raster_of(plan, tile, own, self._family.frames)
                     processed = None if raster is None else registry.process(self._family, [raster])
-                    yield from self._queue(_Waiting(scene, tile, valid, processed))
+                    yield from self._queue(_QueuedTile(scene, tile, valid, processed))
                     if scene.error:
                         raise ItemError(scene.error)
         except ItemError as error:
@@ -88,7 +95,7 @@ class SegmentWorker(Worker):
         self._waiting = [entry for entry in self._waiting if not entry.scene.error]
         yield from self._finished(read_through=True)
 
-    def _queue(self, entry: _Waiting) -> Iterator[Outcome]:
+    def _queue(self, entry: _QueuedTile) -> Iterator[Outcome]:
         forms = [other.input.form for other in self._waiting if other.input]
         if forms and entry.input and entry.input.form != forms[0]:
             yield from self._flush(reading=True)
@@ -110,22 +117,26 @@ class SegmentWorker(Worker):
                     entry.scene.mask.add(entry.tile, logits, entry.valid)
             except ItemError as error:
                 entry.scene.error = str(error)
-            entry.scene.left -= 1
-            self.counts["tiles"] += 1
-            self.counts["empty tiles"] += logits is None
+            entry.scene.tiles_left -= 1
+            self._counts[Tally.TILES] += 1
+            self._counts[Tally.EMPTY_TILES] += logits is None
         yield from self._finished(read_through=not reading)
 
     def _finished(self, *, read_through: bool) -> Iterator[Outcome]:
         for scene in self._open[: None if read_through else -1]:
-            if scene.error or not scene.left:
-                self.counts["tiles listed"] -= scene.left
-                results = self._results.failure(scene.error) if scene.error else self._results.of(scene.job, scene.mask)
+            if scene.error or not scene.tiles_left:
+                self._counts[Tally.TILES_LISTED] -= scene.tiles_left
+                results = (
+                    self._results.failure(scene.error)
+                    if scene.error
+                    else self._results.of(scene.job, scene.plan, scene.mask)
+                )
                 scene.mask.discard()
                 self._open.remove(scene)
                 yield scene.job, results
 
 
-def _one_ahead(values: Generator[T], pool: Executor) -> Iterator[T]:
+def _prefetched(values: Generator[T], pool: Executor) -> Iterator[T]:
     """The next value is made in the pool while this one is in use."""
     with closing(values):
         future = pool.submit(next, values, None)

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 
 from mmtool.core.errors import ItemError
 from mmtool.core.sources.datasets.rows import as_text
-from mmtool.core.sources.items import File, Item
+from mmtool.core.sources.items import Item
+from mmtool.core.storage.content import File
 
-BUILT_IN = ("name", "stem", "folder")
+BUILT_IN_FIELDS = ("name", "stem", "folder")
 
 # Only a word counts, so JSON in a prompt needs no escaping. Doubled braces give the word in single ones.
 _PLACEHOLDER = re.compile(r"\{(\{[^\W\d][\w .-]*\})\}|\{([^\W\d][\w .-]*)\}")
@@ -33,7 +34,7 @@ def fill_if_possible(prompt: str, item: Item) -> str:
 def _value(name: str, item: Item) -> str:
     if name in item.fields:
         return "" if item.fields[name] is None else as_text(item.fields[name])
-    if name not in BUILT_IN:
+    if name not in BUILT_IN_FIELDS:
         raise ItemError(f"the prompt uses {{{name}}}, and this item has no such column")
     path = item.name or item.path
     is_file = len(item.parts) == 1 and isinstance(item.parts[0], File)

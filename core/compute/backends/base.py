@@ -1,0 +1,123 @@
+"""What a back end supplies, with plain torch as the default for each part."""
+
+import errno
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mmtool.core.compute.backends import host
+
+_ALLOCATOR_FAILURE = re.compile(r"out of memory|(can't|cannot) allocate memory|bad_alloc", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Sizes past which the device gets no faster. Memory may lower them."""
+
+    decode_batch: int
+    """Sequences that take a decoding step together."""
+    generate_batch: int
+    """The same for a family that only has `generate`, where a batch waits for its longest answer."""
+    prefill_tokens: int
+    prefetch: int
+    """Items that wait, decoded, for the model."""
+    tiles: int
+    calibration_tokens: int
+
+
+class Backend(ABC):
+    limits: Limits
+    vision_workers = 1
+    """How many views `map_views` works on side by side."""
+    batches_views = True
+    """Whether a vision tower gains from taking several views in one pass."""
+    uses_host_memory = True
+    """Whether the device's memory is the process's own, so that decoded images and mapped files count against it."""
+    uses_host_cores = False
+    """Whether reading and decoding take time from the model."""
+    has_int8 = False
+    """Whether it can compute in int8 at all. `why_no_int8` says whether that pays."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @abstractmethod
+    def float_precision(self, *, for_captions: bool) -> str:
+        """The floating-point type that `--precision auto` means here."""
+
+    def why_no_int8(self) -> str | None:
+        return "it is for CPUs"
+
+    def packs(self, dtype: torch.dtype) -> bool:
+        """Whether `linear` keeps its own copy of such weights."""
+        return False
+
+    def linear(self, weight: Tensor, bias: Tensor | None, precision: str, rows: int = 0) -> nn.Module:
+        """A linear layer that computes in `precision`. Give `rows` if every call will have that many."""
+        return plain_linear(weight, bias, getattr(torch, precision))
+
+    def rms_norm(self, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return functional.rms_norm(rows, rows.shape[-1:], weight, epsilon)
+
+    def silu(self, rows: Tensor) -> Tensor:
+        return functional.silu(rows)
+
+    def tanh_gelu_(self, rows: Tensor) -> Tensor:
+        result: Tensor = torch.ops.aten.gelu_(rows, approximate="tanh")
+        return result
+
+    def decode_attention(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """A few queries over a view of the KV cache. All are (rows, heads, positions, head size)."""
+        return functional.scaled_dot_product_attention(queries, keys, values, mask)
+
+    def map_views(self, work: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:
+        """Apply a network to a batch whose entries are independent."""
+        return work(views)
+
+    def send(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """For a KV cache, most of which may never be written."""
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def synchronize(self) -> None:
+        torch.accelerator.synchronize(self.device)
+
+    def used_memory(self) -> int:
+        return host.used_memory()
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def peak_memory(self) -> int:
+        return host.peak_memory()
+
+    def reset_peak_memory(self) -> None:
+        host.reset_peak_memory()
+
+    def release_cached_memory(self) -> None:
+        host.release_freed_memory()
+
+
+def plain_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.float32) -> nn.Linear:
+    """It shares the tensors if they have that type already."""
+    layer = nn.Linear(1, 1, bias is not None, device="meta")
+    layer.weight = nn.Parameter(weight.to(dtype), requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.to(dtype), requires_grad=False)
+    return layer
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has an error class. The others raise a bare RuntimeError, known only by its text."""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError):
+        return _ALLOCATOR_FAILURE.search(str(error)) is not None
+    return isinstance(error, MemoryError | torch.OutOfMemoryError)

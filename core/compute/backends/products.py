@@ -1,0 +1,55 @@
+"""Matrix products on a CPU, each through the kernel that was chosen for its shape."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from statistics import fmean
+
+import torch
+from torch import Tensor, nn
+
+from mmtool.core.compute.backends import onednn
+from mmtool.core.compute.backends.kernels import Kernel, Product, plain_kernel
+from mmtool.core.compute.backends.selection import KernelChoice, TunedProduct
+from mmtool.core.compute.backends.trials import Shape, keeps_up
+
+ANY_ROWS = (1, 16, 64, 384)
+"""One row, two decoding batches and a prefill."""
+_MIN_TUNED_WEIGHTS = 1 << 16
+
+
+def tuned_kernels(dtype: torch.dtype) -> Sequence[Kernel]:
+    """On other CPUs than x86, these operators have never been tried."""
+    return onednn.KERNELS.get(dtype, ()) if torch.cpu.get_capabilities().get("avx2") else ()
+
+
+def product_of(weight: Tensor, row_counts: Sequence[int]) -> Product:
+    if weight.numel() < _MIN_TUNED_WEIGHTS or min(weight.shape) < 16:
+        return plain_kernel(weight.dtype).pack(weight, 0)
+    shape = Shape(len(weight), weight.shape[1], weight.dtype)
+    return TunedProduct(weight, _choice(shape, tuple(row_counts), torch.get_num_threads()))
+
+
+def time_against_float32(dtype: torch.dtype) -> float:
+    """A typical layer's time in this type over its time in float32; infinite if it is slower at any row count."""
+    own, exact = (
+        _choice(Shape(4096, 1024, kind), ANY_ROWS, torch.get_num_threads()) for kind in (dtype, torch.float32)
+    )
+    pairs = [(own.seconds(rows), exact.seconds(rows)) for rows in ANY_ROWS]
+    return fmean(a / b if keeps_up(a, b) else math.inf for a, b in pairs)
+
+
+@cache
+def _choice(shape: Shape, row_counts: tuple[int, ...], threads: int) -> KernelChoice:
+    return KernelChoice(tuned_kernels(shape.dtype), shape, row_counts)
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None, row_counts: Sequence[int]) -> None:
+        super().__init__()
+        self.weight = torch.empty(0, dtype=weight.dtype)  # transformers' models read their input's type off this
+        self._product = product_of(weight.detach(), row_counts)
+        self._bias = None if bias is None else bias.detach().clone()
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self._product(rows.reshape(-1, rows.shape[-1]), self._bias).view(*rows.shape[:-1], -1)

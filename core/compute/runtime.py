@@ -1,0 +1,34 @@
+"""Where a model runs, and in which number format."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from mmtool.core.compute.backends.base import Backend
+from mmtool.core.compute.backends.devices import backend_for
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: str
+    """float32, bfloat16, float16 or int8."""
+    backend: Backend = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "backend", backend_for(self.device))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the activations."""
+        dtype: torch.dtype = torch.float32 if self.precision == "int8" else getattr(torch, self.precision)
+        return dtype
+
+    def send(self, tensor: Tensor) -> Tensor:
+        """To the device."""
+        return self.backend.send(tensor)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None, *, rows: int = 0) -> nn.Module:
+        """A linear layer in this precision, on the fastest kernel. Give `rows` if every call will have that many."""
+        return self.backend.linear(weight, bias, self.precision, rows)

@@ -1,0 +1,61 @@
+"""What the engine is asked for: requests, and the sequences that answer them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mmtool.core.registry.inputs import Prompt, Visual
+
+
+@dataclass(eq=False)
+class Sequence:
+    """One prompt, and its answer so far."""
+
+    prompt: Prompt
+    max_tokens: int
+    seed: int = 0
+    tokens: list[int] = field(default_factory=list)
+    finish: str | None = None
+    error: str | None = None
+    generator: Any = None
+    """Its own source of random numbers, if it is sampled."""
+    matcher: Any = None
+    """Its state in the schema's grammar, if there is one."""
+
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt.ids) + self.max_tokens
+
+    @property
+    def is_finished(self) -> bool:
+        return self.finish is not None or self.error is not None
+
+    def add(self, token: int) -> None:
+        self.tokens.append(token)
+        if self.matcher and not self.matcher.consume_token(token):
+            self.error = f"the schema could not be followed: {self.matcher.get_error().splitlines()[0]}"
+        elif self.matcher and self.matcher.is_stopped():
+            self.finish = "stop"
+        elif len(self.tokens) >= self.max_tokens:
+            self.finish = "length"
+
+    def restart(self) -> None:
+        self.tokens, self.finish, self.error, self.generator, self.matcher = [], None, None, None, None
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    """How many requests of one size go together, in each phase."""
+
+    decode: int
+    prefill: int = 1
+    encode: int = 1
+
+
+@dataclass(eq=False)
+class Request:
+    """One item's images, and a sequence for each prompt about them."""
+
+    visual: Visual
+    sequences: list[Sequence]
+    limits: BatchLimits
+    is_encoded: bool = False

@@ -1,0 +1,56 @@
+"""Naming a local model by the content of its files, so that a resumed run notices other weights."""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from mmtool.core.storage import fs
+from mmtool.core.storage.cache import read_cached, write_cached
+from mmtool.core.storage.content import file_sha256
+
+_MODEL_FILES = re.compile(r".*\.(json|jinja|model|ya?ml|safetensors|bin|pt|pth|ckpt|py)|merges\.txt|vocab\.txt")
+_SMALL_BYTES = 16 << 20
+_CLOCK_TICK_NS = 2_000_000_000
+"""The coarsest file times in use. A file younger than this could change again and keep its times."""
+
+
+def fingerprint(path: Path) -> str:
+    """Every byte counts. A large file is read once, and its hash is cached until the file is written to."""
+    return _fingerprint(path, _cached_hash)
+
+
+def sampled_fingerprint(path: Path) -> str:
+    """The form in older outputs, which is still accepted: a large file counts by 256 evenly spread samples."""
+    return _fingerprint(path, _samples)
+
+
+def _fingerprint(path: Path, summarise_large: Callable[[Path], bytes]) -> str:
+    names = filter(_MODEL_FILES.fullmatch, fs.list_folder(path)) if fs.is_folder(path) else [""]
+    hasher = hashlib.sha256()
+    for file in filter(fs.is_file, (path / name for name in names)):
+        size = fs.size(file)
+        hasher.update(str(size).encode())
+        hasher.update(fs.read_bytes(file) if size <= _SMALL_BYTES else summarise_large(file))
+    return f"local-{hasher.hexdigest()[:32]}"
+
+
+def _cached_hash(path: Path) -> bytes:
+    status, key = fs.status(path), fs.real_path(path)
+    version = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    match read_cached("weights", key):
+        case {"version": stored, "sha256": str(sha256)} if stored == version:
+            return sha256.encode()
+    is_settled = time.time_ns() - status.st_ctime_ns > _CLOCK_TICK_NS
+    sha256 = file_sha256(path)
+    if is_settled:
+        write_cached("weights", key, {"version": version, "sha256": sha256})
+    return sha256.encode()
+
+
+def _samples(path: Path) -> bytes:
+    size = fs.size(path)
+    with fs.open_file(path) as file:
+        return b"".join(os.pread(file.fileno(), 4096, offset) for offset in range(0, size, size // 256))

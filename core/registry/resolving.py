@@ -1,0 +1,45 @@
+"""From `-m` and `--precision` to the files and the number format of a run."""
+
+import os
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.compute.precision import PrecisionTraits, resolve_precision
+from mmtool.core.loading.checkpoint import Checkpoint, ModelChoice
+from mmtool.core.registry.family import Family
+from mmtool.core.registry.registry import preset_revision, registry
+from mmtool.core.storage import fs
+from mmtool.core.table.spec import Footer
+
+F = TypeVar("F", bound=Family)
+
+
+@dataclass(frozen=True)
+class ResolvedModel(Generic[F]):
+    base: type[F]
+    """The kind of family that the command needs."""
+    checkpoint: Checkpoint
+    precision: str
+
+    @property
+    def family_type(self) -> type[F]:
+        return registry.family_for(self.checkpoint, self.base)
+
+
+def resolve_model(checkpoint: Checkpoint, base: type[F], hardware: Hardware, stored: Footer | None) -> ResolvedModel[F]:
+    """A precision that was left on `auto` follows `stored`, the footer of an earlier run with the same model."""
+
+    def traits() -> PrecisionTraits:
+        family = registry.family_for(checkpoint, base)
+        return PrecisionTraits(family.offers_int8, checkpoint.name in family.int8_measured, base.command == "caption")
+
+    return ResolvedModel(base, checkpoint, resolve_precision(hardware, (stored or {}).get("precision"), traits))
+
+
+def find_checkpoint(choice: ModelChoice, base: type[Family], stored: Footer | None) -> Checkpoint:
+    """Looking for a preset imports every family, and so torch. A rerun that names the same files is spared that."""
+    name = os.fspath(choice.model)
+    if stored and stored.get("model") in (name, fs.real_path(name)) and stored.get("revision") != preset_revision(name):
+        return choice.find(stored)
+    return registry.find(choice, base, stored)

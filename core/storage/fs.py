@@ -1,0 +1,153 @@
+"""The file system. Code outside `storage` handles paths only as names, and reaches the files through these calls.
+
+Failures are `OSError`s, which each caller words for its user.
+"""
+
+import glob
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+AnyPath = str | os.PathLike[str]
+
+
+def exists(path: AnyPath, *, follow_links: bool = True) -> bool:
+    return os.path.exists(path) if follow_links else os.path.lexists(path)
+
+
+def is_file(path: AnyPath) -> bool:
+    return os.path.isfile(path)
+
+
+def is_folder(path: AnyPath) -> bool:
+    return os.path.isdir(path)
+
+
+def is_link(path: AnyPath) -> bool:
+    return os.path.islink(path)
+
+
+def is_writable(path: AnyPath) -> bool:
+    return os.access(path, os.W_OK)
+
+
+def status(path: AnyPath, *, follow_links: bool = True) -> os.stat_result:
+    return os.stat(path, follow_symlinks=follow_links)
+
+
+def size(path: AnyPath) -> int:
+    return os.path.getsize(path)
+
+
+def free_bytes(folder: AnyPath) -> int:
+    return shutil.disk_usage(folder).free
+
+
+def real_path(path: AnyPath) -> str:
+    """One name for all spellings of a path, links included."""
+    return os.path.realpath(path)
+
+
+def nearest_existing(path: AnyPath) -> Path:
+    """The path itself, or else its closest parent that exists."""
+    return next(one for one in [Path(path), *Path(path).absolute().parents] if one.exists())
+
+
+def list_folder(folder: AnyPath) -> list[str]:
+    """The names in it, sorted."""
+    return sorted(os.listdir(folder or "."))
+
+
+def matching(folder: AnyPath, pattern: str) -> list[Path]:
+    """The folder's entries that match a glob pattern, sorted. As in a shell, only a leading dot matches hidden ones."""
+    return [Path(folder, name) for name in sorted(glob.glob(pattern, root_dir=folder or None))]
+
+
+def walk(folder: AnyPath) -> Iterator[tuple[str, list[str]]]:
+    """Each folder with the names of its subfolders, which the caller may prune. Links are not followed."""
+    return ((parent, subfolders) for parent, subfolders, _ in os.walk(folder))
+
+
+def open_file(path: AnyPath, mode: Literal["rb", "wb", "r+b", "w+b"] = "rb", *, buffering: int = -1) -> BinaryIO:
+    return open(path, mode, buffering)
+
+
+def read_bytes(path: AnyPath, limit: int = -1) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(limit)
+
+
+def write_bytes(path: AnyPath, data: bytes) -> None:
+    """In place. See `atomic.py` for a file that must never be seen half written."""
+    Path(path).write_bytes(data)
+
+
+def local_path(path: AnyPath) -> str:
+    """A name for a library that opens files itself, as GDAL, safetensors, transformers and datasets do."""
+    return os.path.abspath(path)
+
+
+@contextmanager
+def utf8_local_path(path: AnyPath) -> Iterator[str]:
+    """As `local_path`, for a library that takes only UTF-8 names. Open it before the block ends."""
+    with open(path, "rb") as file:
+        try:
+            (name := local_path(path)).encode()
+        except UnicodeEncodeError:
+            name = f"/dev/fd/{file.fileno()}"
+        yield name
+
+
+def make_folder(path: AnyPath) -> None:
+    """With its parents, unless it is there."""
+    os.makedirs(path, exist_ok=True)
+
+
+def rename(source: AnyPath, target: AnyPath) -> None:
+    os.replace(source, target)
+
+
+def copy(source: AnyPath, target: AnyPath) -> None:
+    shutil.copyfile(source, target)
+
+
+def link(source: AnyPath, target: AnyPath) -> None:
+    """A hard link where the file system allows one, and otherwise a symbolic link."""
+    try:
+        os.link(real_path(source), target)
+    except OSError:
+        os.symlink(real_path(source), target)
+
+
+def set_mode(path: AnyPath, mode: int) -> None:
+    os.chmod(path, mode)
+
+
+def remove(path: AnyPath) -> None:
+    """A file or a link. One that is already gone is no error."""
+    Path(path).unlink(missing_ok=True)
+
+
+def remove_tree(path: AnyPath) -> None:
+    """As `remove`, but also a folder with all that it holds."""
+    if is_folder(path) and not is_link(path):
+        shutil.rmtree(path)
+    else:
+        remove(path)
+
+
+def remove_if_empty(folder: AnyPath) -> None:
+    if is_folder(folder) and not os.listdir(folder):
+        os.rmdir(folder)
+
+
+def sync(path: AnyPath) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,19 @@
+"""Names that are safe to store: digests, and paths as printable text."""
+
+import hashlib
+
+
+def digest(*fields: str) -> str:
+    """A 128-bit name for some texts. Lengths are hashed too, so ("ab", "c") differs from ("a", "bc")."""
+    joined = "".join(f"{len(text)}:{text}" for text in fields)
+    return hashlib.blake2b(joined.encode("utf-8", "surrogatepass"), digest_size=16).hexdigest()
+
+
+def printable(text: str) -> str:
+    r"""Text that Parquet and JSON can hold: a byte that is not UTF-8 is written as \xNN."""
+    if text.isascii():
+        return text
+    try:
+        return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+    except UnicodeEncodeError:
+        return text.encode("utf-8", "backslashreplace").decode()

@@ -1,0 +1,75 @@
+"""Loading a captioning model within the memory budget. torch is imported only when that begins."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from PIL import Image
+
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.compute.memory import Budget
+from mmtool.core.engine.options import GenerationOptions
+from mmtool.core.errors import ItemError, require
+from mmtool.core.registry.caption_family import CaptionFamily, fallback_reason
+from mmtool.core.registry.resolving import ResolvedModel
+from mmtool.core.tasks.caption.results import RowMaker
+
+if TYPE_CHECKING:
+    from mmtool.core.compute.runtime import Runtime
+    from mmtool.core.engine.kv_cache import CacheFormat
+    from mmtool.core.engine.memory import EngineMemory
+    from mmtool.core.tasks.caption.worker import CaptionWorker
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CaptionLoader:
+    """Calling it does all. `profile` takes the steps one by one."""
+
+    model: ResolvedModel[CaptionFamily]
+    hardware: Hardware
+    options: GenerationOptions
+    rows: RowMaker
+    cache_format: CacheFormat | None
+    needs_tower: bool
+
+    def __call__(self) -> CaptionWorker:
+        from mmtool.core.engine.memory import REMEDY
+        from mmtool.core.tasks.caption.worker import CaptionWorker
+
+        runtime, family = self.hardware.runtime(self.model.precision), self.new_family()
+        budget = Budget.of(self.hardware, runtime.backend)
+        budget.check_weights(family.weight_bytes(runtime), "a smaller model or a lower --precision")
+        self.load(family, runtime)
+        memory = self.memory(family, runtime, runtime.backend.used_memory())
+        with suppress(ItemError):  # real items may be larger, and then get smaller batches or error rows
+            ordinary = family.prompt(family.process_images([Image.new("RGB", (640, 480))]), "", self.options.system)
+            budget.batch(memory.model(ordinary), self.hardware.batch_size, memory.max_batch, REMEDY)
+        return CaptionWorker(memory, self.hardware, self.options, self.rows, self.cache_format)
+
+    def new_family(self) -> CaptionFamily:
+        family = self.model.family_type(self.model.checkpoint, self.options.detail)
+        require(
+            family.feature_width or not self.rows.saves_features, "--save-features needs a family on the tuned path."
+        )
+        family.needs_tower = self.needs_tower
+        return family
+
+    def load(self, family: CaptionFamily, runtime: Runtime) -> None:
+        log.info("Loading %s (%s on %s).", self.model.checkpoint.name, runtime.precision, runtime.device)
+        family.load(runtime)
+        if reason := fallback_reason(family):
+            require(
+                self.cache_format is None, f"--kv-cache needs the tuned path, which this model cannot take: {reason}."
+            )
+            log.warning("This model falls back to batched `generate`, which is slower than the tuned path: %s.", reason)
+
+    def memory(self, family: CaptionFamily, runtime: Runtime, resident: int) -> EngineMemory:
+        from mmtool.core.engine.memory import EngineMemory
+
+        bits = self.cache_format.bits if self.cache_format else None
+        return EngineMemory(family, runtime, self.options.max_new_tokens, bits, resident)

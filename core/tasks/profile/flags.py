@@ -1,0 +1,154 @@
+"""The keywords of `caption` and `segment` that `profile` takes, and the settings that they stand for."""
+
+import os
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.engine.options import GenerationOptions, several
+from mmtool.core.errors import require
+from mmtool.core.loading.checkpoint import ModelChoice
+from mmtool.core.registry.defaults import DEFAULT_TILE
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.tasks.caption.schema import AnswerSchema
+from mmtool.core.tasks.caption.settings import CaptionSettings, DatasetOptions, open_kv_cache
+from mmtool.core.tasks.segment.labels import Labels
+from mmtool.core.tasks.segment.options import SegmentOptions, band_list
+from mmtool.core.tasks.segment.outputs import Outputs
+from mmtool.core.tasks.segment.settings import SegmentSettings
+
+
+class SharedFlags(TypedDict, total=False):
+    revision: str | None
+    trust_remote_code: bool
+    device: str
+    precision: str
+    batch_size: int | str
+    memory: int | str | None
+    null: bool
+    limit: int | None
+
+
+class CaptionFlags(SharedFlags, total=False):
+    prompt: str | Iterable[str]
+    system: str | None
+    max_new_tokens: int
+    detail: str
+    temperature: float
+    top_p: float
+    seed: int
+    repetition_penalty: float | None
+    whole_sentences: bool
+    frames: int
+    pad: bool
+    schema: AnyPath | Mapping[str, Any] | None
+    split: str | None
+    subset: str | None
+    image_column: str | Iterable[str]
+    keep: str | Iterable[str]
+    save_features: AnyPath | None
+    kv_cache: AnyPath | None
+    prefix: str
+    suffix: str
+    overwrite_sidecars: bool
+    server_timeout: float
+
+
+class SegmentFlags(SharedFlags, total=False):
+    config: AnyPath | None
+    terratorch_version: str | None
+    masks: AnyPath
+    bands: str | Iterable[str | int] | None
+    scale: float | None
+    offset: float | None
+    tile: int
+    overlap: int | None
+    coords: bool | None
+    probabilities: bool
+    polygons: AnyPath | None
+    preview: bool
+    labels: AnyPath | None
+
+
+class ProfileFlags(CaptionFlags, SegmentFlags, total=False):
+    """Which of them apply depends on the model."""
+
+
+def check_flags(flags: ProfileFlags, command: str) -> None:
+    known = (CaptionFlags if command == "caption" else SegmentFlags).__optional_keys__
+    for name in flags:
+        require(name in known, f"{_spelled(name)} does not apply to profiling `{command}`.")
+
+
+def model_of(model: AnyPath, flags: ProfileFlags) -> ModelChoice:
+    return ModelChoice(model, flags.get("revision"), flags.get("trust_remote_code", False), flags.get("config"))
+
+
+def hardware_of(flags: ProfileFlags) -> Hardware:
+    device, precision = flags.get("device", "auto"), flags.get("precision", "auto")
+    return Hardware.parse(device, precision, flags.get("batch_size", "auto"), flags.get("memory"))
+
+
+def caption_settings(model: ModelChoice, hardware: Hardware, flags: CaptionFlags) -> CaptionSettings:
+    sidecar_flags = flags.get("prefix") or flags.get("suffix") or flags.get("overwrite_sidecars")
+    require(not sidecar_flags, "--prefix, --suffix and the like need --sidecar.")
+    usual, schema = GenerationOptions(), flags.get("schema")
+    generation = GenerationOptions(
+        prompt=several(flags.get("prompt", usual.prompt)),
+        system=flags.get("system") or None,
+        max_new_tokens=flags.get("max_new_tokens", usual.max_new_tokens),
+        detail=flags.get("detail", usual.detail),
+        temperature=flags.get("temperature", usual.temperature),
+        top_p=flags.get("top_p", usual.top_p),
+        seed=flags.get("seed", usual.seed),
+        repetition_penalty=flags.get("repetition_penalty"),
+        whole_sentences=flags.get("whole_sentences", usual.whole_sentences),
+        frames=flags.get("frames", usual.frames),
+        pad=flags.get("pad", usual.pad),
+    )
+    columns = several(flags.get("image_column", ())), several(flags.get("keep", ()))
+    return CaptionSettings(
+        model,
+        hardware,
+        generation,
+        DatasetOptions(*columns, flags.get("split"), flags.get("subset")),
+        schema=None if schema is None else AnswerSchema(schema),
+        kv_cache=open_kv_cache(flags.get("kv_cache")),
+        saves_features=flags.get("save_features") is not None,
+    )
+
+
+def segment_settings(model: ModelChoice, hardware: Hardware, flags: SegmentFlags) -> SegmentSettings:
+    options = SegmentOptions(
+        bands=band_list(flags.get("bands")),
+        scale=flags.get("scale"),
+        offset=flags.get("offset"),
+        tile=flags.get("tile", DEFAULT_TILE),
+        overlap=flags.get("overlap"),
+        coords=flags.get("coords"),
+        terratorch_version=flags.get("terratorch_version"),
+    )
+    labels = flags.get("labels")
+    return SegmentSettings(
+        model,
+        hardware,
+        options,
+        Outputs(os.path.expanduser(flags.get("masks", "masks"))),
+        labels=None if labels is None else Labels(os.path.expanduser(labels)),
+    )
+
+
+def command_line(command: str, sources: list[str], flags: Mapping[str, object]) -> str:
+    words = ["mmtool", command, *(sources or ["SOURCE"])]
+    for name, value in flags.items():
+        if name == "bands" and isinstance(value, Iterable):
+            value = ",".join(band_list(value))
+        for one in value if isinstance(value, list | tuple) else [value]:
+            if one is not None and one is not False:
+                words += [_spelled(name)] if one is True else [_spelled(name), str(one)]
+    return shlex.join(words)
+
+
+def _spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")
