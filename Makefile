@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint pytest bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -24,10 +24,14 @@ lint: .venv/installed-dev
 	MYPYPATH=.typing $(BIN)/mypy --strict -p mmtool
 	PYTHONPATH=.typing $(BIN)/lint-imports --no-cache
 
-test: lint
+test: .venv/installed-dev
+	$(MAKE) --jobs=2 lint pytest
+
+pytest: .venv/installed-dev
+	$(BIN)/python -m compileall -q cli core models quant
 	$(BIN)/pytest
 
 bench: .venv/installed-dev
-	set -e; for name in caption quality features segment calibrate memory_model large_jobs faults; do \
+	set -e; for name in caption precision quality features segment calibrate memory_model large_jobs faults; do \
 		$(BIN)/python benchmarks/$$name.py; \
 	done

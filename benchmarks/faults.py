@@ -4,6 +4,7 @@ Runs are forked from a process that has done the imports, so that the kills land
 """
 
 import argparse
+import gc
 import hashlib
 import os
 import random
@@ -12,6 +13,7 @@ import signal
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -70,10 +72,27 @@ def outcome():
     return sorted(rows), files
 
 
+def preload(words):
+    """Import here whatever the command imports when it runs."""
+
+    def list_imports():
+        app(words, standalone_mode=False)
+        Path("../imports").write_text("\n".join(sys.modules))
+
+    assert wait(fork(list_imports)) == 0
+    shutil.rmtree("out")
+    for name in Path("../imports").read_text().split():
+        with suppress(ImportError):  # some modules are made on the fly
+            import_module(name)
+    gc.freeze()
+
+
 def campaign(command, kills, chance):
     """Returns the kills that landed, the jobs, and how many of those ended with another result."""
+    words = [*command.format("table/").split(), "-q"]
+    preload(words)
     start = time.monotonic()
-    assert wait(fork(app, [*command.format("table/").split(), "-q"])) == 0
+    assert wait(fork(app, words)) == 0
     seconds, expected = time.monotonic() - start, outcome()
     landed = jobs = wrong = 0
     while landed < kills:
@@ -94,14 +113,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--kills", type=int, default=200)
 parser.add_argument("--seed", type=int, default=0)
 options = parser.parse_args()
-for module in ("core.tasks.caption.api", "core.tasks.segment.api", "quant.api", "models.llava"):
-    import_module(f"mmtool.{module}")
-for module in (
-    "matplotlib.figure",
-    "transformers.models.llava.modeling_llava",
-    "transformers.models.llama.modeling_llama",
-):
-    import_module(module)
+gc.set_threshold(100_000)
 with tempfile.TemporaryDirectory() as folder:
     os.chdir(folder)
     assert wait(fork(make_inputs)) == 0

@@ -1,32 +1,59 @@
+"""Heavy imports stay inside the fixtures, because the process that only hands out the tests loads this file too."""
+
+import gc
 import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_UPDATE_CHECK"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-os.environ["OMP_NUM_THREADS"] = "1"  # the tests run in two processes
-os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_VNNI"  # or, with AMX, `--precision auto` would mean bfloat16
-
-import shutil
-import subprocess
-import sys
-
-import pytest
-from hypothesis import settings
-
-from mmtool.core import register_family
-from tests import tiny
-from tests.helpers import ROOT, SwatchModel
-from tests.plugin.mmtool_swatch import Swatch
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests run in several processes; the `two_threads` fixture overrules this
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_VNNI"  # so that `--precision auto` never means bfloat16
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-register_family("swatch", Swatch)
+gc.set_threshold(100_000)  # as the command does
+
+SLOWEST_FIRST = ["test_ray", "test_smolvlm", "test_calibration", "test_campaign", "test_wheel", "test_contract"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(SLOWEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """Gives a folder that the first test process to ask fills, by name."""
+    own = tmp_path_factory.getbasetemp()
+    root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def folder(name, fill):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                fill(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
+
+    return folder
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_kernel_cache(tmp_path_factory):
-    os.environ["MMTOOL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def _set_up(shared_folder):
+    from mmtool.core import register_family
+    from tests.plugin import mmtool_swatch
+
+    os.environ["MMTOOL_CACHE"] = str(shared_folder("cache", Path.mkdir))
+    register_family("swatch", mmtool_swatch.Swatch)
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -34,30 +61,42 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def two_threads():
+    import torch
+
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
 @pytest.fixture(scope="session")
-def installed_plugin(tmp_path_factory):
+def installed_plugin(shared_folder):
     """A folder into which pip has installed the outside package."""
-    folder = tmp_path_factory.mktemp("plugin")
-    source = shutil.copytree(ROOT / "tests/plugin", folder / "source")
-    install = ["install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", folder / "site"]
-    subprocess.run([sys.executable, "-m", "pip", *install, source], check=True)
-    return folder / "site"
+
+    def install(folder):
+        source = shutil.copytree(Path(__file__).parent / "plugin", folder / "source")
+        flags = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", folder / "site"]
+        subprocess.run([sys.executable, "-m", "pip", "install", *flags, source], check=True)
+
+    return shared_folder("plugin", install) / "site"
 
 
 @pytest.fixture
 def swatch(tmp_path_factory, installed_plugin, monkeypatch):
+    from tests.helpers import SwatchModel
+
     monkeypatch.setenv("PYTHONPATH", str(installed_plugin))
     return SwatchModel(tmp_path_factory.mktemp("swatch"))
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
+def tiny_model(shared_folder):
     """Gives the folder of a tiny random checkpoint, by family."""
-    root = tmp_path_factory.mktemp("tiny")
+    from tests import tiny
 
     def folder(name):
-        if not (root / name).exists():
-            (tiny.save_language_model if name in tiny.LANGUAGE else tiny.save)(name, root / name)
-        return root / name
+        save = tiny.save_language_model if name in tiny.LANGUAGE else tiny.save
+        return shared_folder(f"tiny-{name}", lambda path: save(name, path))
 
     return folder

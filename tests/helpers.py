@@ -3,21 +3,25 @@ import signal
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
-from typer.testing import CliRunner
+from typer import testing
 
 from mmtool.cli.main import app
+from tests.forking import Forked
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "samples/photos"
 SHARED = ROOT.parent / "shared"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MMTOOL = Path(sys.executable).with_name("mmtool")
+
+testing._get_command = cache(testing._get_command)  # building it takes longer than most runs
 
 needs_avx2 = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs an x86 CPU with AVX2")
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the data in ../shared")
@@ -26,7 +30,7 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the data in
 def cli(*arguments, status=0):
     """Run the command line in this process, which spares importing torch again."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
-    result = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+    result = testing.CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
     for number, handler in handlers.items():
         signal.signal(number, handler)
     assert result.exit_code == status, result.output
@@ -34,9 +38,19 @@ def cli(*arguments, status=0):
 
 
 def start(*arguments, **options):
-    """Start a real process."""
+    """Start a real process. See `Forked` for the options."""
+    return Forked([str(argument) for argument in arguments], **options)
+
+
+def start_afresh(*arguments, **options):
+    """Start the installed command in a new interpreter, for a test of how that begins or ends."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen([MMTOOL, *map(str, arguments)], **{**pipes, **options})
+
+
+def limited(kind, size):
+    """A `prelude` that sets a resource limit, such as FSIZE."""
+    return f"import resource; resource.setrlimit(resource.RLIMIT_{kind}, ({size}, {size}))\n"
 
 
 def finish(process, stdin=None, status=0):

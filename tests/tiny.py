@@ -132,6 +132,20 @@ def smolvlm():
     return config, tf.SmolVLMProcessor(images, words, videos, image_seq_len=4, chat_template=template("<image>"))
 
 
+def smolvlm_wide():
+    """Its layers are large enough to get tuned kernels."""
+    config, processor = smolvlm()
+    config.vision_config.update(
+        {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "image_size": 224}
+    )
+    config.text_config.update({"hidden_size": 256, "intermediate_size": 512, "head_dim": 64})
+    config.scale_factor = 8
+    processor.image_processor = tf.SmolVLMImageProcessor(
+        size={"longest_edge": 448}, max_image_size={"longest_edge": 224}
+    )
+    return config, processor
+
+
 def idefics3():
     config, processor = smolvlm()
     parts = {"text_config": config.text_config, "vision_config": TOWER, "image_token_id": IMAGE, "pad_token_id": PAD}

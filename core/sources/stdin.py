@@ -17,7 +17,9 @@ def stdin_paths(null: bool) -> Iterator[str]:
 
 def paths_in(chunks: Iterable[bytes], null: bool) -> Iterator[str]:
     if null:
-        yield from map(_for_system, filter(None, split_stream(decode_stream(chunks), "\0", "Standard input")))
+        yield from map(
+            _for_system, filter(None, split_stream(decode_stream(chunks, holds_nul=True), "\0", "Standard input"))
+        )
         return
     for line in split_stream(map(_lines_only, decode_stream(chunks)), "\n", "Standard input"):
         if line.strip():

@@ -18,6 +18,8 @@ MAX_LINE = 1 << 20
 
 _BLOCK_BYTES = 1 << 16
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_MARKED_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
+"""Without a byte order mark, UTF-16 is known by its zero bytes, so text that holds NULs needs the mark."""
 _BYTE_ENCODINGS = ("utf-8", "cp1252")
 
 
@@ -25,14 +27,14 @@ def decode_text(data: bytes) -> str:
     return data.decode(_detect(data), "replace").rstrip("\x1a")
 
 
-def decode_stream(chunks: Iterable[bytes]) -> Iterator[str]:
+def decode_stream(chunks: Iterable[bytes], *, holds_nul: bool = False) -> Iterator[str]:
     """Text as it arrives. The first chunk shows whether it is UTF-16 or UTF-32.
 
     It cannot show that later bytes are UTF-8. Those that are not become surrogates, as in Python's own file names.
     """
     rest = iter(chunks)
     first = next(filter(None, rest), b"")
-    encoding = _detect(first)
+    encoding = _detect(first, _MARKED_ENCODINGS if holds_nul else _ENCODINGS)
     errors = "replace" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
     return codecs.iterdecode(chain([first], rest), "utf-8" if encoding == "cp1252" else encoding, errors)
 
@@ -49,7 +51,7 @@ def file_lines(path: str) -> Iterator[str]:
         for line in split_stream(texts, "\n", path):
             if printable(line) != line:
                 data = line.encode("utf-8", "surrogateescape")
-                line = data.decode(_detect(data, _BYTE_ENCODINGS), "replace")
+                line = data.decode(_detect(data + b"\n", _BYTE_ENCODINGS), "replace")
                 _warn_once(path)
             yield line.lstrip("\ufeff").rstrip("\x1a")
 

@@ -2,10 +2,8 @@
 
 import json
 import os
-import resource
 import signal
 import struct
-import subprocess
 import tarfile
 import zlib
 from pathlib import Path
@@ -14,11 +12,18 @@ import pytest
 import rasterio
 
 from mmtool.core import caption
+from mmtool.core.errors import ItemError
+from mmtool.core.run.crash_guard import CrashGuard
 from mmtool.core.sources.source import Files
-from tests.helpers import MMTOOL, captions, cli, finish, paint, paint_folder, rows, start
+from tests.helpers import captions, cli, finish, limited, paint, paint_folder, rows, start
 from tests.kv import write_ids
 from tests.scenes import UTM, counts, segment, write
 
+AS_A_USER = """
+import ctypes, os, sys
+if os.geteuid() == 0:  # give up every capability, so that permissions count
+    assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
+"""
 CRASHING_DECODERS = """
 import os, PIL.Image, rasterio
 def crashing(real, name):
@@ -26,10 +31,6 @@ def crashing(real, name):
 PIL.Image.open = crashing(PIL.Image.open, lambda file: getattr(file, "name", ""))
 rasterio.open = crashing(rasterio.open, str)
 """
-
-
-def limited(kind, size):
-    return lambda: resource.setrlimit(kind, (size, size))
 
 
 @pytest.mark.parametrize("command", ["caption", "segment"])
@@ -41,9 +42,25 @@ def test_a_file_that_crashes_its_decoder_blocks_one_run_only(swatch, installed_p
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([os.path.abspath("site"), str(installed_plugin)])}
     for status in (-signal.SIGABRT, 3, 3):
         words = (command, "in", "-o", "out.parquet", "-m", swatch.folder if command == "caption" else "mndwi")
-        finish(start(*words, env=environment, preexec_fn=limited(resource.RLIMIT_CORE, 0)), status=status)
+        finish(start(*words, env=environment, prelude=limited("CORE", 0) + CRASHING_DECODERS), status=status)
     errors = {Path(row["path"]).stem: row["error"] for row in rows("out.parquet")}
     assert errors == {"a": None, "b-crash": "the file crashes its decoder (signal 6)", "c": None}
+
+
+def test_a_crash_that_only_its_message_marks_is_still_tried_apart(swatch, monkeypatch):
+    paint("a.png", 1)
+    tried, enter = [], CrashGuard.enter
+
+    def crash(guard, item):
+        tried.append(item.path)
+        raise ItemError("the file crashes its decoder (signal 11)")
+
+    monkeypatch.setattr(CrashGuard, "enter", lambda guard, item, _: crash(guard, item))
+    swatch.caption("a.png", status=3)
+    monkeypatch.setattr(CrashGuard, "enter", enter)
+    monkeypatch.setattr(CrashGuard, "_try_apart", crash)
+    swatch.caption("a.png", status=3)
+    assert (tried, swatch.loads) == (["a.png"] * 2, 0)
 
 
 def test_files_deleted_or_changed_mid_run(swatch):
@@ -69,9 +86,7 @@ def test_files_deleted_or_changed_mid_run(swatch):
 def test_a_full_disk_leaves_no_half_mask():
     write("in/a.tif", counts(6, 900, 900))
     command = ("segment", "in", "-m", "mndwi")
-    assert (
-        "Cannot write masks" in finish(start(*command, preexec_fn=limited(resource.RLIMIT_FSIZE, 300_000)), status=1)[1]
-    )
+    assert "Cannot write masks" in finish(start(*command, prelude=limited("FSIZE", 300_000)), status=1)[1]
     assert os.listdir("masks") == []
     assert segment("in")["in/a.tif"]["mask"].shape == (900, 900)
 
@@ -79,10 +94,7 @@ def test_a_full_disk_leaves_no_half_mask():
 def test_a_full_disk_stops_a_calibration_cleanly(tiny_model):
     write_ids("ids.jsonl", [200] * 5)
     command = ("calibrate-kv", "ids.jsonl", "-m", tiny_model("llama"))
-    assert (
-        "Cannot write kv-calibration"
-        in finish(start(*command, preexec_fn=limited(resource.RLIMIT_FSIZE, 50_000)), status=1)[1]
-    )
+    assert "Cannot write kv-calibration" in finish(start(*command, prelude=limited("FSIZE", 50_000)), status=1)[1]
     assert "Calibrated 3 layers" in cli(*command).stderr
 
 
@@ -92,9 +104,8 @@ def test_a_full_disk_stops_a_calibration_cleanly(tiny_model):
 def test_a_read_only_output_is_refused_before_the_model_is_looked_for(words):
     paint_folder(1)
     Path("shut").mkdir(mode=0o555)
-    as_a_user = [] if os.geteuid() else ["setpriv", "--bounding-set", "-dac_override"]
-    done = subprocess.run([*as_a_user, MMTOOL, *words.split(), "-m", "no model"], capture_output=True, text=True)
-    assert (done.returncode, "Cannot write shut" in done.stderr) == (1, True)
+    _, err = finish(start(*words.split(), "-m", "no model", prelude=AS_A_USER), status=1)
+    assert "Cannot write shut" in err
 
 
 def test_input_past_the_limits_is_refused_under_a_memory_cap(swatch):
@@ -122,5 +133,5 @@ def test_input_past_the_limits_is_refused_under_a_memory_cap(swatch):
         ("segment", "wide.tif", "-m", "mndwi"): (3, ["the limit is 1,000,000"]),
     }
     for words, (status, messages) in cases.items():
-        _, err = finish(start(*words, preexec_fn=limited(resource.RLIMIT_DATA, 3 << 30)), status=status)
+        _, err = finish(start(*words, prelude=limited("DATA", 3 << 30)), status=status)
         assert all(message in err for message in messages), err

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mmtool.core.sources.datasets import archives
-from tests.helpers import captions, finish, paint, rows, start
+from tests.helpers import captions, finish, paint, rows, start, start_afresh
 
 
 def png(number):
@@ -156,7 +156,7 @@ def hub():
 def test_a_hub_dataset_streams_and_limit_exits(swatch, hub):
     dataset().to_parquet("hub/train.parquet")
     command = swatch.command("hf://datasets/me/set", "--keep", "label")
-    finish(start(*command, "--limit", 1, env=os.environ | hub))
+    finish(start_afresh(*command, "--limit", 1, env=os.environ | hub))
     finish(start(*command, env=os.environ | hub), status=3)
     check_three_rows("hf://datasets/me/set#train/")
 

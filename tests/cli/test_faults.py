@@ -1,13 +1,12 @@
 """Real processes, real signals."""
 
 import os
-import resource
 import signal
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import captions, finish, paint_folder, start, wait_until
+from tests.helpers import captions, finish, limited, paint_folder, start, wait_until
 
 
 @pytest.mark.parametrize(
@@ -69,10 +68,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(swatch, output):
     expected = paint_folder(150)
     swatch.caption("photos", "-o", output, "--limit", 5)
 
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, 16_000))
-
-    _, err = finish(start(*swatch.command("photos", "-o", output), preexec_fn=limit_file_size), status=1)
+    _, err = finish(start(*swatch.command("photos", "-o", output), prelude=limited("FSIZE", 16_000)), status=1)
     assert "Cannot write out" in err
     assert "Traceback" not in err
     assert len(captions(output)) == 5

@@ -85,7 +85,7 @@ def test_the_same_content_is_captioned_once_and_each_file_gets_its_row(swatch):
 
 def test_rows_stream_while_stdin_is_open(swatch):
     expected = {name: paint(name, number) for number, name in enumerate(["a\n.png", "b.png", "c.png"])}
-    process = start(*swatch.command("-", "-0", "-o", "-"), bufsize=0)
+    process = start(*swatch.command("-", "-0", "-o", "-"))
     for name, colour in expected.items():
         process.stdin.write(name.encode() + b"\0")
         assert select.select([process.stdout], [], [], 60)[0]

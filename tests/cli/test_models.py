@@ -31,7 +31,7 @@ class Hub(BaseHTTPRequestHandler):
 )
 def test_hub_failures_say_which_it_is(model, offline, message):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{hub.server_port}"
         environment = os.environ | {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": offline, "HF_HOME": "home"}
         _, err = finish(start("caption", SAMPLES, "-m", model, env=environment), status=1)

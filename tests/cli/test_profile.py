@@ -1,3 +1,4 @@
+import inspect
 import json
 import shlex
 import shutil
@@ -7,16 +8,33 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoModelForImageTextToText, LlamaConfig
 
+from mmtool import core
 from mmtool.core import profile
 from mmtool.core.compute.backends import host
 from mmtool.core.compute.memory import MemoryModel
 from mmtool.core.engine.kv_cache import SlotCache
 from mmtool.core.engine.memory import EngineMemory
+from mmtool.core.tasks.profile.flags import CaptionFlags, SegmentFlags
 from mmtool.core.tasks.profile.result import Profile
 from mmtool.core.tasks.profile.schedule import decoding_seconds
 from mmtool.models.base.tuned import Tuned
-from tests.helpers import SAMPLES, SHARED, captions, cli, footer, json_rows, needs_shared, paint, paint_folder, rows
+from tests import tiny
+from tests.helpers import (
+    SAMPLES,
+    SHARED,
+    captions,
+    cli,
+    finish,
+    footer,
+    json_rows,
+    needs_shared,
+    paint,
+    paint_folder,
+    rows,
+    start,
+)
 from tests.scenes import FLOOD, SPAIN
 
 
@@ -39,6 +57,37 @@ def test_the_table_and_the_command_that_it_recommends(tiny_model, name, sources)
     assert words[-2:] == ["--batch-size", str(chosen["batch_size"])]
     cli(*words[1:])
     assert {row["prompt"] for row in rows()} == {"It's?"}
+
+
+def test_the_prediction_is_a_little_above_the_peak_that_the_kv_cache_sets(tiny_model):
+    """In a process of its own. The largest batch's cache takes 0.8 GB, about as much as the imports."""
+    model = shutil.copytree(tiny_model("llava"), Path("model"))
+    config, _ = tiny.llava(LlamaConfig(**tiny.TEXT | {"head_dim": 256}))
+    AutoModelForImageTextToText.from_config(config).save_pretrained(model)
+    finish(start("profile", "-m", model, "--max-new-tokens", 1000, "--precision", "float32"))
+    table = rows("profile.parquet")
+    assert [row["batch_size"] for row in table] == [1, 2, 4, 8, 16, 32, 64]
+    measured, predicted = ([row[f"{kind}_peak_bytes"] for row in table] for kind in ("measured", "predicted"))
+    assert measured[-1] - measured[0] > 7e8
+    assert predicted[-1] - predicted[0] == pytest.approx(measured[-1] - measured[0], rel=0.15)
+    assert all(0 <= high - low < 3e8 for high, low in zip(predicted, measured, strict=True))
+
+
+def test_the_context_bounds_the_cache_whatever_the_token_limit(tiny_model):
+    huge, whole = (
+        profile((), None, model=tiny_model("llava"), estimate=True, max_new_tokens=tokens, batch_size=4)
+        for tokens in (10**9, 2048)
+    )
+    assert huge.largest == whole.largest
+    assert huge.rows[0]["predicted_peak_bytes"] == pytest.approx(whole.rows[0]["predicted_peak_bytes"], rel=0.05)
+    cli("caption", SAMPLES, "-m", tiny_model("llava"), "--max-new-tokens", 10**9, "--limit", 1)
+    assert rows()[0]["error"] is None
+
+
+def test_profile_takes_each_commands_keywords():
+    for command, flags in (core.caption, CaptionFlags), (core.segment, SegmentFlags):
+        others = {"sources", "output", "model", "overwrite", "on_row", "on_progress", "server", "ray", "shard"}
+        assert flags.__optional_keys__ == set(inspect.signature(command).parameters) - others - {"sidecar", "report"}
 
 
 def test_the_largest_real_item_is_used(tiny_model):

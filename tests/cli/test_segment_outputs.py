@@ -11,7 +11,7 @@ import shapely
 from PIL import Image
 from rasterio.transform import from_origin
 
-from tests.helpers import cli, finish, json_rows, needs_shared, start
+from tests.helpers import cli, finish, json_rows, needs_shared, start_afresh
 from tests.scenes import LANDSAT, SCENES, SPAIN, counts, read, segment, segment_one, write
 
 EARTH_KM2 = 510_065_621.7
@@ -91,7 +91,7 @@ def test_resume_redoes_only_what_is_missing():
 
 
 def test_pipes():
-    out, _ = finish(start("segment", "-", "-m", "mndwi", "-o", "-"), f"{LANDSAT}\n".encode())
+    out, _ = finish(start_afresh("segment", "-", "-m", "mndwi", "-o", "-"), f"{LANDSAT}\n".encode())
     (row,) = json_rows(out)
     assert (row["crs"], row["width"], row["height"]) == ("EPSG:31985", 349, 352)
     assert os.listdir() == ["masks"]

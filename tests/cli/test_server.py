@@ -13,7 +13,8 @@ import pytest
 from PIL import Image
 
 from mmtool.core.tasks.caption import server as client
-from tests.helpers import MMTOOL, SAMPLES, SMOLVLM, captions, cli, paint_folder, rows, wait_until
+from tests.helpers import MMTOOL, SAMPLES, captions, cli, paint_folder, rows, wait_until
+from tests.reference import Reference
 
 KEY = "sk-very-secret"
 
@@ -58,7 +59,7 @@ def mock(monkeypatch):
         server.caption = lambda *more, status=0: cli(
             "caption", "photos", "--server", url, "--batch-size", 3, "--debug", *more, status=status
         )
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
 
@@ -130,12 +131,12 @@ def test_the_schema_is_passed_on_and_checked(mock):
     assert [row["count"] for row in rows()] == [7, None]
 
 
-def test_a_real_server():
-    port, photo = free_port(), SAMPLES / "chelsea.png"
+def test_a_real_server(tiny_model):
+    port, photo, model = free_port(), SAMPLES / "coffee.png", tiny_model("gemma3")
     command = [
         MMTOOL.with_name("transformers"),
         "serve",
-        SMOLVLM,
+        model,
         "--host",
         "127.0.0.1",
         "--port",
@@ -149,11 +150,24 @@ def test_a_real_server():
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    Image.open(photo).resize((512, 96)).save("strip.png")  # the server tiles it, and a strip has the fewest tiles
     with open("log", "w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:
             wait_until(is_up)
-            cli("caption", "strip.png", "-m", SMOLVLM, "--server", f"http://127.0.0.1:{port}", "--max-new-tokens", 12)
+            cli(
+                "caption",
+                photo,
+                "-m",
+                model,
+                "-p",
+                "What is this?",
+                "--server",
+                f"http://127.0.0.1:{port}",
+                "--max-new-tokens",
+                12,
+            )
         finally:
             server.kill()
-    assert "cat" in rows()[0]["caption"]
+    reference = Reference(model)
+    expected = reference.answer(reference.inputs([Image.open(photo)], "What is this?"), 12)[0]
+    assert len(expected) > 3
+    assert rows()[0]["caption"] == expected

@@ -14,72 +14,77 @@ from pathlib import Path
 from tests.helpers import MMTOOL, SwatchModel, finish, paint, paint_folder, rows, start, wait_until
 from tests.scenes import counts, read, write
 
-assert [name for _, name in socket.if_nameindex()] == ["lo"]
-with socket.socket() as control:
-    fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running
 
-# Even with statistics off, Ray asks the clouds' metadata addresses unless this file exists, and posts one report.
-Path.home().joinpath("ray_bootstrap_config.yaml").write_text("{}")
-sink = HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler)
-threading.Thread(target=sink.serve_forever, daemon=True).start()
-os.environ |= {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{sink.server_port}/",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_AUTH_MODE": "disabled",
-    "RAY_worker_niceness": "0",  # or the other tests starve the workers
-    "RAY_health_check_period_ms": "500",
-    "RAY_health_check_initial_delay_ms": "0",
-}
+def main():
+    assert [name for _, name in socket.if_nameindex()] == ["lo"]
+    with socket.socket() as control:
+        fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running
 
-from ray.cluster_utils import Cluster  # noqa: E402
+    # Even with statistics off, Ray asks the clouds' metadata addresses unless this file exists, and posts one report.
+    Path.home().joinpath("ray_bootstrap_config.yaml").write_text("{}")
+    sink = HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler)
+    threading.Thread(target=sink.serve_forever, daemon=True).start()
+    os.environ |= {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{sink.server_port}/",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "disabled",
+        "RAY_worker_niceness": "0",  # or the other tests starve the workers
+        "RAY_health_check_period_ms": "500",
+        "RAY_health_check_initial_delay_ms": "0",
+    }
 
-cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
-second = cluster.add_node(num_cpus=1)
-ray = ("--ray", cluster.address)
+    from ray.cluster_utils import Cluster
 
-for number in range(3):
-    write(f"scenes/{number}.tif", counts(seed=number))
-finish(start("segment", "scenes", "-m", "mndwi", "-o", "local.parquet", "--masks", "local"))
-finish(start("segment", "scenes", "-m", "mndwi", *ray))
-for local, remote in zip(rows("local.parquet"), rows("segments.parquet"), strict=True):
-    assert (read(local.pop("mask_path")) == read(remote.pop("mask_path"))).all()
-    assert local == remote
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    second = cluster.add_node(num_cpus=1)
+    ray = ("--ray", cluster.address)
 
-Path("model").mkdir()
-swatch = SwatchModel(Path("model").absolute())
-swatch.configure(seconds=0.1, pids=os.path.abspath("pids"), dies_on="#ffffff")
+    for number in range(3):
+        write(f"scenes/{number}.tif", counts(seed=number))
+    finish(start("segment", "scenes", "-m", "mndwi", "-o", "local.parquet", "--masks", "local"))
+    finish(start("segment", "scenes", "-m", "mndwi", *ray))
+    for local, remote in zip(rows("local.parquet"), rows("segments.parquet"), strict=True):
+        assert (read(local.pop("mask_path")) == read(remote.pop("mask_path"))).all()
+        assert local == remote
 
-Path("private").mkdir()
-paint("one.png", 1)
-hidden = "mount -t tmpfs none private && cp one.png private && "
-hidden += f"{MMTOOL} caption private -m model -o - --ray {cluster.address}"
-refused = subprocess.run(["unshare", "--mount", "sh", "-c", hidden], capture_output=True, text=True)
-assert (refused.returncode, "cannot see" in refused.stderr, swatch.loads) == (1, True, 0), refused.stderr
+    Path("model").mkdir()
+    swatch = SwatchModel(Path("model").absolute())
+    swatch.configure(seconds=0.1, pids=os.path.abspath("pids"), hurry=os.path.abspath("hurry"), dies_on="#ffffff")
 
-paint_folder(330)
-command = swatch.command("photos", "--batch-size", 2, *ray)
-driver = start(*command)
-wait_until(lambda: swatch.loads == 2 and len(swatch.seen) > 20)
-os.kill(int(Path("pids").read_text().split()[0]), signal.SIGKILL)
-wait_until(lambda: swatch.loads == 3)
-cluster.remove_node(second, allow_graceful=False)
-seen = len(swatch.seen)
-wait_until(lambda: len(swatch.seen) > seen + 20)
-assert driver.poll() is None
-driver.kill()
-driver.wait()
-paint("photos/0300-poison.png", 0xFFFFFF)
-_, messages = finish(start(*command), status=3)
-assert "killed its worker 3 times" in messages
-assert len(swatch.seen) < 450
+    Path("private").mkdir()
+    paint("one.png", 1)
+    hidden = "mount -t tmpfs none private && cp one.png private && "
+    hidden += f"{MMTOOL} caption private -m model -o - --ray {cluster.address}"
+    refused = subprocess.run(["unshare", "--mount", "sh", "-c", hidden], capture_output=True, text=True)
+    assert (refused.returncode, "cannot see" in refused.stderr, swatch.loads) == (1, True, 0), refused.stderr
 
-os.remove("photos/0300-poison.png")
-finish(
-    start(*swatch.command("photos", "-o", "whole.parquet", "--limit", 330), env=os.environ | {"SWATCH_HURRIES": "1"})
-)
-found = [row for row in rows() if "poison" not in row["path"]]
-assert sorted(map(str, found)) == sorted(map(str, rows("whole.parquet")))
-sys.stdout.write("as expected")
-sys.stdout.flush()
-os._exit(0)  # the namespace takes the cluster with it
+    paint_folder(330)
+    command = swatch.command("photos", "--batch-size", 2, *ray)
+    driver = start(*command)
+    wait_until(lambda: swatch.loads == 2 and len(swatch.seen) > 20)
+    os.kill(int(Path("pids").read_text().split()[0]), signal.SIGKILL)
+    wait_until(lambda: swatch.loads == 3)
+    cluster.remove_node(second, allow_graceful=False)
+    seen = len(swatch.seen)
+    wait_until(lambda: len(swatch.seen) > seen + 20)
+    assert driver.poll() is None
+    driver.kill()
+    driver.wait()
+    Path("hurry").touch()
+    paint("photos/0300-poison.png", 0xFFFFFF)
+    _, messages = finish(start(*command), status=3)
+    assert "killed its worker 3 times" in messages
+    assert len(swatch.seen) < 450
+
+    os.remove("photos/0300-poison.png")
+    finish(start(*swatch.command("photos", "-o", "whole.parquet", "--limit", 330)))
+    found = [row for row in rows() if "poison" not in row["path"]]
+    assert sorted(map(str, found)) == sorted(map(str, rows("whole.parquet")))
+    sys.stdout.write("as expected")
+    sys.stdout.flush()
+    os._exit(0)  # the namespace takes the cluster with it
+
+
+if __name__ == "__main__":
+    main()

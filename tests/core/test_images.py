@@ -122,3 +122,9 @@ def test_an_oversized_image_is_refused_from_its_header(side):
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     with pytest.raises(ItemError, match="300,000,000 pixels"):
         picture_of(bytes(data))
+
+
+def test_orientation_is_applied_though_another_tag_is_damaged():
+    entries = [(274, 3, 1, 6), (282, 2, 2, 0x41), (34665, 4, 1, 9999)]  # a resolution as text, and a pointer to nowhere
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x03\0" + b"".join(struct.pack("<HHII", *entry) for entry in entries) + bytes(4)
+    assert picture_of(encoded(Image.new("RGB", (40, 24)), "JPEG", exif=exif)).image.size == (24, 40)

@@ -105,6 +105,7 @@ def test_a_kernel_that_repacks_its_weights_for_few_rows_serves_only_many(bench, 
     assert bench.used([convolution], dtype, [1, 32, 33, 64, 500]) == ["torch"] * 3 + ["convolution"] * 2
     matmul = bench.kernel("matmul", dtype, lambda rows: 0.2)
     assert bench.used([convolution, matmul], dtype, [1, 32, 33, 64, 500]) == ["matmul"] * 5
+    assert KernelChoice([convolution, matmul], Shape(24, 40, dtype), ROWS).shortlist() == [matmul]
 
 
 @both_types

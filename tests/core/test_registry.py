@@ -6,6 +6,7 @@ from PIL import Image
 
 from mmtool.core import CaptionFamily, ItemError, MmtoolError, Modality
 from mmtool.core.loading.checkpoint import ModelChoice
+from mmtool.core.media.video import Video
 from mmtool.core.registry.registry import Registry
 from tests.helpers import SAMPLES, finish, json_rows, paint, start
 from tests.plugin.mmtool_swatch import Swatch
@@ -58,3 +59,16 @@ def test_modalities_are_found_by_type_and_a_family_can_replace_their_processor()
     assert registry.process(Swatch(None, "low"), [Song()]) == "default"
     assert registry.process(Listener(None, "low"), [Song()]) == "own"
     assert registry.process(Listener(None, "low"), ["hi"]) == [104, 105]
+
+
+@pytest.mark.filterwarnings("ignore:.*registered twice")
+def test_files_stay_readable_when_a_modalitys_name_is_taken_over():
+    class Clip:
+        pass
+
+    registry, image = Registry(), Image.new("RGB", (2, 2))
+    registry.register_modality(Modality("image", Image.Image, lambda family, images: len(images)))
+    registry.register_modality(Modality("video", Clip, lambda family, clips: "clip"))
+    assert {".png", ".mp4"} <= registry.decodable_files().extensions
+    assert registry.process(Swatch(None, "low"), [Clip()]) == "clip"
+    assert registry.process(Swatch(None, "low"), [Video([image] * 3)]) == 3

@@ -1,5 +1,6 @@
 """What every vision-language family must do, checked against transformers."""
 
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ from PIL import Image
 from mmtool.core import CaptionFamily
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.registry.registry import registry
+from mmtool.core.run.prefetch import Prefetcher
+from mmtool.models.layers.siglip import FusedSiglip
 from tests.helpers import cli, json_rows
 from tests.reference import Reference, answer_of
 
@@ -114,6 +117,24 @@ def test_several_prompts_share_one_vision_pass(tiny_model, pictures, monkeypatch
     monkeypatch.setattr(LlavaModel, "get_image_features", counting)
     found, _ = caption(tiny_model("llava"), pictures, "-p", "a", "-p", "b", "-p", "c", "--batch-size", 2)
     assert (len(found), sum(seen)) == (3 * len(SIZES), len(SIZES))
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_each_core_encodes_an_image_of_its_own(tiny_model, pictures, monkeypatch):
+    threads, through = [], FusedSiglip._through
+
+    def watched(self, *arguments):
+        threads.append(threading.current_thread())
+        return through(self, *arguments)
+
+    monkeypatch.setattr(FusedSiglip, "_through", watched)
+    alone, _ = caption(tiny_model("smolvlm"), pictures, "--batch-size", 1)
+    assert set(threads) == {threading.current_thread()}
+    pop = Prefetcher._pop
+    monkeypatch.setattr(Prefetcher, "_pop", lambda self, _: pop(self, 60))  # as if decoding were always ahead
+    threads.clear()
+    assert caption(tiny_model("smolvlm"), pictures, "--batch-size", 2)[0] == alone
+    assert [thread is threading.current_thread() for thread in threads] == [False] * 4 + [True]
 
 
 def test_a_prompt_past_the_context_is_reported_with_the_numbers(tiny_model, pictures):

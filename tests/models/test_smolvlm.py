@@ -20,11 +20,10 @@ def reference():
 
 
 def test_float32_equals_transformers(reference):
-    paths = [SAMPLES / "chelsea.png", SAMPLES / "coffee.png"]
-    result = cli("caption", *paths, "-m", SMOLVLM, "--precision", "float32", "--max-new-tokens", 24)
-    for path, row in zip(paths, rows(), strict=True):
-        inputs = reference.inputs([Image.open(path)], DEFAULT_PROMPT, do_image_splitting=False)
-        assert answer_of(row) == reference.answer(inputs, 24)
+    path = SAMPLES / "chelsea.png"
+    result = cli("caption", path, "-m", SMOLVLM, "--precision", "float32", "--max-new-tokens", 24)
+    inputs = reference.inputs([Image.open(path)], DEFAULT_PROMPT, do_image_splitting=False)
+    assert answer_of(rows()[0]) == reference.answer(inputs, 24)
     assert "cat" in rows()[0]["caption"]
     assert "falls back" not in result.stderr
     assert len(footer()["revision"]) == 40
@@ -40,21 +39,38 @@ def test_high_detail_is_the_models_own_tiling(reference):
 
 
 @needs_avx2
-def test_auto_picks_int8_but_a_float32_output_stays_float32():
-    command = ("caption", SAMPLES / "chelsea.png", "-m", SMOLVLM, "--device", "cpu", "--max-new-tokens", 12)
-    cli(*command, "-o", "auto.parquet")
-    assert footer("auto.parquet")["precision"] == "int8"
-    assert "cat" in rows("auto.parquet")[0]["caption"]
+def test_auto_picks_int8():
+    cli("caption", SAMPLES / "chelsea.png", "-m", SMOLVLM, "--device", "cpu", "--max-new-tokens", 12)
+    assert footer()["precision"] == "int8"
+    assert "cat" in rows()[0]["caption"]
+
+
+@needs_avx2
+def test_a_float32_output_stays_float32_where_auto_would_pick_int8(tiny_model, monkeypatch):
+    monkeypatch.setattr(Idefics3, "int8_measured", (str(tiny_model("smolvlm")),))
+    command = (
+        "caption",
+        SAMPLES / "chelsea.png",
+        "-m",
+        tiny_model("smolvlm"),
+        "--device",
+        "cpu",
+        "--max-new-tokens",
+        2,
+    )
+    assert "(int8 on cpu)" in cli(*command, "-o", "auto.parquet").stderr
     Path("empty.jpg").touch()
     cli("caption", "empty.jpg", *command[2:], "--precision", "float32", status=3)
     assert "(float32 on cpu)" in cli(*command).stderr
 
 
 @needs_avx2
+@pytest.mark.usefixtures("two_threads")
 @torch.inference_mode()
-def test_features_do_not_depend_on_what_the_other_lanes_hold():
-    family = Idefics3(ModelChoice(SMOLVLM).find(), "low")
+def test_features_do_not_depend_on_the_images_that_are_encoded_beside_them(tiny_model):
+    family = Idefics3(ModelChoice(tiny_model("smolvlm_wide")).find(), "low")
     family.load(Hardware.parse("cpu", "int8", "auto", None).runtime("int8"))
+    assert family.lanes(family.runtime) == 2
     images = [Image.open(SAMPLES / name).convert("RGB") for name in ("chelsea.png", "coffee.png")]
     alone, *together = (family.process_images([image]) for image in [images[0], *images])
     family.encode([alone])

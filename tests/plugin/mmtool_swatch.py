@@ -1,7 +1,8 @@
 """An outside family, written against the public API alone. It "captions" an image with its first pixel's colour.
 
 The config may hold `seconds`, the time an image takes; `log`, a file that records each load and each image seen;
-`pids`, a file of the processes that loaded it; and `dies_on`, a colour that kills the process.
+`hurry`, a file whose presence cancels `seconds`; `pids`, a file of the processes that loaded it; and `dies_on`, a
+colour that kills the process.
 """
 
 import os
@@ -44,7 +45,7 @@ class Swatch(CaptionFamily):
             self.record(visual.layout["colours"])
             if visual.layout["colours"] == self.config.get("dies_on"):
                 os._exit(1)
-            time.sleep(0 if "SWATCH_HURRIES" in os.environ else self.config.get("seconds", 0))
+            time.sleep(0 if os.path.exists(self.config.get("hurry", "")) else self.config.get("seconds", 0))
 
     def generate(self, prompts, choose):
         answers = [self.tokenize(prompt.visual.layout["colours"]) for prompt in prompts]

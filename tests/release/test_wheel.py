@@ -1,6 +1,7 @@
 """The built wheel, in an environment that cannot see the checkout. It borrows the dependencies, which are gigabytes."""
 
 import io
+import json
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,14 @@ import pytest
 from mmtool.core import ItemError
 from mmtool.core.media.video import read_video
 from tests.helpers import ROOT, SAMPLES, cli
+
+IN_TURN = """
+import gc, json, sys
+from mmtool.cli.main import app
+gc.disable()
+for words in json.loads(sys.argv[1]):
+    assert not app(words, standalone_mode=False), words
+"""
 
 
 def run(*words):
@@ -34,6 +43,7 @@ def test_all_four_commands_run_from_the_wheel(tiny_model):
         "install",
         "--no-deps",
         "--no-index",
+        "--no-compile",
         *Path().glob("*.whl"),
     )
     (site,) = Path("env/lib").glob("*/site-packages")
@@ -41,10 +51,14 @@ def test_all_four_commands_run_from_the_wheel(tiny_model):
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert run("env/bin/python", "-c", "import mmtool.core as c; print(c.__file__)").startswith(str(site.absolute()))
     samples, model = site / "mmtool/samples", ("-m", tiny_model("smolvlm"), "--max-new-tokens", 3)
-    run("env/bin/mmtool", "caption", samples / "photos", *model, "--report", "report.html")
-    run("env/bin/mmtool", "segment", samples / "scenes", "-m", "mndwi")
-    run("env/bin/mmtool", "calibrate-kv", *model)
-    run("env/bin/mmtool", "profile", *model)
+    commands = [
+        ["caption", samples / "photos", *model, "--report", "report.html"],
+        ["segment", samples / "scenes", "-m", "mndwi"],
+        ["calibrate-kv", *model],
+        ["profile", *model],
+    ]
+    assert run("env/bin/mmtool", "--version").startswith("mmtool ")
+    run("env/bin/python", "-c", IN_TURN, json.dumps([list(map(str, words)) for words in commands]))
     assert len(list(Path().glob("*.parquet")) + list(Path("kv-calibration").glob("*.parquet"))) == 5
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from statistics import fmean
+from statistics import median
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from mmtool.core.compute.backends.trials import Shape, keeps_up
 ANY_ROWS = (1, 16, 64, 384)
 """One row, two decoding batches and a prefill."""
 _MIN_TUNED_WEIGHTS = 1 << 16
+_RETRIALS = 2
 
 
 def tuned_kernels(dtype: torch.dtype) -> Sequence[Kernel]:
@@ -32,16 +33,27 @@ def product_of(weight: Tensor, row_counts: Sequence[int]) -> Product:
 
 def time_against_float32(dtype: torch.dtype) -> float:
     """A typical layer's time in this type over its time in float32; infinite if it is slower at any row count."""
-    own, exact = (
-        _choice(Shape(4096, 1024, kind), ANY_ROWS, torch.get_num_threads()) for kind in (dtype, torch.float32)
-    )
-    pairs = [(own.seconds(rows), exact.seconds(rows)) for rows in ANY_ROWS]
-    return fmean(a / b if keeps_up(a, b) else math.inf for a, b in pairs)
+    own, exact = (_typical(kind, torch.get_num_threads()) for kind in (dtype, torch.float32))
+    ratios = []
+    for rows in ANY_ROWS:
+        for _ in range(_RETRIALS):  # one busy moment must not change the precision of every later run
+            if keeps_up(own.seconds(rows), exact.seconds(rows)):
+                break
+            own.try_again(rows, "timed again")
+        if not keeps_up(own.seconds(rows), exact.seconds(rows)):
+            return math.inf
+        ratios.append(own.seconds(rows) / exact.seconds(rows))
+    return median(ratios)
 
 
 @cache
 def _choice(shape: Shape, row_counts: tuple[int, ...], threads: int) -> KernelChoice:
-    return KernelChoice(tuned_kernels(shape.dtype), shape, row_counts)
+    return KernelChoice(_typical(shape.dtype, threads).shortlist(), shape, row_counts)
+
+
+@cache
+def _typical(dtype: torch.dtype, threads: int) -> KernelChoice:
+    return KernelChoice(tuned_kernels(dtype), Shape(2048, 1024, dtype), ANY_ROWS)
 
 
 class PackedLinear(nn.Module):

@@ -16,7 +16,7 @@ from mmtool.core.compute.backends.trials import Seconds, Shape, TrialCache, keep
 
 log = logging.getLogger(__name__)
 
-_MAX_TRIAL_WEIGHTS = 1 << 22
+_MAX_TRIAL_WEIGHTS = 1 << 23
 """A larger matrix is tried with fewer outputs."""
 _SUSPICIOUS = 3
 """A real call that takes this many times what the plain kernel should take gets a trial at its own size."""
@@ -37,9 +37,8 @@ class KernelChoice:
         self._first_trials = [(torch.get_num_threads(), count) for count in row_counts]
         is_cached = all(trial in self._results for trial in self._first_trials)
         if not is_cached:
-            self._try(
-                replace(shape, outputs=min(shape.outputs, max(64, _MAX_TRIAL_WEIGHTS // shape.inputs))), row_counts
-            )
+            outputs = min(shape.outputs, max(1, _MAX_TRIAL_WEIGHTS // shape.inputs // 64) * 64)
+            self._try(replace(shape, outputs=outputs), row_counts)
         self._ranking = sorted(filter(self._is_right, self._kernels), key=self._relative_time)
         self.settled: dict[tuple[int, int], Kernel] = {}
         """For the thread and row counts that real calls have had."""
@@ -50,6 +49,11 @@ class KernelChoice:
     def favourite(self) -> Kernel:
         """The fastest over all row counts. It serves wherever it keeps up, so that most weights are packed once."""
         return self._ranking[0]
+
+    def shortlist(self) -> list[Kernel]:
+        """The tuned kernels that are worth trying on other shapes: those that never lost here, if there are any."""
+        trials, tuned = [self._results[trial] for trial in self._first_trials], self._kernels[1:]
+        return [k for k in tuned if all(keeps_up(own[k.name], own[self.plain.name]) for own in trials)] or tuned
 
     def seconds(self, rows: int) -> float:
         """For one of the row counts that were tried."""
@@ -73,10 +77,10 @@ class KernelChoice:
         expected = float(np.interp(rows, tried, times)) * max(1, rows / tried[-1])
         return seconds > _SUSPICIOUS * expected
 
-    def try_again(self, rows: int) -> None:
+    def try_again(self, rows: int, why: str) -> None:
         with self._lock:
             self._try(self.shape, [rows])
-        self._report(rows, "timed after a slow call")
+        self._report(rows, why)
 
     def _best_in(self, trials: Sequence[Seconds]) -> Kernel:
         right = filter(self._is_right, self._ranking)
@@ -128,7 +132,7 @@ class TunedProduct:
             if kernel is self._choice.plain or not self._choice.is_suspicious(len(rows), seconds):
                 self._choice.settled[counts] = kernel
                 return result
-        self._choice.try_again(len(rows))
+        self._choice.try_again(len(rows), "timed after a slow call")
         self._choice.settled[counts] = self._choice.kernel_for(len(rows))
         return self(rows, vector)
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 
 import torch
@@ -25,10 +26,11 @@ Seconds = dict[str, float]
 TrialResults = dict[tuple[int, int], Seconds]
 """By thread count and row count."""
 
-_ROUNDS = 3
+_ROUNDS = 2
 _EXTRA_ROUNDS = 8
-_HOPELESS = 4
-"""A kernel that takes this many times as long as the plain one is not timed further."""
+_FAR_BEHIND = 3
+_NOISE_SECONDS = 0.02
+"""What another process can add to a call by taking its core."""
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.04, torch.int8: 0.0}
 """The error allowed, as a share of the largest output."""
 _KERNEL_SWITCHES = ("ONEDNN_", "DNNL_", "MKL_", "ATEN_")
@@ -64,9 +66,9 @@ def run_trials(kernels: Sequence[Kernel], shape: Shape, usual_rows: int, row_cou
     results: TrialResults = {}
     for count in row_counts:
         rows = _random_rows(shape, count, generator)
-        right = _right_products(products, rows, vector, _TOLERANCES[shape.dtype])
+        right, first_times = _right_products(products, rows, vector, _TOLERANCES[shape.dtype])
         failed = dict.fromkeys((kernel.name for kernel in kernels), math.inf)
-        results[torch.get_num_threads(), count] = failed | _best_times(right, rows, vector)
+        results[torch.get_num_threads(), count] = failed | _best_times(right, first_times, rows, vector)
     return results
 
 
@@ -94,28 +96,38 @@ def _random_rows(shape: Shape, count: int, generator: torch.Generator) -> Tensor
     return codes
 
 
-def _right_products(products: dict[str, Product], rows: Tensor, vector: Tensor, tolerance: float) -> dict[str, Product]:
+def _right_products(
+    products: dict[str, Product], rows: Tensor, vector: Tensor, tolerance: float
+) -> tuple[dict[str, Product], Seconds]:
+    """Those that agree with the plain one, and how long the check of each took."""
     (plain_name, plain), *tuned = products.items()
-    expected, right = plain(rows, vector), {plain_name: plain}
-    allowed = tolerance * float(expected.abs().max())
+    expected, seconds = timed(partial(plain, rows, vector))
+    right, times, allowed = {plain_name: plain}, {plain_name: seconds}, tolerance * float(expected.abs().max())
     for name, product in tuned:
         try:
-            torch.testing.assert_close(product(rows, vector), expected, rtol=0, atol=allowed)
-            right[name] = product
-        except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
-            log.debug("%s is wrong with %d rows: %s", name, len(rows), describe(error))
-    return right
+            found, seconds = timed(partial(product, rows, vector))
+        except (AttributeError, RuntimeError, TypeError) as error:
+            log.debug("%s fails with %d rows: %s", name, len(rows), describe(error))
+            continue
+        if found.shape == expected.shape and (found - expected).abs_().max() <= allowed:  # false for NaN too
+            right[name], times[name] = product, seconds
+        else:
+            log.debug("%s is wrong with %d rows.", name, len(rows))
+    return right, times
 
 
-def _best_times(products: dict[str, Product], rows: Tensor, vector: Tensor) -> Seconds:
-    """The kernels take turns, so that a busy machine slows all alike. One that loses narrowly gets more turns."""
-    plain, best = next(iter(products)), dict.fromkeys(products, math.inf)
-    running = list(products)
+def _best_times(products: dict[str, Product], first_times: Seconds, rows: Tensor, vector: Tensor) -> Seconds:
+    """The kernels take turns, so that a busy machine slows all alike.
+
+    One that is far behind the fastest is not timed further, and one that narrowly loses to plain torch gets more turns.
+    """
+    plain, best = next(iter(products)), dict(first_times)
     for turn in range(1, _ROUNDS + _EXTRA_ROUNDS + 1):
+        cutoff = _FAR_BEHIND * min(best.values()) + _NOISE_SECONDS
+        # A tuned kernel's first call may include generating its code, so it always gets a second.
+        running = [name for name in products if best[name] < cutoff or (turn == 1 and name != plain)]
         for name in running:
-            best[name] = min(best[name], timed(lambda: products[name](rows, vector))[1])  # noqa: B023
-        if turn >= 2:
-            running = [name for name in running if best[name] < _HOPELESS * best[plain] + 5e-3]
+            best[name] = min(best[name], timed(partial(products[name], rows, vector))[1])
         if turn >= _ROUNDS and all(keeps_up(best[name], best[plain]) for name in running):
             break
     return best

@@ -8,7 +8,6 @@ from dataclasses import replace
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.loading.checkpoint import model_aliases, model_settings
 from mmtool.core.rasters.geometry import GEO_FOOTER
-from mmtool.core.rasters.scene import read_through
 from mmtool.core.registry.resolving import find_checkpoint, resolve_model
 from mmtool.core.registry.segment_family import SegmentFamily
 from mmtool.core.run.summary import Summary, Tally
@@ -17,6 +16,7 @@ from mmtool.core.sources.items import Item
 from mmtool.core.storage.names import digest
 from mmtool.core.table.spec import Evolution, Footer, Row, TableSpec
 from mmtool.core.tasks.segment.columns import POLYGONS, SEGMENTS
+from mmtool.core.tasks.segment.decoding import read_whole
 from mmtool.core.tasks.segment.loader import SegmentLoader, segment_family
 from mmtool.core.tasks.segment.reading import plan_scene
 from mmtool.core.tasks.segment.results import error_rows
@@ -44,7 +44,7 @@ class SegmentTask(Task):
         if settings.polygons:
             self.tables.append(TableSpec(POLYGONS, footer | {"table": "polygons"}, GEO_FOOTER, evolution))
         self.start_worker = SegmentLoader(settings, self.model, hardware, digest(json.dumps(footer | {"model": None})))
-        self.decoder = _read_whole
+        self.decoder = read_whole
 
     def work(self, item: Item, content: str) -> str:
         return self._work(item, content, item.path)
@@ -84,7 +84,3 @@ class SegmentTask(Task):
             return False
         row = rows[0]
         return not self.settings.labels or bool(row["work_id"] == self._work(item, row["sha256"], row["path"]))
-
-
-def _read_whole(item: Item) -> None:
-    read_through(part.path for part in item.parts)
