@@ -1,73 +1,83 @@
-"""Captioning speed beside transformers and OpenVINO, on the shared photos."""
+"""Captioning speed beside transformers and OpenVINO, on the shared photos. The contenders take turns."""
 
 import argparse
-import json
-import tempfile
-from pathlib import Path
+import os
 
 from harness import (
+    AVX2_CAP,
     CACHE,
-    MMTOOL,
+    HERE,
     PHOTOS,
     SMOLVLM,
     command_of,
     contender,
-    measure,
     print_header,
     print_machine,
     print_row,
 )
 from peers import python_of
-from PIL import Image
 from turns import in_turns
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", default=["long", "defaults"])
+parser.add_argument("parts", nargs="*", default=["defaults", "long"])
 parser.add_argument("--batches", type=int, nargs="+", help="batch sizes to try for every peer")
+parser.add_argument("--only", nargs="+", default=[""], help="run only contenders whose names hold one of these")
+parser.add_argument("--avx2", action="store_true", help="cap all contenders to AVX2")
 arguments = parser.parse_args()
+os.environ |= AVX2_CAP if arguments.avx2 else {}
 photos = sorted(PHOTOS.glob("*.jpg"))
+samples = sorted((HERE.parent / "samples/photos").iterdir())
 
 
-def long():
-    job = {"model": SMOLVLM["256M"], "prompt": "Describe this image in detail.", "tokens": 256, "photos": photos}
-    openvino = {"python": python_of("openvino"), "exported": CACHE / "smolvlm-openvino"}
-    contender("caption_openvino.py", **job | openvino | {"photos": photos[:1], "tokens": 1}, batch=1)  # the export
-    entries = {
-        "mmtool, float32": (command_of("caption_mmtool.py", **job, precision="float32"), 3.0),
-        "mmtool, int8": (command_of("caption_mmtool.py", **job, precision="int8"), 2.2),
-        "transformers, batch 1": (command_of("caption_transformers.py", **job | {"photos": photos[:1]}, batch=1), 0.6),
+def has_bfloat16():
+    with open("/proc/cpuinfo") as info:
+        return not arguments.avx2 and "avx512_bf16" in info.read()
+
+
+def openvino(job, batch, static):
+    exported = CACHE / f"{job['model'].rpartition('/')[2]}-openvino"
+    own = {"python": python_of("openvino"), "exported": exported, "calibration": samples if static else None}
+    if not exported.with_name(exported.name + "-static" * static).exists():
+        contender("caption_openvino.py", **job | own | {"photos": photos[:1], "tokens": 1}, batch=1)
+    return command_of("caption_openvino.py", **job | own, batch=batch)
+
+
+def compare(title, job, ours, precisions, batches):
+    """Each turn's length is about in proportion to the contender's time, so that all end together."""
+    makers = {
+        f"mmtool, {own}": (lambda own=own: command_of("caption_mmtool.py", **job, precision=own), turn)
+        for own, turn in ours.items()
     }
-    for batch in arguments.batches or [60]:
-        entries[f"transformers, batch {batch}"] = command_of("caption_transformers.py", **job, batch=batch), 4.2
-    for batch in arguments.batches or [30]:
-        entries[f"OpenVINO int8, batch {batch}"] = command_of("caption_openvino.py", **job | openvino, batch=batch), 3.5
-    runs = in_turns(entries)
-    paces = {name: run.seconds / len(run.result["captions"]) for name, run in runs.items()}
-    exact = runs["mmtool, float32"].result["captions"]
-    print_header("Long captions", "Contender", "s/image", "float32's lead", "int8's lead", "Same as float32", "Peak GB")
-    for name, run in sorted(runs.items()):
-        captions = run.result["captions"]
-        leads = [f"{paces[name] / paces[f'mmtool, {precision}']:.2f}x" for precision in ("float32", "int8")]
-        same = sum(a == b for a, b in zip(exact, captions, strict=False))
-        print_row(name, f"{paces[name]:.2f}", *leads, f"{same}/{len(captions)}", run.gigabytes)
+    for batch in arguments.batches or batches["OpenVINO"]:
+        makers[f"OpenVINO, static tower, batch {batch}"] = lambda batch=batch: openvino(job, batch, True), 3
+        makers[f"OpenVINO, int8 weights, batch {batch}"] = lambda batch=batch: openvino(job, batch, False), 4
+    for batch in arguments.batches or batches["transformers"]:
+        for own in precisions:
+            command = command_of("caption_transformers.py", **job, batch=batch, precision=own)
+            makers[f"transformers, {own}, batch {batch}"] = lambda command=command: command, 7
+    runs = in_turns(
+        {name: (make(), turn) for name, (make, turn) in makers.items() if any(word in name for word in arguments.only)}
+    )
+    own = {name: run for name, run in runs.items() if name.startswith("mmtool")}
+    exact = runs["mmtool, float32"].result["captions"] if "mmtool, float32" in runs else []
+    print_header(
+        title, "Contender", "s/image", *(f"Lead of {name}" for name in own), "Tokens", "Same as float32", "Peak GB"
+    )
+    for name, run in runs.items():
+        leads = [f"{run.seconds / one.seconds:.2f}x" for one in own.values()]
+        same = sum(a == b for a, b in zip(exact, run.result["captions"], strict=False)) if exact else ""
+        print_row(name, f"{run.seconds / len(photos):.2f}", *leads, run.result["tokens"], same, run.gigabytes)
 
 
 def defaults():
     job = {"model": SMOLVLM["500M"], "prompt": "Write a short caption for this image.", "tokens": 256, "photos": photos}
-    with tempfile.TemporaryDirectory() as folder:
-        for path in photos:
-            image = Image.open(path)
-            scale = (12e6 / image.width / image.height) ** 0.5
-            large = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
-            large.save(Path(folder, path.name), quality=92, icc_profile=image.info.get("icc_profile"))
-        runs = {"mmtool": measure(MMTOOL, "caption", PHOTOS, "-qo", "-")}
-        runs["mmtool, 12 MP"] = measure(MMTOOL, "caption", folder, "-qo", "-")
-    for batch in arguments.batches or [20]:
-        runs[f"transformers, batch {batch}"] = contender("caption_transformers.py", **job, batch=batch)
-    print_header("The default model and prompt, whole command", "Contender", "Seconds", "Over mmtool's", "Peak GB")
-    for name, run in runs.items():
-        print_row(name, f"{run.seconds:.1f}", f"{run.seconds / runs['mmtool'].seconds:.2f}x", run.gigabytes)
-    print(f"\nmmtool wrote {sum(json.loads(line)['tokens'] for line in runs['mmtool'].stdout.splitlines())} tokens.")
+    best = "bfloat16" if has_bfloat16() else "float32"
+    compare("The defaults", job, {"auto": 2}, [best], {"OpenVINO": [20], "transformers": [20]})
+
+
+def long():
+    job = {"model": SMOLVLM["256M"], "prompt": "Describe this image in detail.", "tokens": 256, "photos": photos}
+    compare("Long captions", job, {"auto": 2, "float32": 4}, ["float32"], {"OpenVINO": [30], "transformers": [60]})
 
 
 print_machine()

@@ -65,11 +65,13 @@ def calibrate_kv(
     frames: shared.Frames = DEFAULT_FRAMES,
     held_out: Annotated[
         list[str] | None,
-        flag("--eval", panel="Damage", metavar="SOURCE", help="Default: samples held out of the sources."),
+        flag("--eval", panel="Evaluation", metavar="SOURCE", help="Default: samples held out of the sources."),
     ] = None,
-    no_eval: Annotated[bool, flag("--no-eval", panel="Damage", help="Do not measure the damage.")] = False,
+    no_eval: Annotated[
+        bool, flag("--no-eval", panel="Evaluation", help="Do not evaluate the quantized cache.")
+    ] = False,
     eval_samples: Annotated[
-        int, flag("--eval-samples", panel="Damage", metavar="N", help="To score.")
+        int, flag("--eval-samples", panel="Evaluation", metavar="N", help="To score.")
     ] = DEFAULT_EVAL_SAMPLES,
     export: Annotated[
         list[str] | None,
@@ -87,7 +89,7 @@ def calibrate_kv(
     quiet: shared.Quiet = False,
     debug: shared.Debug = False,
 ) -> None:
-    """Find a KV cache's quantization scales layer by layer, and measure the damage. Run it again to resume."""
+    """Find a KV cache's quantization scales layer by layer, and measure what they cost. Run it again to resume."""
     with command(quiet=quiet, debug=debug):
         from mmtool import quant
 
@@ -126,7 +128,7 @@ def calibrate_kv(
             )
         if not quiet:
             if "kl" in report:
-                _show_damage(report)
+                _show_evaluation(report)
             seen = report["calibration"]
             layers = count(len(report["attention_modules"]), "layer")
             data = f"{count(seen['samples'], 'sample')} ({seen['tokens']:,} tokens)"
@@ -138,7 +140,7 @@ def calibrate_kv(
             raise typer.Exit(SOME_ERRORS)
 
 
-def _show_damage(report: dict[str, Any]) -> None:
+def _show_evaluation(report: dict[str, Any]) -> None:
     def perplexity(value: float | None) -> str:
         return "" if value is None else f"{value:.2f}"
 

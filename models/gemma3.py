@@ -22,3 +22,7 @@ class Gemma3(Tuned):
         inputs["mm_encoder_outputs"]["image"].pooler_output = features
         # The types shape the mask: an image's positions attend to each other in both directions.
         return {**inputs, "token_type_ids": (ids == self.image_token_id).long()}
+
+    def image_spans(self, at_images: Tensor) -> Tensor:
+        starts = at_images & ~at_images.roll(1, dims=1)
+        return starts.cumsum(1) * at_images

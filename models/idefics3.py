@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 import torch
+from PIL import Image
 
+from mmtool.core.compute.backends.base import Backend
 from mmtool.core.compute.layers import replace_linears
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.models.base.tuned import Tuned
-from mmtool.models.layers import siglip
 
 
 class _ViewByView(torch.nn.Module):
@@ -22,9 +23,29 @@ class _ViewByView(torch.nn.Module):
         return torch.cat([self.inner(view) for view in torch.split(views, 1)])
 
 
+class _SideBySide(torch.nn.Module):
+    """All of the tower's blocks as one, so that the back end can give each view a core of its own."""
+
+    def __init__(self, blocks: torch.nn.ModuleList, backend: Backend) -> None:
+        super().__init__()
+        self.blocks, self._backend = blocks, backend
+
+    def forward(self, hidden: torch.Tensor, attention_mask: torch.Tensor | None = None, **_: object) -> torch.Tensor:
+        return (
+            self._backend.map_views(self._through, hidden)
+            if attention_mask is None
+            else self._through(hidden, attention_mask)
+        )
+
+    def _through(self, hidden: torch.Tensor, attention_mask: torch.Tensor | None = None) -> torch.Tensor:
+        for block in self.blocks:
+            hidden = block(hidden, attention_mask)
+        return hidden
+
+
 class Idefics3(Tuned):
     model_types = ("idefics3", "smolvlm")
-    has_fused_tower = True
+    maps_views = True
     int8_measured = ("HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM-500M-Instruct")
 
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
@@ -32,23 +53,19 @@ class Idefics3(Tuned):
         images = self.processor.image_processor
         self.useful_side = (images.max_image_size if detail == "low" else images.size)["longest_edge"]
 
-    def read_as(self, runtime: Runtime) -> Runtime:
-        """A float32 copy of the whole model, on the way to int8, would be the peak of the run."""
-        halved = runtime.precision == "int8" and self.config.dtype == torch.bfloat16
-        return replace(runtime, precision="bfloat16") if halved else runtime
-
-    def speed_up(self, runtime: Runtime) -> None:
-        for module in self.model.modules():
-            for parameter in () if isinstance(module, torch.nn.Linear) else module.parameters(recurse=False):
-                parameter.data = parameter.data.to(runtime.dtype)
-        if siglip.fits(self.config.vision_config):
-            layers = self.model.model.vision_model.encoder.layers
-            side = self.processor.image_processor.max_image_size["longest_edge"] // self.config.vision_config.patch_size
-            layers.append(siglip.FusedSiglip(layers, runtime, side**2))
+    def adapt_tower(self, runtime: Runtime) -> None:
+        parts = self.model.model
         if runtime.precision == "int8":  # the connector is too little work to be worth any error
-            replace_linears(self.model.model.connector, replace(runtime, precision="float32").linear)
-        super().speed_up(runtime)
+            replace_linears(parts.connector, replace(runtime, precision="float32").linear)
         if not runtime.backend.batches_views:
-            self.model.model.connector = _ViewByView(self.model.model.connector)
-            embeddings = self.model.model.vision_model.embeddings
-            embeddings.patch_embedding = _ViewByView(embeddings.patch_embedding)
+            parts.connector = _ViewByView(parts.connector)
+            parts.vision_model.embeddings.patch_embedding = _ViewByView(parts.vision_model.embeddings.patch_embedding)
+        encoder = parts.vision_model.encoder
+        encoder.layers = torch.nn.ModuleList([_SideBySide(encoder.layers, runtime.backend)] if encoder.layers else [])
+
+    def calibrate_tower(self, photo: Image.Image) -> None:
+        """One view, at either detail."""
+        images = self.processor.image_processor
+        side = images.max_image_size["longest_edge"]
+        pixels = images(photo.resize((side, side)), do_resize=False, do_image_splitting=False, return_tensors="pt")
+        self.model.model.vision_model(pixels["pixel_values"][0])

@@ -1,4 +1,4 @@
-"""Batched `generate` in float32, one view an image, as a careful user would write it."""
+"""Batched `generate` one view an image, as a careful user would write it."""
 
 import io
 import json
@@ -26,17 +26,19 @@ def caption_all(model, job):
     processor.image_processor.do_image_splitting = False
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": job["prompt"]}]}
     text = processor.apply_chat_template([turn], add_generation_prompt=True)
-    captions, start = [], time.monotonic()
+    captions, tokens, start = [], 0, time.monotonic()
     for first in range(0, len(job["photos"]), job["batch"]):
         paths = job["photos"][first : first + job["batch"]]
         images = [[load(path)] for path in paths]
         inputs = processor(text=[text] * len(images), images=images, padding=True, return_tensors="pt")
         output = model.generate(**inputs, max_new_tokens=job["tokens"], do_sample=False)
-        captions += processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        answers = output[:, inputs["input_ids"].shape[1] :]
+        captions += processor.batch_decode(answers, skip_special_tokens=True)
+        tokens += int((~torch.isin(answers, torch.tensor(processor.tokenizer.all_special_ids))).sum())
     timing = {"began": start, "seconds": time.monotonic() - start}
-    print(json.dumps({**timing, "captions": [text.strip() for text in captions]}))
+    print(json.dumps({**timing, "tokens": tokens, "captions": [text.strip() for text in captions]}))
 
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    caption_all(AutoModelForImageTextToText.from_pretrained(job["model"], dtype=torch.float32), job)
+    caption_all(AutoModelForImageTextToText.from_pretrained(job["model"], dtype=job["precision"]), job)

@@ -17,7 +17,7 @@ class PrecisionTraits:
 
     offers_int8: bool = False
     int8_by_default: bool = False
-    for_captions: bool = False
+    prefers_bfloat16: bool = False
 
 
 def resolve_precision(
@@ -37,7 +37,7 @@ def resolve_precision(
     if wanted == "auto":
         if traits.int8_by_default and backend.why_no_int8() is None:
             return "int8"
-        return backend.float_precision(for_captions=traits.for_captions)
+        return backend.float_precision(prefers_bfloat16=traits.prefers_bfloat16)
     if reason := backend.why_no_int8() if traits.offers_int8 else "this model's family does not offer it":
         log.warning("Running in float32, not int8: %s.", reason)
         return "float32"

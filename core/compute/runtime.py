@@ -31,4 +31,4 @@ class Runtime:
 
     def linear(self, weight: Tensor, bias: Tensor | None = None, *, rows: int = 0) -> nn.Module:
         """A linear layer in this precision, on the fastest kernel. Give `rows` if every call will have that many."""
-        return self.backend.linear(weight, bias, self.precision, rows)
+        return self.backend.ops(self.precision).linear(weight, bias, rows)

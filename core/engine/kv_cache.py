@@ -80,6 +80,7 @@ class SlotCache(KVCache):
         self._columns = self._backend.send(torch.tensor(self.lengths))
         self.lengths = [length + 1 for length in self.lengths]
         self._width = max(self.lengths)
+        assert self._width <= self._capacity
 
     def mask(self, dtype: torch.dtype, window: int | None = None) -> Tensor:
         behind = self._columns[:, None] - torch.arange(self._width, device=self._columns.device)
@@ -97,6 +98,10 @@ class SlotCache(KVCache):
         if self._format is None:
             return keys, values
         return self._format.unpack(layer, 0, keys, dtype), self._format.unpack(layer, 1, values, dtype)
+
+    def storage(self, layer: int) -> tuple[Tensor, Tensor, Tensor] | None:
+        keys, values = self._layers[layer]
+        return (keys, values, self._columns) if self._format is None else None
 
     def _packed(self, layer: int, keys: Tensor, values: Tensor) -> LayerStates:
         if self._format is None:

@@ -69,7 +69,7 @@ class EngineMemory:
 
     def cached_bytes(self, bits: int | None = None) -> int:
         """For one token."""
-        return self.family.text_sizes.cached * (bits or 8 * self.runtime.dtype.itemsize) // 8
+        return self.family.text_sizes.cached * (bits or 8 * self.family.cache_dtype(self.runtime).itemsize) // 8
 
     def vision_bytes(self, prompt: Prompt) -> int:
         return self.family.working_bytes(prompt.visual, self.runtime) if prompt.visual.features is None else 0

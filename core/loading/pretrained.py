@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from mmtool.core.compute.backends import host
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.storage import fs
 
 
 def load_part(loader: Any, checkpoint: Checkpoint, **options: Any) -> Any:
@@ -34,6 +37,7 @@ def load_model(loader: Any, checkpoint: Checkpoint, config: Any, runtime: Runtim
         )
         if missing := sorted(report["missing_keys"]):  # transformers would fill these with random numbers
             raise MmtoolError(f"The weights of {checkpoint.name} lack {len(missing)} tensors, such as {missing[0]}.")
+        host.note_mapped(model.parameters())
         return model.to(runtime.device).eval()
 
 
@@ -68,3 +72,14 @@ def _refused_remote_code(error: Exception) -> bool:
 
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code is resolve_trust_remote_code.__code__ for frame, _ in frames)
+
+
+def stored_precision(checkpoint: Checkpoint) -> str | None:
+    """The one floating-point type that the safetensors files hold, if they have just one. A config can misstate it."""
+    kinds = set()
+    with _explained(checkpoint):
+        for path in fs.matching(checkpoint.with_weights(), "*.safetensors"):
+            with safe_open(fs.local_path(path), "pt") as file:
+                kinds |= {file.get_slice(name).get_dtype() for name in list(file.keys())}
+    floats = {kind for kind in kinds if "F" in kind}
+    return {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}.get(floats.pop()) if len(floats) == 1 else None

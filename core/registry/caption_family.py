@@ -91,6 +91,10 @@ class CaptionFamily(Family):
     def generate(self, prompts: Sequence[Prompt], choose: Choose) -> None:
         """Call `choose` and feed its tokens back, until every row has ended."""
 
+    def cache_dtype(self, runtime: Runtime) -> torch.dtype:
+        """Of the keys and values, for the memory model."""
+        return runtime.dtype
+
     def feature_count(self, visual: Visual) -> int:
         """How many rows of features the visual has."""
         return self.positions(visual)
@@ -113,6 +117,7 @@ class CaptionFamily(Family):
 class TransformersFamily(CaptionFamily):
     """A family whose network is a transformers model, which `calibrate-kv` can therefore run layer by layer."""
 
+    prefers_bfloat16: ClassVar[bool] = True
     config: Any
     processor: Any
 
@@ -148,6 +153,13 @@ class KVCache(ABC):
     @abstractmethod
     def mask(self, dtype: torch.dtype, window: int | None = None) -> Tensor:
         """(rows, 1, 1, positions), to be added to the attention scores. `window` is for sliding-window attention."""
+
+    def storage(self, layer: int) -> tuple[Tensor, Tensor, Tensor] | None:
+        """For a kernel that does `update`'s work: all slots' keys and values, and the column that each row writes.
+
+        None where the cache is quantized.
+        """
+        return None
 
 
 class TunedFamily(CaptionFamily):

@@ -28,6 +28,8 @@ class Family(ABC):
     """Whether `load` honours the precision int8."""
     int8_measured: ClassVar[tuple[str, ...]] = ()
     """The hub ids whose loss in int8 has been measured and is small, so that `auto` may choose it."""
+    prefers_bfloat16: ClassVar[bool] = False
+    """Whether `auto` should choose bfloat16 on any CPU that is faster in it, and not only with AMX."""
     input_limit: int | None = None
     """How many inputs fit in one prompt, where anything other than the context limits that."""
 

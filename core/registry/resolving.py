@@ -32,7 +32,7 @@ def resolve_model(checkpoint: Checkpoint, base: type[F], hardware: Hardware, sto
 
     def traits() -> PrecisionTraits:
         family = registry.family_for(checkpoint, base)
-        return PrecisionTraits(family.offers_int8, checkpoint.name in family.int8_measured, base.command == "caption")
+        return PrecisionTraits(family.offers_int8, checkpoint.name in family.int8_measured, family.prefers_bfloat16)
 
     return ResolvedModel(base, checkpoint, resolve_precision(hardware, (stored or {}).get("precision"), traits))
 

@@ -18,12 +18,22 @@ def stdin_paths(null: bool) -> Iterator[str]:
 def paths_in(chunks: Iterable[bytes], null: bool) -> Iterator[str]:
     if null:
         yield from map(
-            _for_system, filter(None, split_stream(decode_stream(chunks, holds_nul=True), "\0", "Standard input"))
+            _for_system,
+            filter(None, split_stream(map(_not_utf_16, decode_stream(chunks, holds_nul=True)), "\0", "Standard input")),
         )
         return
     for line in split_stream(map(_lines_only, decode_stream(chunks)), "\n", "Standard input"):
         if line.strip():
             yield as_meant(line)
+
+
+def _not_utf_16(text: str) -> str:
+    """Split at every zero byte, such a list would name `/` as a source."""
+    if "\0\0\0" in text:
+        raise UsageError(
+            "Standard input looks like UTF-16 without a byte order mark. With -0, give the paths in UTF-8."
+        )
+    return text
 
 
 def _lines_only(text: str) -> str:

@@ -51,7 +51,7 @@ def file_lines(path: str) -> Iterator[str]:
         for line in split_stream(texts, "\n", path):
             if printable(line) != line:
                 data = line.encode("utf-8", "surrogateescape")
-                line = data.decode(_detect(data + b"\n", _BYTE_ENCODINGS), "replace")
+                line = data.decode(_detect(data + b"\n", _BYTE_ENCODINGS, if_binary="cp1252"), "replace")
                 _warn_once(path)
             yield line.lstrip("\ufeff").rstrip("\x1a")
 
@@ -68,11 +68,12 @@ def split_stream(texts: Iterable[str], separator: str, name: str) -> Iterator[st
         yield rest
 
 
-def _detect(data: bytes, encodings: Sequence[str] = _ENCODINGS) -> str:
+def _detect(data: bytes, encodings: Sequence[str] = _ENCODINGS, if_binary: str = "utf-8") -> str:
+    """chardet names no encoding for text with control characters."""
     import chardet
 
     found = chardet.detect(data, include_encodings=encodings, max_bytes=max(1, len(data)))
-    return codecs.lookup(found["encoding"] or "utf-8").name
+    return codecs.lookup(found["encoding"] or if_binary).name
 
 
 @cache

@@ -8,6 +8,9 @@ from mmtool.core.compute.memory import MIB, WeightBytes, layer_working_bytes
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.registry.caption_family import TextSizes
 
+_LOADING_BYTES = 200 * MIB
+"""Calibration, kernel trials, and what the allocator keeps of the layers that were converted."""
+
 
 def _first(config: Any, *names: str) -> int:
     return next((value for name in names if isinstance(value := getattr(config, name, None), int)), 0)
@@ -24,24 +27,23 @@ def text_sizes(config: Any) -> TextSizes:
     )
 
 
-def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bool, read_as: Runtime) -> WeightBytes:
+def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bool) -> WeightBytes:
     """`network` is empty. With `packs`, the back end may repack its linear layers, a tied head included."""
     size, count = runtime.dtype.itemsize, sum(tensor.numel() for tensor in network.parameters())
     if not runtime.backend.uses_host_memory:
         return WeightBytes(count * size, count * size)
-    packs &= runtime.backend.packs(runtime.dtype)
     stored = getattr(getattr(config, "dtype", None), "itemsize", 4)
-    weights = [module.weight for module in network.modules() if type(module) is nn.Linear and packs]
-    tables = {id(module.weight) for module in network.modules() if isinstance(module, nn.Embedding)}
-    replaced = sum(weight.numel() for weight in weights if id(weight) not in tables)
+    if not (
+        packs and runtime.backend.packs(runtime.dtype)
+    ):  # transformers holds the mapped file and all converted copies
+        return WeightBytes(count * size, count * size + (0 if stored == size else count * stored) + _LOADING_BYTES)
+    weights = [module.weight for module in network.modules() if type(module) is nn.Linear]
+    tables = [network.get_input_embeddings().weight] if hasattr(network, "get_input_embeddings") else []  # type: ignore[operator]
+    unread = {id(weight): weight.numel() for weight in [*weights, *tables]}  # these stay in the mapped file
     packed = sum(weight.numel() for weight in weights) * (1 if runtime.precision == "int8" else size)
-    # Copies of the layer that is being converted, and what the allocator keeps of the earlier ones.
-    passing = 200 * MIB + min(count * stored * (6 if read_as == runtime else 2) // 10, 2048 * MIB)
-    if stored == size:  # the weights are the mapped file, and stay so while any of them is in use
-        return WeightBytes(count * size + packed, count * size + packed + passing)
-    resident = (count - replaced) * size + packed
-    converted = resident if read_as.dtype.itemsize == stored else count * size
-    return WeightBytes(resident, max(resident, converted + count * stored) + passing)
+    resident = (count - sum(unread.values())) * size + packed
+    largest = 0 if runtime.precision == "int8" else max(weight.numel() for weight in weights) * (size + stored)
+    return WeightBytes(resident, resident + largest + _LOADING_BYTES)
 
 
 def vision_bytes(config: Any, pixels: Tensor | None, runtime: Runtime, workers: int | None) -> int:

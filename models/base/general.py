@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -15,7 +16,7 @@ from mmtool.core.compute.memory import WeightBytes
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import UsageError, describe
 from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.loading.pretrained import empty_model, load_model, load_part
+from mmtool.core.loading.pretrained import empty_model, load_model, load_part, stored_precision
 from mmtool.core.loading.text_codec import BREAK, TextCodec
 from mmtool.core.registry.caption_family import Choose, TransformersFamily
 from mmtool.core.registry.inputs import Prompt, Visual
@@ -33,8 +34,8 @@ class General(TransformersFamily):
     priority: ClassVar[int] = 0
     escape_mark: ClassVar[str] = "\u200b"
     """The processor does the tokenizing here, so a control token in a prompt is broken by a zero-width space."""
-    has_fused_tower: ClassVar[bool] = False
-    """Whether the back end decides how the tower takes its views."""
+    maps_views: ClassVar[bool] = False
+    """Whether the back end decides how the tower takes its views: together, or side by side."""
 
     @classmethod
     def accepts(cls, config: Mapping[str, Any]) -> bool:
@@ -80,7 +81,7 @@ class General(TransformersFamily):
         from transformers import AutoModelForImageTextToText
 
         network = empty_model(AutoModelForImageTextToText, self.checkpoint, self._config_to_build(), runtime.dtype)
-        return weight_bytes(network, self.config, runtime, packs=self.offers_int8, read_as=self.read_as(runtime))
+        return weight_bytes(network, self.config, runtime, packs=self.offers_int8)
 
     def working_bytes(self, processed: Visual, runtime: Runtime) -> int:
         pixels = processed.pixels.get("pixel_values")
@@ -89,21 +90,21 @@ class General(TransformersFamily):
                 pixels = self.processor.image_processor(images, return_tensors="pt", **self.image_options).get(
                     "pixel_values"
                 )
-        workers = self.lanes(runtime) if self.has_fused_tower else None
+        workers = self.lanes(runtime) if self.maps_views else None
         return vision_bytes(getattr(self.config, "vision_config", None), pixels, runtime, workers)
 
     def lanes(self, runtime: Runtime) -> int:
-        return runtime.backend.vision_workers if self.has_fused_tower else 1
+        return runtime.backend.vision_workers if self.maps_views else 1
 
     def load(self, runtime: Runtime) -> None:
         from transformers import AutoModelForImageTextToText
 
-        config = self.network_config()
-        self.adopt(load_model(AutoModelForImageTextToText, self.checkpoint, config, self.read_as(runtime)), runtime)
-
-    def read_as(self, runtime: Runtime) -> Runtime:
-        """A family that converts each weight itself can have them read in the checkpoint's own type."""
-        return runtime
+        config, read_as = self.network_config(), runtime
+        if self.offers_int8 and runtime.backend.packs(runtime.dtype):  # each weight is converted when it is packed
+            read_as = replace(
+                runtime, precision=stored_precision(self.checkpoint) or str(runtime.dtype).removeprefix("torch.")
+            )
+        self.adopt(load_model(AutoModelForImageTextToText, self.checkpoint, config, read_as), runtime)
 
     def adopt(self, model: Any, runtime: Runtime) -> None:
         from transformers import GenerationConfig

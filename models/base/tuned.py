@@ -1,8 +1,10 @@
 """The tuned path for transformers' models: the vision tower, the prefill and each step as separate calls."""
 
 import inspect
+import io
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from importlib.resources import files
+from itertools import groupby, takewhile
 from typing import Any, ClassVar
 
 import torch
@@ -16,8 +18,10 @@ from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.text_codec import BREAK
 from mmtool.core.registry.caption_family import Choose, KVCache, Prefilled, TunedFamily
 from mmtool.core.registry.inputs import Prompt, Visual
+from mmtool.core.storage import fs
 from mmtool.models.base.general import General
-from mmtool.models.layers import llama
+from mmtool.models.layers import decoder
+from mmtool.models.layers.towers import fuse_tower
 
 _GENERATE_ONLY = (
     "bad_words_ids",
@@ -31,6 +35,8 @@ _GENERATE_ONLY = (
     "suppress_tokens",
 )
 """Generation settings that change greedy output, and that only `generate` applies."""
+_EXAMPLE_PHOTO = "photos/astronaut.png"
+"""With the answer below, the calibration data for int8. It is fixed, so that no result depends on the other items."""
 _EXAMPLE_ANSWER = (
     ' Two children in red coats feed ducks beside a frozen pond. Behind them, a wooden sign reads "Park closes at 6",'
     " and an old man walks his dog past the bare trees.\n\nThe light is soft, so it is probably late afternoon."
@@ -44,7 +50,7 @@ class Tuned(General, TunedFamily):
     escape_mark: ClassVar[str] = BREAK
     model_types: ClassVar[tuple[str, ...]]
     offers_int8: ClassVar[bool] = True
-    _fused: llama.FusedLlama | None = None
+    _fused: decoder.FusedDecoder | None = None
 
     @classmethod
     def accepts(cls, config: Mapping[str, Any]) -> bool:
@@ -69,17 +75,38 @@ class Tuned(General, TunedFamily):
             self.fallback_reason = "its positions are scaled by the length of the text"
         elif used := [name for name in _GENERATE_ONLY if getattr(self.model.generation_config, name, None)]:
             self.fallback_reason = f"its generation config sets {', '.join(used)}"
-        with torch.no_grad():
-            self.speed_up(runtime)
+        with torch.inference_mode():
+            self._fuse(runtime)
 
-    def speed_up(self, runtime: Runtime) -> None:
-        """Put faster layers in the place of transformers' own."""
-        if self.fallback_reason is None and llama.fits(self.text_config):
+    def _fuse(self, runtime: Runtime) -> None:
+        """Put fused layers in the place of transformers' own, and give the rest the run's precision."""
+        model, ops = self.model, runtime.backend.ops(runtime.precision)
+        if self.fallback_reason is None and decoder.fits(self.text_config):
             marked_up = self.markup(0, "Describe this picture.", None) + self.codec.escape(_EXAMPLE_ANSWER)
-            example = self.codec.encode(marked_up, add_special_tokens=self.lacks_start_token(marked_up))
-            self._fused = llama.FusedLlama(self.model.get_decoder(), self.model.lm_head, runtime, example)
-            self.model.lm_head = None
-        replace_linears(self.model, runtime.linear)
+            example = torch.tensor([self.codec.encode(marked_up, add_special_tokens=self.lacks_start_token(marked_up))])
+            self._fused, model.lm_head = decoder.FusedDecoder(model.get_decoder(), model.lm_head, ops, example), None
+        tower = self.config.vision_config
+        patches = (tower.image_size // tower.patch_size) ** 2 if hasattr(tower, "image_size") else 0
+        has_fused_tower = fuse_tower(model, tower, ops, patches)
+        self.adapt_tower(runtime)
+        replace_linears(model, ops.linear)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(runtime.dtype) if parameter.is_floating_point() else parameter.data
+        if has_fused_tower and ops.quantizes:
+            self.calibrate_tower(
+                Image.open(io.BytesIO(fs.read_bytes(str(files("mmtool.samples") / _EXAMPLE_PHOTO)))).convert("RGB")
+            )
+
+    def adapt_tower(self, runtime: Runtime) -> None:
+        """For a family's own changes, after the blocks are fused and before other linear layers are replaced."""
+
+    def calibrate_tower(self, photo: Image.Image) -> None:
+        self.encode([self.process_images([photo])])
+
+    def cache_dtype(self, runtime: Runtime) -> torch.dtype:
+        if self.fallback_reason or not decoder.fits(self.text_config):
+            return runtime.dtype
+        return runtime.backend.ops(runtime.precision).cache_dtype(decoder.head_size(self.text_config))
 
     def process_images(self, images: Sequence[Image.Image]) -> Visual:
         options = {**getattr(self.processor, "images_kwargs", {}), **self.image_options}
@@ -127,20 +154,31 @@ class Tuned(General, TunedFamily):
         """(..., prompts, positions)."""
         return torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
 
+    def image_spans(self, at_images: Tensor) -> Tensor | None:
+        """For a family whose image positions attend in both directions. See `PromptBatch`."""
+        return None
+
     def prefill(self, prompts: Sequence[Prompt]) -> Prefilled:
         from transformers import DynamicCache
 
         ids = self._on_device([torch.tensor([prompt.ids for prompt in prompts])])
-        if self._fused:
-            at_images = (ids == self.image_token_id)[..., None]
-            embedded = self._fused.embed(ids).masked_scatter_(at_images, self._features(prompts))
-            return Prefilled(*self._fused.prefill(embedded), [ids.shape[1]] * len(prompts))
-        inputs = self.image_inputs(self._features(prompts), ids, prompts)
+        features = self._features(prompts)
+        inputs = self.image_inputs(features, ids, prompts)
         positions = self.position_ids(ids, inputs)
+        following = (positions.reshape(-1, *ids.shape).amax(dim=(0, 2)) + 1).tolist()
+        if self._fused:
+            at_images = ids == self.image_token_id
+            text, (first, *deeper) = (
+                self._fused.embed(ids.masked_fill(at_images, 0)),
+                torch.split(features, self.text_config.hidden_size, dim=1),
+            )
+            deepstack = [torch.zeros_like(text).masked_scatter_(at_images[..., None], level) for level in deeper]
+            embeddings = text.masked_scatter_(at_images[..., None], first)
+            batch = decoder.PromptBatch(embeddings, positions, self.image_spans(at_images), deepstack)
+            return Prefilled(*self._fused.prefill(batch, self._shared_prefix(prompts)), following)
         cache = DynamicCache()  # given no config, it keeps every position of a sliding layer too
         logits = self.model(input_ids=ids, position_ids=positions, cache=cache, logits_to_keep=1, **inputs).logits
-        following = positions.reshape(-1, *ids.shape).amax(dim=(0, 2)) + 1
-        return Prefilled(logits[:, -1], [(layer.keys, layer.values) for layer in cache.layers], following.tolist())
+        return Prefilled(logits[:, -1], [(layer.keys, layer.values) for layer in cache.layers], following)
 
     def step(self, tokens: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
         if self._fused:
@@ -166,6 +204,11 @@ class Tuned(General, TunedFamily):
         ids = self._on_device([torch.tensor([prompt.ids + answer])])
         inputs = self.image_inputs(self._features([prompt]), ids, [prompt])
         return {"input_ids": ids, "position_ids": self.position_ids(ids, inputs), **inputs}
+
+    def _shared_prefix(self, prompts: Sequence[Prompt]) -> tuple[int, ...]:
+        """The template and any system prompt: all before the first image, if that is the same for all."""
+        prefixes = {tuple(takewhile(self.image_token_id.__ne__, prompt.ids[:-1])) for prompt in prompts}
+        return prefixes.pop() if len(prefixes) == 1 else ()
 
     def _features(self, prompts: Sequence[Prompt]) -> Tensor:
         features = (prompt.visual.features for prompt in prompts)

@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from mmtool.core.compute.backends.ops import Ops
+from mmtool.models.layers.encoder import BlockParts, FusedBlock
 
 
 @dataclass(frozen=True)
@@ -54,11 +58,23 @@ class Block(nn.Module):
         self.norm2 = nn.LayerNorm(width)
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, hidden), "fc2": nn.Linear(hidden, width)})
 
+    def fused(self, ops: Ops, rows: int) -> FusedBlock:
+        linears: dict[str, Any] = {**self.attn, **self.mlp}
+        parts = BlockParts(
+            self.norm1,
+            [linears["qkv"]],
+            linears["proj"],
+            self.norm2,
+            [linears["fc1"]],
+            linears["fc2"],
+            "gelu",
+            self.heads,
+        )
+        return FusedBlock(parts, ops, rows=rows)
+
     def forward(self, tokens: Tensor) -> Tensor:
-        mixed = self.attn["qkv"](self.norm1(tokens)).unflatten(-1, (3, self.heads, -1))
-        attended = functional.scaled_dot_product_attention(*mixed.permute(2, 0, 3, 1, 4))
-        tokens = self.attn["proj"](attended.transpose(1, 2).flatten(2)).add_(tokens)
-        result: Tensor = self.mlp["fc2"](torch.ops.aten.gelu_(self.mlp["fc1"](self.norm2(tokens)))).add_(tokens)
+        """In plain torch, with no copy of the weights."""
+        result: Tensor = self.fused(Ops(tokens.dtype), 0)(tokens)
         return result
 
 
@@ -96,6 +112,11 @@ class Encoder(nn.Module):
             if index in kept:
                 states[index] = self.norm(tokens) if index == len(self.blocks) - 1 else tokens
         return [states[index][:, 1:].unflatten(1, grid).permute(0, 1, 4, 2, 3).flatten(1, 2) for index in kept]
+
+    def fuse(self, ops: Ops, rows: int) -> None:
+        """A block at a time, so that no weight is held twice."""
+        for index in range(len(self.blocks)):
+            self.blocks[index] = cast(Block, self.blocks[index]).fused(ops, rows)
 
     def _positions(self, frames: int, rows: int, columns: int) -> Tensor:
         table = self.pos_embed[0, 1:].view(-1, self.side, self.side, self.sizes.embed_dim)

@@ -3,13 +3,11 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from mmtool.core.compute.layers import replace_linears
 from mmtool.core.compute.memory import WeightBytes, layer_working_bytes
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import MmtoolError, describe
@@ -63,15 +61,15 @@ class Prithvi(TerraTorchTrained):
             part.to(memory_format=torch.channels_last)
         self._unchecked = runtime.precision == "int8"
         if not self._unchecked:
-            replace_linears(
-                self.network, partial(runtime.linear, rows=self.positions(self.process_raster(self.dummy_input())))
+            self.network.encoder.fuse(
+                runtime.backend.ops(runtime.precision), self.positions(self.process_raster(self.dummy_input()))
             )
 
     def predict(self, tiles: Sequence[TileInput]) -> Tensor:
         exact = None
         if self._unchecked:  # the weights become int8 only after one real tile has been through them
             exact = self.network(*self.batched(tiles[:1]))[0].argmax(0)
-            replace_linears(self.network, partial(self.runtime.linear, rows=self.positions(tiles[0])))
+            self.network.encoder.fuse(self.runtime.backend.ops("int8"), self.positions(tiles[0]))
             self._unchecked = False
         logits: Tensor = self.network(*self.batched(tiles))
         if exact is not None:

@@ -188,3 +188,10 @@ def test_the_smallest_batch_within_five_percent_is_recommended():
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=20), st.integers(1, 8), st.integers(1, 4))
 def test_the_schedule_takes_every_step_once(lengths, batch, group):
     assert decoding_seconds(lengths, len(lengths), batch, group, float) == pytest.approx(sum(lengths))
+
+
+def test_auto_replaces_a_profile_of_any_precision(swatch):
+    cli("profile", "-m", swatch.folder, "--precision", "float16", "--batch-size", 1)
+    assert "--precision was" in cli("profile", "-m", swatch.folder, "--precision", "float32", status=2).stderr
+    cli("profile", "-m", swatch.folder, "--batch-size", 1)
+    assert footer("profile.parquet")["precision"] == "float32"

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from mmtool.core import Runtime
 from mmtool.core.compute.backends import cpu, cpu_ops
-from mmtool.core.compute.backends.cpu import cpu_limits
+from mmtool.core.compute.backends.cpu import CpuBackend, cpu_limits
 from mmtool.core.compute.backends.int8 import Int8Linear, hadamard
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.precision import PrecisionTraits, resolve_precision
@@ -58,7 +58,9 @@ def test_sums_do_not_saturate():
 def test_gelu_is_torchs():
     values = torch.linspace(-30, 30, 10001)
     expected = torch.nn.functional.gelu(values, approximate="tanh")
-    torch.testing.assert_close(cpu_ops.tanh_gelu_(values), expected, atol=1e-6, rtol=1e-6)
+    torch.testing.assert_close(
+        cpu_ops.Float32Ops().activate("gelu_pytorch_tanh", values), expected, atol=1e-6, rtol=1e-6
+    )
 
 
 def test_the_fallback_to_float32_announces_itself(tiny_model, monkeypatch):
@@ -83,7 +85,7 @@ def test_auto_follows_what_the_cpu_is_fast_at(flags, ratio, captions, others, mo
     monkeypatch.setattr(cpu, "time_against_float32", lambda dtype: ratio)
     for batch_size in (None, 1, 64):
         hardware = Hardware("cpu", batch_size=batch_size)
-        assert resolve_precision(hardware, None, lambda: PrecisionTraits(for_captions=True)) == captions
+        assert resolve_precision(hardware, None, lambda: PrecisionTraits(prefers_bfloat16=True)) == captions
         assert resolve_precision(hardware, None) == others
         assert resolve_precision(hardware, "float16") == "float16"
 
@@ -105,7 +107,7 @@ def test_every_tuned_family_runs_in_int8(tiny_model, name):
     assert sum(exact["caption"] == fast["caption"] for exact, fast in pairs) >= 3
 
 
-@pytest.mark.parametrize("name", ["llava", "gemma3", "qwen2_5_vl", "qwen3_vl", "smolvlm"])
+@pytest.mark.parametrize("name", ["llava", "gemma3", "qwen2_5_vl", "qwen3_vl", "smolvlm", "smolvlm_wide"])
 def test_int8_follows_float32_through_the_decoding_steps(tiny_model, name):
     tokens = torch.randint(8, 264, (3, 10), generator=torch.Generator().manual_seed(0))
     families = [loaded_family(tiny_model(name), precision) for precision in ("float32", "int8")]
@@ -123,3 +125,12 @@ def test_prithvi_reports_its_agreement_with_float32():
     agreement = (segment_one(SPAIN, "--precision", "int8", model=FLOOD)["mask"] == exact).mean()
     assert 0.98 < agreement < 1
     assert float(message.split("agree on ")[1].split("%")[0]) == pytest.approx(100 * agreement, abs=0.02)
+
+
+def test_only_families_that_ask_for_it_get_bfloat16_with_avx_512(tiny_model, swatch, monkeypatch):
+    monkeypatch.setattr(
+        CpuBackend, "float_precision", lambda _, prefers_bfloat16: "bfloat16" if prefers_bfloat16 else "float32"
+    )
+    for model, precision in (tiny_model("llava"), "bfloat16"), (swatch.folder, "float32"):
+        cli("caption", SAMPLES, "-m", model, "--limit", 1, "--max-new-tokens", 1, "--overwrite")
+        assert footer()["precision"] == precision

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from mmtool.core.errors import UsageError
 from mmtool.core.sources.stdin import paths_in
 from mmtool.core.storage.lock import is_locked, locked
 from mmtool.core.storage.text import decode_text, file_lines
@@ -36,3 +37,14 @@ def test_a_lock_excludes_others_keeps_its_content_and_leaves_no_file():
         assert Path("lock").read_text() == "announced"
     assert not is_locked(Path("lock"))
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize("control", ["\x1a", "\x1b[0m", "\x01"])
+def test_a_control_character_does_not_hide_windows_1252(control):
+    Path("a").write_bytes(f"path\r\ncafé.jpg{control}".encode("cp1252"))
+    assert list(file_lines("a")) == ["path", f"café.jpg{control}".rstrip("\x1a")]
+
+
+def test_nul_separated_utf_16_without_a_mark_is_refused():
+    with pytest.raises(UsageError, match="UTF-16"):
+        list(paths_in(["a/b.png\0c.png".encode("utf-16-le")], null=True))

@@ -1,17 +1,21 @@
 """What every vision-language family must do, checked against transformers."""
 
+import shutil
 import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
+from mmtool import core
 from mmtool.core import CaptionFamily
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.registry.registry import registry
 from mmtool.core.run.prefetch import Prefetcher
-from mmtool.models.layers.siglip import FusedSiglip
+from mmtool.models.idefics3 import _SideBySide
 from tests.helpers import cli, json_rows
 from tests.reference import Reference, answer_of
 
@@ -121,13 +125,13 @@ def test_several_prompts_share_one_vision_pass(tiny_model, pictures, monkeypatch
 
 @pytest.mark.usefixtures("two_threads")
 def test_each_core_encodes_an_image_of_its_own(tiny_model, pictures, monkeypatch):
-    threads, through = [], FusedSiglip._through
+    threads, through = [], _SideBySide._through
 
     def watched(self, *arguments):
         threads.append(threading.current_thread())
         return through(self, *arguments)
 
-    monkeypatch.setattr(FusedSiglip, "_through", watched)
+    monkeypatch.setattr(_SideBySide, "_through", watched)
     alone, _ = caption(tiny_model("smolvlm"), pictures, "--batch-size", 1)
     assert set(threads) == {threading.current_thread()}
     pop = Prefetcher._pop
@@ -140,3 +144,38 @@ def test_each_core_encodes_an_image_of_its_own(tiny_model, pictures, monkeypatch
 def test_a_prompt_past_the_context_is_reported_with_the_numbers(tiny_model, pictures):
     result = cli("caption", pictures, "-m", tiny_model("llava"), "-o", "-", "-p", "x" * 3000, "--limit", 1, status=3)
     assert "takes 3,034 positions and the model's context is 2,048" in json_rows(result.stdout)[0]["error"]
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "float32"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl", "llava_scaled_rope"])
+def test_float32_is_exact_whatever_the_files_hold_and_the_config_claims(name, stored, tiny_model, pictures):
+    model = shutil.copytree(tiny_model(name), Path("model"))
+    weights = load_file(model / "model.safetensors")
+    save_file(
+        {key: value.to(getattr(torch, stored), copy=True) for key, value in weights.items()},
+        model / "model.safetensors",
+    )
+    (model / "config.json").write_text((model / "config.json").read_text().replace('"float32"', '"bfloat16"'))
+    reference = Reference(model)
+    for (path, prompt), answer in caption(model, pictures, "--detail", "high", "--limit", 2)[0].items():
+        assert answer == reference.answer(reference.inputs([Image.open(path)], prompt), 30)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_several_images_after_a_long_shared_prefix_equal_generate(name, tiny_model, pictures):
+    """The prefix is longer than Gemma's sliding window. The second item takes it from the prefix cache."""
+    groups = [[Image.open(f"{pictures}/{number}.png") for number in numbers] for numbers in ([0, 1], [2], [3, 4, 0])]
+    options = {
+        "prompt": "Hi",
+        "system": "Be brief. " * 4,
+        "max_new_tokens": 12,
+        "detail": "high",
+        "precision": "float32",
+    }
+    found, reference = (
+        core.caption(groups, None, model=tiny_model(name), batch_size=1, **options).rows,
+        Reference(tiny_model(name)),
+    )
+    assert list(map(answer_of, found)) == [
+        reference.answer(reference.inputs(own, "Hi", options["system"]), 12) for own in groups
+    ]

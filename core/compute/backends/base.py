@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
 from mmtool.core.compute.backends import host
+from mmtool.core.compute.backends.ops import Ops
 
 _ALLOCATOR_FAILURE = re.compile(r"out of memory|(can't|cannot) allocate memory|bad_alloc", re.IGNORECASE)
 
@@ -47,33 +47,18 @@ class Backend(ABC):
         self.device = device
 
     @abstractmethod
-    def float_precision(self, *, for_captions: bool) -> str:
+    def float_precision(self, *, prefers_bfloat16: bool) -> str:
         """The floating-point type that `--precision auto` means here."""
 
     def why_no_int8(self) -> str | None:
         return "it is for CPUs"
 
     def packs(self, dtype: torch.dtype) -> bool:
-        """Whether `linear` keeps its own copy of such weights."""
+        """Whether a linear layer keeps its own copy of such weights."""
         return False
 
-    def linear(self, weight: Tensor, bias: Tensor | None, precision: str, rows: int = 0) -> nn.Module:
-        """A linear layer that computes in `precision`. Give `rows` if every call will have that many."""
-        return plain_linear(weight, bias, getattr(torch, precision))
-
-    def rms_norm(self, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return functional.rms_norm(rows, rows.shape[-1:], weight, epsilon)
-
-    def silu(self, rows: Tensor) -> Tensor:
-        return functional.silu(rows)
-
-    def tanh_gelu_(self, rows: Tensor) -> Tensor:
-        result: Tensor = torch.ops.aten.gelu_(rows, approximate="tanh")
-        return result
-
-    def decode_attention(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        """A few queries over a view of the KV cache. All are (rows, heads, positions, head size)."""
-        return functional.scaled_dot_product_attention(queries, keys, values, mask)
+    def ops(self, precision: str) -> Ops:
+        return Ops(getattr(torch, precision))
 
     def map_views(self, work: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:
         """Apply a network to a batch whose entries are independent."""
@@ -103,15 +88,6 @@ class Backend(ABC):
 
     def release_cached_memory(self) -> None:
         host.release_freed_memory()
-
-
-def plain_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.float32) -> nn.Linear:
-    """It shares the tensors if they have that type already."""
-    layer = nn.Linear(1, 1, bias is not None, device="meta")
-    layer.weight = nn.Parameter(weight.to(dtype), requires_grad=False)
-    if bias is not None:
-        layer.bias = nn.Parameter(bias.to(dtype), requires_grad=False)
-    return layer
 
 
 def is_out_of_memory(error: BaseException) -> bool:

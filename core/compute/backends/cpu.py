@@ -1,16 +1,17 @@
 """CPUs: autotuned products, a view of an image to each core, and limits that follow the number of cores."""
 
-import math
-import mmap
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mmtool.core.compute.backends import cpu_ops
-from mmtool.core.compute.backends.base import Backend, Limits, plain_linear
-from mmtool.core.compute.backends.int8 import Int8Linear
-from mmtool.core.compute.backends.products import ANY_ROWS, PackedLinear, time_against_float32, tuned_kernels
+from mmtool.core.compute.backends import host
+from mmtool.core.compute.backends.base import Backend, Limits
+from mmtool.core.compute.backends.cpu_ops import Float32Ops, Int8Ops, PackedOps
+from mmtool.core.compute.backends.jit.ops import CompiledOps
+from mmtool.core.compute.backends.jit.self_test import compiled_target
+from mmtool.core.compute.backends.ops import Ops
+from mmtool.core.compute.backends.products import time_against_float32, tuned_kernels
 from mmtool.core.compute.threads import single_core_threads
 
 
@@ -25,9 +26,9 @@ class CpuBackend(Backend):
         self.vision_workers = threads = torch.get_num_threads()
         self.limits = cpu_limits(threads)
 
-    def float_precision(self, *, for_captions: bool) -> str:
+    def float_precision(self, *, prefers_bfloat16: bool) -> str:
         # Masks and calibration scales move in bfloat16, so those commands take it only for AMX's far larger gain.
-        flags = ("amx_bf16", "avx512_bf16") if for_captions else ("amx_bf16",)
+        flags = ("amx_bf16", "avx512_bf16") if prefers_bfloat16 else ("amx_bf16",)
         listed = any(map(torch.cpu.get_capabilities().get, flags))
         # A virtual machine can list an instruction set and still withhold it, so the flag is confirmed by timing.
         return "bfloat16" if listed and time_against_float32(torch.bfloat16) < 0.75 else "float32"
@@ -38,28 +39,11 @@ class CpuBackend(Backend):
     def packs(self, dtype: torch.dtype) -> bool:
         return bool(tuned_kernels(dtype))
 
-    def linear(self, weight: Tensor, bias: Tensor | None, precision: str, rows: int = 0) -> nn.Module:
-        row_counts = (rows,) if rows else ANY_ROWS
-        if precision == "int8" and weight.shape[1] > 1:  # it converts the weights by parts, as a head can be huge
-            return Int8Linear(weight, None if bias is None else bias.float(), None, row_counts)
-        dtype = torch.float32 if precision == "int8" else getattr(torch, precision)
-        if not self.packs(dtype):
-            return plain_linear(weight, bias, dtype)
-        return PackedLinear(weight.to(dtype), None if bias is None else bias.to(dtype), row_counts)
-
-    def rms_norm(self, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        own = rows.dtype == torch.float32
-        return cpu_ops.rms_norm(rows, weight, epsilon) if own else super().rms_norm(rows, weight, epsilon)
-
-    def silu(self, rows: Tensor) -> Tensor:
-        return cpu_ops.silu(rows) if rows.dtype == torch.float32 else super().silu(rows)
-
-    def tanh_gelu_(self, rows: Tensor) -> Tensor:
-        return cpu_ops.tanh_gelu_(rows) if rows.dtype == torch.float32 else super().tanh_gelu_(rows)
-
-    def decode_attention(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        attend = cpu_ops.decode_attention if queries.dtype == torch.float32 else super().decode_attention
-        return attend(queries, keys, values, mask)
+    def ops(self, precision: str) -> Ops:
+        if precision != "int8":
+            return Float32Ops() if precision == "float32" else PackedOps(getattr(torch, precision))
+        target = compiled_target()
+        return Int8Ops() if target is None else CompiledOps(target)
 
     def map_views(self, work: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:
         """Data parallelism: with a view each, cores neither wait for one another nor fetch each other's results.
@@ -75,9 +59,7 @@ class CpuBackend(Backend):
         return torch.cat(done + [work(piece) for piece in pieces[spread:]])
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        # Fresh pages are zero and cost nothing until written, so short answers do not pay for the token limit.
-        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-        return torch.frombuffer(pages, dtype=dtype).view(*shape)
+        return host.zero_pages(shape, dtype)  # so that short answers do not pay for the token limit
 
     def synchronize(self) -> None:
         """Every call has ended when it returns."""

@@ -1,47 +1,90 @@
-"""Float32 operations that torch's own CPU kernels do slowly, or with rounding that depends on the batch."""
+"""A CPU's operations through torch: prepacked products, and faster or batch-invariant forms of torch's own."""
 
 import math
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+
+from mmtool.core.compute.backends import host
+from mmtool.core.compute.backends.int8 import Int8Linear
+from mmtool.core.compute.backends.ops import Ops, Projection, Prologue, joined
+from mmtool.core.compute.backends.products import ANY_ROWS, PackedLinear, tuned_kernels
 
 _CHUNK_VALUES = 1 << 19
 _ONE = torch.ones(())
 
 
-def rms_norm(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """torch's own takes eight calls and several copies."""
-    sizes = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).numpy()
-    return (rows * torch.from_numpy(1 / np.sqrt(sizes * sizes / rows.shape[-1] + epsilon))).mul_(weight)
+class PackedOps(Ops):
+    def linear(self, weight: Tensor, bias: Tensor | None, rows: int = 0) -> nn.Module:
+        if not tuned_kernels(self.dtype):
+            return super().linear(weight, bias)
+        layer = PackedLinear(weight.to(self.dtype), None if bias is None else bias.to(self.dtype), _row_counts(rows))
+        host.release_pages(weight)
+        return layer
 
 
-def silu(rows: Tensor) -> Tensor:
-    """torch's own rounds a value differently in the scalar tail of a thread's share."""
-    return rows.div(rows.neg().exp_().add_(_ONE))
+class Float32Ops(PackedOps):
+    def __init__(self) -> None:
+        super().__init__(torch.float32)
+
+    def rms_norm(self, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """torch's own takes eight calls and several copies."""
+        sizes = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).numpy()
+        return (rows * torch.from_numpy(1 / np.sqrt(sizes * sizes / rows.shape[-1] + epsilon))).mul_(weight)
+
+    def activate(self, function: str, rows: Tensor) -> Tensor:
+        if function == "silu":  # torch's own rounds a value differently in the scalar tail of a thread's share
+            return rows.div(rows.neg().exp_().add_(_ONE))
+        if function == "gelu":
+            result: Tensor = torch.ops.aten.gelu_(rows)
+            return result
+        if function != "gelu_pytorch_tanh":
+            return super().activate(function, rows)
+        slope, rows = 2 * math.sqrt(2 / math.pi), rows.contiguous()
+        for part in torch.split(rows.view(-1), _CHUNK_VALUES):  # by a sigmoid: torch's tanh is 3 times slower on AVX2
+            part.mul_(torch.addcmul(part.new_tensor(slope), part, part, value=0.044715 * slope).mul_(part).sigmoid_())
+        return rows
+
+    def decode_attention(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+        """The values are summed by `embedding_bag`, in an order that does not depend on the mask's width.
+
+        That batch invariance matters in int8, where a last bit can move a rounding, and then the whole answer.
+        """
+        rows, heads, width, size = values.shape
+        weights = (queries * scale @ keys.mT).add_(mask).softmax(-1)
+        capacity = values.stride(1) // size
+        table = values.as_strided(((rows * heads - 1) * capacity + width, size), (size, 1))
+        indexes = _cache_indexes(rows * heads, queries.shape[2], width, capacity)
+        return functional.embedding_bag(indexes, table, mode="sum", per_sample_weights=weights.view(-1, width))
 
 
-def tanh_gelu_(rows: Tensor) -> Tensor:
-    """Through a sigmoid, because torch's tanh is three times slower on AVX2."""
-    slope = 2 * math.sqrt(2 / math.pi)
-    for part in torch.split(rows.view(-1), _CHUNK_VALUES):
-        part.mul_(torch.addcmul(part.new_tensor(slope), part, part, value=0.044715 * slope).mul_(part).sigmoid_())
-    return rows
+class Int8Ops(Float32Ops):
+    """The fallback where the compiled kernels cannot be used."""
+
+    quantizes = True
+
+    def linear(self, weight: Tensor, bias: Tensor | None, rows: int = 0) -> nn.Module:
+        if weight.shape[1] == 1:
+            return super().linear(weight, bias, rows)
+        return self._quantized(weight, bias, rows, None)
+
+    def _projection(
+        self, layers: Sequence[nn.Linear], prologue: Prologue, rows: int, examples: Tensor | None
+    ) -> nn.Module:
+        return Projection(partial(self.apply, prologue), self._quantized(*joined(layers), rows, examples))
+
+    def _quantized(self, weight: Tensor, bias: Tensor | None, rows: int, examples: Tensor | None) -> nn.Module:
+        layer = Int8Linear(weight, None if bias is None else bias.float(), examples, _row_counts(rows))
+        host.release_pages(weight)
+        return layer
 
 
-def decode_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """The values are summed by `embedding_bag`, in an order that does not depend on the mask's width.
-
-    That batch invariance matters in int8, where one value's last bit can move its rounding, and then the whole answer.
-    """
-    rows, heads, width, size = values.shape
-    weights = (queries * size**-0.5 @ keys.mT).add_(mask).softmax(-1)
-    capacity = values.stride(1) // size
-    table = values.as_strided(((rows * heads - 1) * capacity + width, size), (size, 1))
-    indexes = _cache_indexes(rows * heads, queries.shape[2], width, capacity)
-    return functional.embedding_bag(indexes, table, mode="sum", per_sample_weights=weights.view(-1, width))
+def _row_counts(rows: int) -> Sequence[int]:
+    return (rows,) if rows else ANY_ROWS
 
 
 @lru_cache(1)

@@ -14,7 +14,12 @@ class CudaBackend(Backend):
     )
     uses_host_memory = False
 
-    def float_precision(self, *, for_captions: bool) -> str:
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        # cuDNN's attention builds a plan for every new shape, and each decoding step has a new length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def float_precision(self, *, prefers_bfloat16: bool) -> str:
         return "bfloat16" if torch.cuda.get_device_capability(self.device) >= (8, 0) else "float16"
 
     def send(self, tensor: Tensor) -> Tensor:
@@ -41,5 +46,5 @@ class CudaBackend(Backend):
 class MpsBackend(Backend):
     limits = replace(CudaBackend.limits, calibration_tokens=4096)
 
-    def float_precision(self, *, for_captions: bool) -> str:
+    def float_precision(self, *, prefers_bfloat16: bool) -> str:
         return "float16"

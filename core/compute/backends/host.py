@@ -1,17 +1,24 @@
 """The memory of this process and of the machine, container limits included."""
 
 import ctypes
+import math
+import mmap
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from mmtool.core.storage import fs
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_mapped: MutableMapping[Tensor, int] = WeakTensorKeyDictionary()
+"""The address of each tensor that is a view of a file."""
 
 
 def keep_freed_memory() -> None:
@@ -24,6 +31,39 @@ def keep_freed_memory() -> None:
 def release_freed_memory() -> None:
     with suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def zero_pages(shape: Sequence[int], dtype: torch.dtype, *, dense: bool = False) -> Tensor:
+    """Fresh pages are zero, and cost nothing until written. A `dense` tensor, all of which will be, gets huge pages."""
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    if dense:
+        with suppress(AttributeError, OSError):  # only Linux has them
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(*shape)
+
+
+def note_mapped(tensors: Iterable[Tensor]) -> None:
+    """Find which of these unchanged tensors are views of a mapped file, for `release_pages`."""
+    with suppress(OSError):
+        lines = [line for line in fs.read_bytes("/proc/self/maps").splitlines() if line.split()[4] != b"0"]
+        spans = [range(*(int(end, 16) for end in line.split()[0].split(b"-"))) for line in lines if _is_weights(line)]
+        for tensor in tensors:
+            start = tensor.data_ptr()
+            if tensor.is_cpu and any(start in span and start + tensor.nbytes - 1 in span for span in spans):
+                _mapped[tensor] = start
+
+
+def _is_weights(mapping: bytes) -> bool:
+    """Libraries are mapped too, by the thousand."""
+    return b".so" not in mapping.rpartition(b"/")[2]
+
+
+def release_pages(tensor: Tensor) -> None:
+    """Take a mapped tensor out of the process's resident memory. It is read from its file again if it is used."""
+    if _mapped.get(tensor) == tensor.data_ptr():
+        start, end = -(-tensor.data_ptr() // mmap.PAGESIZE), (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE
+        size = ctypes.c_size_t(max(0, end - start) * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start * mmap.PAGESIZE), size, mmap.MADV_DONTNEED)
 
 
 def used_memory() -> int:

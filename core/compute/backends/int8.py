@@ -15,6 +15,7 @@ _LARGEST_CODE = torch.tensor(127.0)
 _ROUNDING_BIAS = torch.tensor(2.0**23 + 128)
 """Past 2^23 a float's last bits are its rounded value. Reading them is ten times quicker than torch's cast."""
 _LEAST_PEAK = 1e-30
+_SAMPLED_OUTPUTS = 128
 
 
 class Int8Linear(nn.Module):
@@ -34,9 +35,7 @@ class Int8Linear(nn.Module):
         self._rotation = hadamard(math.gcd(self._width, _ROTATED_CHANNELS))
         mean = smoothing = None
         if examples is not None:
-            examples = examples.flatten(0, -2)
-            mean = _robust_mean(examples)
-            smoothing = _smoothing_factors(examples - mean, weight)
+            mean, smoothing = smoothquant(examples.flatten(0, -2), [weight])
             bias = (weight * mean).sum(1) + (0 if bias is None else bias)
         self._mean, self._smoothing, self._bias = mean, smoothing, None if bias is None else bias.detach().clone()
         parts = torch.split(weight, _CHUNK_VALUES // self._width + 1)
@@ -67,17 +66,18 @@ class Int8Linear(nn.Module):
         return codes, scales, codes.sum(1)
 
 
-def _robust_mean(examples: Tensor) -> Tensor:
-    """Without massive activations: a few positions can be hundreds of times larger than the rest."""
+def smoothquant(examples: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Each input channel's mean, and its factor by SmoothQuant with a migration strength of 0.5, on RMS values.
+
+    The mean leaves out massive activations: a few positions can be hundreds of times larger than the rest.
+    """
     sizes = examples.norm(dim=1)
-    return examples[sizes <= 3 * sizes.median()].mean(0)
-
-
-def _smoothing_factors(examples: Tensor, weight: Tensor) -> Tensor:
-    """For the input's channels. This is SmoothQuant with a migration strength of 0.5, on RMS values."""
-    inputs, weights = nn.functional.normalize(examples).square().sum(0), weight.square().sum(0)
-    ratio = (weights + 0.01 * weights.mean() + 1e-30) / (inputs + 0.01 * inputs.mean() + 1e-30)
-    return (ratio / ratio.median()).pow(0.25)
+    mean = examples[sizes <= 3 * sizes.median()].mean(0)
+    step = sum(map(len, weights)) // _SAMPLED_OUTPUTS | 1
+    of_weights = torch.cat([weight[::step] for weight in weights]).float().square().sum(0)
+    of_inputs = nn.functional.normalize(examples - mean).square().sum(0)
+    ratio = (of_weights + 0.01 * of_weights.mean() + 1e-30) / (of_inputs + 0.01 * of_inputs.mean() + 1e-30)
+    return mean, (ratio / ratio.median()).pow(0.25)
 
 
 @cache

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from mmtool.core.compute.backends import onednn
+from mmtool.core.compute.backends.jit.matmul import as_kernel
+from mmtool.core.compute.backends.jit.target import supported_targets
 from mmtool.core.compute.backends.kernels import Kernel, Product, plain_kernel
 from mmtool.core.compute.backends.selection import KernelChoice, TunedProduct
 from mmtool.core.compute.backends.trials import Shape, keeps_up
@@ -17,11 +19,17 @@ ANY_ROWS = (1, 16, 64, 384)
 """One row, two decoding batches and a prefill."""
 _MIN_TUNED_WEIGHTS = 1 << 16
 _RETRIALS = 2
+_FUSION_GAIN = 2.0
+"""How much longer a layer takes around another int8 product, without the fused kernels."""
 
 
+@cache
 def tuned_kernels(dtype: torch.dtype) -> Sequence[Kernel]:
     """On other CPUs than x86, these operators have never been tried."""
-    return onednn.KERNELS.get(dtype, ()) if torch.cpu.get_capabilities().get("avx2") else ()
+    if not torch.cpu.get_capabilities().get("avx2"):
+        return ()
+    own = [as_kernel(target) for target in supported_targets()[:1] if dtype == torch.int8]
+    return [*onednn.KERNELS.get(dtype, ()), *own]
 
 
 def product_of(weight: Tensor, row_counts: Sequence[int]) -> Product:
@@ -44,6 +52,13 @@ def time_against_float32(dtype: torch.dtype) -> float:
             return math.inf
         ratios.append(own.seconds(rows) / exact.seconds(rows))
     return median(ratios)
+
+
+def compiled_kernel_wins() -> bool:
+    """Whether the compiled int8 product is right, and near enough to the best for its fused neighbours to decide."""
+    choice = _typical(torch.int8, torch.get_num_threads())
+    name = as_kernel(supported_targets()[0]).name
+    return median(choice.against_best(name, rows) for rows in ANY_ROWS) < _FUSION_GAIN
 
 
 @cache

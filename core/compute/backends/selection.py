@@ -59,6 +59,12 @@ class KernelChoice:
         """For one of the row counts that were tried."""
         return self._results[torch.get_num_threads(), rows][self.kernel_for(rows).name]
 
+    def against_best(self, name: str, rows: int) -> float:
+        """A kernel's time over the fastest one's, at one of the row counts that were tried. Infinite if it is wrong."""
+        seconds = self._results[torch.get_num_threads(), rows]
+        is_right = all(own[name] < math.inf for own in self._results.values())
+        return seconds[name] / min(seconds.values()) if is_right else math.inf
+
     def kernel_for(self, rows: int) -> Kernel:
         """The best one that passed the nearest trial on each side of this row count."""
         with self._lock:

@@ -138,7 +138,7 @@ class TrialCache:
 
     def __init__(self, question: str, kernels: Sequence[Kernel]) -> None:
         self._names = [kernel.name for kernel in kernels]
-        self._key = digest(_machine(), question, *self._names)
+        self._key = digest(machine_key(), question, *self._names)
 
     def read(self) -> TrialResults:
         """Empty where there are none, or they make no sense."""
@@ -157,7 +157,7 @@ class TrialCache:
         write_cached("kernels", self._key, entries)
 
 
-def _machine() -> str:
+def machine_key() -> str:
     switches = {name: value for name, value in os.environ.items() if name.startswith(_KERNEL_SWITCHES)}
     versions = [torch.__version__, version("mmtool")]
     return json.dumps([dict(torch.cpu.get_capabilities()), switches, versions], sort_keys=True)

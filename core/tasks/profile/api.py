@@ -74,7 +74,9 @@ def profile(
             profiler = SegmentProfiler(segment_settings(choice, hardware, options), named, options.get("null", False))
         resolved, spec = profiler.model, profiler.task.tables[0]
         footer = {**spec.settings, "command": "profile", "of": command, "estimate": estimate}
-        check_replaceable(stored and spec.evolution.upgraded(stored, footer), footer, layout)
+        # What `auto` means may differ between machines and releases, and the same command must still work.
+        same = {"precision": footer["precision"]} if hardware.precision == "auto" else {}
+        check_replaceable(stored and {**spec.evolution.upgraded(stored, footer), **same}, footer, layout)
         if hardware.on_remote_gpus:
             runtime = Runtime(torch.device(hardware.device), resolved.precision)
         else:

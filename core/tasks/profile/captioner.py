@@ -122,7 +122,10 @@ class CaptionProfiler:
         profile.memory = {"process": before, "weights": max(0, memory.resident - before), "loading": loading}
         profile.memory |= {"vision": memory.vision_bytes(prompt), "prefill": memory.prefill_bytes(prompt)}
         room = max(0, profile.budget - model.fixed - model.per_admitted)
-        for name, bits in {str(self._runtime.dtype).removeprefix("torch."): None, **_FORMATS}.items():
+        for name, bits in {
+            str(self._family.cache_dtype(self._runtime)).removeprefix("torch."): None,
+            **_FORMATS,
+        }.items():
             if size := memory.cached_bytes(bits):
                 profile.kv_bytes_per_token[name], profile.kv_tokens_that_fit[name] = size, room // size
 

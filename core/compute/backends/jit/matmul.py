@@ -1,0 +1,141 @@
+"""The integer matrix product, on weights that are packed in panels.
+
+A 32-bit word holds 4 int8 or 2 int16 values of consecutive inputs. A panel is (words, outputs of one register tile), so
+that the inner loop reads it from front to back.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from llvmlite import ir
+from torch import Tensor
+from torch.nn import functional
+
+from mmtool.core.compute.backends.jit.compiler import Bytes, Floats, Int, Words, compiled, source_digest
+from mmtool.core.compute.backends.jit.language import F32, I8, I16, I32, Builder, Operand, Pointer, Value, Variable
+from mmtool.core.compute.backends.jit.target import Target
+from mmtool.core.compute.backends.kernels import Kernel, Product
+
+BLOCK = 64
+"""Inputs and outputs are padded with zeros to a multiple of this."""
+_ROWS_AT_ONCE = 192
+"""Their codes stay in the L2 cache while the panels pass by."""
+_TAIL_ROWS = 2
+
+Dot = Callable[[Builder, Value, Value, Value], Value]
+
+
+def padded(size: int, multiple: int = BLOCK) -> int:
+    return -(-size // multiple) * multiple
+
+
+def dot_int8(k: Builder, sums: Value, codes: Value, weights: Value) -> Value:
+    """Each lane gains four uint8 x int8 products. Without VNNI, two at a time must fit in 16 bits."""
+    if k.target.has_vnni:
+        return k.call(
+            "llvm.x86.avx512.vpdpbusd.512", sums.ir.type, sums.ir, codes.bits_as(I8).ir, weights.bits_as(I8).ir
+        )
+    kind = ir.VectorType(I16, 16)
+    pairs = k.call("llvm.x86.avx2.pmadd.ub.sw", kind, codes.bits_as(I8).ir, weights.bits_as(I8).ir)
+    return dot_int16(k, sums, pairs, k.vector([1] * 16, I16))
+
+
+def dot_int16(k: Builder, sums: Value, left: Value, right: Value) -> Value:
+    """Each lane gains two int16 x int16 products."""
+    operands = left.bits_as(I16).ir, right.bits_as(I16).ir
+    if k.target.has_vnni:
+        return k.call("llvm.x86.avx512.vpdpwssd.512", sums.ir.type, sums.ir, *operands)
+    return sums + k.call("llvm.x86.avx2.pmadd.wd", sums.ir.type, *operands)
+
+
+def register_tile(
+    k: Builder,
+    dot: Dot,
+    rows: Sequence[Pointer],
+    panel: Pointer,
+    words: Operand,
+    vectors: int,
+    upcoming: Pointer | None = None,
+) -> list[list[Value]]:
+    """The microkernel: int32 sums, by row and register. It prefetches one cache line of `upcoming` for each word."""
+    sums = [[Variable(k.vector(0, I32)) for _ in range(vectors)] for _ in rows]
+    for first in k.range(0, words, 2):
+        for word in first, first + 1:
+            if upcoming:
+                upcoming.prefetch(word * 16)
+            weights = [panel.load((word * vectors + vector) * k.lanes) for vector in range(vectors)]
+            for row, own in zip(rows, sums, strict=True):
+                repeated = k.vector(0, I32) + row[word]
+                for total, weight in zip(own, weights, strict=True):
+                    total.value = dot(k, total.value, repeated, weight)
+    return [[total.value for total in own] for own in sums]
+
+
+def int8_matmul(
+    k: Builder,
+    codes: Bytes,
+    row_scales: Floats,
+    weights: Words,
+    zero_points: Words,
+    scales: Floats,
+    bias: Floats,
+    result: Floats,
+    rows: Int,
+    inputs: Int,
+    outputs: Int,
+    accumulates: Int,
+) -> None:
+    """result (+)= (codes @ weights - zero_points) x scales x row_scales + bias. All arrays are padded and dense."""
+    target, words = k.target, inputs // 4
+    panels, panel_words = outputs // target.panel, words * target.panel
+
+    def tile(first: Value, end: Value, count: int, column: Value, upcoming: Pointer) -> None:
+        starts = [codes.of(I32) + (first + row).min(end - 1) * words for row in range(count)]
+        sums = register_tile(k, dot_int8, starts, weights + column * words, words, target.tile_vectors, upcoming)
+        for row, own in enumerate(sums):
+            with k.when(first + row < end):
+                place, row_scale = result + (first + row) * outputs, row_scales[first + row]
+                columns = [column + vector * k.lanes for vector in range(target.tile_vectors)]
+                values = [
+                    ((total - zero_points.load(at)).to(F32) * scales.load(at)).fma(row_scale, bias.load(at))
+                    for total, at in zip(own, columns, strict=True)
+                ]
+                with k.when(accumulates < 1):
+                    for at, value in zip(columns, values, strict=True):
+                        place.store(at, value)
+                with k.when(k.integer(0) < accumulates):
+                    for at, value in zip(columns, values, strict=True):
+                        place.store(at, value + place.load(at))
+
+    for task in k.shared((rows + (_ROWS_AT_ONCE - 1)) // _ROWS_AT_ONCE * panels):
+        start, column = task // panels * _ROWS_AT_ONCE, task % panels * target.panel
+        end = (start + _ROWS_AT_ONCE).min(rows)
+        tail = end - (end - start) % target.tile_rows
+        following = weights + column * words + panel_words
+        for first in k.range(start, tail, target.tile_rows):
+            # The first few tiles each fetch a part of the next panel from memory.
+            part = ((first - start) // target.tile_rows).min(target.panel // 16 - 1)
+            tile(first, end, target.tile_rows, column, following + part * words * 16)
+        for first in k.range(tail, end, _TAIL_ROWS):
+            tile(first, end, _TAIL_ROWS, column, following)
+
+
+def as_kernel(target: Target) -> Kernel:
+    """The bare product, to be tried beside the other int8 kernels."""
+
+    def pack(weight: Tensor, _: int) -> Product:
+        outputs, inputs = padded(len(weight)), padded(weight.shape[1])
+        whole = functional.pad(weight, (0, inputs - weight.shape[1], 0, outputs - len(weight)))
+        panels = whole.view(torch.int32).view(-1, target.panel, inputs // 4).transpose(1, 2).contiguous()
+        zeros, count = torch.zeros(outputs), len(weight)
+
+        def product(codes: Tensor, scales: Tensor | None) -> Tensor:
+            codes, result = functional.pad(codes, (0, inputs - codes.shape[1])), torch.empty(len(codes), outputs)
+            scales = functional.pad(torch.ones(count) if scales is None else scales, (0, outputs - count))
+            arrays = codes, torch.ones(len(codes)), panels, zeros.view(torch.int32), scales, zeros, result
+            compiled(int8_matmul, target)(*arrays, len(codes), inputs, outputs, 0)
+            return result[:, :count]
+
+        return product
+
+    return Kernel(f"compiled for {target.name} ({source_digest()[:6]})", pack)

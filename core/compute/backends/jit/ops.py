@@ -1,0 +1,179 @@
+"""The int8 operations of a CPU, on the compiled kernels."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mmtool.core.compute.backends import host
+from mmtool.core.compute.backends.cpu_ops import Float32Ops
+from mmtool.core.compute.backends.int8 import smoothquant
+from mmtool.core.compute.backends.jit import attention, decoding, matmul, quantize
+from mmtool.core.compute.backends.jit.compiler import compiled
+from mmtool.core.compute.backends.jit.matmul import padded
+from mmtool.core.compute.backends.jit.target import Target
+from mmtool.core.compute.backends.ops import Heads, Prologue
+
+_PACKED_AT_ONCE = 1 << 23
+
+
+class CompiledProjection(nn.Module):
+    """W8A8 as in `Int8Linear`, in two kernels: the prologue with quantization, and the product with the residual."""
+
+    def __init__(
+        self,
+        target: Target,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
+        prologue: Prologue,
+        examples: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        self.weight = torch.empty(0)  # transformers' models read the type and the device of their input off this
+        self._width, self._outputs = weights[0].shape[1], sum(map(len, weights))
+        self._size, self._padded_outputs = size, outputs = padded(self._width), padded(self._outputs)
+        self._source_width, self._epsilon = self._width * (1 + prologue.gated), prologue.epsilon
+        ones, zeros = torch.ones(self._width), torch.zeros(self._width)
+        mean, smoothing = (zeros, ones) if examples is None else smoothquant(examples, weights)
+        gain, shift = (
+            usual if own is None else own.float() for own, usual in [(prologue.weight, ones), (prologue.bias, zeros)]
+        )
+        self._gains, self._shifts = self._padded(gain * smoothing), self._padded((shift - mean) * smoothing)
+        self._panels = host.zero_pages((outputs * size // 4,), torch.int32, dense=True)
+        self._zero_points, self._scales, self._bias = (
+            torch.zeros(outputs, dtype=torch.int32),
+            torch.zeros(outputs),
+            torch.zeros(outputs),
+        )
+        first, arrays = (
+            0,
+            (
+                self._padded(1 / smoothing),
+                self._padded(mean),
+                self._panels,
+                self._zero_points,
+                self._scales,
+                self._bias,
+            ),
+        )
+        for weight, bias in zip(weights, biases, strict=True):
+            if bias is not None:
+                self._bias[first : first + len(weight)] = bias
+            pack = compiled(quantize.pack_weights, target, stored_as=str(weight.dtype).removeprefix("torch."))
+            for part in torch.split(weight.detach(), _PACKED_AT_ONCE // self._width + 1):
+                pack(part.contiguous().view(torch.uint8), *arrays, first, len(part), self._width, size)
+                first += len(part)
+                host.release_pages(weight)
+        self._quantize = compiled(quantize.quantize_rows, target, function=prologue.function, gated=prologue.gated)
+        self._multiply = compiled(matmul.int8_matmul, target)
+
+    def forward(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
+        source = rows.reshape(-1, self._source_width)
+        source, count, size, outputs = (
+            source if source.stride(1) == 1 else source.contiguous(),
+            len(source),
+            self._size,
+            self._padded_outputs,
+        )
+        codes, scales = torch.empty(count, size, dtype=torch.uint8), torch.empty(count)
+        self._quantize(
+            source,
+            self._gains,
+            self._shifts,
+            codes,
+            scales,
+            count,
+            source.stride(0),
+            self._width,
+            size,
+            self._epsilon,
+            parallel=count > 4,
+        )
+        shape = (*rows.shape[:-1], outputs)
+        in_place = residual is not None and residual.shape == shape and residual.is_contiguous()
+        result = residual if in_place and residual is not None else torch.empty(shape)
+        self._multiply(
+            codes,
+            scales,
+            self._panels,
+            self._zero_points,
+            self._scales,
+            self._bias,
+            result,
+            count,
+            size,
+            outputs,
+            in_place,
+        )
+        if outputs != self._outputs:
+            result = result[..., : self._outputs].contiguous()
+        return result if in_place or residual is None else result.add_(residual)
+
+    def _padded(self, values: Tensor) -> Tensor:
+        return functional.pad(values, (0, self._size - self._width))
+
+
+class CompiledOps(Float32Ops):
+    quantizes = True
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self._target = target
+
+    def linear(self, weight: Tensor, bias: Tensor | None, rows: int = 0) -> nn.Module:
+        return CompiledProjection(self._target, [weight], [bias], Prologue())
+
+    def rope_(self, mixed: Tensor, heads: Heads, cos: Tensor, sin: Tensor, norm: Prologue | None = None) -> None:
+        if heads.size // 2 % self._target.lanes or not mixed.is_contiguous():
+            return super().rope_(mixed, heads, cos, sin, norm)
+        cos, sin = (table.expand(*mixed.shape[:-1], heads.size).contiguous() for table in (cos, sin))
+        kernel = compiled(decoding.rope, self._target, size=heads.size, normalises=norm is not None)
+        weights, epsilon = (norm.weight, norm.epsilon) if norm and norm.weight is not None else (cos, 0.0)
+        rows, width = mixed.shape[:-1].numel(), mixed.shape[-1]
+        return kernel(mixed, cos, sin, weights, rows, width, heads.queries + heads.keys, epsilon, parallel=rows > 16)
+
+    def full_attention(self, mixed: Tensor, heads: Heads, mask: Tensor | None = None) -> Tensor:
+        if mask is not None:
+            return super().full_attention(mixed, heads, mask)
+        result = torch.empty(*mixed.shape[:2], heads.queries, padded(heads.size, 16))
+        for own, target in zip(mixed, result, strict=True):
+            attention.attend(self._target, own, heads.queries, heads.scale, target)
+        return result[..., : heads.size].flatten(2)
+
+    def cache_dtype(self, head_size: int) -> torch.dtype:
+        return torch.float32 if head_size % 16 else torch.float16
+
+    def attend_in_cache(self, mixed: Tensor, heads: Heads, keys: Tensor, values: Tensor, columns: Tensor) -> Tensor:
+        rows, capacity = len(mixed), keys.shape[2]
+        assert all(store.is_contiguous() for store in (keys, values))
+        assert len(columns) == rows <= len(keys)
+        assert keys.shape == values.shape == (len(keys), heads.keys, capacity, heads.size)
+        result = torch.empty(rows, 1, heads.queries * heads.size)
+        kernel = compiled(decoding.cached_attention, self._target, size=heads.size, group=heads.queries // heads.keys)
+        scores = torch.empty(torch.get_num_threads(), heads.queries // heads.keys, capacity + 16)
+        kernel(
+            mixed,
+            keys,
+            values,
+            columns,
+            result,
+            scores,
+            rows,
+            mixed.stride(0),
+            heads.keys,
+            capacity,
+            heads.window or capacity,
+            heads.scale,
+        )
+        return result
+
+    def row_block(self) -> int:
+        """So that a block's activations stay in each core's own cache."""
+        return 192 * torch.get_num_threads()
+
+    def _projection(
+        self, layers: Sequence[nn.Linear], prologue: Prologue, rows: int, examples: Tensor | None
+    ) -> nn.Module:
+        weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
+        return CompiledProjection(self._target, weights, biases, prologue, examples)

@@ -1,0 +1,66 @@
+"""A pre-norm transformer block for vision towers: SigLIP's, CLIP's, Qwen-VL's and Prithvi's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from mmtool.core.compute.backends.ops import Heads, Ops, Prologue
+from mmtool.models.layers.norms import prologue_of
+
+
+@dataclass(frozen=True)
+class BlockParts:
+    """The modules that a block is made from. With two `up` layers, the MLP is gated."""
+
+    first_norm: nn.Module
+    qkv: Sequence[nn.Linear]
+    out: nn.Linear
+    second_norm: nn.Module
+    up: Sequence[nn.Linear]
+    down: nn.Linear
+    activation: str
+    heads: int
+
+
+class FusedBlock(nn.Module):
+    def __init__(self, parts: BlockParts, ops: Ops, *, rows: int = 0, calibrated: bool = False) -> None:
+        """`rows` is the usual number of positions. With `calibrated`, the first call must be on sample data."""
+        super().__init__()
+        size, project = (
+            parts.out.weight.shape[1] // parts.heads,
+            partial(ops.projection, rows=rows, calibrated=calibrated),
+        )
+        self._ops, self._heads, self._is_new = ops, Heads(parts.heads, parts.heads, size, size**-0.5), True
+        self.qkv = project(parts.qkv, prologue_of(parts.first_norm, ops.dtype))
+        self.out = project([parts.out], Prologue())
+        self.up = project(parts.up, prologue_of(parts.second_norm, ops.dtype))
+        self.down = project([parts.down], Prologue(parts.activation, gated=len(parts.up) == 2))
+
+    def forward(
+        self,
+        hidden: Tensor,
+        rope: tuple[Tensor, Tensor] | None = None,
+        lengths: Sequence[int] | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """(images, positions, width), which is left as it is. Attention stays within runs of `lengths`."""
+        mixed = self.qkv(hidden)
+        if rope is not None:
+            self._ops.rope_(mixed, self._heads, *rope)
+        runs = [
+            self._ops.full_attention(run, self._heads, mask)
+            for run in torch.split(mixed, list(lengths or [mixed.shape[1]]), dim=1)
+        ]
+        attended = (runs[0] if len(runs) == 1 else torch.cat(runs, dim=1)).flatten(0, 1)
+        step, self._is_new = (
+            len(attended) if self._is_new else self._ops.row_block(),
+            False,
+        )  # calibration needs all rows
+        blocks = []
+        for part, residual in zip(torch.split(attended, step), torch.split(hidden.flatten(0, 1), step), strict=True):
+            block = self.out(part, residual.clone())
+            blocks.append(self.down(self.up(block), block))
+        return (blocks[0] if len(blocks) == 1 else torch.cat(blocks)).view(hidden.shape)
