@@ -64,8 +64,8 @@ class Idefics3(Tuned):
         encoder.layers = torch.nn.ModuleList([_SideBySide(encoder.layers, runtime.backend)] if encoder.layers else [])
 
     def calibrate_tower(self, photo: Image.Image) -> None:
-        """One view, at either detail."""
+        """One view at half its usual side, which spans the same position embeddings for a quarter of the work."""
         images = self.processor.image_processor
-        side = images.max_image_size["longest_edge"]
+        side = images.max_image_size["longest_edge"] // 2
         pixels = images(photo.resize((side, side)), do_resize=False, do_image_splitting=False, return_tensors="pt")
         self.model.model.vision_model(pixels["pixel_values"][0])

@@ -104,7 +104,21 @@ class General(TransformersFamily):
             read_as = replace(
                 runtime, precision=stored_precision(self.checkpoint) or str(runtime.dtype).removeprefix("torch.")
             )
-        self.adopt(load_model(AutoModelForImageTextToText, self.checkpoint, config, read_as), runtime)
+        model = load_model(AutoModelForImageTextToText, self.checkpoint, config, read_as)
+        rounded = [name for name, buffer in model.named_buffers() if buffer.dtype == read_as.dtype != runtime.dtype]
+        if rounded and read_as.dtype.itemsize < 4:  # constants, such as Gemma's embedding scale, that no file holds
+            exact, stored = (
+                empty_model(AutoModelForImageTextToText, self.checkpoint, config, runtime.dtype),
+                model.state_dict(),
+            )
+            for name in rounded:
+                owner, _, attribute = name.rpartition(".")
+                setattr(
+                    model.get_submodule(owner),
+                    attribute,
+                    (model if name in stored else exact).get_buffer(name).to(runtime.dtype),
+                )
+        self.adopt(model, runtime)
 
     def adopt(self, model: Any, runtime: Runtime) -> None:
         from transformers import GenerationConfig

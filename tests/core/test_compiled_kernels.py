@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
-from mmtool.core.compute.backends import host
+from mmtool.core.compute.backends import host, self_test
+from mmtool.core.compute.backends.compiled_ops import CompiledOps
 from mmtool.core.compute.backends.int8 import hadamard
-from mmtool.core.compute.backends.jit import compiler, decoding, matmul, self_test
-from mmtool.core.compute.backends.jit.ops import CompiledOps
+from mmtool.core.compute.backends.jit import compiler, decoding, matmul
 from mmtool.core.compute.backends.jit.target import supported_targets
 from mmtool.core.compute.backends.ops import ACTIVATIONS, Heads, Ops, Prologue, plain_linear
 from tests.helpers import SAMPLES, captions, cli, footer, needs_avx2

@@ -16,7 +16,8 @@ from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.registry.registry import registry
 from mmtool.core.run.prefetch import Prefetcher
 from mmtool.models.idefics3 import _SideBySide
-from tests.helpers import cli, json_rows
+from tests.forcing import loaded_family
+from tests.helpers import cli, json_rows, needs_avx2
 from tests.reference import Reference, answer_of
 
 TUNED = ["llava", "qwen2_5_vl", "qwen3_vl", "gemma3", "smolvlm"]
@@ -179,3 +180,31 @@ def test_several_images_after_a_long_shared_prefix_equal_generate(name, tiny_mod
     assert list(map(answer_of, found)) == [
         reference.answer(reference.inputs(own, "Hi", options["system"]), 12) for own in groups
     ]
+
+
+def test_constants_are_not_rounded_to_the_type_of_the_files(tiny_model):
+    model = shutil.copytree(tiny_model("gemma3"), Path("model"))
+    weights = load_file(model / "model.safetensors")
+    save_file({key: value.bfloat16() for key, value in weights.items()}, model / "model.safetensors")
+    (model / "generation_config.json").write_text('{"min_new_tokens": 1}')
+    family = loaded_family(model, "float32")
+    assert family.fallback_reason
+    assert float(family.model.get_input_embeddings().embed_scale) == pytest.approx(48**0.5, rel=1e-6)
+
+
+@needs_avx2
+@pytest.mark.usefixtures("two_threads")
+def test_int8_captions_do_not_depend_on_the_batch(tiny_model, pictures):
+    command = (
+        tiny_model("smolvlm_wide"),
+        pictures,
+        "-p",
+        "a",
+        "-p",
+        "Longer?",
+        "--precision",
+        "int8",
+        "--temperature",
+        1,
+    )
+    assert caption(*command, "--batch-size", 1)[0] == caption(*command, "--batch-size", 3)[0] == caption(*command)[0]

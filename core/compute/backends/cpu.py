@@ -7,11 +7,11 @@ from torch import Tensor
 
 from mmtool.core.compute.backends import host
 from mmtool.core.compute.backends.base import Backend, Limits
+from mmtool.core.compute.backends.compiled_ops import CompiledOps
 from mmtool.core.compute.backends.cpu_ops import Float32Ops, Int8Ops, PackedOps
-from mmtool.core.compute.backends.jit.ops import CompiledOps
-from mmtool.core.compute.backends.jit.self_test import compiled_target
 from mmtool.core.compute.backends.ops import Ops
 from mmtool.core.compute.backends.products import time_against_float32, tuned_kernels
+from mmtool.core.compute.backends.self_test import compiled_target
 from mmtool.core.compute.threads import single_core_threads
 
 
@@ -56,6 +56,7 @@ class CpuBackend(Backend):
         if spread:
             with single_core_threads(workers) as pool:
                 done += pool.map(lambda piece: torch.inference_mode()(work)(piece), pieces[:spread])
+            host.release_freed_memory()  # or each thread's malloc arena keeps its own peak
         return torch.cat(done + [work(piece) for piece in pieces[spread:]])
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -36,9 +36,8 @@ def release_freed_memory() -> None:
 def zero_pages(shape: Sequence[int], dtype: torch.dtype, *, dense: bool = False) -> Tensor:
     """Fresh pages are zero, and cost nothing until written. A `dense` tensor, all of which will be, gets huge pages."""
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    if dense:
-        with suppress(AttributeError, OSError):  # only Linux has them
-            pages.madvise(mmap.MADV_HUGEPAGE)
+    with suppress(AttributeError, OSError):  # only Linux has them
+        pages.madvise(mmap.MADV_HUGEPAGE if dense else mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(*shape)
 
 

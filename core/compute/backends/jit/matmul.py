@@ -107,9 +107,12 @@ def int8_matmul(
                     for at, value in zip(columns, values, strict=True):
                         place.store(at, value + place.load(at))
 
-    for task in k.shared((rows + (_ROWS_AT_ONCE - 1)) // _ROWS_AT_ONCE * panels):
-        start, column = task // panels * _ROWS_AT_ONCE, task % panels * target.panel
-        end = (start + _ROWS_AT_ONCE).min(rows)
+    blocks = (rows + (_ROWS_AT_ONCE - 1)) // _ROWS_AT_ONCE
+    tiles = (rows + (target.tile_rows - 1)) // target.tile_rows
+    for task in k.shared(blocks * panels):
+        block, column = task // panels, task % panels * target.panel
+        # Blocks of equal size, so that all threads end together.
+        start, end = ((own * tiles // blocks * target.tile_rows).min(rows) for own in (block, block + 1))
         tail = end - (end - start) % target.tile_rows
         following = weights + column * words + panel_words
         for first in k.range(start, tail, target.tile_rows):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mmtool.core.compute.backends.compiled_ops import CompiledOps
 from mmtool.core.compute.backends.jit.compiler import source_digest
-from mmtool.core.compute.backends.jit.ops import CompiledOps
 from mmtool.core.compute.backends.jit.target import Target, supported_targets
 from mmtool.core.compute.backends.ops import Heads, Ops, Prologue, plain_linear
 from mmtool.core.compute.backends.products import compiled_kernel_wins
