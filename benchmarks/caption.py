@@ -11,15 +11,17 @@ from harness import (
     SMOLVLM,
     command_of,
     contender,
+    has_bfloat16,
     print_header,
     print_machine,
     print_row,
 )
 from peers import python_of
+from qwen_model import qwen_model
 from turns import in_turns
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", default=["defaults", "long"])
+parser.add_argument("parts", nargs="*", default=["defaults", "long", "qwen"])
 parser.add_argument("--batches", type=int, nargs="+", help="batch sizes to try for every peer")
 parser.add_argument("--only", nargs="+", default=[""], help="run only contenders whose names hold one of these")
 parser.add_argument("--avx2", action="store_true", help="cap all contenders to AVX2")
@@ -27,11 +29,6 @@ arguments = parser.parse_args()
 os.environ |= AVX2_CAP if arguments.avx2 else {}
 photos = sorted(PHOTOS.glob("*.jpg"))
 samples = sorted((HERE.parent / "samples/photos").iterdir())
-
-
-def has_bfloat16():
-    with open("/proc/cpuinfo") as info:
-        return not arguments.avx2 and "avx512_bf16" in info.read()
 
 
 def openvino(job, batch, static):
@@ -48,7 +45,7 @@ def compare(title, job, ours, precisions, batches):
         f"mmtool, {own}": (lambda own=own: command_of("caption_mmtool.py", **job, precision=own), turn)
         for own, turn in ours.items()
     }
-    for batch in arguments.batches or batches["OpenVINO"]:
+    for batch in batches["OpenVINO"] and (arguments.batches or batches["OpenVINO"]):
         makers[f"OpenVINO, static tower, batch {batch}"] = lambda batch=batch: openvino(job, batch, True), 3
         makers[f"OpenVINO, int8 weights, batch {batch}"] = lambda batch=batch: openvino(job, batch, False), 4
     for batch in arguments.batches or batches["transformers"]:
@@ -66,7 +63,7 @@ def compare(title, job, ours, precisions, batches):
     for name, run in runs.items():
         leads = [f"{run.seconds / one.seconds:.2f}x" for one in own.values()]
         same = sum(a == b for a, b in zip(exact, run.result["captions"], strict=False)) if exact else ""
-        print_row(name, f"{run.seconds / len(photos):.2f}", *leads, run.result["tokens"], same, run.gigabytes)
+        print_row(name, f"{run.seconds / len(job['photos']):.2f}", *leads, run.result["tokens"], same, run.gigabytes)
 
 
 def defaults():
@@ -80,6 +77,12 @@ def long():
     compare("Long captions", job, {"auto": 2, "float32": 4}, ["float32"], {"OpenVINO": [30], "transformers": [60]})
 
 
+def qwen():
+    job = {"model": qwen_model(), "prompt": "Describe.", "tokens": 64, "photos": photos[:16]}
+    best = "bfloat16" if has_bfloat16() else "float32"
+    compare("Qwen3-VL 2B", job, {"int8": 2.5, "auto": 4}, [best], {"OpenVINO": [], "transformers": [16]})
+
+
 print_machine()
 for part in arguments.parts:
-    {"long": long, "defaults": defaults}[part]()
+    {"long": long, "defaults": defaults, "qwen": qwen}[part]()

@@ -62,6 +62,11 @@ def contender(script, python=sys.executable, **job):
     return measure(*command_of(script, python, **job))
 
 
+def has_bfloat16():
+    """Whether a peer would gain from it."""
+    return "ONEDNN_MAX_CPU_ISA" not in os.environ and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+
+
 def print_machine():
     lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
     processor = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.processor())

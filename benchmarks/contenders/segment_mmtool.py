@@ -1,8 +1,8 @@
-"""The time of one 512 px tile in mmtool's model alone."""
+"""The time of some 512 px tiles in mmtool's model alone, after one to warm up."""
 
 import json
 import sys
-import timeit
+import time
 
 import torch
 
@@ -16,4 +16,8 @@ family.load(Hardware("cpu").runtime(job["precision"]))
 tile = family.process_raster(family.dummy_input())
 tile.pixels.normal_()
 with torch.inference_mode():
-    print(json.dumps({"tile": min(timeit.repeat(lambda: family.predict([tile]), number=1, repeat=3))}))
+    family.predict([tile])
+    began = time.monotonic()
+    for _ in range(job["tiles"]):
+        family.predict([tile])
+print(json.dumps({"began": began, "seconds": time.monotonic() - began}))

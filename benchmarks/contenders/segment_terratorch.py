@@ -1,4 +1,4 @@
-"""TerraTorch's model on whole chips, with nothing but what writing a mask needs."""
+"""TerraTorch's model on whole chips, with nothing but what writing a mask needs. With `tiles`, the model alone."""
 
 import json
 import os
@@ -22,16 +22,20 @@ model.load_state_dict({key.removeprefix("model."): value for key, value in state
 mean, std = (
     torch.tensor([table[band] for band in arguments["backbone_bands"]]).view(6, 1, 1) for table in (MEANS, STDS)
 )
-times = []
-for number, chip in enumerate(job["chips"]):
+dtype = getattr(torch, job["precision"])
+model.to(dtype)
+torch.set_grad_enabled(False)
+if "tiles" in job:
+    batch = torch.randn(job["batch"], 6, 512, 512, dtype=dtype)
+    model(batch)
+    began = time.monotonic()
+    for _ in range(job["tiles"] // job["batch"]):
+        model(batch)
+    print(json.dumps({"began": began, "seconds": time.monotonic() - began}))
+for number, chip in enumerate(job.get("chips", [])):
     with rasterio.open(chip) as scene:
         pixels, profile = torch.tensor(scene.read([2, 3, 4, 9, 12, 13]) * 1e-4).float(), scene.profile
-    start = time.perf_counter()
-    with torch.inference_mode():
-        classes = model(((pixels - mean) / std)[None]).output.argmax(1).byte()
-    times.append(time.perf_counter() - start)
-    with rasterio.open(
-        Path(job["masks"], f"{number}.tif"), "w", **profile | {"count": 1, "dtype": "uint8", "nodata": 255}
-    ) as mask:
+    classes = model(((pixels - mean) / std)[None].to(dtype)).output.argmax(1).byte()
+    layout = profile | {"count": 1, "dtype": "uint8", "nodata": 255}
+    with rasterio.open(Path(job["masks"], f"{number}.tif"), "w", **layout) as mask:
         mask.write(classes.numpy())
-print(json.dumps({"tile": min(times)}))

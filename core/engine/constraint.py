@@ -1,6 +1,5 @@
 """Keeping generation inside a grammar, with llguidance."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,10 +35,10 @@ class Constraint:
             self._start = LLMatcher(self._vocabulary, self._grammar, log_level=0)
         return self._start.deep_copy()
 
-    def masked(self, scores: Tensor, matchers: Sequence[LLMatcher]) -> Tensor:
+    def forbidden(self, matchers: Sequence[LLMatcher], logits_width: int) -> Tensor:
+        """(matchers, logits_width), on the host."""
         packed = np.stack([np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in matchers])
-        allowed = np.unpackbits(packed, axis=1, count=scores.shape[1], bitorder="little").view(np.bool_)
-        return scores.masked_fill(~torch.from_numpy(allowed).to(scores.device), -math.inf)
+        return torch.from_numpy(np.unpackbits(~packed, axis=1, count=logits_width, bitorder="little").view(np.bool_))
 
     def text(self, tokens: Sequence[int]) -> str:
         """The very bytes that the grammar checked, which a tokenizer's own clean-up could alter."""

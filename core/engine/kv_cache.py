@@ -51,8 +51,11 @@ class SlotCache(KVCache):
         self._rows = self._columns = torch.empty(0)
         self._width = 0
 
-    def admit(self, states: Sequence[LayerStates], slots: int, max_length: int) -> None:
-        """Add prefilled rows. From now on there are `slots`, and no row, old or new, grows past `max_length`."""
+    def admit(self, states: Sequence[LayerStates], slots: int, max_length: int, lengths: Sequence[int] = ()) -> None:
+        """Add prefilled rows. From now on there are `slots`, and no row, old or new, grows past `max_length`.
+
+        Give their `lengths` where they are padded.
+        """
         states = [self._packed(index, *layer) for index, layer in enumerate(states)]
         count, _, length, _ = states[0][0].shape
         if slots != self.slots or max_length > self._capacity:
@@ -61,7 +64,7 @@ class SlotCache(KVCache):
         for stores, layer in zip(self._layers, states, strict=True):
             for store, new in zip(stores, layer, strict=True):
                 store[start : start + count, :, :length] = new
-        self.lengths += [length] * count
+        self.lengths += lengths or [length] * count
 
     def release(self, row: int, *, scrub: bool = False) -> None:
         """Free a slot by moving the last row into it. `scrub` clears NaN, which a mask does not hide."""
@@ -74,13 +77,18 @@ class SlotCache(KVCache):
         self.lengths[row] = self.lengths[last]
         self.lengths.pop()
 
-    def advance(self) -> None:
-        """Make the next `update` of each layer write one more position in every row."""
-        self._rows = torch.arange(len(self.lengths), device=self._backend.device)
-        self._columns = self._backend.send(torch.tensor(self.lengths))
+    def advance(self) -> int:
+        """Make the next `update` of each layer write one more position in every row. Returns the step's rows.
+
+        Rows and positions are padded to the back end's buckets. A padding row writes to the start of a free slot.
+        """
+        rows = min(self._backend.bucket(len(self.lengths)), self.slots)
+        self._rows = torch.arange(rows, device=self._backend.device)
+        self._columns = self._backend.send(torch.tensor(self.lengths + [0] * (rows - len(self.lengths))))
         self.lengths = [length + 1 for length in self.lengths]
-        self._width = max(self.lengths)
-        assert self._width <= self._capacity
+        assert max(self.lengths) <= self._capacity
+        self._width = min(self._backend.bucket(max(self.lengths)), self._capacity)
+        return rows
 
     def mask(self, dtype: torch.dtype, window: int | None = None) -> Tensor:
         behind = self._columns[:, None] - torch.arange(self._width, device=self._columns.device)
@@ -93,7 +101,7 @@ class SlotCache(KVCache):
         keys, values = self._packed(layer, keys, values)
         stored_keys[self._rows, :, self._columns] = keys[:, :, 0]
         stored_values[self._rows, :, self._columns] = values[:, :, 0]
-        rows = len(self.lengths)
+        rows = len(self._rows)
         keys, values = stored_keys[:rows, :, : self._width], stored_values[:rows, :, : self._width]
         if self._format is None:
             return keys, values

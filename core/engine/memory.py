@@ -11,7 +11,7 @@ from mmtool.core.compute.threads import decode_threads
 from mmtool.core.engine.kv_cache import cache_capacity
 from mmtool.core.engine.sequence import BatchLimits
 from mmtool.core.errors import ItemError
-from mmtool.core.registry.caption_family import CaptionFamily, fallback_reason
+from mmtool.core.registry.caption_family import CaptionFamily, TunedFamily, fallback_reason
 from mmtool.core.registry.inputs import Prompt
 
 REMEDY = "a smaller model, a lower --precision, --detail low, or fewer --frames or --max-new-tokens"
@@ -33,6 +33,12 @@ class EngineMemory:
     @property
     def is_tuned(self) -> bool:
         return fallback_reason(self.family) is None
+
+    @property
+    def pads_prompts(self) -> bool:
+        return (
+            self.runtime.backend.is_launch_bound and isinstance(self.family, TunedFamily) and self.family.pads_prompts
+        )
 
     @property
     def max_batch(self) -> int:

@@ -70,17 +70,18 @@ class Runner:
     def _prefill(self, sequences: list[Sequence], slots: int) -> None:
         assert isinstance(self._family, TunedFamily)
         prefilled = self._family.prefill([sequence.prompt for sequence in sequences])
-        self._cache.admit(prefilled.states, slots, max(sequence.max_length for sequence in self._rows + sequences))
+        longest = max(sequence.max_length for sequence in self._rows + sequences)
+        self._cache.admit(prefilled.states, slots, longest, [len(sequence.prompt.ids) for sequence in sequences])
         self._sampler.extend(sequences, prefilled.logits)
         self._rows += sequences
         self._positions += prefilled.next_positions
 
     def _decode(self) -> None:
         assert isinstance(self._family, TunedFamily)
-        inputs = torch.tensor([[sequence.tokens[-1] for sequence in self._rows], self._positions])
+        padding = [0] * (self._cache.advance() - len(self._rows))
+        inputs = torch.tensor([[sequence.tokens[-1] for sequence in self._rows] + padding, self._positions + padding])
         tokens, positions = self.runtime.send(inputs)
-        self._cache.advance()
-        self._sampler.extend(self._rows, self._family.step(tokens, positions, self._cache))
+        self._sampler.extend(self._rows, self._family.step(tokens, positions, self._cache)[: len(self._rows)])
         self._positions = [position + 1 for position in self._positions]
 
     def _release_finished(self) -> None:

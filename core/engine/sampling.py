@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmtool.core.compute.backends.base import Backend
 from mmtool.core.engine.constraint import Constraint
+from mmtool.core.engine.noise import counter_based_noise, noise_key
 from mmtool.core.engine.sequence import Sequence
 
 _LIKELY_TOKENS = 512
@@ -21,6 +23,8 @@ class Sampler:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     constraint: Constraint | None = None
+    backend: Backend | None = None
+    """Without one, logits on any device are sampled row by row."""
 
     def extend(self, sequences: list[Sequence], logits: Tensor) -> None:
         """Give each sequence one more token, or end it. `logits` is (sequences, vocabulary)."""
@@ -30,7 +34,8 @@ class Sampler:
         if self.constraint:
             for sequence in sequences:
                 sequence.matcher = sequence.matcher or self.constraint.matcher(scores.shape[1])
-            scores = self.constraint.masked(scores, [sequence.matcher for sequence in sequences])
+            forbidden = self.constraint.forbidden([sequence.matcher for sequence in sequences], scores.shape[1])
+            scores = scores.masked_fill(self._sent(forbidden, scores), -math.inf)
         if self.temperature:
             scores = self._with_noise(scores, sequences)
         best, tokens = scores.max(dim=-1)
@@ -52,27 +57,43 @@ class Sampler:
             for token in {*sequence.prompt.ids, *sequence.tokens}
             if token < vocabulary
         ]
-        index = torch.tensor(used, dtype=torch.long).to(scores.device)
-        old = scores.take(index)
-        return scores.put(index, torch.where(old < 0, old * self.repetition_penalty, old / self.repetition_penalty))
+        index, flat = self._sent(torch.tensor(used, dtype=torch.long), scores), scores.flatten()
+        old = flat.gather(0, index)
+        new = torch.where(old < 0, old * self.repetition_penalty, old / self.repetition_penalty)
+        return flat.scatter(0, index, new).view_as(scores)
 
     def _with_noise(self, scores: Tensor, sequences: list[Sequence]) -> Tensor:
         """The Gumbel-max trick: the best noisy score is a fair sample, which rounding changes only at a near-tie."""
         scores = (scores - scores.amax(dim=-1, keepdim=True)) / max(self.temperature, 1e-6)
         if self.top_p < 1:
             scores = scores.masked_fill(scores < self._nucleus_floor(scores), -math.inf)
+        return scores - self._exponential_noise(scores, sequences).clamp_(min=1e-30).log_()
+
+    def _exponential_noise(self, scores: Tensor, sequences: list[Sequence]) -> Tensor:
+        if self._is_launch_bound:
+            keys = b"".join(noise_key(sequence.seed, len(sequence.tokens)) for sequence in sequences)
+            sent = self._sent(torch.frombuffer(bytearray(keys), dtype=torch.int32), scores)
+            return counter_based_noise(sent.view(-1, 2), scores.shape[1])
         noise = torch.empty_like(scores)
         for row, sequence in zip(noise, sequences, strict=True):
             sequence.generator = sequence.generator or torch.Generator(scores.device).manual_seed(sequence.seed)
             row.exponential_(generator=sequence.generator)
-        return scores - noise.clamp_(min=1e-30).log_()
+        return noise
 
     def _nucleus_floor(self, scores: Tensor) -> Tensor:
         """The lowest score among the fewest tokens whose probabilities add up to `top_p`."""
-        total = scores.logsumexp(dim=-1, keepdim=True)
-        for count in (min(_LIKELY_TOKENS, scores.shape[1]), scores.shape[1]):  # a full sort is seldom needed
+        total, vocabulary = scores.logsumexp(dim=-1, keepdim=True), scores.shape[1]
+        # A full sort is seldom needed, but finding that out means waiting for the device.
+        for count in [vocabulary] if self._is_launch_bound else [min(_LIKELY_TOKENS, vocabulary), vocabulary]:
             top = scores.topk(count).values
             short = ((top - total).exp().cumsum(dim=-1) < self.top_p).sum(dim=-1, keepdim=True)
-            if bool((short < count).all()):
+            if count == vocabulary or bool((short < count).all()):
                 break
         return top.gather(1, short.clamp(max=count - 1))
+
+    @property
+    def _is_launch_bound(self) -> bool:
+        return self.backend is not None and self.backend.is_launch_bound
+
+    def _sent(self, tensor: Tensor, scores: Tensor) -> Tensor:
+        return self.backend.send(tensor) if self.backend else tensor.to(scores.device)

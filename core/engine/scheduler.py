@@ -39,9 +39,9 @@ class Scheduler:
     The batch is as large as its largest request allows, and grows again once that has left.
     """
 
-    def __init__(self, *, continuous: bool) -> None:
-        """Without `continuous`, a batch starts and ends together."""
-        self._continuous = continuous
+    def __init__(self, *, continuous: bool, pads: bool = False) -> None:
+        """Without `continuous`, a batch starts and ends together. With `pads`, a prefill may mix prompts' lengths."""
+        self._continuous, self._pads = continuous, pads
         self._waiting: deque[Sequence] = deque()
         self._admitted: list[Sequence] = []
         self._running: list[Sequence] = []
@@ -77,7 +77,7 @@ class Scheduler:
         if not self._continuous:
             return Batch(Phase.GENERATE, list(self._admitted))
         length = len(self._admitted[0].prompt.ids)
-        alike = [sequence for sequence in self._admitted if len(sequence.prompt.ids) == length]
+        alike = [sequence for sequence in self._admitted if self._pads or len(sequence.prompt.ids) == length]
         return Batch(Phase.PREFILL, alike, slots=min(map(self._limit, self._running + self._admitted)))
 
     def record(self, batch: Batch) -> list[Request]:

@@ -167,10 +167,12 @@ class TunedFamily(CaptionFamily):
 
     fallback_reason: str | None = None
     """Set where this checkpoint must go through `generate` after all."""
+    pads_prompts = False
+    """Whether `prefill` takes prompts of unequal length. It then pads their keys and values at the end."""
 
     @abstractmethod
     def prefill(self, prompts: Sequence[Prompt]) -> Prefilled:
-        """The prompts are of one length, and their visuals are encoded."""
+        """The prompts' visuals are encoded. Without `pads_prompts`, they are of one length."""
 
     @abstractmethod
     def step(self, tokens: Tensor, positions: Tensor, cache: KVCache) -> Tensor:

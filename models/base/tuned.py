@@ -3,6 +3,7 @@
 import inspect
 import io
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from importlib.resources import files
 from itertools import groupby, takewhile
 from typing import Any, ClassVar
@@ -85,6 +86,7 @@ class Tuned(General, TunedFamily):
             marked_up = self.markup(0, "Describe this picture.", None) + self.codec.escape(_EXAMPLE_ANSWER)
             example = torch.tensor([self.codec.encode(marked_up, add_special_tokens=self.lacks_start_token(marked_up))])
             self._fused, model.lm_head = decoder.FusedDecoder(model.get_decoder(), model.lm_head, ops, example), None
+            self.pads_prompts = True
         tower = self.config.vision_config
         patches = (tower.image_size // tower.patch_size) ** 2 if hasattr(tower, "image_size") else 0
         has_fused_tower = fuse_tower(model, tower, ops, patches)
@@ -161,21 +163,24 @@ class Tuned(General, TunedFamily):
     def prefill(self, prompts: Sequence[Prompt]) -> Prefilled:
         from transformers import DynamicCache
 
-        ids = self._on_device([torch.tensor([prompt.ids for prompt in prompts])])
+        lengths, filler = [len(prompt.ids) for prompt in prompts], int(self.image_token_id == 0)
+        # Padded at the end, where causal attention hides it with no mask.
+        padded = [prompt.ids + [filler] * (max(lengths) - len(prompt.ids)) for prompt in prompts]
+        ids = self._on_device([torch.tensor(padded)])
+        padding = self._on_device([max(lengths) - torch.tensor(lengths)])
         features = self._features(prompts)
         inputs = self.image_inputs(features, ids, prompts)
         positions = self.position_ids(ids, inputs)
-        following = (positions.reshape(-1, *ids.shape).amax(dim=(0, 2)) + 1).tolist()
+        following = (positions.reshape(-1, *ids.shape).amax(dim=(0, 2)) + 1 - padding).tolist()
         if self._fused:
             at_images = ids == self.image_token_id
-            text, (first, *deeper) = (
-                self._fused.embed(ids.masked_fill(at_images, 0)),
-                torch.split(features, self.text_config.hidden_size, dim=1),
-            )
+            text = self._fused.embed(ids.masked_fill(at_images, 0))
+            first, *deeper = torch.split(features, self.text_config.hidden_size, dim=1)
             deepstack = [torch.zeros_like(text).masked_scatter_(at_images[..., None], level) for level in deeper]
             embeddings = text.masked_scatter_(at_images[..., None], first)
             batch = decoder.PromptBatch(embeddings, positions, self.image_spans(at_images), deepstack)
-            return Prefilled(*self._fused.prefill(batch, self._shared_prefix(prompts)), following)
+            uneven = padding if len(set(lengths)) > 1 else None
+            return Prefilled(*self._fused.prefill(batch, self._shared_prefix(prompts), uneven), following)
         cache = DynamicCache()  # given no config, it keeps every position of a sliding layer too
         logits = self.model(input_ids=ids, position_ids=positions, cache=cache, logits_to_keep=1, **inputs).logits
         return Prefilled(logits[:, -1], [(layer.keys, layer.values) for layer in cache.layers], following)
@@ -206,9 +211,14 @@ class Tuned(General, TunedFamily):
         return {"input_ids": ids, "position_ids": self.position_ids(ids, inputs), **inputs}
 
     def _shared_prefix(self, prompts: Sequence[Prompt]) -> tuple[int, ...]:
-        """The template and any system prompt: all before the first image, if that is the same for all."""
+        """All before the first image: the template and any system prompt. An item's own text is never shared."""
         prefixes = {tuple(takewhile(self.image_token_id.__ne__, prompt.ids[:-1])) for prompt in prompts}
-        return prefixes.pop() if len(prefixes) == 1 else ()
+        return prefixes.pop() if len(prefixes) == 1 and self._images_come_first else ()
+
+    @cached_property
+    def _images_come_first(self) -> bool:
+        before, _, _ = self.markup(1, "The question", None).partition("The question")
+        return str(self.processor.image_token) in before
 
     def _features(self, prompts: Sequence[Prompt]) -> Tensor:
         features = (prompt.visual.features for prompt in prompts)

@@ -47,7 +47,7 @@ def _activation(config: Any) -> str:
 
 @dataclass(frozen=True)
 class PromptBatch:
-    """Prompts of one length."""
+    """Prompts of one length, or padded to it."""
 
     embeddings: Tensor
     """(rows, positions, width)."""
@@ -123,9 +123,8 @@ class FusedDecoder(nn.Module):
         usual = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
         kinds = getattr(config, "layer_types", None) or [usual] * len(decoder.layers)
         self._rotary, self._rope_by_kind = decoder.rotary_emb, config.model_type == "gemma3_text"
-        self._table = (
-            decoder.embed_tokens.weight.detach()
-        )  # left in its stored type, so that only the rows in use are read
+        # Left in its stored type, so that only the rows in use are read.
+        self._table = decoder.embed_tokens.weight.detach()
         self._embedding_scale = config.hidden_size**0.5 if config.model_type == "gemma3_text" else 1
         self._cache_dtype = ops.cache_dtype(head_size(config))
         self._layers = [_Layer(decoder.layers.pop(0), config, kind, ops) for kind in kinds]
@@ -133,20 +132,20 @@ class FusedDecoder(nn.Module):
         self._prefixes: dict[tuple[int, ...], list[LayerStates]] = {}
         del decoder.embed_tokens
         if ops.quantizes:
-            self._head(
-                self._through(
-                    PromptBatch(self.embed(example), torch.arange(example.shape[1])[None]), None, [], last_only=False
-                )
-            )
+            batch = PromptBatch(self.embed(example), torch.arange(example.shape[1])[None])
+            self._head(self._through(batch, None, [], last_only=False))
 
     def embed(self, ids: Tensor) -> Tensor:
         rows = functional.embedding(ids, self._table).to(self._ops.dtype)
-        return rows if self._embedding_scale == 1 else rows * rows.new_tensor(self._embedding_scale)
+        return rows if self._embedding_scale == 1 else rows * torch.tensor(self._embedding_scale, dtype=rows.dtype)
 
-    def prefill(self, batch: PromptBatch, prefix: tuple[int, ...] = ()) -> tuple[Tensor, list[LayerStates]]:
+    def prefill(
+        self, batch: PromptBatch, prefix: tuple[int, ...] = (), padding: Tensor | None = None
+    ) -> tuple[Tensor, list[LayerStates]]:
         """The last position's logits, and every layer's keys and values.
 
         Prefix caching: `prefix` is the text tokens with which all of the prompts begin. It is computed only once.
+        `padding` is the number of positions that follow each prompt's last.
         """
         if prefix and prefix not in self._prefixes:
             self._prefixes = dict(list(self._prefixes.items())[1 - _CACHED_PREFIXES :])
@@ -154,8 +153,12 @@ class FusedDecoder(nn.Module):
             self._through(batch.part(slice(1), slice(len(prefix))), None, computed)
             self._prefixes[prefix] = computed
         states: list[LayerStates] = []
-        hidden = self._through(batch.part(slice(None), slice(len(prefix), None)), self._prefixes.get(prefix), states)
-        return self._head(hidden[:, -1]), states
+        rest = batch.part(slice(None), slice(len(prefix), None))
+        hidden = self._through(rest, self._prefixes.get(prefix), states, last_only=padding is None)
+        last = (
+            hidden[:, -1] if padding is None else hidden[torch.arange(len(hidden), device=hidden.device), -1 - padding]
+        )
+        return self._head(last), states
 
     def step(self, tokens: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
         hidden, ops = self.embed(tokens[:, None]), self._ops
@@ -179,10 +182,8 @@ class FusedDecoder(nn.Module):
         self, batch: PromptBatch, past: list[LayerStates] | None, states: list[LayerStates], last_only: bool = True
     ) -> Tensor:
         """Each layer's keys and values, the `past` ones included, are added to `states`."""
-        hidden, angles = (
-            batch.embeddings.clone(memory_format=torch.contiguous_format),
-            self._angles(batch.embeddings, batch.positions),
-        )
+        hidden = batch.embeddings.clone(memory_format=torch.contiguous_format)
+        angles = self._angles(hidden, batch.positions)
         mask_for = functools.cache(partial(_prompt_mask, batch, past[0][0].shape[2] if past else 0))
         for index, layer in enumerate(self._layers):
             queries, *new = layer.heads.split(layer.project(hidden, angles[layer.kind]))
@@ -197,11 +198,13 @@ class FusedDecoder(nn.Module):
             if last_only and layer is self._layers[-1] and index >= len(batch.deepstack):
                 queries, hidden = queries[:, :, -1:], hidden[:, -1:].contiguous()
                 mask = mask if mask is None else mask[..., -1:, :]
-            is_causal = mask is None and queries.shape[2] > 1
+            count = queries.shape[2]
+            if is_causal := mask is None and count > 1:  # torch's causal mask starts at the first key, not the last
+                queries = functional.pad(queries, (0, 0, keys.shape[2] - count, 0))
             attended = functional.scaled_dot_product_attention(
                 queries, keys, values, mask, is_causal=is_causal, scale=layer.heads.scale, enable_gqa=True
             )
-            hidden = layer.finish(hidden, attended.transpose(1, 2).flatten(2))
+            hidden = layer.finish(hidden, attended[:, :, -count:].transpose(1, 2).flatten(2))
             if index < len(batch.deepstack):
                 hidden += batch.deepstack[index]
         return hidden
@@ -222,7 +225,7 @@ class FusedDecoder(nn.Module):
 def _prompt_mask(batch: PromptBatch, past: int, window: int | None) -> Tensor | None:
     """Which keys each position sees. None stands for the plain causal mask."""
     length, spans = past + batch.embeddings.shape[1], batch.image_spans
-    if not past and spans is None and (window is None or window >= length):
+    if spans is None and (window is None or window >= length):
         return None
     columns = torch.arange(length, device=batch.embeddings.device)
     behind = columns[past:, None] - columns

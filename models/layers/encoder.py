@@ -29,10 +29,8 @@ class FusedBlock(nn.Module):
     def __init__(self, parts: BlockParts, ops: Ops, *, rows: int = 0, calibrated: bool = False) -> None:
         """`rows` is the usual number of positions. With `calibrated`, the first call must be on sample data."""
         super().__init__()
-        size, project = (
-            parts.out.weight.shape[1] // parts.heads,
-            partial(ops.projection, rows=rows, calibrated=calibrated),
-        )
+        size = parts.out.weight.shape[1] // parts.heads
+        project = partial(ops.projection, rows=rows, calibrated=calibrated)
         self._ops, self._heads, self._is_new = ops, Heads(parts.heads, parts.heads, size, size**-0.5), True
         self.qkv = project(parts.qkv, prologue_of(parts.first_norm, ops.dtype))
         self.out = project([parts.out], Prologue())
@@ -55,10 +53,8 @@ class FusedBlock(nn.Module):
             for run in torch.split(mixed, list(lengths or [mixed.shape[1]]), dim=1)
         ]
         attended = (runs[0] if len(runs) == 1 else torch.cat(runs, dim=1)).flatten(0, 1)
-        step, self._is_new = (
-            len(attended) if self._is_new else self._ops.row_block(),
-            False,
-        )  # calibration needs all rows
+        step = len(attended) if self._is_new else self._ops.row_block()  # calibration needs all rows
+        self._is_new = False
         blocks = []
         for part, residual in zip(torch.split(attended, step), torch.split(hidden.flatten(0, 1), step), strict=True):
             block = self.out(part, residual.clone())

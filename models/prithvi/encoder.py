@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mmtool.core.compute.backends import host
 from mmtool.core.compute.backends.ops import Ops
+from mmtool.core.compute.runtime import Runtime
 from mmtool.models.layers.encoder import BlockParts, FusedBlock
 
 
@@ -73,8 +75,10 @@ class Block(nn.Module):
         return FusedBlock(parts, ops, rows=rows)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """In plain torch, with no copy of the weights."""
+        """In plain torch, straight from the mapped file, for the one pass that checks int8."""
         result: Tensor = self.fused(Ops(tokens.dtype), 0)(tokens)
+        for parameter in self.parameters():
+            host.release_pages(parameter)
         return result
 
 
@@ -113,10 +117,11 @@ class Encoder(nn.Module):
                 states[index] = self.norm(tokens) if index == len(self.blocks) - 1 else tokens
         return [states[index][:, 1:].unflatten(1, grid).permute(0, 1, 4, 2, 3).flatten(1, 2) for index in kept]
 
-    def fuse(self, ops: Ops, rows: int) -> None:
+    def fuse(self, runtime: Runtime, rows: int) -> None:
         """A block at a time, so that no weight is held twice."""
+        ops = runtime.backend.ops(runtime.precision)
         for index in range(len(self.blocks)):
-            self.blocks[index] = cast(Block, self.blocks[index]).fused(ops, rows)
+            self.blocks[index] = cast(Block, self.blocks[index]).to(runtime.device).fused(ops, rows)
 
     def _positions(self, frames: int, rows: int, columns: int) -> Tensor:
         table = self.pos_embed[0, 1:].view(-1, self.side, self.side, self.sizes.embed_dim)

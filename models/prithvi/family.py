@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmtool.core.compute.memory import WeightBytes, layer_working_bytes
 from mmtool.core.compute.runtime import Runtime
@@ -56,20 +56,21 @@ class Prithvi(TerraTorchTrained):
         # Auxiliary heads serve only the training loss.
         fill(self.network, {k: v for k, v in state.items() if not k.startswith("aux_heads.")}, self.checkpoint.name)
         del state
-        self.network.requires_grad_(False).eval().to(runtime.device, runtime.dtype)
+        encoder = self.network.requires_grad_(False).eval().encoder
+        blocks, encoder.blocks = encoder.blocks, nn.ModuleList()  # these are converted as they are fused
+        self.network.to(runtime.device, runtime.dtype)
+        encoder.blocks = blocks
         for part in (self.network.neck, self.network.decoder, self.network.head):
             part.to(memory_format=torch.channels_last)
         self._unchecked = runtime.precision == "int8"
         if not self._unchecked:
-            self.network.encoder.fuse(
-                runtime.backend.ops(runtime.precision), self.positions(self.process_raster(self.dummy_input()))
-            )
+            encoder.fuse(runtime, self.positions(self.process_raster(self.dummy_input())))
 
     def predict(self, tiles: Sequence[TileInput]) -> Tensor:
         exact = None
         if self._unchecked:  # the weights become int8 only after one real tile has been through them
             exact = self.network(*self.batched(tiles[:1]))[0].argmax(0)
-            self.network.encoder.fuse(self.runtime.backend.ops("int8"), self.positions(tiles[0]))
+            self.network.encoder.fuse(self.runtime, self.positions(tiles[0]))
             self._unchecked = False
         logits: Tensor = self.network(*self.batched(tiles))
         if exact is not None:
@@ -84,10 +85,14 @@ class Prithvi(TerraTorchTrained):
         return 1 + frames * 4 * -(-height // pair) * -(-width // pair)
 
     def weight_bytes(self, runtime: Runtime) -> WeightBytes:
-        """int8 too starts in float32, for the check of the first tile."""
-        count = sum(tensor.numel() for tensor in self._empty_network().state_dict().values())
-        resident = count * runtime.dtype.itemsize
-        return WeightBytes(resident, max(resident, 4 * count) if runtime.backend.uses_host_memory else resident)
+        network, size = self._empty_network(), runtime.dtype.itemsize
+        count = sum(tensor.numel() for tensor in network.state_dict().values())
+        blocks = sum(tensor.numel() for tensor in network.encoder.blocks.parameters())
+        resident = (count - blocks) * size + blocks * (1 if runtime.precision == "int8" else size)
+        if not runtime.backend.uses_host_memory:
+            return WeightBytes(resident, resident)
+        mapped = blocks // len(network.encoder.blocks) if runtime.backend.packs(runtime.dtype) else count
+        return WeightBytes(resident, resident + 4 * mapped)
 
     def working_bytes(self, processed: TileInput, runtime: Runtime) -> int:
         sizes, size, tokens = self.network.encoder.sizes, runtime.dtype.itemsize, self.positions(processed)

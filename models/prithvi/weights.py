@@ -1,6 +1,7 @@
 """Reading a Lightning checkpoint without running any code in it."""
 
 import pickle
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from mmtool.core.compute.backends import host
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.storage import fs
@@ -19,7 +21,10 @@ def read_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     path = _weights_file(checkpoint)
     try:
         name = fs.local_path(path)
-        stored = load_file(name) if path.suffix == ".safetensors" else torch.load(name, "cpu", weights_only=True)
+        if path.suffix == ".safetensors":
+            stored = load_file(name)
+        else:  # only the zip format can be mapped
+            stored = torch.load(name, "cpu", weights_only=True, mmap=zipfile.is_zipfile(name))
     except pickle.UnpicklingError as error:
         raise MmtoolError(
             f"{path} is damaged, or holds Python objects besides tensors, which could run code when loaded.\n"
@@ -48,6 +53,7 @@ def fill(network: nn.Module, state: Mapping[str, Tensor], name: str) -> None:
     if found:
         raise MmtoolError(f"The weights of {name} do not fit its config. They {'; '.join(found)}.")
     network.load_state_dict(state, assign=True)
+    host.note_mapped(network.parameters())
 
 
 def _weights_file(checkpoint: Checkpoint) -> Path:

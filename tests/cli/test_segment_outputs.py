@@ -1,5 +1,9 @@
+import errno
 import os
 import shutil
+import threading
+from collections import defaultdict
+from itertools import count
 from pathlib import Path
 
 import geopandas
@@ -11,6 +15,9 @@ import shapely
 from PIL import Image
 from rasterio.transform import from_origin
 
+from mmtool.core.tasks.segment.mask import MaskWriter
+from mmtool.core.tasks.segment.results import SceneResults
+from mmtool.models.water_index import WaterIndex
 from tests.helpers import cli, finish, json_rows, needs_shared, start_afresh
 from tests.scenes import LANDSAT, SCENES, SPAIN, counts, read, segment, segment_one, write
 
@@ -88,6 +95,45 @@ def test_resume_redoes_only_what_is_missing():
     assert "--tile was 512" in cli("segment", ".", "-m", "mndwi", "--tile", 16, status=2).stderr
     cli("segment", ".", "-m", "ndwi", "-o", "other.parquet")
     assert all((row["mask"] == first[path]["mask"]).all() for path, row in segment(".").items())
+
+
+def test_the_model_goes_on_while_an_earlier_scene_is_written(monkeypatch):
+    threads, second_tile = defaultdict(set), threading.Event()
+
+    def watch(owner, name, before=lambda: None):
+        original = getattr(owner, name)
+
+        def watched(*arguments):
+            threads[name].add(threading.current_thread())
+            before()
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    tiles = count(1)
+    watch(WaterIndex, "predict", lambda: next(tiles) == 2 and second_tile.set())
+    watch(MaskWriter, "add")
+    watch(SceneResults, "of", lambda: second_tile.wait(60) or pytest.fail("the model waited for the writing"))
+    scenes = [write(f"{seed}.tif", counts(seed=seed)) for seed in range(3)]
+    assert len(segment(*scenes, "--batch-size", 1, "--preview", "--polygons", "polygons.parquet")) == 3
+    assert threads["predict"] == {threading.current_thread()}
+    assert not threads["predict"] & (threads["add"] | threads["of"])
+
+
+def test_a_tile_that_cannot_be_stored_ends_the_run_and_publishes_no_mask(monkeypatch):
+    add = MaskWriter.add
+
+    def failing(self, tile, *arguments):
+        if tile.top == tile.left == 0:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        add(self, tile, *arguments)
+
+    monkeypatch.setattr(MaskWriter, "add", failing)
+    result = cli("segment", write("a.tif", counts()), "-m", "mndwi", "--tile", 32, "--overlap", 0, status=1)
+    assert "No space left" in result.stderr
+    assert not list(Path().glob("masks/*"))
+    monkeypatch.setattr(MaskWriter, "add", add)
+    assert segment_one("a.tif", "--tile", 32, "--overlap", 0)["mask"].shape == (40, 50)
 
 
 def test_pipes():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
 from mmtool.core.compute.backends import host, self_test
-from mmtool.core.compute.backends.compiled_ops import CompiledOps
+from mmtool.core.compute.backends.compiled_ops import Bfloat16Ops, CompiledOps
 from mmtool.core.compute.backends.int8 import hadamard
 from mmtool.core.compute.backends.jit import compiler, decoding, matmul
 from mmtool.core.compute.backends.jit.target import supported_targets
@@ -30,7 +30,7 @@ def error(found, expected):
 
 
 def test_a_cpu_with_avx2_has_a_target_that_passes_its_self_test():
-    assert [self_test.find_problem(CompiledOps(target)) for target in supported_targets()] in ([None], [None, None])
+    assert {self_test.find_problem(CompiledOps(target)) for target in supported_targets()} == {None}
 
 
 @each_target
@@ -108,6 +108,14 @@ def test_full_attention(target, size, count, heads, sharpness):
     mixed[..., : heads * size] *= sharpness
     mixed[1, :, 2 * heads * size :] = 5
     assert error(CompiledOps(target).full_attention(mixed, shape), PLAIN.full_attention(mixed, shape)) < 3e-3
+
+
+@each_target
+def test_full_attention_in_bfloat16(target):
+    mixed, heads = torch.randn(2, 77, 3 * 2 * 72).bfloat16(), Heads(2, 2, 72, 72**-0.5)
+    found = Bfloat16Ops(target).full_attention(mixed, heads)
+    assert found.dtype == torch.bfloat16
+    assert error(found.float(), PLAIN.full_attention(mixed.float(), heads)) < 4e-3
 
 
 @each_target

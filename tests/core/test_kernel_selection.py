@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mmtool.core.compute.backends import onednn, selection, trials
+from mmtool.core.compute.backends import onednn, products, selection, trials
 from mmtool.core.compute.backends.kernels import Kernel, plain_kernel, unpack
 from mmtool.core.compute.backends.selection import KernelChoice, TunedProduct
 from mmtool.core.compute.backends.trials import Shape
@@ -112,6 +112,18 @@ def test_a_kernel_that_repacks_its_weights_for_few_rows_serves_only_many(bench, 
 def test_a_slow_row_count_between_the_trials_is_caught_by_its_first_call(bench, dtype):
     erratic = bench.kernel("erratic", dtype, lambda rows: 100 if rows in (5, 1000) else 0.2)
     assert bench.used([erratic], dtype, [1, 5, 16, 1000, 384]) == ["erratic", "torch", "erratic", "torch", "erratic"]
+
+
+@needs_avx2
+@pytest.mark.parametrize(("busy_for", "wins"), [(0.5, True), (1e9, False)])
+def test_one_busy_moment_does_not_rule_out_the_compiled_kernel(bench, monkeypatch, busy_for, wins):
+    name = products.as_kernel(products.supported_targets()[0]).name
+    first_trial = KernelChoice([bench.kernel(name, torch.int8, lambda rows: 5)], Shape(24, 40, torch.int8), ROWS)
+    ends = bench.now + busy_for
+    kernel = bench.kernel(name, torch.int8, lambda rows: 5 if bench.now < ends else 0.5)
+    choice = KernelChoice([kernel], first_trial.shape, ROWS)  # it reads the lost trial from the cache
+    monkeypatch.setattr(products, "_typical", lambda dtype, threads: choice)
+    assert products.compiled_kernel_wins() == wins
 
 
 def test_the_choice_is_cached_by_machine_and_a_damaged_cache_is_made_again(bench, monkeypatch, caplog):

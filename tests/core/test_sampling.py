@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 
 import pytest
@@ -7,6 +8,8 @@ from hypothesis import strategies as st
 from transformers import TopPLogitsWarper
 
 from mmtool.core import Prompt, Visual
+from mmtool.core.compute.backends.cpu import CpuBackend
+from mmtool.core.engine.noise import counter_based_noise, noise_key
 from mmtool.core.engine.sampling import Sampler
 from mmtool.core.engine.sequence import Sequence
 from mmtool.core.tasks.caption.sentences import whole_sentences
@@ -18,10 +21,24 @@ def draw(sampler, logits, count):
     return answers
 
 
-def test_samples_follow_the_tempered_distribution():
-    logits = torch.tensor([[0.0, 1.0, 2.0, -1.0]])
-    found = Counter(answer.tokens[0] for answer in draw(Sampler(frozenset(), temperature=2), logits, 4000))
+@pytest.mark.parametrize("is_launch_bound", [False, True])
+def test_samples_follow_the_tempered_distribution(is_launch_bound):
+    logits, backend = torch.tensor([[0.0, 1.0, 2.0, -1.0]]), CpuBackend(torch.device("cpu"))
+    backend.is_launch_bound = is_launch_bound
+    sampler = Sampler(frozenset(), temperature=2, backend=backend)
+    found = Counter(answer.tokens[0] for answer in draw(sampler, logits, 4000))
     assert [found[token] / 4000 for token in range(4)] == pytest.approx((logits[0] / 2).softmax(0).tolist(), abs=0.025)
+
+
+def test_counter_based_noise_is_exponential_and_uncorrelated():
+    keys = bytearray(b"".join(noise_key(seed, step) for seed in range(4) for step in range(4)))
+    noise = counter_based_noise(torch.frombuffer(keys, dtype=torch.int32).view(-1, 2), 50_000)
+    for level in (1e-3, 0.1, 1, 5):
+        assert float((noise < level).float().mean()) == pytest.approx(
+            -math.expm1(-level), rel=0.1 * (level < 0.1) + 0.02
+        )
+    neighbours = torch.cat([noise[:, 1:], noise[:, :-1]])
+    assert (torch.corrcoef(neighbours) - torch.eye(32)).abs().max() < 0.025
 
 
 @given(st.integers(0, 1000), st.floats(0.05, 0.99), st.sampled_from([20, 2000]))

@@ -34,7 +34,7 @@ def test_caption_really_stores_its_cache_in_the_format(tiny_model, name, monkeyp
 
     def measured(cache):
         sizes.append(sum(store[0, :, 0].nbytes for layer in cache._layers for store in layer))
-        advance(cache)
+        return advance(cache)
 
     def caption(output, *flags):
         cli("caption", SAMPLES, "-m", model, "--max-new-tokens", 5, "-o", f"{output}.parquet", *flags)

@@ -40,6 +40,8 @@ class Backend(ABC):
     """Whether the device's memory is the process's own, so that decoded images and mapped files count against it."""
     uses_host_cores = False
     """Whether reading and decoding take time from the model."""
+    is_launch_bound = True
+    """Whether a call costs more than its arithmetic, so that padding pays where it saves calls or new shapes."""
     has_int8 = False
     """Whether it can compute in int8 at all. `why_no_int8` says whether that pays."""
 
@@ -63,6 +65,11 @@ class Backend(ABC):
     def map_views(self, work: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:
         """Apply a network to a batch whose entries are independent."""
         return work(views)
+
+    def bucket(self, size: int) -> int:
+        """What a decoding step's rows and positions are padded to: 1, 2, 3, 4, 6, 8, 12 and so on."""
+        step = 1 << max(0, size.bit_length() - 2) if self.is_launch_bound else 1
+        return -(-size // step) * step
 
     def send(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)

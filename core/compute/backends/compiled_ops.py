@@ -1,4 +1,4 @@
-"""The int8 operations of a CPU, on the compiled kernels."""
+"""A CPU's operations on the compiled kernels: all of them in int8, and a tower's attention in bfloat16."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mmtool.core.compute.backends import host
-from mmtool.core.compute.backends.cpu_ops import Float32Ops
+from mmtool.core.compute.backends.cpu_ops import Float32Ops, PackedOps
 from mmtool.core.compute.backends.int8 import smoothquant
 from mmtool.core.compute.backends.jit import attention, decoding, matmul, quantize
 from mmtool.core.compute.backends.jit.compiler import compiled
@@ -41,22 +41,10 @@ class CompiledProjection(nn.Module):
         )
         self._gains, self._shifts = self._padded(gain * smoothing), self._padded((shift - mean) * smoothing)
         self._panels = host.zero_pages((outputs * size // 4,), torch.int32, dense=True)
-        self._zero_points, self._scales, self._bias = (
-            torch.zeros(outputs, dtype=torch.int32),
-            torch.zeros(outputs),
-            torch.zeros(outputs),
-        )
-        first, arrays = (
-            0,
-            (
-                self._padded(1 / smoothing),
-                self._padded(mean),
-                self._panels,
-                self._zero_points,
-                self._scales,
-                self._bias,
-            ),
-        )
+        self._zero_points = torch.zeros(outputs, dtype=torch.int32)
+        self._scales, self._bias = torch.zeros(outputs), torch.zeros(outputs)
+        packed = self._panels, self._zero_points, self._scales, self._bias
+        first, arrays = 0, (self._padded(1 / smoothing), self._padded(mean), *packed)
         for weight, bias in zip(weights, biases, strict=True):
             if bias is not None:
                 self._bias[first : first + len(weight)] = bias
@@ -70,42 +58,16 @@ class CompiledProjection(nn.Module):
 
     def forward(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
         source = rows.reshape(-1, self._source_width)
-        source, count, size, outputs = (
-            source if source.stride(1) == 1 else source.contiguous(),
-            len(source),
-            self._size,
-            self._padded_outputs,
-        )
+        source = source if source.stride(1) == 1 else source.contiguous()
+        count, size, outputs = len(source), self._size, self._padded_outputs
         codes, scales = torch.empty(count, size, dtype=torch.uint8), torch.empty(count)
-        self._quantize(
-            source,
-            self._gains,
-            self._shifts,
-            codes,
-            scales,
-            count,
-            source.stride(0),
-            self._width,
-            size,
-            self._epsilon,
-            parallel=count > 4,
-        )
+        sizes = count, source.stride(0), self._width, size
+        self._quantize(source, self._gains, self._shifts, codes, scales, *sizes, self._epsilon, parallel=count > 4)
         shape = (*rows.shape[:-1], outputs)
         in_place = residual is not None and residual.shape == shape and residual.is_contiguous()
         result = residual if in_place and residual is not None else torch.empty(shape)
-        self._multiply(
-            codes,
-            scales,
-            self._panels,
-            self._zero_points,
-            self._scales,
-            self._bias,
-            result,
-            count,
-            size,
-            outputs,
-            in_place,
-        )
+        packed = self._panels, self._zero_points, self._scales, self._bias
+        self._multiply(codes, scales, *packed, result, count, size, outputs, in_place, shares=1 if count < 64 else 4)
         if outputs != self._outputs:
             result = result[..., : self._outputs].contiguous()
         return result if in_place or residual is None else result.add_(residual)
@@ -134,12 +96,7 @@ class CompiledOps(Float32Ops):
         return kernel(mixed, cos, sin, weights, rows, width, heads.queries + heads.keys, epsilon, parallel=rows > 16)
 
     def full_attention(self, mixed: Tensor, heads: Heads, mask: Tensor | None = None) -> Tensor:
-        if mask is not None:
-            return super().full_attention(mixed, heads, mask)
-        result = torch.empty(*mixed.shape[:2], heads.queries, padded(heads.size, 16))
-        for own, target in zip(mixed, result, strict=True):
-            attention.attend(self._target, own, heads.queries, heads.scale, target)
-        return result[..., : heads.size].flatten(2)
+        return _attention(self._target, mixed, heads) if mask is None else super().full_attention(mixed, heads, mask)
 
     def cache_dtype(self, head_size: int) -> torch.dtype:
         return torch.float32 if head_size % 16 else torch.float16
@@ -152,20 +109,8 @@ class CompiledOps(Float32Ops):
         result = torch.empty(rows, 1, heads.queries * heads.size)
         kernel = compiled(decoding.cached_attention, self._target, size=heads.size, group=heads.queries // heads.keys)
         scores = torch.empty(torch.get_num_threads(), heads.queries // heads.keys, capacity + 16)
-        kernel(
-            mixed,
-            keys,
-            values,
-            columns,
-            result,
-            scores,
-            rows,
-            mixed.stride(0),
-            heads.keys,
-            capacity,
-            heads.window or capacity,
-            heads.scale,
-        )
+        sizes = rows, mixed.stride(0), heads.keys, capacity, heads.window or capacity
+        kernel(mixed, keys, values, columns, result, scores, *sizes, heads.scale)
         return result
 
     def row_block(self) -> int:
@@ -177,3 +122,21 @@ class CompiledOps(Float32Ops):
     ) -> nn.Module:
         weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
         return CompiledProjection(self._target, weights, biases, prologue, examples)
+
+
+class Bfloat16Ops(PackedOps):
+    def __init__(self, target: Target) -> None:
+        super().__init__(torch.bfloat16)
+        self._target = target
+
+    def full_attention(self, mixed: Tensor, heads: Heads, mask: Tensor | None = None) -> Tensor:
+        if mask is not None:
+            return super().full_attention(mixed, heads, mask)
+        return _attention(self._target, mixed.float(), heads).to(self.dtype)
+
+
+def _attention(target: Target, mixed: Tensor, heads: Heads) -> Tensor:
+    result = torch.empty(*mixed.shape[:2], heads.queries, padded(heads.size, 16))
+    for own, attended in zip(mixed, result, strict=True):
+        attention.attend(target, own, heads.queries, heads.scale, attended)
+    return result[..., : heads.size].flatten(2)

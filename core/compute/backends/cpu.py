@@ -7,17 +7,18 @@ from torch import Tensor
 
 from mmtool.core.compute.backends import host
 from mmtool.core.compute.backends.base import Backend, Limits
-from mmtool.core.compute.backends.compiled_ops import CompiledOps
+from mmtool.core.compute.backends.compiled_ops import Bfloat16Ops, CompiledOps
 from mmtool.core.compute.backends.cpu_ops import Float32Ops, Int8Ops, PackedOps
 from mmtool.core.compute.backends.ops import Ops
 from mmtool.core.compute.backends.products import time_against_float32, tuned_kernels
-from mmtool.core.compute.backends.self_test import compiled_target
+from mmtool.core.compute.backends.self_test import bfloat16_target, compiled_target
 from mmtool.core.compute.threads import single_core_threads
 
 
 class CpuBackend(Backend):
     batches_views = False  # one view already overflows the caches
     uses_host_cores = True
+    is_launch_bound = False
     has_int8 = True
 
     def __init__(self, device: torch.device) -> None:
@@ -25,6 +26,7 @@ class CpuBackend(Backend):
         # Read here, in the model's thread: torch's count is per thread, and is 1 in those that decode images.
         self.vision_workers = threads = torch.get_num_threads()
         self.limits = cpu_limits(threads)
+        host.share_freed_memory()
 
     def float_precision(self, *, prefers_bfloat16: bool) -> str:
         # Masks and calibration scales move in bfloat16, so those commands take it only for AMX's far larger gain.
@@ -40,6 +42,8 @@ class CpuBackend(Backend):
         return bool(tuned_kernels(dtype))
 
     def ops(self, precision: str) -> Ops:
+        if precision == "bfloat16" and (target := bfloat16_target()):
+            return Bfloat16Ops(target)
         if precision != "int8":
             return Float32Ops() if precision == "float32" else PackedOps(getattr(torch, precision))
         target = compiled_target()
@@ -50,13 +54,13 @@ class CpuBackend(Backend):
 
         Views too few to give every core one are run in turn, with all cores on each operation.
         """
+        host.keep_freed_memory()
         pieces, workers = torch.split(views, 1), self.vision_workers
         spread = len(pieces) - len(pieces) % workers if workers > 1 else 0
         done: list[Tensor] = []
         if spread:
             with single_core_threads(workers) as pool:
                 done += pool.map(lambda piece: torch.inference_mode()(work)(piece), pieces[:spread])
-            host.release_freed_memory()  # or each thread's malloc arena keeps its own peak
         return torch.cat(done + [work(piece) for piece in pieces[spread:]])
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

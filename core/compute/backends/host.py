@@ -16,7 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from mmtool.core.storage import fs
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _mapped: MutableMapping[Tensor, int] = WeakTensorKeyDictionary()
 """The address of each tensor that is a view of a file."""
 
@@ -26,6 +26,12 @@ def keep_freed_memory() -> None:
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 256 << 20)
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+
+
+def share_freed_memory() -> None:
+    """Have glibc start no more malloc arenas. Each keeps its own peak, which no other thread can use."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def release_freed_memory() -> None:
@@ -58,7 +64,10 @@ def _is_weights(mapping: bytes) -> bool:
 
 
 def release_pages(tensor: Tensor) -> None:
-    """Take a mapped tensor out of the process's resident memory. It is read from its file again if it is used."""
+    """Take a mapped tensor out of the process's resident memory. It is read from its file again if it is used.
+
+    So a change made to it in place would be lost. Give a weight a new tensor instead.
+    """
     if _mapped.get(tensor) == tensor.data_ptr():
         start, end = -(-tensor.data_ptr() // mmap.PAGESIZE), (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE
         size = ctypes.c_size_t(max(0, end - start) * mmap.PAGESIZE)

@@ -58,7 +58,14 @@ def compiled_kernel_wins() -> bool:
     """Whether the compiled int8 product is right, and near enough to the best for its fused neighbours to decide."""
     choice = _typical(torch.int8, torch.get_num_threads())
     name = as_kernel(supported_targets()[0]).name
-    return median(choice.against_best(name, rows) for rows in ANY_ROWS) < _FUSION_GAIN
+
+    def wins() -> bool:
+        return median(choice.against_best(name, rows) for rows in ANY_ROWS) < _FUSION_GAIN
+
+    for _ in range(_RETRIALS):  # one busy moment must not slow every later run
+        for rows in () if wins() else ANY_ROWS:
+            choice.try_again(rows, "timed again")
+    return wins()
 
 
 @cache

@@ -1,6 +1,7 @@
 """Whether the compiled kernels may be used on this machine: they must agree with plain torch, and be faster."""
 
 import logging
+import math
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmtool.core.compute.backends.compiled_ops import CompiledOps
+from mmtool.core.compute.backends.compiled_ops import Bfloat16Ops, CompiledOps
 from mmtool.core.compute.backends.jit.compiler import source_digest
 from mmtool.core.compute.backends.jit.target import Target, supported_targets
 from mmtool.core.compute.backends.ops import Heads, Ops, Prologue, plain_linear
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _TOLERANCE = 0.03
 """Of the result's norm. int8 itself costs about 0.01."""
+_FEWEST_TURNS, _MOST_TURNS = 4, 40
 
 
 @cache
@@ -36,12 +38,28 @@ def compiled_target() -> Target | None:
     return None
 
 
+@cache
+def bfloat16_target() -> Target | None:
+    """The best target, if its attention is right, and faster than torch's in bfloat16. With AMX it may not be."""
+    for target in supported_targets()[:1]:
+        key = digest(machine_key(), source_digest(), target.name, "bfloat16")
+        if (problem := read_cached("self-tests", key)) is None:
+            ops = Bfloat16Ops(target)
+            problem = _attention_problem(ops) or _speed_problem(ops) or "passed"
+            write_cached("self-tests", key, problem)
+        log.debug("The kernels compiled for %s, in bfloat16: %s.", target.name, problem)
+        if problem == "passed":
+            return target
+    return None
+
+
 def _cached_problem(target: Target) -> str | None:
     """Only a pass is cached, so that a failure is looked at again."""
     key = digest(machine_key(), source_digest(), target.name)
     if read_cached("self-tests", key) == "passed":
         return None
-    if (problem := find_problem(CompiledOps(target))) is None:
+    ops = CompiledOps(target)
+    if (problem := find_problem(ops) or _speed_problem(ops)) is None:
         write_cached("self-tests", key, "passed")
     return problem
 
@@ -52,10 +70,8 @@ def find_problem(ops: Ops) -> str | None:
     generator, heads, plain = torch.Generator().manual_seed(0), Heads(2, 2, 64, 0.125), Ops(torch.float32)
     random = partial(torch.randn, generator=generator)
     rows, mixed, angles = random(1, 50, 128), random(1, 512, 384), random(512, 64)
-    layer, norm = (
-        plain_linear(random(128, 128), random(128), torch.float32),
-        Prologue("layer_norm", random(128), random(128), 1e-6),
-    )
+    layer = plain_linear(random(128, 128), random(128), torch.float32)
+    norm = Prologue("layer_norm", random(128), random(128), 1e-6)
 
     def rotated(own: Ops) -> Tensor:
         own.rope_(copy := mixed.clone(), heads, angles.cos(), angles.sin())
@@ -64,20 +80,40 @@ def find_problem(ops: Ops) -> str | None:
     checks: dict[str, Callable[[Ops], Tensor]] = {
         "projection": lambda own: own.projection([layer], norm)(rows, rows.clone()),
         "RoPE": rotated,
-        "attention": lambda own: own.full_attention(mixed, heads),
     }
     for name, check in checks.items():
         if not _agree(check(ops), check(plain)):
             return f"their {name} is wrong here"
-    own, other = (min(timed(partial(checks["attention"], one))[1] for _ in range(5)) for one in (ops, plain))
-    if not keeps_up(own, other):
-        return "their attention is slower than torch's here"
+    if problem := _attention_problem(ops):
+        return problem
     queries, keys, values = heads.split(mixed)
     found = ops.attend_in_cache(
         mixed[:, -1:], heads, keys.half().contiguous(), values.half().contiguous(), torch.tensor([511])
     )
     expected = functional.scaled_dot_product_attention(queries[:, :, -1:], keys, values)
     return None if _agree(found.flatten(), expected.flatten()) else "their attention over the KV cache is wrong here"
+
+
+@torch.inference_mode()
+def _attention_problem(ops: Ops) -> str | None:
+    return None if _agree(*(call().float() for call in _attention_calls(ops))) else "their attention is wrong here"
+
+
+@torch.inference_mode()
+def _speed_problem(ops: Ops) -> str | None:
+    """The two take turns, and a loss is timed again, so that one busy moment decides nothing."""
+    calls, best = _attention_calls(ops), [math.inf, math.inf]
+    for turn in range(1, _MOST_TURNS + 1):
+        best = [min(seconds, timed(call)[1]) for seconds, call in zip(best, calls, strict=True)]
+        if turn >= _FEWEST_TURNS and keeps_up(*best):
+            return None
+    return "their attention is slower than torch's here"
+
+
+def _attention_calls(ops: Ops) -> list[Callable[[], Tensor]]:
+    """Theirs and torch's. The number of positions is no multiple of a register's, so the padding is checked too."""
+    mixed = torch.randn(1, 501, 384, generator=torch.Generator().manual_seed(0)).to(ops.dtype)
+    return [partial(one.full_attention, mixed, Heads(2, 2, 64, 0.125)) for one in (ops, Ops(ops.dtype))]
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

@@ -56,9 +56,11 @@ class CaptionWorker(Worker[PreparedItem]):
         self._constraint = (
             Constraint(rows.schema.grammar, family.tokenizer, family.stop_tokens) if rows.schema else None
         )
-        sampler = Sampler(family.stop_tokens, options.temperature, options.top_p, penalty, self._constraint)
+        sampler = Sampler(
+            family.stop_tokens, options.temperature, options.top_p, penalty, self._constraint, memory.runtime.backend
+        )
         runner = Runner(family, memory.runtime, sampler, cache_format, on_timing)
-        self._engine = Engine(Scheduler(continuous=memory.is_tuned), runner)
+        self._engine = Engine(Scheduler(continuous=memory.is_tuned, pads=memory.pads_prompts), runner)
 
     def prepare(self, job: Job) -> PreparedItem:
         visual, decoded = decode_for(self._family, job.item, self._options.frames, pad=self._options.pad)

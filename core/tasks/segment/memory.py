@@ -19,7 +19,7 @@ def segment_memory(
     """`resident` is the process with the weights loaded, and `scene` the largest height and width."""
     tile = registry.process(family, [family.dummy_input()])
     classes, bands = len(family.class_names), len(family.bands) * family.frames
-    per_tile = family.working_bytes(tile, runtime) + 3 * tile.pixels.nbytes + 8 * classes * family.tile**2
+    per_tile = family.working_bytes(tile, runtime) + 3 * tile.pixels.nbytes + 12 * classes * family.tile**2
     if not runtime.backend.uses_host_memory:
         return MemoryModel(resident + SLACK, per_tile)
     height, width = scene

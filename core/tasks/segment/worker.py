@@ -19,29 +19,18 @@ from mmtool.core.registry.registry import registry
 from mmtool.core.registry.segment_family import SegmentFamily, TileInput
 from mmtool.core.run.summary import Tally
 from mmtool.core.run.task import Job, Jobs, Outcome, Worker
-from mmtool.core.tasks.segment.mask import MaskWriter
 from mmtool.core.tasks.segment.options import SegmentOptions
 from mmtool.core.tasks.segment.predicting import Predictor
 from mmtool.core.tasks.segment.reading import ScenePlan, plan_scene, raster_of, read_runs
 from mmtool.core.tasks.segment.results import SceneResults
+from mmtool.core.tasks.segment.writing import OpenScene, SceneWriter
 
 T = TypeVar("T")
 
 
-@dataclass(eq=False)
-class _OpenScene:
-    """A scene with tiles on their way."""
-
-    job: Job
-    plan: ScenePlan
-    mask: MaskWriter
-    tiles_left: int
-    error: str | None = None
-
-
 @dataclass
 class _QueuedTile:
-    scene: _OpenScene
+    scene: OpenScene
     tile: Tile
     valid: NDArray[np.bool_]
     input: TileInput | None
@@ -56,7 +45,7 @@ class SegmentWorker(Worker[ScenePlan]):
         self._results = results
         self._predictor = predictor
         self._waiting: list[_QueuedTile] = []
-        self._open: list[_OpenScene] = []
+        self._open: list[OpenScene] = []
         self.prefetch = max(4, min(predictor.batch, 32))
 
     def prepare(self, job: Job) -> ScenePlan:
@@ -65,18 +54,21 @@ class SegmentWorker(Worker[ScenePlan]):
     @torch.inference_mode()
     def run(self, jobs: Jobs[ScenePlan], counts: Counter[str]) -> Iterator[Outcome]:
         self._counts = counts
-        with gdal_settings(), single_core_threads(1) as reader:
-            try:
-                while (taken := jobs.take(1, wait=not self._waiting)) or self._waiting:
-                    yield from self._take_in(*taken[0], reader) if taken else self._flush()
-            finally:
-                for scene in self._open:
-                    scene.mask.discard()
+        self._waiting, self._open = [], []
+        self._writer = writer = SceneWriter(self._results, self._family.class_names, self._predictor.batch + 1)
+        with gdal_settings(), closing(writer), single_core_threads(1) as reader:
+            while True:
+                if taken := jobs.take(1, wait=not self._waiting and not writer.is_finishing):
+                    yield from self._take_in(*taken[0], reader)
+                elif self._waiting:
+                    yield from self._flush()
+                elif writer.is_finishing:
+                    yield from writer.outcomes(wait=True)
+                else:
+                    return
 
     def _take_in(self, job: Job, plan: ScenePlan, reader: Executor) -> Iterator[Outcome]:
-        scene = _OpenScene(
-            job, plan, MaskWriter(plan, self._family.class_names, self._results.paths(job)), len(plan.tiling)
-        )
+        scene = self._writer.open(job, plan)
         self._open.append(scene)
         self._counts[Tally.TILES_LISTED] += scene.tiles_left
         self._counts[Tally.SCENES_LISTED] += 1
@@ -92,7 +84,6 @@ class SegmentWorker(Worker[ScenePlan]):
         except ItemError as error:
             scene.error = str(error)
         # The scene may end only now: the reader checks last that its files did not change.
-        self._waiting = [entry for entry in self._waiting if not entry.scene.error]
         yield from self._finished(read_through=True)
 
     def _queue(self, entry: _QueuedTile) -> Iterator[Outcome]:
@@ -110,13 +101,10 @@ class SegmentWorker(Worker[ScenePlan]):
         outputs = self._predictor.logits([entry.input for entry in entries if entry.input])
         for entry in entries:
             logits = next(outputs) if entry.input else None
-            try:
-                if isinstance(logits, ItemError):
-                    raise logits
-                if not entry.scene.error:
-                    entry.scene.mask.add(entry.tile, logits, entry.valid)
-            except ItemError as error:
-                entry.scene.error = str(error)
+            if isinstance(logits, ItemError):
+                entry.scene.error = str(logits)
+            else:
+                self._writer.add(entry.scene, entry.tile, logits, entry.valid)
             entry.scene.tiles_left -= 1
             self._counts[Tally.TILES] += 1
             self._counts[Tally.EMPTY_TILES] += logits is None
@@ -126,14 +114,11 @@ class SegmentWorker(Worker[ScenePlan]):
         for scene in self._open[: None if read_through else -1]:
             if scene.error or not scene.tiles_left:
                 self._counts[Tally.TILES_LISTED] -= scene.tiles_left
-                results = (
-                    self._results.failure(scene.error)
-                    if scene.error
-                    else self._results.of(scene.job, scene.plan, scene.mask)
-                )
-                scene.mask.discard()
+                self._waiting = [entry for entry in self._waiting if entry.scene is not scene]
                 self._open.remove(scene)
-                yield scene.job, results
+                self._writer.finish(scene)
+                yield from self._writer.outcomes()
+        yield from self._writer.outcomes()
 
 
 def _prefetched(values: Generator[T], pool: Executor) -> Iterator[T]:

@@ -1,6 +1,6 @@
 """Bidirectional attention for vision towers, in 16-bit integers with the softmax fused in.
 
-Such products run at twice the rate of float32 on both targets, and 11 to 13 bits are finer than bfloat16's 8.
+Such products run at up to twice the rate of float32, and 11 to 13 bits are finer than bfloat16's 8.
 A head's keys and values are quantized and packed once. Then a few queries at a time get their scores, softmax and
 weighted sum, without leaving the cache.
 """
@@ -18,6 +18,7 @@ from mmtool.core.compute.backends.jit.target import Target
 
 _WEIGHT_BITS, _LARGEST_VALUE, _KEYS_AT_ONCE = 13, 1023.0, 256
 """So many products of a softmax weight and a value fit in an int32."""
+_ROWS_AHEAD = 8
 
 
 def attend(target: Target, mixed: Tensor, heads: int, scale: float, result: Tensor) -> None:
@@ -59,6 +60,8 @@ def attention(
         for first in k.range(0, count, tile_rows):
             for row in k.range(tile_rows):
                 source = mixed + (first + row).min(count - 1) * stride + head * size
+                _prefetch(source + tile_rows * stride, size)
+                _prefetch(result + ((first + row) * heads + head) * width, size)
                 factors[row] = _quantize(k, source, size, queries + row * width) * scale * math.log2(math.e)
             for start in k.range(0, length, panel):
                 rows = [(queries + row * width).of(I32) for row in range(tile_rows)]
@@ -73,6 +76,12 @@ def attention(
                 for at in range(0, width, k.lanes):
                     value = sums.load(row * width + at) * value_scales.load(at) / factors[row]
                     result.store(((first + row) * heads + head) * width + at, value)
+
+
+def _prefetch(row: Pointer, size: int) -> None:
+    """A head's rows lie pages apart, which the CPU's own prefetcher does not follow."""
+    for at in range(0, size, 16):
+        row.prefetch(at)
 
 
 def _channels(k: Builder, row: Pointer, size: int) -> list[Value]:
@@ -106,6 +115,7 @@ def _pack_keys(
     """The last key fills the padding too, so that the padding cannot raise a row's largest score."""
     panel, words = k.target.panel, padded(size, 16) // 2
     for key in k.range(length):
+        _prefetch(source + (key + _ROWS_AHEAD) * stride, size)
         scales[key] = _quantize(k, source + key.min(count - 1) * stride, size, codes)
         column = keys + key // panel * (words * panel) + key % panel
         for word in k.range(words):
@@ -120,21 +130,23 @@ def _value_panels(k: Builder, width: int) -> list[tuple[int, int]]:
 def _pack_values(
     k: Builder, source: Pointer, stride: Value, count: Value, length: Value, size: int, values: Pointer, scales: Pointer
 ) -> None:
-    """With a scale for each channel. A word holds one channel of two consecutive positions."""
+    """With a scale for each channel. A word holds one channel of two positions a register apart, as in `_softmax`."""
     width = padded(size, 16)
     peaks = [Variable(k.vector(LEAST_PEAK)) for _ in range(width // k.lanes)]
     for position in k.range(count):
+        _prefetch(source + (position + _ROWS_AHEAD) * stride, size)
         for peak, vector in zip(peaks, _channels(k, source + position * stride, size), strict=True):
             peak.value = peak.value.max(abs(vector))
     inverses = [k.vector(_LARGEST_VALUE) / peak.value for peak in peaks]
     for number, peak in enumerate(peaks):
         scales.store(number * k.lanes, peak.value / _LARGEST_VALUE)
     for pair in k.range(length // 2):
-        even, odd = (_channels(k, source + (pair * 2 + step).min(count - 1) * stride, size) for step in (0, 1))
+        first = pair + pair // k.lanes * k.lanes
+        sides = [_channels(k, source + (first + step).min(count - 1) * stride, size) for step in (0, k.lanes)]
         for at, vectors in _value_panels(k, width):
             for register in range(vectors):
                 own = at // k.lanes + register
-                low, high = ((side[own] * inverses[own]).rounded() for side in (even, odd))
+                low, high = ((side[own] * inverses[own]).rounded() for side in sides)
                 values.store(length // 2 * at + (pair * vectors + register) * k.lanes, low & 0xFFFF | high << 16)
 
 
@@ -148,11 +160,28 @@ def _softmax(k: Builder, scores: Pointer, count: Value, length: Value, factor: V
     for place in k.range(count, length):
         scores[place] = k.vector(-math.inf).lane(0)
     total = Variable(k.vector(0, I32))
-    for place in k.range(0, length, k.lanes):
-        rounded = (scores.load(place) - peak_score).fma(factor, float(_WEIGHT_BITS)).exp2().rounded()
-        total.value += rounded
-        weights.store(place, rounded.to(I16))
+    ones = k.vector(0x10001, I32)
+    for place in k.range(0, length, 2 * k.lanes):
+        powers = ((scores.load(place + at) - peak_score).fma(factor, float(_WEIGHT_BITS)) for at in (0, k.lanes))
+        low, high = ((_coarse_exp2(k, power) + 2.0**23).bits_as(I32) for power in powers)  # rounded, in the last bits
+        pairs = low & 0xFFFF | high << 16
+        total.value = dot_int16(k, total.value, pairs, ones)
+        weights.of(I32).store(place // 2, pairs)
     return total.value.to(F32).sum()
+
+
+def _coarse_exp2(k: Builder, power: Value) -> Value:
+    """Within 8e-5, which is finer than the weights, for powers that do not overflow."""
+
+    def cubic(fraction: Value) -> Value:
+        return fraction.fma(0.07802436, 0.22606774).fma(fraction, 0.69583313).fma(fraction, 0.99992528)
+
+    if k.lanes == 16:  # AVX-512 has an instruction for the fraction, and one to add the rest to the exponent
+        unmasked = power.ir, I16(-1), I32(4)
+        fraction = k.call("llvm.x86.avx512.mask.reduce.ps.512", power.ir.type, power.ir, I32(9), *unmasked)
+        return k.call("llvm.x86.avx512.mask.scalef.ps.512", power.ir.type, cubic(fraction).ir, power.ir, *unmasked)
+    whole = k.intrinsic("llvm.floor", bounded := power.max(-8.0))
+    return (cubic(bounded - whole).bits_as(I32) + ((whole + 1.5 * 2**23).bits_as(I32) << 23)).bits_as(F32)
 
 
 def _weighted_sums(k: Builder, weights: Pointer, values: Pointer, length: Value, width: int, sums: Pointer) -> None:

@@ -61,8 +61,8 @@ class CompiledKernel:
         self._engine.finalize_object()
         self._address = self._engine.get_function_address(self._name)
 
-    def __call__(self, *arguments: Tensor | int | float, parallel: bool = True) -> None:
-        """Python's lock is released meanwhile."""
+    def __call__(self, *arguments: Tensor | int | float, parallel: bool = True, shares: int = 1) -> None:
+        """Python's lock is released meanwhile. With several `shares` a thread, one that is held up takes fewer."""
         threads, numbers = torch.get_num_threads() if parallel else 1, []
         for argument, kind in zip(arguments, self._types, strict=True):
             if isinstance(argument, Tensor):
@@ -76,7 +76,7 @@ class CompiledKernel:
                     )
                 argument = argument.data_ptr()
             numbers.append(argument)
-        block = ctypes.create_string_buffer(self._layout.pack(0, threads, *numbers))
+        block = ctypes.create_string_buffer(self._layout.pack(0, threads * shares, *numbers))
         _parallel()(self._address, block, threads, 0)
 
     def _compile(self, kernel: Callable[..., None], target: Target, constants: dict[str, Any]) -> bytes:
@@ -132,8 +132,9 @@ def _machine(target: Target) -> Any:
     """A new one each time, because an execution engine takes its machine over."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    # Without fast-dpwssd, LLVM splits that instruction in two, which made attention a sixth slower.
     return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        cpu=target.llvm_cpu, opt=2, jit=True
+        cpu=target.llvm_cpu, features="+fast-dpwssd", opt=2, jit=True
     )
 
 

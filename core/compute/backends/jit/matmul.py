@@ -35,9 +35,9 @@ def dot_int8(k: Builder, sums: Value, codes: Value, weights: Value) -> Value:
         return k.call(
             "llvm.x86.avx512.vpdpbusd.512", sums.ir.type, sums.ir, codes.bits_as(I8).ir, weights.bits_as(I8).ir
         )
-    kind = ir.VectorType(I16, 16)
-    pairs = k.call("llvm.x86.avx2.pmadd.ub.sw", kind, codes.bits_as(I8).ir, weights.bits_as(I8).ir)
-    return dot_int16(k, sums, pairs, k.vector([1] * 16, I16))
+    name = "llvm.x86.avx512.pmaddubs.w.512" if k.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+    pairs = k.call(name, ir.VectorType(I16, 2 * k.lanes), codes.bits_as(I8).ir, weights.bits_as(I8).ir)
+    return dot_int16(k, sums, pairs, k.vector([1] * pairs.lanes, I16))
 
 
 def dot_int16(k: Builder, sums: Value, left: Value, right: Value) -> Value:
@@ -45,7 +45,8 @@ def dot_int16(k: Builder, sums: Value, left: Value, right: Value) -> Value:
     operands = left.bits_as(I16).ir, right.bits_as(I16).ir
     if k.target.has_vnni:
         return k.call("llvm.x86.avx512.vpdpwssd.512", sums.ir.type, sums.ir, *operands)
-    return sums + k.call("llvm.x86.avx2.pmadd.wd", sums.ir.type, *operands)
+    name = "llvm.x86.avx512.pmaddw.d.512" if k.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+    return sums + k.call(name, sums.ir.type, *operands)
 
 
 def register_tile(

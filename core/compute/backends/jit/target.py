@@ -25,7 +25,8 @@ class Target:
 
 
 AVX2 = Target("AVX2", "haswell", lanes=8, tile_rows=4, tile_vectors=2, has_vnni=False)
-AVX512 = Target("AVX-512 VNNI", "cascadelake", lanes=16, tile_rows=6, tile_vectors=4, has_vnni=True)
+AVX512 = Target("AVX-512", "skylake-avx512", lanes=16, tile_rows=5, tile_vectors=4, has_vnni=False)
+VNNI = Target("AVX-512 VNNI", "cascadelake", lanes=16, tile_rows=6, tile_vectors=4, has_vnni=True)
 
 
 @cache
@@ -34,4 +35,6 @@ def supported_targets() -> tuple[Target, ...]:
     flags, allowed = torch.cpu.get_capabilities(), torch.backends.cpu.get_cpu_capability()
     if allowed not in ("AVX2", "AVX512") or not hasattr(ctypes.CDLL(None), "GOMP_parallel"):
         return ()
-    return (AVX512, AVX2) if allowed == "AVX512" and flags.get("avx512_vnni") else (AVX2,)
+    if allowed == "AVX2":
+        return (AVX2,)
+    return (VNNI, AVX512, AVX2) if flags.get("avx512_vnni") else (AVX512, AVX2)

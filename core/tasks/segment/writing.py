@@ -1,0 +1,102 @@
+"""Writing masks beside the model: one thread blends and stores tiles, and another finishes whole scenes."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmtool.core.compute.threads import single_core_threads
+from mmtool.core.errors import ItemError
+from mmtool.core.rasters.gdal import gdal_settings
+from mmtool.core.rasters.tiling import Floats, Tile
+from mmtool.core.run.task import Job, Outcome, Results
+from mmtool.core.tasks.segment.mask import MaskWriter
+from mmtool.core.tasks.segment.reading import ScenePlan
+from mmtool.core.tasks.segment.results import SceneResults
+
+_QUEUED_SCENES = 2
+
+
+@dataclass(eq=False)
+class OpenScene:
+    """A scene with tiles on their way."""
+
+    job: Job
+    plan: ScenePlan
+    mask: MaskWriter
+    tiles_left: int
+    error: str | None = None
+    """Why it gets an error row."""
+    failure: Exception | None = None
+    last_write: Future[None] | None = None
+
+
+class SceneWriter:
+    """Both queues are bounded, so a slow disk holds the model up instead of filling memory."""
+
+    def __init__(self, results: SceneResults, class_names: Sequence[str], queued_tiles: int) -> None:
+        self._results, self._class_names, self._queued_tiles = results, class_names, queued_tiles
+        self._masks: list[MaskWriter] = []
+        self._tiles: deque[Future[None]] = deque()
+        self._scenes: deque[tuple[OpenScene, Future[Results]]] = deque()
+        self._threads = ExitStack()
+        self._finisher, self._blender = (self._threads.enter_context(single_core_threads(1)) for _ in range(2))
+
+    @property
+    def is_finishing(self) -> bool:
+        return bool(self._scenes)
+
+    def open(self, job: Job, plan: ScenePlan) -> OpenScene:
+        self._masks.append(MaskWriter(plan, self._class_names, self._results.paths(job)))
+        return OpenScene(job, plan, self._masks[-1], len(plan.tiling))
+
+    def add(self, scene: OpenScene, tile: Tile, logits: Floats | None, valid: NDArray[np.bool_]) -> None:
+        scene.last_write = self._blender.submit(self._add, scene, tile, logits, valid)
+        self._tiles.append(scene.last_write)
+        while len(self._tiles) > self._queued_tiles:
+            self._tiles.popleft().result()
+
+    def finish(self, scene: OpenScene) -> None:
+        """After its last `add`: the COGs, the preview, the scores and the polygons."""
+        self._scenes.append((scene, self._finisher.submit(self._finish, scene)))
+
+    def outcomes(self, *, wait: bool = False) -> Iterator[Outcome]:
+        """Those that are ready, in order. With `wait`, at least one if any is on its way."""
+        while self._scenes and (wait or self._scenes[0][1].done() or len(self._scenes) > _QUEUED_SCENES):
+            (scene, future), wait = self._scenes.popleft(), False
+            results = future.result()
+            self._masks.remove(scene.mask)
+            yield scene.job, results
+
+    def close(self) -> None:
+        self._threads.close()
+        for mask in self._masks:
+            mask.discard()
+
+    def _add(self, scene: OpenScene, tile: Tile, logits: Floats | None, valid: NDArray[np.bool_]) -> None:
+        try:
+            if not scene.error:
+                scene.mask.add(tile, logits, valid)
+        except ItemError as error:
+            scene.error = str(error)
+        except Exception as error:  # such as a full disk, which ends the run. The mask must not be published meanwhile.
+            scene.failure = error
+            raise
+
+    def _finish(self, scene: OpenScene) -> Results:
+        if scene.last_write:
+            scene.last_write.result()
+        if scene.failure:
+            raise scene.failure
+        with gdal_settings():
+            results = (
+                self._results.failure(scene.error)
+                if scene.error
+                else self._results.of(scene.job, scene.plan, scene.mask)
+            )
+        scene.mask.discard()
+        return results
