@@ -23,11 +23,12 @@ from turns import in_turns
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=["defaults", "long", "qwen"])
 parser.add_argument("--batches", type=int, nargs="+", help="batch sizes to try for every peer")
+parser.add_argument("--photos", type=int, help="use only so many, for a slow machine")
 parser.add_argument("--only", nargs="+", default=[""], help="run only contenders whose names hold one of these")
 parser.add_argument("--avx2", action="store_true", help="cap all contenders to AVX2")
 arguments = parser.parse_args()
 os.environ |= AVX2_CAP if arguments.avx2 else {}
-photos = sorted(PHOTOS.glob("*.jpg"))
+photos = sorted(PHOTOS.glob("*.jpg"))[: arguments.photos]
 samples = sorted((HERE.parent / "samples/photos").iterdir())
 
 
@@ -57,13 +58,13 @@ def compare(title, job, ours, precisions, batches):
     )
     own = {name: run for name, run in runs.items() if name.startswith("mmtool")}
     exact = runs["mmtool, float32"].result["captions"] if "mmtool, float32" in runs else []
-    print_header(
-        title, "Contender", "s/image", *(f"Lead of {name}" for name in own), "Tokens", "Same as float32", "Peak GB"
-    )
+    columns = "Tokens", "Longest, words", "Same as float32", "Peak GB"
+    print_header(title, "Contender", "s/image", *(f"Lead of {name}" for name in own), *columns)
     for name, run in runs.items():
-        leads = [f"{run.seconds / one.seconds:.2f}x" for one in own.values()]
-        same = sum(a == b for a, b in zip(exact, run.result["captions"], strict=False)) if exact else ""
-        print_row(name, f"{run.seconds / len(job['photos']):.2f}", *leads, run.result["tokens"], same, run.gigabytes)
+        captions, leads = run.result["captions"], [f"{run.seconds / one.seconds:.2f}x" for one in own.values()]
+        same = sum(a == b for a, b in zip(exact, captions, strict=False)) if exact else ""
+        facts = run.result["tokens"], max(len(text.split()) for text in captions), same, run.gigabytes
+        print_row(name, f"{run.seconds / len(captions):.2f}", *leads, *facts)
 
 
 def defaults():

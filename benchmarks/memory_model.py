@@ -35,6 +35,13 @@ def captions(detail, prompts, tokens, batches):
         compare(f"SmolVLM-{size}, {detail}", "caption", photos[:1], flags, batches)
 
 
+def long_answers():
+    """Most of this model's answers run to the limit, so the KV cache sets the peak."""
+    print_header("Peak memory, many images and long answers", *COLUMNS)
+    flags = ["-m", SMOLVLM["256M"], "-p", "Describe this image in detail.", "--max-new-tokens", 256]
+    compare("SmolVLM-256M, 60 photos", "caption", [PHOTOS], flags, (64,))
+
+
 def prithvi():
     print_header("Peak memory, segmentation", *COLUMNS)
     with tempfile.TemporaryDirectory() as masks:
@@ -53,6 +60,7 @@ def time():
 PARTS = {
     "low": lambda: captions("low", 64, 8, (4, 16, 64)),
     "high": lambda: captions("high", 4, 4, (1, 2, 4)),
+    "long": long_answers,
     "prithvi": prithvi,
     "time": time,
 }

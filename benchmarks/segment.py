@@ -25,7 +25,7 @@ from prithvi_model import CHIPS, full_size_model
 from rasterio.windows import Window
 from turns import in_turns
 
-TILES = 8
+TILES = 4
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=["tile", "chips", "memory"])

@@ -51,13 +51,13 @@ def loading():
 
 def cores():
     job = {"model": SMOLVLM["500M"], "prompt": "Write a short caption for this image.", "tokens": 256}
-    command = command_of("caption_mmtool.py", **job, photos=photos[:30], precision="auto")
+    command = command_of("caption_mmtool.py", **job, photos=photos[:16], precision="auto")
     usable = sorted(os.sched_getaffinity(0))
     counts = sorted({*(2**power for power in range(len(usable).bit_length())), len(usable)})
     runs = in_turns({n: (("taskset", "-c", ",".join(map(str, usable[:n])), *command), 1 + 3 / n) for n in counts})
-    print_header("The defaults on 30 photos", "Cores", "s/image", "Speed-up")
+    print_header("The defaults on 16 photos", "Cores", "s/image", "Speed-up")
     for count, run in runs.items():
-        print_row(count, f"{run.seconds / 30:.2f}", f"{runs[1].seconds / run.seconds:.2f}x")
+        print_row(count, f"{run.seconds / 16:.2f}", f"{runs[1].seconds / run.seconds:.2f}x")
 
 
 print_machine()

@@ -1,5 +1,6 @@
 """Idefics3, SmolVLM and SmolVLM2."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -9,6 +10,7 @@ from mmtool.core.compute.backends.base import Backend
 from mmtool.core.compute.layers import replace_linears
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.registry.inputs import Visual
 from mmtool.models.base.tuned import Tuned
 
 
@@ -52,6 +54,12 @@ class Idefics3(Tuned):
         super().__init__(checkpoint, detail)
         images = self.processor.image_processor
         self.useful_side = (images.max_image_size if detail == "low" else images.size)["longest_edge"]
+
+    def process_images(self, images: Sequence[Image.Image]) -> Visual:
+        visual = super().process_images(images)
+        if (mask := visual.pixels.get("pixel_attention_mask")) is not None:  # as int64, it is nearly the image's size
+            visual.pixels["pixel_attention_mask"] = mask.bool()
+        return visual
 
     def adapt_tower(self, runtime: Runtime) -> None:
         parts = self.model.model

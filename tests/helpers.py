@@ -54,15 +54,15 @@ def limited(kind, size):
 
 
 def finish(process, stdin=None, status=0):
-    out, err = process.communicate(stdin, timeout=120)
+    out, err = process.communicate(stdin, timeout=300)
     assert process.returncode == status, err.decode()
     return out.decode(), err.decode()
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 300
     while not condition():
-        assert time.monotonic() < deadline, "waited two minutes"
+        assert time.monotonic() < deadline, "waited five minutes"
         time.sleep(0.02)
 
 

@@ -74,6 +74,7 @@ class SlotCache(KVCache):
                 store[row] = 0
             if row != last:
                 store[row, :, : self.lengths[last]] = store[last, :, : self.lengths[last]]
+            self._backend.discard(store[last])  # or one long answer would leave its pages in every slot that it visits
         self.lengths[row] = self.lengths[last]
         self.lengths.pop()
 

@@ -15,6 +15,7 @@ from mmtool.core.registry.caption_family import CaptionFamily, TunedFamily, fall
 from mmtool.core.registry.inputs import Prompt
 
 REMEDY = "a smaller model, a lower --precision, --detail low, or fewer --frames or --max-new-tokens"
+_MAX_STEPS_PER_GROUP = 4
 _DECODING_BYTES = 40 * MIB
 """For each thread: a photo at up to 2048 px, and its resized copies."""
 
@@ -65,13 +66,19 @@ class EngineMemory:
         """How many of those the vision tower takes side by side."""
         return min(self.prefill_batch(prompt), self.family.lanes(self.runtime))
 
+    def steps_per_group(self, prompt: Prompt) -> int:
+        """Beside a CPU's vision pass, a step costs little. With several, short answers leave before the cache fills."""
+        is_cheap = prompt.visual.features is None and not self.runtime.backend.is_launch_bound
+        return min(self.prefill_batch(prompt), _MAX_STEPS_PER_GROUP) if is_cheap else 1
+
     def limits(self, prompt: Prompt, budget: Budget, asked: int | None) -> BatchLimits:
         """`asked` is `--batch-size`, which only `--memory` overrules."""
         model, max_batch = self.model(prompt), asked or self.max_batch
         if not (batch := model.largest_batch(budget.total, max_batch)):
             raise ItemError(f"the item needs {size_text(model.peak(1))}, and {budget}; use {REMEDY}")
         batch = max_batch if asked and not budget.is_given else batch
-        return BatchLimits(batch, min(self.prefill_batch(prompt), batch), min(self.vision_workers(prompt), batch))
+        group, workers = min(self.prefill_batch(prompt), batch), min(self.vision_workers(prompt), batch)
+        return BatchLimits(batch, group, workers, self.steps_per_group(prompt))
 
     def cached_bytes(self, bits: int | None = None) -> int:
         """For one token."""

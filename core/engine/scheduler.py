@@ -35,7 +35,7 @@ class Batch:
 class Scheduler:
     """First come, first served. A sequence is waiting, then admitted, and after its prefill running.
 
-    One decoding step follows each group that is admitted, so that answers come out steadily while the slots fill.
+    A few decoding steps follow each group that is admitted, so that answers come out steadily while the slots fill.
     The batch is as large as its largest request allows, and grows again once that has left.
     """
 
@@ -46,7 +46,7 @@ class Scheduler:
         self._admitted: list[Sequence] = []
         self._running: list[Sequence] = []
         self._requests: dict[Sequence, Request] = {}
-        self._may_admit = True
+        self._steps_due = 0
         self._learnt_limits: dict[int, int] = {}
         """From running out of memory: the largest batch, by a sequence's length."""
 
@@ -67,10 +67,10 @@ class Scheduler:
         self._requests |= dict.fromkeys(request.sequences, request)
 
     def schedule(self) -> Batch:
-        if not self._admitted and (self._may_admit or not self._running):
+        if not self._admitted and (not self._steps_due or not self._running):
             self._admit()
         if not self._admitted:
-            self._may_admit = True
+            self._steps_due = max(0, self._steps_due - 1)
             return Batch(Phase.DECODE, list(self._running))
         if requests := [request for request in self._requests_of(self._admitted) if not request.is_encoded]:
             return Batch(Phase.ENCODE, requests=self._filled(requests))
@@ -87,7 +87,7 @@ class Scheduler:
         if batch.phase in (Phase.PREFILL, Phase.GENERATE):
             self._admitted = [sequence for sequence in self._admitted if sequence not in batch.sequences]
             self._running += batch.sequences
-            self._may_admit = False
+            self._steps_due = min(self._requests[sequence].limits.steps for sequence in batch.sequences)
         return self._retire()
 
     def preempt(self, batch: Batch, error: str) -> list[Request]:

@@ -49,6 +49,8 @@ class BatchLimits:
     decode: int
     prefill: int = 1
     encode: int = 1
+    steps: int = 1
+    """Decoding steps between one admitted group and the next."""
 
 
 @dataclass(eq=False)

@@ -185,9 +185,9 @@ def test_the_smallest_batch_within_five_percent_is_recommended():
     assert found.recommend(64)["batch_size"] == 2
 
 
-@given(st.lists(st.integers(0, 30), min_size=1, max_size=20), st.integers(1, 8), st.integers(1, 4))
-def test_the_schedule_takes_every_step_once(lengths, batch, group):
-    assert decoding_seconds(lengths, len(lengths), batch, group, float) == pytest.approx(sum(lengths))
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=20), st.integers(1, 8), *[st.integers(1, 4)] * 2)
+def test_the_schedule_takes_every_step_once(lengths, batch, group, steps):
+    assert decoding_seconds(lengths, len(lengths), batch, group, steps, float) == pytest.approx(sum(lengths))
 
 
 def test_auto_replaces_a_profile_of_any_precision(swatch):

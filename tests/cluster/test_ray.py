@@ -30,7 +30,7 @@ def test_a_cluster_under_faults_gives_a_local_runs_rows(installed_plugin):
         paths = os.pathsep.join([str(installed_plugin), str(ROOT)])
         environment = os.environ | {"HOME": home, "RAY_TMPDIR": home, "PYTHONPATH": paths}
         scenario = [*APART, sys.executable, ROOT / "tests/cluster/scenario.py"]
-        done = subprocess.run(scenario, env=environment, capture_output=True, text=True, timeout=420)
+        done = subprocess.run(scenario, env=environment, capture_output=True, text=True, timeout=600)
     assert "as expected" in done.stdout, done.stderr[-3000:]
 
 

@@ -11,10 +11,10 @@ from mmtool.core.engine.sequence import BatchLimits, Request, Sequence
 from mmtool.core.registry.inputs import Prompt, Visual
 
 
-def request(length=5, answers=(3,), decode=8, prefill=2, encode=1):
+def request(length=5, answers=(3,), decode=8, prefill=2, encode=1, steps=1):
     visual = Visual()
     sequences = [Sequence(Prompt([0] * length, visual), tokens) for tokens in answers]
-    return Request(visual, sequences, BatchLimits(decode, min(prefill, decode), min(encode, prefill, decode)))
+    return Request(visual, sequences, BatchLimits(decode, min(prefill, decode), min(encode, prefill, decode), steps))
 
 
 def simulate(requests, continuous=True, fails=lambda batch: False):
@@ -39,7 +39,7 @@ def simulate(requests, continuous=True, fails=lambda batch: False):
 
 small = st.integers(1, 6)
 requests = st.lists(
-    st.builds(request, small, st.lists(small, min_size=1, max_size=3), small, small, small), max_size=15
+    st.builds(request, small, st.lists(small, min_size=1, max_size=3), small, small, small, small), max_size=15
 )
 
 
@@ -92,6 +92,12 @@ def test_the_batch_grows_again_after_a_large_request():
 def test_the_vision_workers_are_filled_though_slots_come_free_one_at_a_time():
     batches, _ = simulate([request(answers=[3 + n % 5], decode=4, prefill=4, encode=2) for n in range(20)])
     assert {len(batch.requests) % 2 for batch in batches if batch.phase == Phase.ENCODE} == {0}
+
+
+def test_with_a_step_for_each_admitted_sequence_short_answers_leave_slots_empty_and_long_ones_fill_them():
+    for tokens, largest in (20, 20), (200, 64):
+        batches, _ = simulate([request(answers=[tokens], decode=64, prefill=4, steps=4) for _ in range(100)])
+        assert max(len(batch.sequences) for batch in batches) == largest
 
 
 def test_the_scheduler_does_not_import_torch():

@@ -78,6 +78,9 @@ class Backend(ABC):
         """For a KV cache, most of which may never be written."""
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
+    def discard(self, part: Tensor) -> None:  # noqa: B027
+        """A contiguous part of one of `zeros` is no longer needed. Its values may become zeros again."""
+
     def synchronize(self) -> None:
         torch.accelerator.synchronize(self.device)
 

@@ -66,6 +66,9 @@ class CpuBackend(Backend):
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return host.zero_pages(shape, dtype)  # so that short answers do not pay for the token limit
 
+    def discard(self, part: Tensor) -> None:
+        host.drop_pages(part)
+
     def synchronize(self) -> None:
         """Every call has ended when it returns."""
 

@@ -69,9 +69,14 @@ def release_pages(tensor: Tensor) -> None:
     So a change made to it in place would be lost. Give a weight a new tensor instead.
     """
     if _mapped.get(tensor) == tensor.data_ptr():
-        start, end = -(-tensor.data_ptr() // mmap.PAGESIZE), (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE
-        size = ctypes.c_size_t(max(0, end - start) * mmap.PAGESIZE)
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start * mmap.PAGESIZE), size, mmap.MADV_DONTNEED)
+        drop_pages(tensor)
+
+
+def drop_pages(tensor: Tensor) -> None:
+    """Give the system back every page that lies wholly within a contiguous tensor."""
+    start, end = -(-tensor.data_ptr() // mmap.PAGESIZE), (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE
+    size = ctypes.c_size_t(max(0, end - start) * mmap.PAGESIZE)
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start * mmap.PAGESIZE), size, mmap.MADV_DONTNEED)
 
 
 def used_memory() -> int:

@@ -163,7 +163,8 @@ class CaptionProfiler:
         for row in (row for row in profile.rows if row["fits"]):
             batch, group = row["batch_size"], memory.prefill_batch(prompt) if memory.is_tuned else None
             step = partial(_interpolated, step_seconds)
-            total = decoding_seconds(lengths, (count or _MANY_ITEMS) * prompts, batch, group, step)
+            steps = memory.steps_per_group(prompt)
+            total = decoding_seconds(lengths, (count or _MANY_ITEMS) * prompts, batch, group, steps, step)
             generating[batch] = total / (count or _MANY_ITEMS)
             seconds = item_seconds(stages | {"generate": generating[batch]}, self._runtime)
             row["items_per_second"], row["job_seconds"] = 1 / seconds, count and watch.start_up + count * seconds

@@ -7,9 +7,12 @@ _MAX_SIMULATED = 2000
 
 
 def decoding_seconds(
-    lengths: Sequence[int], count: int, batch: int, group: int | None, step: Callable[[int], float]
+    lengths: Sequence[int], count: int, batch: int, group: int | None, steps: int, step: Callable[[int], float]
 ) -> float:
-    """For `count` answers whose numbers of steps repeat `lengths`. With no `group`, batches start and end together."""
+    """For `count` answers whose numbers of steps repeat `lengths`.
+
+    `steps` follow each `group` that is admitted. With no `group`, batches start and end together.
+    """
     waiting = list(islice(cycle(lengths), min(count, _MAX_SIMULATED)))
     simulated, seconds = len(waiting), 0.0
     active: list[int] = []
@@ -17,7 +20,8 @@ def decoding_seconds(
         room = min(batch - len(active), group) if group else 0 if active else batch
         new, waiting = waiting[:room], waiting[room:]
         active += new if group else [max(new, default=0)] * len(new)
-        active = [left - 1 for left in active if left > 0]
-        seconds += step(len(active)) if active else 0
+        for _ in range(steps if new else 1):
+            active = [left - 1 for left in active if left > 0]
+            seconds += step(len(active)) if active else 0
         active = [left for left in active if left > 0]
     return seconds * count / simulated
