@@ -58,7 +58,7 @@ class Idefics3(Tuned):
     def process_images(self, images: Sequence[Image.Image]) -> Visual:
         visual = super().process_images(images)
         if (mask := visual.pixels.get("pixel_attention_mask")) is not None:  # as int64, it is nearly the image's size
-            visual.pixels["pixel_attention_mask"] = mask.bool()
+            return replace(visual, pixels={**visual.pixels, "pixel_attention_mask": mask.bool()})
         return visual
 
     def adapt_tower(self, runtime: Runtime) -> None:
