@@ -65,12 +65,18 @@ def compare(title, job, ours, precisions, batches):
         same = sum(a == b for a, b in zip(exact, captions, strict=False)) if exact else ""
         facts = run.result["tokens"], max(len(text.split()) for text in captions), same, run.gigabytes
         print_row(name, f"{run.seconds / len(captions):.2f}", *leads, *facts)
+    return runs
 
 
 def defaults():
     job = {"model": SMOLVLM["500M"], "prompt": "Write a short caption for this image.", "tokens": 256, "photos": photos}
     best = "bfloat16" if has_bfloat16() else "float32"
-    compare("The defaults", job, {"auto": 2}, [best], {"OpenVINO": [20], "transformers": [20]})
+    contenders = {"auto": 2}, [best], {"OpenVINO": [20], "transformers": [20]}
+    answers = zip(*(run.result["captions"] for run in compare("The defaults", job, *contenders).values()), strict=True)
+    # One caption that loops to the token limit holds up a peer's whole batch, which flatters mmtool.
+    calm = [photo for photo, own in zip(photos, answers, strict=True) if max(len(one.split()) for one in own) < 100]
+    if calm != photos:
+        compare(f"The {len(calm)} photos on which no caption loops", job | {"photos": calm}, *contenders)
 
 
 def long():

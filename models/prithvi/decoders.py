@@ -54,6 +54,8 @@ class UperNet(nn.Module):
         self.lateral_convs = nn.ModuleList(_unit(width, channels, 1) for width in widths[:-1])
         self.fpn_convs = nn.ModuleList(_unit(channels, channels, 3) for _ in widths[:-1])
         self.fpn_bottleneck = _unit(len(widths) * channels, channels, 3)
+        self.shares: nn.ModuleList | None = None
+        """Where it is set, it stands in for the last convolution."""
 
     def forward(self, maps: list[Tensor]) -> Tensor:
         pooled = [self._like(pool(maps[-1]), maps[-1]) for pool in self.psp_modules]
@@ -62,21 +64,33 @@ class UperNet(nn.Module):
         for index in reversed(range(len(maps) - 1)):
             running = self.lateral_convs[index](maps[index]) + self._like(running, maps[index])
             levels.insert(0, self.fpn_convs[index](running))
-        # The last convolution is linear, so each level gives its share at its own size, with no concatenation.
-        conv, norm, activation = self.fpn_bottleneck
-        weights = conv.get_parameter("weight").chunk(len(levels), dim=1)
-        joined = functional.conv2d(levels[0], weights[0], padding=1)
-        for level, weight in zip(levels[1:], weights[1:], strict=True):
-            joined += self._enlarged_then_convolved(level, weight, joined.shape[2:])
+        finest, *coarse = self.shares or self.bottleneck_shares()
+        joined = finest(levels[0])
+        for level, share in zip(levels[1:], coarse, strict=True):
+            joined += self._enlarged_and_summed(share(level), joined.shape[2:])
+        _, norm, activation = self.fpn_bottleneck
         result: Tensor = activation(norm(joined))
         return result
 
-    def _enlarged_then_convolved(self, level: Tensor, weight: Tensor, size: Sequence[int]) -> Tensor:
-        """The same as a resize and a 3 x 3 convolution, but the channels are mixed while the map is still small."""
-        down, across = (self._taps(old, new).to(level) for old, new in zip(level.shape[2:], size, strict=True))
-        mixed = torch.einsum("bihw,oiyx->byhxwo", level, weight)
+    def bottleneck_shares(self) -> nn.ModuleList:
+        """The last convolution is linear, so each level gives its share at its own size, with no concatenation.
+
+        A coarse level's share is a 1 x 1 convolution, with outputs for each of the kernel's nine taps.
+        """
+        finest, *coarse = torch.split(self.fpn_bottleneck.get_parameter("conv.weight"), self.width, dim=1)
+        shares = nn.ModuleList()
+        for weight in finest, *(own.permute(2, 3, 0, 1).reshape(-1, self.width, 1, 1) for own in coarse):
+            side = weight.shape[2]
+            shares.append(share := nn.Conv2d(self.width, len(weight), side, 1, side // 2, bias=False, device="meta"))
+            share.weight = nn.Parameter(weight, requires_grad=False)
+        return shares
+
+    def _enlarged_and_summed(self, taps: Tensor, size: Sequence[int]) -> Tensor:
+        """The same as a resize and a 3 x 3 convolution, but the channels were mixed while the map was still small."""
+        down, across = (self._taps(old, new).to(taps) for old, new in zip(taps.shape[2:], size, strict=True))
+        mixed = torch.einsum("byxohw->byhxwo", torch.unflatten(taps, 1, (3, 3, -1)))
         wide = across @ mixed.flatten(3, 4).flatten(1, 2)  # (batch, 3 x height, new width, channels)
-        return (down @ wide.flatten(2)).view(len(level), *size, -1).permute(0, 3, 1, 2)
+        return (down @ wide.flatten(2)).view(len(taps), *size, -1).permute(0, 3, 1, 2)
 
     def _taps(self, old: int, new: int) -> Tensor:
         """(new, 3 x old): the linear resize, shifted by each of the kernel's three places."""

@@ -71,6 +71,7 @@ class Prithvi(TerraTorchTrained):
         if self._unchecked:  # the weights become int8 only after one real tile has been through them
             exact = self.network(*self.batched(tiles[:1]))[0].argmax(0)
             self.network.encoder.fuse(self.runtime, self.positions(tiles[0]))
+            self.network.quantize_convolutions(self.runtime.backend.ops("int8"))
             self._unchecked = False
         logits: Tensor = self.network(*self.batched(tiles))
         if exact is not None:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mmtool.core.compute.backends.ops import Ops
+from mmtool.models.layers.convolutions import replace_convolutions
 from mmtool.models.prithvi.config import TaskConfig
 from mmtool.models.prithvi.decoders import Fcn, Pyramid, UNet, UperNet
 from mmtool.models.prithvi.encoder import Encoder, EncoderSizes
@@ -113,6 +115,13 @@ class Network(nn.Module):
         coarse = self.head["head"](self.decoder(maps))
         logits = functional.interpolate(coarse.float().contiguous(), pixels.shape[-2:], mode="bilinear")
         return logits[..., top : top + height, left : left + width]
+
+    def quantize_convolutions(self, ops: Ops) -> None:
+        """All after the encoder, but for the classifier."""
+        if isinstance(decoder := self.decoder, UperNet):
+            decoder.shares, decoder.fpn_bottleneck[0] = decoder.bottleneck_shares(), nn.Identity()
+        for part in self.neck, decoder, self.head.get_submodule("head.0"):
+            replace_convolutions(part, ops)
 
     def _padded(self, pixels: Tensor, axis: int) -> tuple[Tensor, int]:
         """By reflection, which unlike torch's own also works for a scene smaller than its padding."""

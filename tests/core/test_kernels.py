@@ -9,6 +9,7 @@ from mmtool.core.compute.backends.cpu import CpuBackend, cpu_limits
 from mmtool.core.compute.backends.int8 import Int8Linear, hadamard
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.precision import PrecisionTraits, resolve_precision
+from mmtool.models.layers.convolutions import replace_convolutions
 from tests.forcing import forced_logits, loaded_family
 from tests.helpers import SAMPLES, cli, footer, needs_avx2, needs_shared, rows
 from tests.scenes import FLOOD, SPAIN, segment_one
@@ -115,6 +116,21 @@ def test_int8_follows_float32_through_the_decoding_steps(tiny_model, name):
     errors = (fast - exact).norm(dim=-1) / exact.norm(dim=-1)
     assert errors.shape == (3, 11)
     assert 0 < errors.min() <= errors.mean(0).max() < 0.15
+
+
+@needs_avx2
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("int8", 0.02)])
+@pytest.mark.parametrize("channels", [(5, 7), (64, 128)])
+@pytest.mark.parametrize("side", [1, 2, 3])
+def test_convolutions_as_products_equal_torchs(precision, tolerance, channels, side):
+    torch.manual_seed(0)
+    layer = torch.nn.ConvTranspose2d(*channels, 2, 2) if side == 2 else torch.nn.Conv2d(*channels, side, 1, side // 2)
+    model, maps = torch.nn.Sequential(layer).requires_grad_(False), torch.randn(2, channels[0], 6, 9)
+    expected = model(maps)
+    replace_convolutions(model, Runtime(torch.device("cpu"), precision).backend.ops(precision))
+    assert model[0] is not layer
+    assert (model(maps) - expected).norm() < tolerance * expected.norm()
+    assert precision != "int8" or torch.equal(model(maps)[1:], model(maps[1:]))
 
 
 @needs_avx2
