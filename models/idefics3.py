@@ -1,13 +1,14 @@
 """Idefics3, SmolVLM and SmolVLM2."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import torch
 from PIL import Image
 
 from mmtool.core.compute.backends.base import Backend
 from mmtool.core.compute.layers import replace_linears
+from mmtool.core.compute.memory import WeightBytes
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.inputs import Visual
@@ -61,6 +62,12 @@ class Idefics3(Tuned):
             return replace(visual, pixels={**visual.pixels, "pixel_attention_mask": mask.bool()})
         return visual
 
+    def weight_bytes(self, runtime: Runtime) -> WeightBytes:
+        counted, config = super().weight_bytes(runtime), self.config
+        connector = config.vision_config.hidden_size * config.scale_factor**2 * self.text_config.hidden_size
+        more = 3 * connector if runtime.precision == "int8" else 0  # it stays in float32
+        return WeightBytes(*(size + more for size in astuple(counted)))
+
     def adapt_tower(self, runtime: Runtime) -> None:
         parts = self.model.model
         if runtime.precision == "int8":  # the connector is too little work to be worth any error
@@ -75,5 +82,6 @@ class Idefics3(Tuned):
         """One view at half its usual side, which spans the same position embeddings for a quarter of the work."""
         images = self.processor.image_processor
         side = images.max_image_size["longest_edge"] // 2
-        pixels = images(photo.resize((side, side)), do_resize=False, do_image_splitting=False, return_tensors="pt")
+        halved = {"do_resize": False, "do_image_splitting": False, "max_image_size": {"longest_edge": side}}
+        pixels = images(photo.resize((side, side)), return_tensors="pt", **halved)
         self.model.model.vision_model(pixels["pixel_values"][0])

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from mmtool.core.compute.backends import host
 from mmtool.core.compute.memory import WeightBytes, layer_working_bytes
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import MmtoolError, describe
@@ -58,10 +59,13 @@ class Prithvi(TerraTorchTrained):
         del state
         encoder = self.network.requires_grad_(False).eval().encoder
         blocks, encoder.blocks = encoder.blocks, nn.ModuleList()  # these are converted as they are fused
-        self.network.to(runtime.device, runtime.dtype)
+        for weight in self.network.parameters():
+            layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
+            converted = weight.to(runtime.device, runtime.dtype, copy=True, memory_format=layout)
+            host.release_pages(weight)
+            weight.data = converted
+        self.network.to(runtime.device, runtime.dtype)  # the buffers
         encoder.blocks = blocks
-        for part in (self.network.neck, self.network.decoder, self.network.head):
-            part.to(memory_format=torch.channels_last)
         self._unchecked = runtime.precision == "int8"
         if not self._unchecked:
             encoder.fuse(runtime, self.positions(self.process_raster(self.dummy_input())))
@@ -70,8 +74,9 @@ class Prithvi(TerraTorchTrained):
         exact = None
         if self._unchecked:  # the weights become int8 only after one real tile has been through them
             exact = self.network(*self.batched(tiles[:1]))[0].argmax(0)
-            self.network.encoder.fuse(self.runtime, self.positions(tiles[0]))
             self.network.quantize_convolutions(self.runtime.backend.ops("int8"))
+            host.release_freed_memory()
+            self.network.encoder.fuse(self.runtime, self.positions(tiles[0]))
             self._unchecked = False
         logits: Tensor = self.network(*self.batched(tiles))
         if exact is not None:
@@ -89,7 +94,8 @@ class Prithvi(TerraTorchTrained):
         network, size = self._empty_network(), runtime.dtype.itemsize
         count = sum(tensor.numel() for tensor in network.state_dict().values())
         blocks = sum(tensor.numel() for tensor in network.encoder.blocks.parameters())
-        resident = (count - blocks) * size + blocks * (1 if runtime.precision == "int8" else size)
+        floats = sum(tensor.numel() for tensor in network.encoder.state_dict().values()) - blocks
+        resident = floats * size + (count - floats) * (1 if runtime.precision == "int8" else size)
         if not runtime.backend.uses_host_memory:
             return WeightBytes(resident, resident)
         mapped = blocks // len(network.encoder.blocks) if runtime.backend.packs(runtime.dtype) else count

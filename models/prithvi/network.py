@@ -117,10 +117,12 @@ class Network(nn.Module):
         return logits[..., top : top + height, left : left + width]
 
     def quantize_convolutions(self, ops: Ops) -> None:
-        """All after the encoder, but for the classifier."""
+        """The classifier and UperNet's pyramid pooling are left out: too little work to be worth any error."""
+        parts: list[nn.Module] = [self.decoder]
         if isinstance(decoder := self.decoder, UperNet):
             decoder.shares, decoder.fpn_bottleneck[0] = decoder.bottleneck_shares(), nn.Identity()
-        for part in self.neck, decoder, self.head.get_submodule("head.0"):
+            parts = [decoder.lateral_convs, decoder.fpn_convs, decoder.shares]
+        for part in self.neck, *parts, self.head.get_submodule("head.0"):
             replace_convolutions(part, ops)
 
     def _padded(self, pixels: Tensor, axis: int) -> tuple[Tensor, int]:

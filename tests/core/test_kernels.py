@@ -9,10 +9,12 @@ from mmtool.core.compute.backends.cpu import CpuBackend, cpu_limits
 from mmtool.core.compute.backends.int8 import Int8Linear, hadamard
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.precision import PrecisionTraits, resolve_precision
+from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.models.layers.convolutions import replace_convolutions
+from mmtool.models.prithvi.family import Prithvi
 from tests.forcing import forced_logits, loaded_family
 from tests.helpers import SAMPLES, cli, footer, needs_avx2, needs_shared, rows
-from tests.scenes import FLOOD, SPAIN, segment_one
+from tests.scenes import FLOOD, PRITHVI, SPAIN, segment_one
 
 
 @given(st.integers(1, 40), st.sampled_from([6, 48, 64, 200]), st.integers(1, 70), st.booleans(), st.integers(0, 99))
@@ -150,3 +152,17 @@ def test_only_families_that_ask_for_it_get_bfloat16_with_avx_512(tiny_model, swa
     for model, precision in (tiny_model("llava"), "bfloat16"), (swatch.folder, "float32"):
         cli("caption", SAMPLES, "-m", model, "--limit", 1, "--max-new-tokens", 1, "--overwrite")
         assert footer()["precision"] == precision
+
+
+@needs_avx2
+@needs_shared
+@pytest.mark.parametrize("name", ["a-flood-upernet", "b-burnscars-unet", "c-temporal-fcn"])
+def test_each_prithvi_decoder_in_int8_follows_float32(name):
+    logits = []
+    for precision in "float32", "int8":
+        family = Prithvi(ModelChoice(PRITHVI / name).find())
+        family.load(Runtime(torch.device("cpu"), precision))
+        tile = family.process_raster(family.dummy_input())
+        tile.pixels.normal_(generator=torch.Generator().manual_seed(0))
+        logits.append(torch.inference_mode()(family.predict)([tile]))
+    assert 0 < (logits[1] - logits[0]).norm() < 0.1 * logits[0].norm()
