@@ -4,6 +4,7 @@ With `calibration`, the vision tower is also quantized statically on those image
 """
 
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -47,4 +48,7 @@ if job.get("calibration"):
     if not exported.exists():
         quantize_tower(job, draft := shutil.copytree(dynamic, exported.with_suffix(".draft"), dirs_exist_ok=True))
         draft.rename(exported)
-caption_all(OVModelForVisualCausalLM.from_pretrained(exported), job)
+# Under a cap, OpenVINO would still choose bfloat16 and VNNI by the CPU's flags, and then find no kernels for them.
+without_them = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+capped = without_them if "ONEDNN_MAX_CPU_ISA" in os.environ else {}
+caption_all(OVModelForVisualCausalLM.from_pretrained(exported, ov_config=capped), job)
