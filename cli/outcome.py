@@ -5,7 +5,7 @@ import typer
 from mmtool.cli.console import count, plain, say
 from mmtool.cli.progress import duration, pace
 from mmtool.cli.session import SOME_ERRORS
-from mmtool.core.run.summary import Summary
+from mmtool.core.run.summary import Summary, Tally
 
 SHOWN_ERRORS = 5
 
@@ -23,7 +23,7 @@ def summarise(summary: Summary, verb: str, unit: str, output: str) -> None:
         parts.append(f"{summary.reused:,} reused the results of the same content.")
     if summary.already_done:
         parts.append(f"{summary.already_done:,} already done.")
-    if output != "-":
+    if output != "-" and not summary.counts[Tally.OLD_TABLE_KEPT]:
         parts.append(f"Output: {plain(output)}")
     say(" ".join(parts))
     if summary.repeated:
@@ -34,7 +34,8 @@ def summarise(summary: Summary, verb: str, unit: str, output: str) -> None:
 
 def exit_if_errors(summary: Summary, unit: str) -> None:
     if summary.failed:
-        say(f"{count(summary.failed, unit)} failed; see the `error` column. The same command tries again.", "yellow")
+        where = "" if summary.counts[Tally.OLD_TABLE_KEPT] else "; see the `error` column"
+        say(f"{count(summary.failed, unit)} failed{where}. The same command tries again.", "yellow")
         for path, message in summary.errors[:SHOWN_ERRORS]:
             say(f"  {plain(path)}: {plain(message)}")
         raise typer.Exit(SOME_ERRORS)

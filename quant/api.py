@@ -18,7 +18,7 @@ from mmtool.core.sources.source import Files
 from mmtool.core.storage.fs import AnyPath
 from mmtool.quant.calibration import calibrate_into
 from mmtool.quant.output import exports
-from mmtool.quant.output.folder import output_folder
+from mmtool.quant.output.folder import check_apart, output_folder
 from mmtool.quant.settings import (
     DEFAULT_ANSWER_TOKENS,
     DEFAULT_EVAL_SAMPLES,
@@ -87,7 +87,9 @@ def calibrate_kv(
         engines=engines,
         tensor_parallel=tensor_parallel,
     )
-    with output_folder(Path(output).expanduser(), overwrite) as folder:
+    path = Path(output).expanduser()
+    check_apart(path, [*settings.sources, *held_out], model)
+    with output_folder(path, overwrite) as folder:
         return calibrate_into(folder, settings, on_layer or (lambda *_: None))
 
 

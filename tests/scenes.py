@@ -48,5 +48,6 @@ def segment(*arguments, model="mndwi", status=0):
 
 
 def segment_one(*arguments, **options):
-    (row,) = segment(*arguments, "--overwrite", **options).values()
+    Path("segments.parquet").unlink(missing_ok=True)  # --overwrite would keep it if the scene fails
+    (row,) = segment(*arguments, **options).values()
     return row

@@ -42,6 +42,7 @@ summary = caption(
     job["sources"],
     job["output"],
     model=job["model"],
+    prompt=job.get("prompt", "Describe."),
     batch_size=64,
     on_row=lambda _: first or first.append(time.time()),
 )

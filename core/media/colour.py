@@ -4,6 +4,7 @@ import io
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageCms, ImageFilter
 
 _WHITE, _GREY, _BLACK = (255, 255, 255), (128, 128, 128), (0, 0, 0)
@@ -12,7 +13,7 @@ _WHITE, _GREY, _BLACK = (255, 255, 255), (128, 128, 128), (0, 0, 0)
 def to_eight_bits(image: Image.Image) -> Image.Image:
     """An image in mode L, LA, RGB, RGBA or CMYK."""
     if image.mode.startswith(("I", "F")):
-        return _stretched(image)
+        return stretched(np.array(image, dtype=np.float32), image.mode == "F")
     if image.mode in ("L", "LA", "La", "1"):
         mode = "LA" if image.has_transparency_data else "L"
     elif image.mode == "CMYK":
@@ -36,13 +37,12 @@ def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     return Image.composite(image, Image.new("RGB", image.size, _background_colour(image, alpha)), alpha)
 
 
-def _stretched(image: Image.Image) -> Image.Image:
+def stretched(values: NDArray[np.float32], is_float: bool) -> Image.Image:
     """16-bit and float data seldom fill their type's range, so they are stretched from minimum to maximum."""
-    values = np.array(image, dtype=np.float32)
     valid = np.abs(values) < 1e38  # leaves out NaN, infinity and the usual float "no data" marks
     low, high = float(values.min(where=valid, initial=np.inf)), float(values.max(where=valid, initial=-np.inf))
     if not low < high:
-        low, high = 0.0, (1.0 if image.mode == "F" else 65535.0)
+        low, high = 0.0, (1.0 if is_float else 65535.0)
     values[~valid] = low
     values -= low
     values *= 255 / (high - low)

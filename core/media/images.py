@@ -1,15 +1,19 @@
 """Decoding an image file into what a viewer shows: upright, 8-bit sRGB, with no transparency."""
 
+import io
 import threading
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from mmtool.core.errors import ItemError, describe
 from mmtool.core.media.colour import to_eight_bits, to_srgb
+from mmtool.core.media.hdr import HDR_TRANSFERS, tone_mapped
 
 MAX_PIXELS = 300_000_000
 MAX_SQUARE_SIDE = 4096
@@ -18,6 +22,8 @@ EXACT_SIDE = 2048
 
 # Named, so that a file cannot reach a plugin that starts another program, as EPS does.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "HEIF", "JPEG2000", "PPM")
+_BIG_TIFF, _FLOAT, _GREY, _RGB = 43, 3, 1, 2
+"""TIFF's codes for a version, a sample format and two photometric interpretations."""
 _HUGE_PIXELS = 60_000_000
 _one_huge_image = threading.Lock()
 
@@ -38,7 +44,15 @@ class Picture:
 def read_picture(file: BinaryIO, useful_side: int | None = None) -> Picture:
     """A large image may be reduced, as long as both sides keep `useful_side` pixels."""
     try:
-        return as_viewed(_open(file), useful_side)
+        if _is_deep_tiff(file):
+            return _deep_tiff(file, useful_side)
+        image = _open(file)
+        try:
+            return as_viewed(image, useful_side)
+        except OSError:
+            if image.format not in ("JPEG", "MPO") or not (whole := _with_end_marker(file)):
+                raise
+            return as_viewed(_open(io.BytesIO(whole)), useful_side)
     except ItemError:
         raise
     except Image.DecompressionBombError as error:
@@ -50,6 +64,8 @@ def read_picture(file: BinaryIO, useful_side: int | None = None) -> Picture:
 
 def header_size(file: BinaryIO) -> tuple[int, int]:
     try:
+        if tags := _tiff_tags(file):
+            return tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
         return _open(file).size
     except Exception as error:
         raise ItemError(f"cannot read the header: {describe(error)}") from error
@@ -81,10 +97,13 @@ def as_viewed(image: Image.Image, useful_side: int | None = None) -> Picture:
         image.load()
         # Read after loading: Pillow rotates a TIFF itself, and a PNG may keep its EXIF behind the pixels.
         orientation, profile = _orientation(image), image.info.get("icc_profile")
+        transfer = (image.info.get("nclx_profile") or {}).get("transfer_characteristics")  # in HEIF
         image = to_eight_bits(image)
         if useful_side and (factor := min(image.size) // useful_side) > 1:
             image = image.reduce(factor)
         image = to_srgb(image, profile)
+        if transfer in HDR_TRANSFERS:
+            image = tone_mapped(np.divide(np.asarray(image), 255, dtype=np.float32), transfer)
         if orientation != 1:
             image = _upright(image, orientation)
     if orientation in (5, 6, 7, 8):
@@ -97,6 +116,51 @@ def _open(file: BinaryIO) -> Image.Image:
         return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
     except UnidentifiedImageError as error:
         raise ItemError("not an image in a known format, or its header is damaged") from error
+
+
+def _with_end_marker(file: BinaryIO) -> bytes | None:
+    from mmtool.core.media.jpeg import completed  # importing GDAL would slow every start
+
+    file.seek(0)
+    return completed(file.read())
+
+
+def _tiff_tags(file: BinaryIO) -> Mapping[int, Any]:
+    """Those of the first page. They are empty for any other format."""
+    start = file.read(16)
+    try:
+        if not start.startswith(tuple(TiffImagePlugin.PREFIXES)):
+            return {}
+        tags = TiffImagePlugin.ImageFileDirectory_v2(start if start[2] == _BIG_TIFF else start[:8])
+        file.seek(tags.next)
+        tags.load(file)
+        return tags
+    finally:
+        file.seek(0)
+
+
+def _is_deep_tiff(file: BinaryIO) -> bool:
+    """Pillow keeps what it shows rightly: a photo with a colour profile, CMYK, and grey in the types that it has."""
+    tags, names = _tiff_tags(file), ExifTags.Base
+    bits, kind = tags.get(names.BitsPerSample, (1,))[0], tags.get(names.SampleFormat, (1,))[0]
+    channels, photometric = tags.get(names.SamplesPerPixel, 1), tags.get(names.PhotometricInterpretation)
+    if channels == 1:
+        return bool(bits == 64 or (bits, kind) == (16, _FLOAT))
+    if photometric == _GREY:  # GDAL's default for all but three or four 8-bit bands
+        return bool(bits > 8 or channels > 2)
+    is_photo = (bits, kind) == (16, 1) and names.InterColorProfile in tags
+    return photometric == _RGB and bits > 8 and not is_photo
+
+
+def _deep_tiff(file: BinaryIO, useful_side: int | None) -> Picture:
+    from mmtool.core.media.tiff import read_deep_tiff
+
+    orientation = _tiff_tags(file).get(ExifTags.Base.Orientation, 1)
+    with _one_huge_image:
+        image, width, height = read_deep_tiff(file, check_size)
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    size = (height, width) if orientation in (5, 6, 7, 8) else (width, height)
+    return Picture(as_viewed(image, useful_side).image, *size)
 
 
 def _upright(image: Image.Image, orientation: int) -> Image.Image:

@@ -2,16 +2,21 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from PIL import Image
 
 from mmtool.core.errors import ItemError, describe, missing_extra
-from mmtool.core.media.images import as_viewed, check_size
+from mmtool.core.media.images import Picture, check_size
+from mmtool.core.media.video_frames import shown
 
 # Other demuxers, such as playlists, would open further files or addresses.
-_OPTIONS = {"format_whitelist": "mov,mp4,m4a,3gp,3g2,mj2,matroska,webm", "protocol_whitelist": "none"}
+_DEMUXERS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,flv,ogg,dv,mxf,rm"
+_OPTIONS = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
+_INDEXED = ("mov", "matroska")
+"""These store each frame's time of display. In the others it may be missing, guessed, or start again."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,17 +41,69 @@ def read_video(file: BinaryIO, wanted: int, useful_side: int | None = None) -> V
     except ImportError as error:
         raise ItemError(missing_extra("Reading video", "video")) from error
     try:
-        times = _frame_times(file)
-        chosen = [times[number] for number in frame_numbers(len(times), wanted)]
-        file.seek(0)
-        with av.open(file, "r", options=_OPTIONS) as container:
-            stream = _picture_stream(container)
-            frames = _frames_at(container, stream, sorted(set(chosen)))
-            pictures = {time: as_viewed(_upright(frame, stream), useful_side) for time, frame in frames}
+        times, count = _frame_times(file)
+        pictures = (times and _by_seeking(file, times, wanted, useful_side)) or _by_counting(
+            file, count, wanted, useful_side
+        )
     except (av.FFmpegError, ValueError) as error:
         raise ItemError(f"cannot decode the video: {describe(error)}") from error
-    first = pictures[chosen[0]]
-    return Video([pictures[time].image for time in chosen], first.width, first.height)
+    return Video([picture.image for picture in pictures], pictures[0].width, pictures[0].height)
+
+
+@contextmanager
+def _opened(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
+    """The container and its picture stream."""
+    import av
+
+    file.seek(0)
+    with av.open(file, "r", options=_OPTIONS, metadata_errors="replace") as container:
+        yield container, _picture_stream(container)
+
+
+def _is_indexed(container: Any) -> bool:
+    return bool(container.format.name.startswith(_INDEXED))
+
+
+def _by_seeking(file: BinaryIO, times: list[int], wanted: int, useful_side: int | None) -> list[Picture] | None:
+    """None where the container's times turn out not to be its frames'."""
+    import av
+
+    chosen, pictures = [times[number] for number in frame_numbers(len(times), wanted)], {}
+    with _opened(file) as (container, stream):
+        try:
+            for time, frame in _frames_at(container, stream, sorted(set(chosen))):
+                if frame.pts != time and not _is_indexed(container):
+                    return None
+                pictures[time] = shown(frame, stream, useful_side)
+        except (av.FFmpegError, ItemError):
+            if _is_indexed(container):
+                raise
+            return None
+    return [pictures[time] for time in chosen]
+
+
+def _by_counting(file: BinaryIO, count: int, wanted: int, useful_side: int | None) -> list[Picture]:
+    """Decode all of it. `count` is of packets, so where the frames turn out to be more or fewer, it is done again."""
+    for _ in range(2):
+        chosen, pictures, found = frame_numbers(count, wanted), {}, 0
+        with _opened(file) as (container, stream):
+            for found, frame in enumerate(_decodable_frames(container, stream), 1):
+                if found - 1 in chosen:
+                    pictures[found - 1] = shown(frame, stream, useful_side)
+        if found == count:
+            return [pictures[number] for number in chosen]
+        if not (count := found):
+            break
+    raise ItemError("the video has no frame that can be decoded")
+
+
+def _decodable_frames(container: Any, stream: Any) -> Iterator[Any]:
+    """A recording of a broadcast begins and ends anywhere, and a player passes over what it cannot decode."""
+    import av
+
+    for packet in container.demux(stream):
+        with suppress(av.InvalidDataError):
+            yield from packet.decode()
 
 
 def _picture_stream(container: Any) -> Any:
@@ -59,24 +116,41 @@ def _picture_stream(container: Any) -> Any:
     return streams[0]
 
 
-def _frame_times(file: BinaryIO) -> list[int]:
-    """From the packets, without decoding: headers often lack a frame count, and the rate may vary."""
+def _frame_times(file: BinaryIO) -> tuple[list[int], int]:
+    """From the packets, without decoding: headers often lack a frame count, and the rate may vary.
+
+    Returns the times, which are empty where they cannot be trusted, and the number of frames.
+    """
     import av
 
-    with av.open(file, "r", options=_OPTIONS) as container:
-        stream, times, packets, end = _picture_stream(container), array("q"), 0, 0.0
+    with _opened(file) as (container, stream):
+        times, packets, end, is_indexed = array("q"), 0, 0.0, _is_indexed(container)
+        first_key, last_dts, is_in_order = None, None, True
         for packet in container.demux():
-            if packet.pts is None or packet.is_corrupt:
+            if packet.is_corrupt or not packet.size:
                 continue
-            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            if (time := packet.dts if packet.pts is None else packet.pts) is not None:
+                end = max(end, float((time + (packet.duration or 0)) * packet.time_base))
             if packet.stream is stream:
                 packets += 1
-                if not packet.is_discard:
+                first_key = packet.pts if first_key is None and packet.is_keyframe else first_key
+                is_in_order &= packet.pts is not None and (None in (last_dts, packet.dts) or packet.dts > last_dts)
+                last_dts = last_dts if packet.dts is None else packet.dts
+                if packet.pts is not None and not packet.is_discard:
                     times.append(packet.pts)
         promised = (container.duration or 0) / av.time_base
-        if not times or (packets != stream.frames and end < 0.9 * promised - 0.25):
+        if container.format.name == "avi":  # its duration is worked out from the file's size, but not its frame count
+            promised = float(stream.frames * stream.time_base)
+        is_estimated = container.format.name in ("mpeg", "mpegts", "mpegvideo")
+        if not packets or (packets != stream.frames and not is_estimated and end < 0.9 * promised - 0.25):
             raise ItemError(f"the video is cut short: it holds {end:.1f} of {promised:.1f} seconds")
-    return sorted(times)
+        if is_indexed:
+            return sorted(times), packets
+        # AVI and ASF store only the order of decoding, which B-frames make differ from that of display.
+        is_guessed = container.format.name in ("avi", "asf") and stream.codec_context.has_b_frames
+        if is_guessed or not is_in_order or first_key is None:
+            return [], packets
+    return sorted(time for time in times if time >= first_key), packets
 
 
 def _frames_at(container: Any, stream: Any, times: list[int]) -> Iterator[tuple[int, Any]]:
@@ -96,11 +170,3 @@ def _frames_at(container: Any, stream: Any, times: list[int]) -> Iterator[tuple[
             raise ItemError(f"cannot decode the video at {float(time * stream.time_base):.1f} seconds")
         position = time
         yield time, frame
-
-
-def _upright(frame: Any, stream: Any) -> Image.Image:
-    check_size(frame.width, frame.height)
-    image: Image.Image = frame.to_image()
-    if (ratio := stream.sample_aspect_ratio) and ratio != 1 and 0.25 <= ratio <= 4:
-        image = image.resize((round(image.width * ratio), image.height))
-    return image.rotate(frame.rotation, expand=True) if frame.rotation else image

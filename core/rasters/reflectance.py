@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from mmtool.core.errors import ItemError
 from mmtool.core.rasters.scene import Scene
+from mmtool.core.rasters.side_files import LANDSAT_PRODUCT, landsat_metadata, sentinel_metadata
 from mmtool.core.storage import fs
 from mmtool.core.storage.text import decode_text
 
 LARGEST_REFLECTANCE = 2.0
 _SAMPLE_SIDE = 96
 _SAMPLES_A_SIDE = 6
-_LANDSAT = re.compile(r"(L[COET]0[4-9])_L([12])\w\w_\d{6}_\d{8}_\d{8}_02_\w\w")
 
 
 @dataclass
@@ -88,13 +88,13 @@ def _from_tags(scene: Scene) -> Scaling | None:
 
 
 def _from_landsat(scene: Scene, path: str) -> Scaling | None:
-    product, count = _LANDSAT.search(os.path.basename(path)), len(scene.chosen)
+    product, count = LANDSAT_PRODUCT.search(os.path.basename(path)), len(scene.chosen)
     if product is None or scene.dtype != np.uint16:
         return None
     if product[2] == "2":
         return Scaling([2.75e-5] * count, [-0.2] * count, "Landsat Collection 2 Level-2")
     scaling = Scaling([2e-5] * count, [-0.1] * count, "Landsat Collection 2 Level-1")
-    elevation = re.search(r"SUN_ELEVATION = ([\d.]+)", _text(Path(path).with_name(f"{product[0]}_MTL.txt")))
+    elevation = re.search(r"SUN_ELEVATION = ([\d.]+)", _text(landsat_metadata(path)))
     if elevation and (sun := math.sin(math.radians(float(elevation[1])))) > 0:
         return Scaling([2e-5 / sun] * count, [-0.1 / sun] * count, scaling.how)
     scaling.warnings.append("with no MTL file beside it, the reflectance is not corrected for the sun's elevation")
@@ -146,15 +146,14 @@ def _offset_evidence(scene: Scene, path: str) -> str | None:
     for name, value in tags.items():
         if name.endswith("PROCESSING_BASELINE") and (number := re.search(r"\d\d?(?=\.?\d\d)", value)):
             return f"the tag {name}" if int(number[0]) >= 4 else None
-    for folder in list(Path(path).absolute().parents)[:5]:
-        for name in ("MTD_MSIL2A.xml", "MTD_MSIL1C.xml"):
-            if text := _text(folder / name):
-                return name if re.search(r"_ADD_OFFSET[^>]*>-1000<", text) else None
+    for metadata in sentinel_metadata(path):
+        if text := _text(metadata):
+            return metadata.name if re.search(r"_ADD_OFFSET[^>]*>-1000<", text) else None
     baseline = re.search(r"MSIL(?:1C|2A)_\d{8}T\d{6}_N(\d\d)\d\d", os.path.abspath(path))
     return "the product's name" if baseline and int(baseline[1]) >= 4 else None
 
 
-def _text(path: Path) -> str:
+def _text(path: Path | None) -> str:
     with suppress(OSError):
-        return decode_text(fs.read_bytes(path, 1 << 20))
+        return decode_text(fs.read_bytes(path, 1 << 20)) if path else ""
     return ""

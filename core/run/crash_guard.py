@@ -44,7 +44,7 @@ class CrashGuard:
     def enter(self, item: Item, stored: Entry | None) -> None:
         if self._file is None:
             return
-        crashed = stored and (stored.stamp.partition("/")[0] == CRASH_STAMP or stored.error in _UNSTAMPED_CRASHES)
+        crashed = stored and (stored.stamp.content == CRASH_STAMP or stored.error in _UNSTAMPED_CRASHES)
         if crashed or item.key.encode() in self._left:
             self._try_apart(item)
         with self._lock:

@@ -13,11 +13,12 @@ from typing import Any
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.errors import ItemError, describe, missing_extra, require
-from mmtool.core.run.crash_guard import CRASH_STAMP, CrashGuard, DecoderCrash
-from mmtool.core.run.plan import pending_jobs
+from mmtool.core.run.crash_guard import CrashGuard, DecoderCrash
+from mmtool.core.run.matching import Matcher
+from mmtool.core.run.plan import Plan
 from mmtool.core.run.prefetch import Prefetcher, Step
 from mmtool.core.run.shard import Shard
-from mmtool.core.run.summary import MAX_LISTED_ERRORS, Summary
+from mmtool.core.run.summary import MAX_LISTED_ERRORS, Summary, Tally
 from mmtool.core.run.task import Job, P, Results, Task, TaskFactory, Worker, WorkerFactory
 from mmtool.core.sources.items import content_hash
 from mmtool.core.sources.listing import Listing
@@ -73,10 +74,14 @@ def run(build_task: TaskFactory, hardware: Hardware, listing: Listing, options: 
                 options.on_progress(summary)
                 count = partial(listing.count_in_background, partial(_set_total, summary, shard), options.limit)
                 start = partial(_count_and_start, count, start)
-            jobs = pending_jobs(saving.enter_context(listing.items()), options.limit, shard, task, tables, summary)
-            _Run(task, tables, guard, summary, options).finish(jobs, start)
+            matcher = saving.enter_context(closing(Matcher(tables, stores[0].folder)))
+            items = saving.enter_context(listing.items())
+            jobs = Plan(task, tables, matcher, summary).jobs(listing, items, options.limit, shard)
+            _Run(task, tables, matcher, guard, summary, options).finish(jobs, start)
         for store in stores:
             store.completed()
+        if stores[0].keeps_old_table:
+            summary.counts[Tally.OLD_TABLE_KEPT] = 1
     return summary
 
 
@@ -93,10 +98,17 @@ def _set_total(summary: Summary, shard: Shard | None, total: int) -> None:
 
 class _Run:
     def __init__(
-        self, task: Task, tables: list[Table], guard: CrashGuard, summary: Summary, options: RunOptions
+        self,
+        task: Task,
+        tables: list[Table],
+        matcher: Matcher,
+        guard: CrashGuard,
+        summary: Summary,
+        options: RunOptions,
     ) -> None:
         self._task = task
         self._tables = tables
+        self._matcher = matcher
         self._guard = guard
         self._marks_until_done = task.decodes_while_running and options.ray is None
         self._summary = summary
@@ -138,7 +150,7 @@ class _Run:
                 if all(stored) and self._task.can_reuse(stored[0]):
                     return partial(self._record, job, stored, reused=True)
                 self._duplicates[job.work] = []
-            self._guard.enter(job.item, self._tables[0].entry(job.item.key))
+            self._guard.enter(job.item, self._tables[0].entry(job.stored_key or job.item.key))
             prepared = decode(job)
             if not self._marks_until_done:
                 self._guard.leave(job.item)
@@ -163,10 +175,15 @@ class _Run:
 
     def _record(self, job: Job, results: Results, *, reused: bool) -> None:
         summary = self._summary
-        results = self._task.finish(job, results, summary)
-        identity = (replace(job.item, stamp=CRASH_STAMP) if job.crashes_decoder else job.item).identity
-        stored = [t.add(identity, job.order, job.work, rows) for t, rows in zip(self._tables, results, strict=True)]
-        if errors := [row["error"] for rows in stored for row in rows if row["error"] is not None]:
+        self._matcher.match_by_content(job)
+        results = self._task.finish(job, results, summary, partial(self._stored_rows, job))
+        errors = [row["error"] for rows in results for row in rows if row.get("error") is not None]
+        identity = self._matcher.identity(job, failed=bool(errors))
+        stored = [
+            table.add(identity, job.order, job.work, rows, succeeded=not errors)
+            for table, rows in zip(self._tables, results, strict=True)
+        ]
+        if errors:
             summary.failed += 1
             if len(summary.errors) < MAX_LISTED_ERRORS:
                 summary.errors.append((job.item.path, errors[0]))
@@ -181,6 +198,10 @@ class _Run:
                 self._on_row(dict(row))
         if self._on_progress:
             self._on_progress(summary)
+
+    def _stored_rows(self, job: Job) -> list[Row]:
+        entry = self._tables[0].entry(job.stored_key) if job.stored_key else None
+        return self._tables[0].rows(entry) if entry else []
 
     def _check_tables(self) -> None:
         for table in self._tables:

@@ -1,51 +1,52 @@
 """Deciding which items still need work."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from itertools import islice
 
+from mmtool.core.run.matching import Matcher
 from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import Summary
-from mmtool.core.run.task import Job, Task
+from mmtool.core.run.task import Job, Question, Task
 from mmtool.core.sources.items import Item
-from mmtool.core.storage.names import digest
-from mmtool.core.table.index import scratch_database
+from mmtool.core.sources.listing import Listing
+from mmtool.core.table.index import Entry, scratch_database
 from mmtool.core.table.table import Table
 
 
-def pending_jobs(
-    items: Iterable[Item], limit: int | None, shard: Shard | None, task: Task, tables: Sequence[Table], summary: Summary
-) -> Iterator[Job]:
-    """The items that are new, changed or failed, among the shard's share of the first `limit`."""
-    listed, first = 0, islice(_distinct(items, summary), limit)
-    for listed, item in enumerate((item for item in first if shard is None or shard.holds(item.key)), 1):
-        if _is_done(item, task, tables, summary):
-            summary.already_done += 1
-        else:
-            yield Job(item, listed)
-    summary.total = listed + summary.repeated
+class Plan:
+    def __init__(self, task: Task, tables: Sequence[Table], matcher: Matcher, summary: Summary) -> None:
+        self._task, self._tables, self._matcher, self._summary = task, tables, matcher, summary
 
-
-def _distinct(items: Iterable[Item], summary: Summary) -> Iterator[Item]:
-    with closing(scratch_database()) as seen:
-        seen.execute("CREATE TABLE seen (key PRIMARY KEY, variant) WITHOUT ROWID")
-        for item in items:
-            while not seen.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (item.key, item.variant)).rowcount:
-                if seen.execute("SELECT variant FROM seen WHERE key = ?", (item.key,)).fetchone()[0] == item.variant:
-                    summary.repeated += 1
-                    break
-                item = replace(item, key=digest(item.key))  # the same file again, with other column values
+    def jobs(self, listing: Listing, items: Iterator[Item], limit: int | None, shard: Shard | None) -> Iterator[Job]:
+        """The items that are new, changed or failed, among the shard's share of the first `limit`."""
+        listed, first = 0, islice(self._distinct(items), limit)
+        own = (pair for pair in first if shard is None or shard.holds(pair[1].group))
+        for listed, (item, question) in enumerate(own, 1):
+            job, entry = self._matcher.job_for(item, question, listed)
+            if entry and self._is_done(job.item, entry):
+                self._summary.already_done += 1
             else:
-                yield item
+                yield job
+        self._summary.total = listed + self._summary.repeated
+        self._matcher.drop_stale_errors(listing.read_whole, shard)
 
+    def _distinct(self, items: Iterator[Item]) -> Iterator[tuple[Item, Question]]:
+        with closing(scratch_database()) as seen:
+            seen.execute("CREATE TABLE seen (key PRIMARY KEY) WITHOUT ROWID")
+            for item in items:
+                question = self._task.question(item)
+                if seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", (question.group + item.variant,)).rowcount:
+                    yield item, question
+                else:
+                    self._summary.repeated += 1
 
-def _is_done(item: Item, task: Task, tables: Sequence[Table], summary: Summary) -> bool:
-    entries = []
-    for table in tables:
-        entry = table.entry(item.key)
-        # A file that has gone keeps the rows that it earned.
-        if entry is None or entry.error is not None or (item.stamp and entry.stamp != item.identity.stamp):
+    def _is_done(self, item: Item, first: Entry) -> bool:
+        entries = [first, *(table.entry(first.key) for table in self._tables[1:])]
+        if any(entry is None or entry.error is not None for entry in entries):
             return False
-        entries.append(entry)
-    return not (task.revisits and item.stamp) or task.still_done(item, tables[0].rows(entries[0]), summary)
+        if not item.stamp:  # a file that has gone keeps the rows that it earned
+            return True
+        if first.key != item.key or any(entry and entry.stamp[:2] != (item.stamp, item.variant) for entry in entries):
+            return False
+        return not self._task.revisits or self._task.still_done(item, self._tables[0].rows(first), self._summary)

@@ -12,6 +12,7 @@ class Tally(StrEnum):
     """The keys of `Summary.counts`."""
 
     CUT = "cut"
+    OLD_TABLE_KEPT = "old table kept"
     SIDECARS_WRITTEN = "sidecars written"
     SIDECARS_KEPT = "sidecars kept"
     SIDECARS_CLASHING = "sidecars clashing"

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.run.summary import Summary
@@ -27,6 +27,17 @@ class Job:
     work: str | None = None
     """Jobs that agree here have the same results."""
     crashes_decoder: bool = False
+    group: str = ""
+    """See `Question`."""
+    stored_key: str | None = None
+    """The key of the stored rows that it takes the place of."""
+
+
+class Question(NamedTuple):
+    group: str
+    """The id of the item's file, and of the column values in its prompts."""
+    prompts: str = ""
+    """For a dataset's row that has columns, `question_of` its prompts."""
 
 
 Outcome = tuple[Job, Results]
@@ -75,6 +86,9 @@ class Task(ABC):
         """Whether `still_done` must see the stored rows of finished items."""
         return False
 
+    def question(self, item: Item) -> Question:
+        return Question(item.key)
+
     @abstractmethod
     def work(self, item: Item, content: str) -> str:
         """A digest of all about this item that decides its results."""
@@ -86,8 +100,8 @@ class Task(ABC):
     @abstractmethod
     def failure(self, job: Job, message: str) -> Results: ...
 
-    def finish(self, job: Job, results: Results, summary: Summary) -> Results:
-        """The last word on new, reused and failed rows, before they are stored."""
+    def finish(self, job: Job, results: Results, summary: Summary, earlier: Callable[[], list[Row]]) -> Results:
+        """The last word on new, reused and failed rows, before they are stored in place of the `earlier` ones."""
         return results
 
     def can_reuse(self, rows: list[Row]) -> bool:

@@ -25,7 +25,7 @@ class Walker:
         self.kind = kind
         self.skipped = skipped
         self._stopped = stopped
-        self._visited: set[str] = set()
+        self.visited: set[str] = set()
 
     def folder(self, path: str) -> Iterator[Item]:
         # A stack rather than recursion, which a deep tree would overflow.
@@ -40,7 +40,7 @@ class Walker:
                 yield entry
 
     def glob(self, pattern: str) -> Iterator[Item]:
-        for path in _matches(pattern):
+        for path in glob_matches(pattern):
             entry = self._classify(path, fs.real_path(path))
             if isinstance(entry, str):
                 yield from self.folder(entry)
@@ -50,9 +50,9 @@ class Walker:
     def _entries(self, folder: str) -> Iterator[Item | str]:
         """The folder's items, and the paths of its subfolders."""
         real = fs.real_path(folder)
-        if real in self._visited:
+        if real in self.visited:
             return
-        self._visited.add(real)
+        self.visited.add(real)
         try:
             names = fs.list_folder(folder)
         except OSError as error:
@@ -88,7 +88,7 @@ class Walker:
         return None
 
 
-def _matches(pattern: str, root: str = "") -> Iterator[str]:
+def glob_matches(pattern: str, root: str = "") -> Iterator[str]:
     """Like `glob`, but `**` does not follow links, and a part that exists as typed, brackets and all, is literal."""
     if os.path.isabs(pattern):
         pattern, root = pattern.lstrip(os.sep), os.sep
@@ -100,7 +100,7 @@ def _matches(pattern: str, root: str = "") -> Iterator[str]:
             return
         for folder, subfolders in fs.walk(root or "."):
             subfolders[:] = sorted(name for name in subfolders if not is_hidden(name))
-            yield from _matches(rest, folder if root else folder[2:])
+            yield from glob_matches(rest, folder if root else folder[2:])
         return
     literal = fs.exists(os.path.join(root, head), follow_links=False)
     for name in [head] if literal else [match.name for match in fs.matching(root, head)]:
@@ -108,4 +108,4 @@ def _matches(pattern: str, root: str = "") -> Iterator[str]:
         if not rest:
             yield path
         elif fs.is_folder(path):
-            yield from _matches(rest, path)
+            yield from glob_matches(rest, path)

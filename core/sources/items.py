@@ -11,10 +11,11 @@ from mmtool.core.errors import ItemError, describe
 from mmtool.core.storage import fs
 from mmtool.core.storage.content import File, file_sha256, stamp_of
 from mmtool.core.storage.names import digest, printable
-from mmtool.core.table.table import Identity
 
 MAX_IMAGES = 256
 """In one item, as listed images or as frames."""
+UNREADABLE_STAMP, MEMORY_STAMP = "unreadable", "memory"
+"""For a dataset's row that cannot be read, and for an object that was handed to the Python API."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +38,8 @@ class Item:
     """A digest of `fields`. Rows that share a key but differ here are separate items."""
     problem: str | None = None
     """Why it will get an error row, where the source already knows."""
-
-    @property
-    def identity(self) -> Identity:
-        return Identity(self.path, self.key, f"{self.stamp}/{self.variant}" if self.variant else self.stamp)
+    source: str = ""
+    """The real path or hub name of the dataset that lists it."""
 
 
 def file_item(path: str, real: str | None = None, status: os.stat_result | None = None) -> Item:

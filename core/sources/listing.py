@@ -3,12 +3,13 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from mmtool.core.errors import MmtoolError, UsageError, require
 from mmtool.core.sources.folders import Walker
+from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.items import Item, file_item
 from mmtool.core.sources.source import Files, Source, path_items, tally
 from mmtool.core.sources.stdin import stdin_paths
@@ -26,13 +27,19 @@ Regroup = Callable[[Iterator[Item], Counter[str]], Iterator[Item]]
 class Piped(Source):
     holds_files = True
 
-    def __init__(self, null: bool, opener: Opener) -> None:
-        self._null = null
-        self._opener = opener
+    def __init__(self, null: bool, opener: Opener, guard: OutputGuard) -> None:
+        self._opener, self._guard = opener, guard
+        self._paths: Iterable[str] = stdin_paths(null)
+        if guard.replaces_a_dataset:  # the list must be seen whole before anything is written
+            self._paths = list(self._paths)
+            guard.check(*self._paths)
 
     def items(self, walker: Walker) -> Iterator[Item]:
         path = None
-        for path in stdin_paths(self._null):
+        for path in self._paths:
+            if fs.is_file(path) and self._guard.output_at(path):  # as `find` lists it on a rerun
+                walker.skipped["output"] += 1
+                continue
             try:
                 inside = self._opener(path) if fs.is_file(path) else []
             except UsageError as error:
@@ -54,12 +61,16 @@ class Listing:
         null: bool = False,
         opener: Opener = lambda _: [],
         regroup: Regroup | None = None,
+        guard: OutputGuard | None = None,
     ) -> None:
+        guard = guard or OutputGuard()
         require(named, "Name at least one source: a file, a folder, a glob, or - for paths on stdin.")
         require(not null or "-" in named, "-0 applies to paths on stdin. Add - as a source.")
         self._kind = kind
         self._regroup = regroup
         self._stopped = False
+        self.read_whole: set[str] = set()
+        """The real paths of all datasets and folders, once the listing has reached its end."""
         self.skipped: Counter[str] = Counter()
         self.name = digest(os.getcwd(), *map(str, named))
         self.sources: list[Source] = []
@@ -67,10 +78,13 @@ class Listing:
             if isinstance(name, Source):
                 self.sources.append(name)
             elif name == "-":
-                self.sources.append(Piped(null, opener))
+                self.sources.append(Piped(null, opener, guard))
             else:
                 path = os.fspath(name) if fs.exists(name, follow_links=False) else os.path.expanduser(name)
+                guard.check(path)
                 self.sources += opener(path) or [self._checked(Files(path))]
+        guard.check(*(source.location for source in self.sources))
+        guard.check_kind(kind)
         strangers = [s.path for s in self.sources if isinstance(s, Files) and self._is_stranger(s.path)]
         require(
             len(strangers) < len(self.sources), f"No {kind.noun} among the sources; found {', '.join(strangers[:5])}."
@@ -79,7 +93,7 @@ class Listing:
     @contextmanager
     def items(self) -> Iterator[Iterator[Item]]:
         try:
-            yield self._walk(Walker(self._kind, self.skipped))
+            yield self._to_the_end(Walker(self._kind, self.skipped))
         finally:
             self._stopped = True
 
@@ -103,6 +117,13 @@ class Listing:
                 return None
             total += more
         return total
+
+    def _to_the_end(self, walker: Walker) -> Iterator[Item]:
+        datasets = set()
+        for item in self._walk(walker):
+            datasets.add(item.source)
+            yield item
+        self.read_whole = (datasets | walker.visited) - {""}
 
     def _walk(self, walker: Walker) -> Iterator[Item]:
         items = (item for source in self.sources for item in source.items(walker))

@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterable
 
 from mmtool.core.errors import ItemError
-from mmtool.core.sources.datasets.rows import as_text
+from mmtool.core.sources.datasets.rows import BUILT_IN_FIELDS
 from mmtool.core.sources.items import Item
 from mmtool.core.storage.content import File
-
-BUILT_IN_FIELDS = ("name", "stem", "folder")
+from mmtool.core.table.values import as_text
 
 # Only a word counts, so JSON in a prompt needs no escaping. Doubled braces give the word in single ones.
 _PLACEHOLDER = re.compile(r"\{(\{[^\W\d][\w .-]*\})\}|\{([^\W\d][\w .-]*)\}")

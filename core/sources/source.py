@@ -29,6 +29,8 @@ class Source(ABC):
     """For each column that the task asked for and this source has."""
     holds_files = False
     """Whether its items are files of their own."""
+    location: str | None = None
+    """The file or folder that it is."""
 
     @abstractmethod
     def items(self, walker: Walker) -> Iterator[Item]: ...
@@ -47,7 +49,7 @@ class Files(Source):
         if not fs.exists(path, follow_links=False) and not glob.has_magic(path):
             hint = " Download it first, or mount it." if "://" in path else ""
             raise UsageError(f"No such file or folder: {path}.{hint}")
-        self.path = path
+        self.path = self.location = path
 
     def items(self, walker: Walker) -> Iterator[Item]:
         return path_items(self.path, walker) if fs.exists(self.path, follow_links=False) else walker.glob(self.path)

@@ -7,7 +7,7 @@ import glob
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -36,6 +36,14 @@ def is_writable(path: AnyPath) -> bool:
 
 def status(path: AnyPath, *, follow_links: bool = True) -> os.stat_result:
     return os.stat(path, follow_symlinks=follow_links)
+
+
+def file_id(path: AnyPath) -> tuple[int, int] | None:
+    """The same for every name of a file or folder, hard links included. None if it is not there."""
+    with suppress(OSError, ValueError):
+        found = os.stat(path)
+        return found.st_dev, found.st_ino
+    return None
 
 
 def size(path: AnyPath) -> int:
@@ -124,6 +132,18 @@ def link(source: AnyPath, target: AnyPath) -> None:
 
 def set_mode(path: AnyPath, mode: int) -> None:
     os.chmod(path, mode)
+
+
+def attribute(path: AnyPath, name: str) -> str:
+    """An extended attribute. It is empty where there is none, as on a file system without them."""
+    with suppress(AttributeError, OSError):
+        return os.getxattr(path, name).decode(errors="replace")
+    return ""
+
+
+def set_attribute(path: AnyPath, name: str, value: str) -> None:
+    with suppress(AttributeError, OSError):
+        os.setxattr(path, name, value.encode())
 
 
 def remove(path: AnyPath) -> None:

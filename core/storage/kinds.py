@@ -64,9 +64,13 @@ IMAGES = FileKind(
 )
 VIDEOS = _Videos(
     "videos",
-    extensions("mp4 m4v mov webm mkv"),
-    rb"\x1a\x45\xdf\xa3|....(?:ftyp(?:iso[m2-9]|mp4[12]|qt  |M4V |avc1)|moov|mdat|wide)",
-    lookalikes=extensions("m4a m4b mka weba"),  # sound in the same containers
+    # A .ts file may be TypeScript, and a .mod file much else, so those are known by their first bytes.
+    extensions("mp4 m4v mov qt webm mkv avi divx mpg mpeg mpe m1v m2v vob mts m2ts m2t wmv asf flv f4v 3gp 3g2 ogv")
+    | extensions("dv mxf rm rmvb"),
+    rb"\x1a\x45\xdf\xa3|....(?:ftyp(?:iso[m2-9]|mp4[12]|qt  |M4V |avc1|3g[p2].|f4v |XAVC)|moov|mdat|wide)"
+    rb"|RIFF....AVI |\0\0\x01[\xba\xb3]|FLV\x01|\x30\x26\xb2\x75\x8e\x66\xcf\x11|\.RMF\0|\x1f\x07\0[\x3f\xbf]"
+    rb"|\x06\x0e\x2b\x34\x02\x05|OggS.{24}(?:\x80the|fish)|(?:....)?G[\x40-\x5f].[\x10-\x3f](?:\0[\0\x02\x42]|\x07)",
+    lookalikes=extensions("m4a m4b mka weba wma ra 3ga"),  # sound in the same containers
 )
 MEDIA = IMAGES | VIDEOS
 RASTERS = FileKind(

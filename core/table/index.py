@@ -1,12 +1,17 @@
 """An index of stored items. It lives in a temporary SQLite file so that memory stays flat at any size."""
 
 import sqlite3
-from itertools import repeat
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from mmtool.core.storage.names import digest
+from mmtool.core.table.identity import Stamp
+
 _COLUMNS = ["item_id", "item_stamp", "work_id", "path", "error"]
+_PAGE = 4096
 
 
 def scratch_database() -> sqlite3.Connection:
@@ -16,10 +21,17 @@ def scratch_database() -> sqlite3.Connection:
     return database
 
 
+def question_of(prompts: Iterable[str]) -> str:
+    return digest(*sorted(prompts))
+
+
 class Entry(NamedTuple):
     key: str
-    stamp: str
+    stamp: Stamp
     error: str | None
+    path: str
+    question: str
+    """For a dataset's row that has columns, `question_of` its prompts."""
     file: int
     chunk: int
     """A row group of a Parquet file, or a frame's offset in a journal."""
@@ -28,18 +40,29 @@ class Entry(NamedTuple):
 class ItemIndex:
     """The latest entry for a key is the one that counts. Callers hold a lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, question_column: str | None) -> None:
         self._database = scratch_database()
-        self._database.execute("CREATE TABLE items (key, stamp, work, path, error, file, chunk)")
+        self._database.execute("CREATE TABLE items (key, stamp, work, path, error, question, grp, file, chunk)")
         self._indexed: set[str] = set()
+        self._question_column = question_column
+        self.origins: set[str] = set()
+        self.has_groups = self.has_errors = False
 
     def add(self, rows: pa.Table | pa.RecordBatch, file: int, chunk: int) -> None:
-        columns = (rows[name].to_pylist() for name in _COLUMNS)
-        items: dict[str, tuple[object, ...]] = {}
-        for values in zip(*columns, repeat(file), repeat(chunk), strict=False):
-            if values[0] not in items or values[4] is not None:  # one failed row fails the item
+        items: dict[str, tuple[str, str, str | None, str, str | None]] = {}
+        for values in zip(*(rows[name].to_pylist() for name in _COLUMNS), strict=True):
+            if values[0] is not None and (values[0] not in items or values[4] is not None):  # one failed row fails all
                 items[values[0]] = values
-        self._database.executemany("INSERT INTO items VALUES (?, ?, ?, ?, ?, ?, ?)", items.values())
+        stamps = {key: Stamp.parse(values[1]) for key, values in items.items()}
+        questions = self._questions(rows, {key for key, stamp in stamps.items() if stamp.variant})
+        self.origins.update(stamp.origin for stamp in stamps.values())
+        self.has_groups |= any(stamp.group for stamp in stamps.values())
+        self.has_errors |= rows["error"].null_count < len(rows)
+        entries = (
+            (key, stamp, work, _spelling(path), error, questions.get(key, ""), stamps[key].group or None, file, chunk)
+            for key, stamp, work, path, error in items.values()
+        )
+        self._database.executemany("INSERT INTO items VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", entries)
 
     def forget(self, file: int) -> None:
         self._database.execute("DELETE FROM items WHERE file = ?", (file,))
@@ -48,19 +71,48 @@ class ItemIndex:
         found = self._select("key", "key = ? ORDER BY rowid DESC LIMIT 1", key)
         return found[0] if found else None
 
+    def by_group(self, group: str) -> list[Entry]:
+        """The items that stand for one image and question. Several differ only in their kept columns."""
+        first = self.by_key(group)
+        others = self._latest(self._select("grp", "grp = ?", group)) if self.has_groups else []
+        return [first, *others] if first and not first.stamp.group else others
+
+    def by_path(self, path: str, question: str) -> list[Entry]:
+        return self._latest(self._select("path, question", "path = ? AND question = ?", _spelling(path), question))
+
     def by_work(self, work: str) -> list[Entry]:
         """A few items that did this work without error. Any of them may have been replaced since."""
         return self._select("work, path", "work = ? AND error IS NULL LIMIT 4", work)
 
     def by_work_and_path(self, work: str, path: str) -> list[Entry]:
-        return self._select("work, path", "work = ? AND path = ? ORDER BY rowid DESC LIMIT 64", work, path)
+        return self._latest(self._select("work, path", "work = ? AND path = ?", work, _spelling(path)))
+
+    def failed_after(self, key: str) -> list[Entry]:
+        """The next page of error entries, in the order of their keys. Any of them may have been replaced since."""
+        if not self.has_errors:
+            return []
+        return self._select("key", f"key > ? AND error IS NOT NULL ORDER BY key LIMIT {_PAGE}", key)
+
+    def _questions(self, rows: pa.Table | pa.RecordBatch, keys: set[str]) -> dict[str, str]:
+        prompts = defaultdict(list)
+        if keys and self._question_column:
+            for key, prompt in zip(rows["item_id"].to_pylist(), rows[self._question_column].to_pylist(), strict=True):
+                prompts[key].append(prompt or "")
+        return {key: question_of(own) for key, own in prompts.items() if key in keys}
+
+    def _latest(self, entries: list[Entry]) -> list[Entry]:
+        return [entry for entry in entries if self.by_key(entry.key) == entry]
 
     def _select(self, index: str, condition: str, *values: str) -> list[Entry]:
         if index not in self._indexed:  # built on first use: sorting once beats inserting into a tree
             self._database.execute(f"CREATE INDEX index{len(self._indexed)} ON items ({index})")
             self._indexed.add(index)
-        query = f"SELECT key, stamp, error, file, chunk FROM items WHERE {condition}"
-        return [Entry(*row) for row in self._database.execute(query, values)]
+        query = f"SELECT key, stamp, error, path, question, file, chunk FROM items WHERE {condition}"
+        return [Entry(key, Stamp.parse(stamp), *rest) for key, stamp, *rest in self._database.execute(query, values)]
 
     def close(self) -> None:
         self._database.close()
+
+
+def _spelling(path: str) -> str:
+    return path.removeprefix("./")

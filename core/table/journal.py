@@ -1,31 +1,37 @@
 """The append-only file that holds finished rows until they are published as Parquet.
 
 A journal is a series of frames: payload length, CRC-32, payload. The first payload is an Arrow schema and each later
-one a record batch. A crash can only tear the last frame, which the checksum exposes.
+one a record batch, or a wider schema for the batches after it. A crash can only tear the last frame, which the checksum
+exposes.
 """
 
 import os
 import struct
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO, Self
 
 import pyarrow as pa
 
 from mmtool.core.storage import fs
+from mmtool.core.table.values import array_of
 
 _HEADER = struct.Struct("<QI")
 _EXTRA = (pa.field("_order", pa.int64()), pa.field("_replaces", pa.string()))
-"""An item's place in the listing, and the id that it had before its folder was moved."""
+"""An item's place in the listing, and the id that it had before its folder was moved.
+
+A row with no id of its own is a tombstone: it only removes the one that it replaces.
+"""
 
 
 class Journal:
     def __init__(self, file: BinaryIO, schema: pa.Schema, end: int) -> None:
         self._file = file
         self._schema = schema
-        self._start = end
+        self._schemas = {end: schema}
+        """By the offset from which each holds."""
         self.size = end
 
     @classmethod
@@ -64,9 +70,18 @@ class Journal:
         metadata = {key: value for key, value in self._schema.metadata.items() if not key.startswith(b"_")}
         return pa.schema(list(self._schema)[: -len(_EXTRA)], metadata=metadata)
 
-    def append(self, rows: list[dict[str, object]]) -> tuple[int, pa.RecordBatch]:
-        """Write one frame; return where it starts, and its content."""
-        batch = pa.RecordBatch.from_pylist(rows, schema=self._schema)
+    def append(self, rows: list[dict[str, object]], widening: Collection[str] = ()) -> tuple[int, pa.RecordBatch]:
+        """Write one batch; return where it starts, and its content. The `widening` columns may change their type."""
+        schema = self._schema_at(self.size)
+        arrays = [
+            (array_of if field.name in widening else pa.array)([row.get(field.name) for row in rows], field.type)
+            for field in schema
+        ]
+        if any(array.type != field.type for array, field in zip(arrays, schema, strict=True)):
+            schema = pa.schema([field.with_type(array.type) for array, field in zip(arrays, schema, strict=True)])
+            self.size = _write_frame(self._file, self.size, schema.serialize())
+            self._schemas[self.size] = schema
+        batch = pa.RecordBatch.from_arrays(arrays, schema=schema)
         offset, self.size = self.size, _write_frame(self._file, self.size, batch.serialize())
         return offset, batch
 
@@ -75,16 +90,22 @@ class Journal:
 
     def read(self, offset: int) -> pa.RecordBatch | None:
         payload = _read_frame(self._file, offset)
-        return None if payload is None else pa.ipc.read_record_batch(pa.py_buffer(payload), self._schema)
+        return None if payload is None else pa.ipc.read_record_batch(pa.py_buffer(payload), self._schema_at(offset))
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        offset = self._start
+        offset, schema = min(self._schemas), self._schema
         while (payload := _read_frame(self._file, offset)) is not None:
-            yield pa.ipc.read_record_batch(pa.py_buffer(payload), self._schema)
+            if (message := pa.ipc.read_message(pa.py_buffer(payload))).type == "schema":
+                schema = pa.ipc.read_schema(pa.py_buffer(payload))
+            else:
+                yield pa.ipc.read_record_batch(message, schema)
             offset += _HEADER.size + len(payload)
 
     def close(self) -> None:
         self._file.close()
+
+    def _schema_at(self, offset: int) -> pa.Schema:
+        return self._schemas[max(start for start in self._schemas if start <= offset)]
 
 
 def _write_frame(file: BinaryIO, offset: int, payload: pa.Buffer) -> int:

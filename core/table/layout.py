@@ -7,7 +7,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import pyarrow as pa
@@ -56,7 +56,7 @@ class SingleFile(Layout):
         return [self.path] if fs.exists(self.path) else []
 
     def publish(self, journal: Journal, schema: pa.Schema) -> list[Path]:
-        rows = parquet.journal_rows(journal)
+        rows = parquet.journal_rows(journal, schema)
         if self.files() and not journal.overwrites:
             rows = chain(_without(self.path, parquet.replaced_ids(journal)), rows)
         parquet.write_groups(self.path, schema, rows)
@@ -92,7 +92,11 @@ class Folder(Layout):
                 written.append(part)
         number = max((int(part.name.split("-")[1]) + 1 for part in parts if fs.exists(part)), default=0)
         new = self.path / f"part-{number:05}-{journal.id}.parquet"
-        parquet.write_groups(new, schema, parquet.journal_rows(journal), temporary)
+        rows = parquet.journal_rows(journal, schema)
+        first = list(islice(rows, 1))
+        if not first and self.files():  # it held only tombstones
+            return written
+        parquet.write_groups(new, schema, chain(first, rows), temporary)
         return [*written, new]
 
 
@@ -112,7 +116,7 @@ def layout_of(output: AnyPath) -> Layout:
 
 def _is_outdated(part: Path, schema: pa.Schema) -> bool:
     stored = parquet.read_schema(part)
-    return bool(stored.names != schema.names or read_footer(stored, part) != read_footer(schema, part))
+    return bool(not stored.equals(schema) or read_footer(stored, part) != read_footer(schema, part))
 
 
 def _without(path: Path, ids: parquet.Ids) -> Iterator[pa.Table]:

@@ -1,7 +1,8 @@
 """Reading and writing the Parquet files of a table, one row group at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import replacing
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.journal import Journal
+from mmtool.core.table.values import common_type, promoted
 
 GROUP_ROWS = 8192
 GROUP_BYTES = 32 << 20
@@ -57,10 +59,28 @@ def write_groups(path: Path, schema: pa.Schema, chunks: Iterable[pa.Table], temp
             writer.write_table(group, row_group_size=len(group))
 
 
-def journal_rows(journal: Journal) -> Iterator[pa.Table]:
+def journal_rows(journal: Journal, schema: pa.Schema) -> Iterator[pa.Table]:
     """The journal's rows, put back in listing order within each row group."""
-    for group in _joined(pa.table(batch) for batch in journal.batches()):
-        yield group.sort_by("_order").select(journal.table_schema.names)
+    ordered = schema.append(pa.field("_order", pa.int64()))
+    batches = (pa.table(batch.filter(batch["item_id"].is_valid())) for batch in journal.batches())
+    for group in _joined(_conformed(batch, ordered) for batch in batches):
+        yield group.sort_by("_order").select(schema.names)
+
+
+def widened(schema: pa.Schema, names: Collection[str], files: Sequence[Path], journal: Journal | None) -> pa.Schema:
+    """The schema, with types for the named columns that hold the values of the files and of the journal."""
+
+    def columns(name: str) -> Iterator[pa.ChunkedArray]:
+        yield from (group[name] for path in files for group in row_groups(path, [name]))
+        yield from (pa.chunked_array([batch[name]]) for batch in (journal.batches() if journal else ()))
+
+    if not names:
+        return schema
+    schemas = [*map(read_schema, files), *(batch.schema for batch in (journal.batches() if journal else ()))]
+    for name in names:
+        if any(other.field(name).type != schema.field(name).type for other in schemas):
+            schema = schema.set(schema.get_field_index(name), pa.field(name, common_type(partial(columns, name))))
+    return schema
 
 
 def replaced_ids(journal: Journal) -> Ids:
@@ -79,7 +99,8 @@ def among(rows: pa.Table, ids: Ids) -> NDArray[np.bool_]:
 
 def _conformed(rows: pa.Table, schema: pa.Schema) -> pa.Table:
     """Rows of an earlier release get nulls in the columns that were added since."""
-    columns = [rows[name] if name in rows.column_names else pa.nulls(len(rows)) for name in schema.names]
+    present = set(rows.column_names)
+    columns = [promoted(rows[f.name], f.type) if f.name in present else pa.nulls(len(rows), f.type) for f in schema]
     return pa.table(columns, schema.names).cast(schema)
 
 

@@ -29,6 +29,8 @@ class Evolution:
     """For each setting that an old footer lacks, what its absence means. Any other absent setting counts as null."""
     aliases: Mapping[str, Collection[object]] = field(default_factory=dict)
     """For a setting, the ways in which this run's value may have been stored."""
+    widening: Collection[str] = ()
+    """Columns of the user's own values. Each is promoted to a type that holds the stored values and the new ones."""
 
     def upgraded(self, stored: Footer, wanted: Footer) -> Footer:
         """The stored footer as this release would have written it."""
@@ -51,6 +53,8 @@ class TableSpec:
     metadata: Mapping[str, str] | None = None
     """Further footer keys."""
     evolution: Evolution = field(default_factory=Evolution)
+    question_column: str | None = None
+    """Its values tell apart the items that a dataset makes of one file."""
 
     @property
     def schema(self) -> pa.Schema:
@@ -86,7 +90,8 @@ def check_resumable(stored: pa.Schema, spec: TableSpec, path: Path) -> None:
     check_settings(spec.evolution.upgraded(read_footer(stored, path) or {}, wanted), wanted, path)
     old, new = ({column.name: column.type for column in schema} for schema in (stored, spec.schema))
     added = set(spec.evolution.added_columns) - set(old)
-    if odd := [name for name in old | new if old.get(name) != new.get(name) and name not in added]:
+    free = added | (set(spec.evolution.widening) & set(old))
+    if odd := [name for name in old | new if old.get(name) != new.get(name) and name not in free]:
         raise UsageError(f"{path} has other columns than this run writes: {', '.join(sorted(odd))}.\n{_WAY_OUT}")
 
 

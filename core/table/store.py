@@ -26,7 +26,14 @@ log = logging.getLogger(__name__)
 class Store:
     """The base keeps rows only for the run's own use, as `-o -` needs."""
 
-    publishes_midway = False
+    folder: Path | None = None
+    """The real folder that the output lies in."""
+    keeps_old_table = False
+    """Whether an overwrite has errors alone so far. They go into a draft, which is dropped unless a result follows."""
+
+    @property
+    def publishes_midway(self) -> bool:
+        return False
 
     def stored_footer(self) -> Footer | None:
         """The settings of the rows that this run would add to."""
@@ -43,8 +50,8 @@ class Store:
     def new_journal(self, schema: pa.Schema) -> Journal:
         return Journal.create(tempfile.TemporaryFile(buffering=0), schema)
 
-    def saved_first_rows(self) -> None:
-        """The new journal holds rows, so an output that is being overwritten is now given up."""
+    def saved_first_result(self) -> None:
+        """The journal holds an item that succeeded, so an output that is being overwritten is now given up."""
 
     def publish(self, journal: Journal) -> list[Path]:
         journal.close()
@@ -69,7 +76,12 @@ class DiskStore(Store):
         self._journal_path = writers.side_file("journal")
         self._restart_path = layout.side_file("restart")
         self._restart_note = b""
-        self.publishes_midway = layout.publishes_midway
+        self._draft_path = writers.side_file("draft")
+        self.folder = layout.path.parent
+
+    @property
+    def publishes_midway(self) -> bool:
+        return self._layout.publishes_midway and not self.keeps_old_table
 
     def stored_footer(self) -> Footer | None:
         with self._writers.folder_lock():
@@ -82,6 +94,8 @@ class DiskStore(Store):
 
     def begin(self, spec: TableSpec) -> list[Path]:
         self._schema = schema = spec.schema
+        self._widening = spec.evolution.widening
+        fs.remove(self._draft_path)
         if self._overwrite:
             # An interrupted --overwrite, run again word for word, goes on instead of starting over once more.
             self._restart_note = self._note_for(spec.settings)
@@ -98,17 +112,27 @@ class DiskStore(Store):
             return self._layout.files()
 
     def new_journal(self, schema: pa.Schema) -> Journal:
-        if self._overwrite:
-            fs.remove(self._restart_path)
-        return Journal.create_at(self._journal_path, schema, overwrites=self._overwrite)
+        self.keeps_old_table = self._overwrite and bool(self._layout.files() or self._writers.orphans("journal"))
+        path = self._draft_path if self.keeps_old_table else self._journal_path
+        return Journal.create_at(path, schema, overwrites=self._overwrite)
 
-    def saved_first_rows(self) -> None:
+    def saved_first_result(self) -> None:
+        if self.keeps_old_table:
+            fs.remove(self._restart_path)
+            fs.rename(self._draft_path, self._journal_path)
+            fs.sync(self._journal_path.parent)
+            self.keeps_old_table = False
         if self._overwrite:
             fs.write_bytes(self._restart_path, self._restart_note)
 
     def publish(self, journal: Journal) -> list[Path]:
         with self._writing():
-            return self._publish(journal, self._journal_path)
+            if not self.keeps_old_table:
+                return self._publish(journal, self._journal_path)
+            journal.close()
+            fs.remove(self._draft_path)
+            log.warning("No item succeeded, so %s is left as it was.", self._layout.shown)
+            return []
 
     def damaged(self, path: Path, error: Exception) -> None:
         if isinstance(error, FileNotFoundError):  # another shard has replaced all of its rows
@@ -125,12 +149,14 @@ class DiskStore(Store):
         log.warning("%s is damaged. It is set aside as %s, and its items will be redone.", path, aside.name)
 
     def completed(self) -> None:
+        if self._overwrite:  # nothing has replaced the old table, which may have other settings
+            return
         fs.remove(self._restart_path)
         with self._writing():
             if isinstance(self._layout, Folder) and not self._writers.live_locks():
                 for leftover in self._writers.orphans("decoding"):
                     fs.remove(leftover)
-                while next_compaction(self._layout, self._schema):
+                while next_compaction(self._layout, self._widened(None)):
                     for path, journal in self._left_journals():
                         self._publish(journal, path)
 
@@ -157,10 +183,14 @@ class DiskStore(Store):
             if next(journal.batches(), None):
                 for other in set(self._writers.orphans("journal")) - {path} if journal.overwrites else ():
                     fs.remove(other)
-                written = self._layout.publish(journal, self._schema)
+                written = self._layout.publish(journal, self._widened(journal))
         fs.remove(path)
         self._overwrite = False
         return written
+
+    def _widened(self, journal: Journal | None) -> pa.Schema:
+        files = [] if journal and journal.overwrites else self._layout.files()
+        return parquet.widened(self._schema, self._widening, files, journal)
 
     def _left_journals(self) -> Iterator[tuple[Path, Journal]]:
         """Those of runs that were killed, whatever their shard. Each is open until the next is asked for."""

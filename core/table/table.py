@@ -2,14 +2,14 @@
 
 import sqlite3
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mmtool.core.table import parquet
+from mmtool.core.table.identity import Identity
 from mmtool.core.table.index import Entry, ItemIndex
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.spec import Row, TableSpec
@@ -21,15 +21,6 @@ PART_ROWS = 100_000
 PART_BYTES = 512 << 20
 
 
-class Identity(NamedTuple):
-    """What a table records of an item besides its results."""
-
-    path: str
-    key: str
-    stamp: str
-    """Of the content, and after a slash of the dataset's column values, where there are any."""
-
-
 class Table:
     """Only the saver thread writes. Signals arrive in the main thread, so they cannot cut a write short."""
 
@@ -37,7 +28,9 @@ class Table:
         self.schema = spec.schema
         self._store = store
         self._lock = threading.Condition()
-        self._item_index = ItemIndex()
+        self._item_index = ItemIndex(spec.question_column)
+        self._widening = spec.evolution.widening
+        self._has_result = self._saved_result = False
         self._files: list[Path | Journal | None] = []
         self._journal: Journal | None = None
         self._journal_rows = 0
@@ -49,15 +42,38 @@ class Table:
         self._wake = threading.Event()
         for path in store.begin(spec):
             self._index(path)
-        self._had_rows = bool(self._files)
+        self.had_rows = bool(self._files)
+        self.origins = frozenset(self._item_index.origins)
+        """Those of the rows that it held when it was opened."""
         self._saver = threading.Thread(target=self._keep_saving, name="mmtool-saver", daemon=True)
         self._saver.start()
 
     def entry(self, key: str) -> Entry | None:
-        if not self._had_rows:
+        if not self.had_rows:
             return None
         with self._lock:
             return self._item_index.by_key(key)
+
+    def group(self, group: str) -> list[Entry]:
+        with self._lock:
+            return self._item_index.by_group(group)
+
+    def at_path(self, path: str, question: str) -> list[Entry]:
+        with self._lock:
+            return self._item_index.by_path(path, question)
+
+    def at_path_with_work(self, path: str, work: str) -> list[Entry]:
+        with self._lock:
+            return self._item_index.by_work_and_path(work, path)
+
+    def failed(self) -> Iterator[Entry]:
+        last = ""
+        while True:
+            with self._lock:
+                if not (page := self._item_index.failed_after(last)):
+                    return
+            yield from (entry for entry in page if self.entry(entry.key) == entry)
+            last = page[-1].key
 
     def rows(self, entry: Entry) -> list[Row]:
         """The entry's rows; none if they have been replaced since."""
@@ -80,21 +96,23 @@ class Table:
                     return rows
         return []
 
-    def add(self, item: Identity, order: int, work: str | None, results: Sequence[Row]) -> list[Row]:
+    def add(
+        self, item: Identity, order: int, work: str | None, results: Sequence[Row], *, succeeded: bool = True
+    ) -> list[Row]:
         """Store an item's rows, all or none, in place of any that it had. Returns them with every column."""
-        own = {"path": item.path, "item_id": item.key, "item_stamp": item.stamp, "work_id": work}
+        own = {"path": item.path, "item_id": item.key, "item_stamp": str(item.stamp), "work_id": work}
         names = self.schema.names
         rows = [{name: own[name] if name in own else result.get(name) for name in names} for result in results]
         with self._lock:
-            while len(self._unsaved) >= MAX_UNSAVED_ITEMS and not self._failure:
-                self._wake.set()
-                self._lock.wait()
-            self.check()
-            notes = {"_order": order, "_replaces": self._id_before_move(item, work)}
-            self._unsaved.append([row | notes for row in rows])
+            self._enqueue([row | {"_order": order, "_replaces": item.replaces} for row in rows])
+            self._has_result |= succeeded
             if work and all(row["error"] is None for row in rows):
                 self._recent[work] = rows
         return rows
+
+    def remove(self, key: str) -> None:
+        with self._lock:
+            self._enqueue([{"_replaces": key}])
 
     def check(self) -> None:
         """Raise what stopped the saver, if anything did."""
@@ -112,17 +130,12 @@ class Table:
             self._item_index.close()
         self.check()
 
-    def _id_before_move(self, item: Identity, work: str | None) -> str | None:
-        """The same path with the same content under another id: the folder was moved, copied or mounted elsewhere."""
-        if not (work and self._had_rows) or self._item_index.by_key(item.key):
-            return None
-        for entry in self._item_index.by_work_and_path(work, item.path):
-            if (
-                entry.stamp.partition("/")[2] == item.stamp.partition("/")[2]
-                and self._item_index.by_key(entry.key) == entry
-            ):
-                return entry.key
-        return None
+    def _enqueue(self, rows: list[Row]) -> None:
+        while len(self._unsaved) >= MAX_UNSAVED_ITEMS and not self._failure:
+            self._wake.set()
+            self._lock.wait()
+        self.check()
+        self._unsaved.append(rows)
 
     def _keep_saving(self) -> None:
         try:
@@ -146,18 +159,18 @@ class Table:
             if not self._unsaved:
                 return
             rows = [row for item in self._unsaved for row in item]
-            first = self._journal is None
+            is_first_result, self._saved_result = self._has_result and not self._saved_result, self._has_result
             if self._journal is None:
                 self._journal = self._store.new_journal(self.schema)
                 self._files.append(self._journal)
-            offset, batch = self._journal.append(rows)
+            offset, batch = self._journal.append(rows, self._widening)
             self._item_index.add(batch, self._files.index(self._journal), offset)
             self._journal_rows += len(rows)
             self._unsaved, self._recent = [], {}
             self._lock.notify_all()
         self._journal.sync()
-        if first:
-            self._store.saved_first_rows()
+        if is_first_result:
+            self._store.saved_first_result()
 
     def _journal_is_full(self) -> bool:
         return self._journal is not None and (self._journal_rows >= PART_ROWS or self._journal.size >= PART_BYTES)

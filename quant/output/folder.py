@@ -1,14 +1,18 @@
 """A calibration's output folder. report.json is written last, and marks it as finished."""
 
 import json
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from mmtool.core.errors import MmtoolError, UsageError, describe, require
+from mmtool.core.sources.folders import glob_matches
+from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import write_atomically
+from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.lock import locked
 from mmtool.core.table.spec import check_version
 from mmtool.quant.output.exports import ENGINES
@@ -46,6 +50,15 @@ class OutputFolder:
             ours = False
         require(ours, f"{self.path} holds {taken[0]}, and no report of mmtool's. Use another output, or --overwrite.")
         return report
+
+
+def check_apart(path: Path, sources: Iterable[str], model: AnyPath) -> None:
+    """Refuse an output that would replace a source, or an export that is the model."""
+    results = [path / name for name in _RESULTS]
+    OutputGuard(trees=results).check(os.path.expanduser(model))
+    guard = OutputGuard([path], results)
+    for source in sources:
+        guard.check(*([source] if fs.exists(source) else glob_matches(source)))
 
 
 @contextmanager

@@ -61,7 +61,8 @@ def test_resume_survives_reordering_and_follows_edits(swatch):
     swatch.caption(*command)
     Path("set/list.csv").write_text("image,label\nimg/b c.png,TWO\nimg/a.png,{stem}\nimg/a.png,again\n")
     assert "2 already done" in swatch.caption(*command).stderr
-    assert [row["prompt"] for row in rows()] == ["{stem} in img/a.png", "again in img/a.png", "TWO in img/b c.png"]
+    asked = ["{stem} in img/a.png", "again in img/a.png", "two in img/b c.png", "TWO in img/b c.png"]
+    assert [row["prompt"] for row in rows()] == asked, "an edited question keeps its old row"
 
 
 def test_kept_columns_have_types_and_never_take_a_results_place(swatch):

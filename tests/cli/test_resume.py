@@ -109,9 +109,10 @@ def test_another_programs_file_is_replaced_only_with_overwrite(swatch, parquet):
 
 def test_a_folder_with_other_tables_is_never_emptied(swatch):
     paint_folder(1)
-    pq.write_table(pa.table({"precious": [1]}), "photos/mine.parquet")
-    assert "mine.parquet" in swatch.caption("photos", "-o", "photos/", "--overwrite", status=2).stderr
-    assert rows("photos/mine.parquet") == [{"precious": 1}]
+    Path("tables").mkdir()
+    pq.write_table(pa.table({"precious": [1]}), "tables/mine.parquet")
+    assert "mine.parquet" in swatch.caption("photos", "-o", "tables/", "--overwrite", status=2).stderr
+    assert rows("tables/mine.parquet") == [{"precious": 1}]
 
 
 @pytest.mark.parametrize("spoil", [lambda data: data[:-20], lambda data: data[:40] + b"xxxx" + data[44:]])

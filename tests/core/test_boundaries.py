@@ -31,7 +31,7 @@ def test_only_storage_opens_paths():
         if isinstance(node, ast.Call) and FILE_ACCESS.fullmatch(called := ast.unparse(node.func))
     }
     packaged_page = "files(__package__).joinpath('report.html').read_text"
-    assert found == {("report.py", packaged_page), ("archives.py", "info.is_dir"), ("session.py", "os.open")}
+    assert found == {("report.py", packaged_page), ("members.py", "info.is_dir"), ("session.py", "os.open")}
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
 import io
+import re
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
+import rasterio
 from PIL import Image, ImageCms, ImageDraw, ImageOps
 
 from mmtool.core import ItemError
-from mmtool.core.media.images import read_picture
+from mmtool.core.media.images import header_size, read_picture
 from tests.helpers import SAMPLES, SHARED, needs_shared
 
 ORDINARY = SHARED / "data/ordinary"
@@ -128,3 +131,31 @@ def test_orientation_is_applied_though_another_tag_is_damaged():
     entries = [(274, 3, 1, 6), (282, 2, 2, 0x41), (34665, 4, 1, 9999)]  # a resolution as text, and a pointer to nowhere
     exif = b"Exif\0\0II*\0\x08\0\0\0\x03\0" + b"".join(struct.pack("<HHII", *entry) for entry in entries) + bytes(4)
     assert picture_of(encoded(Image.new("RGB", (40, 24)), "JPEG", exif=exif)).image.size == (24, 40)
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_a_jpeg_may_lack_its_end_marker_but_no_pixel(options):
+    Image.fromarray(np.random.default_rng(0).integers(0, 255, (48, 64, 3), np.uint8)).save("a.jpg", **options)
+    whole = Path("a.jpg").read_bytes()
+    for cut in 1, 2:
+        assert read_picture(io.BytesIO(whole[:-cut])).image.tobytes() == Image.open("a.jpg").tobytes()
+    at_markers = [found.start() for found in re.finditer(rb"\xff[\xc4\xda\xd0-\xd7]", whole)]
+    for end in [*at_markers, len(whole) // 2, len(whole) - 20]:
+        with pytest.raises(ItemError, match="image"):
+            read_picture(io.BytesIO(whole[:end]))
+
+
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+@pytest.mark.parametrize("options", [{}, {"photometric": "RGB"}, {"interleave": "band", "compress": "deflate"}])
+@pytest.mark.parametrize(
+    ("dtype", "white"),
+    [("uint16", 65535), ("uint16", 4080), ("int16", 10200), ("float32", 1), ("float32", 255), ("float64", 1)],
+)
+def test_a_deep_colour_tiff_looks_like_its_8_bit_twin(dtype, white, options):
+    twin = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
+    twin[0] = 255
+    with rasterio.open("a.tif", "w", "GTiff", 30, 20, 3, dtype=dtype, **options) as file:
+        file.write((twin.transpose(2, 0, 1) * (white / 255)).astype(dtype))
+    with open("a.tif", "rb") as file:
+        assert header_size(file) == (30, 20)
+        assert np.array_equal(read_picture(file).image, twin)

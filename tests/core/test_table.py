@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 from mmtool.core import MmtoolError
 from mmtool.core.storage.names import digest
 from mmtool.core.table import table as table_module
+from mmtool.core.table.identity import Identity, Stamp
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.layout import layout_of
 from mmtool.core.table.spec import TableSpec
 from mmtool.core.table.store import open_store
-from mmtool.core.table.table import Identity, Table
+from mmtool.core.table.table import Table
 from tests.helpers import wait_until
 
 SPEC = TableSpec({"value": pa.int64()}, {"command": "test"})
@@ -31,7 +32,7 @@ def opened(output):
 
 
 def add(table, name, value):
-    table.add(Identity(name, digest(name), "stamp"), 0, None, [{"value": value}, {"value": -value}])
+    table.add(Identity(name, digest(name), Stamp("stamp")), 0, None, [{"value": value}, {"value": -value}])
 
 
 def stored(output):
@@ -100,7 +101,7 @@ def test_a_folder_gains_parts_during_a_long_run(monkeypatch):
     monkeypatch.setattr(table_module, "PART_ROWS", 4)
     with opened("out/") as table:
         for key in "ab":
-            table.add(Identity(key, digest(key), "stamp"), 0, f"work {key}", [{"value": 1}, {"value": 2}])
+            table.add(Identity(key, digest(key), Stamp("stamp")), 0, f"work {key}", [{"value": 1}, {"value": 2}])
         wait_until(lambda: any(Path("out").glob("*.parquet")))
         assert [row["value"] for row in table.same_work("work b")] == [1, 2]
         add(table, "c", 3)

@@ -1,4 +1,5 @@
 import io
+import struct
 import sys
 from fractions import Fraction
 from pathlib import Path
@@ -9,21 +10,22 @@ import pytest
 
 from mmtool.core import ItemError
 from mmtool.core.media.video import frame_numbers, read_video
+from mmtool.core.storage.kinds import VIDEOS
 from tests.helpers import cli, json_rows, paint, rows
 from tests.reference import Reference, answer_of
 
 
-def film(path, count=100, codec="libx264", rotation=0, pace=lambda number: number, **options):
+def film(path, count=100, codec="libx264", rotation=0, pace=lambda number: number, rate=5, **options):
     """Each frame has its own shade, and a white top left corner."""
     with av.open(path, "w") as container:
-        stream = container.add_stream(codec, rate=5, width=64, height=48, options={"g": "12", **options})
+        stream = container.add_stream(codec, rate=rate, width=64, height=48, options={"g": "12", **options})
         if rotation:
             stream.set_display_rotation(rotation)
         for number in range(count):
             pixels = np.full((48, 64, 3), 2 * number, np.uint8)
             pixels[:16, :16] = 255
             frame = av.VideoFrame.from_ndarray(pixels)
-            frame.pts, frame.time_base = pace(number), Fraction(1, 5)
+            frame.pts, frame.time_base = pace(number), Fraction(1, rate)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return Path(path).read_bytes()
@@ -63,7 +65,7 @@ def test_a_phones_rotation_is_applied():
     assert min(video.frames[0].getpixel((44, 4))) > 200
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.flv"])
 def test_a_cut_video_is_an_error(name):
     data = film(name)
     with pytest.raises(ItemError, match="video"):
@@ -94,3 +96,68 @@ def test_too_many_frames_are_reported_with_the_numbers(tiny_model, swatch, monke
     monkeypatch.setattr("tests.plugin.mmtool_swatch.Swatch.input_limit", 4)
     swatch.caption("a.mp4", "a.png", status=3)
     assert [row["error"] for row in rows()] == ["the item has 8 images or frames, and the model takes at most 4", None]
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("a.avi", "mpeg4", {}),
+        ("a.avi", "mpeg4", {"bf": "2"}),
+        ("a.avi", "libx264", {}),
+        ("a.mpg", "mpeg2video", {"bf": "2"}),
+        ("a.vob", "mpeg2video", {}),
+        ("a.m2v", "mpeg2video", {"bf": "2"}),
+        ("a.mts", "libx264", {}),
+        ("a.ts", "mpeg2video", {"bf": "2"}),
+        ("a.wmv", "wmv2", {}),
+        ("a.flv", "flv", {}),
+        ("a.flv", "libx264", {}),
+        ("a.3gp", "mpeg4", {}),
+        ("a.ogv", "libvpx", {}),
+    ],
+)
+def test_older_containers_give_the_frames_that_full_decoding_does(name, codec, options):
+    data, frames = film(name, codec=codec, rate=25, **options), every_frame(name)
+    expected = [frames[number].tobytes() for number in frame_numbers(100, 8)]
+    assert [frame.tobytes() for frame in read_video(io.BytesIO(data), 8).frames] == expected
+    assert VIDEOS.includes(name)
+
+
+def test_recordings_that_were_joined_are_one_video():
+    data = film("a.ts", 30, rate=25) + film("b.ts", 90, rate=25)
+    frames = every_frame("a.ts") + every_frame("b.ts")
+    expected = [frames[number].tobytes() for number in frame_numbers(120, 5)]
+    assert [frame.tobytes() for frame in read_video(io.BytesIO(data), 5).frames] == expected
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+@pytest.mark.parametrize("across", [1, -1])
+@pytest.mark.parametrize("down", [1, -1])
+def test_every_display_matrix(swaps, across, down):
+    """ISO 14496-12: a point (x, y) is shown at (a x + c y, b x + d y)."""
+    data = bytearray(film("a.mp4", 2))
+    a, b, c, d = (0, down, across, 0) if swaps else (across, 0, 0, down)
+    struct.pack_into(">5i", data, data.index(b"tkhd") + 44, *(65536 * one for one in (a, b, 0, c, d)))
+    stored = np.asarray(every_frame("a.mp4")[0])
+    expected = (stored.swapaxes(0, 1) if swaps else stored)[::down, ::across]
+    video = read_video(io.BytesIO(data), 1)
+    assert np.array_equal(video.frames[0], expected)
+    assert (video.height, video.width) == expected.shape[:2]
+
+
+@pytest.mark.parametrize(
+    ("transfer", "signal", "expected"),
+    # BT.2408's levels: an 18% grey card is 26 cd/m2, or 0.128 of reference white, which is 100 in sRGB.
+    [(16, 0.38, 100), (18, 0.38, 100), (16, 0.58, 231), (18, 0.75, 231), (16, 0.0, 0), (16, 1.0, 255)],
+)
+def test_hdr_greys_have_their_reference_levels(transfer, signal, expected):
+    with av.open("a.mkv", "w") as file:
+        stream = file.add_stream("ffv1", rate=5, width=64, height=64, pix_fmt="yuv420p10le")
+        codec = stream.codec_context
+        codec.color_primaries, codec.color_trc, codec.colorspace, codec.color_range = 9, transfer, 9, 1
+        frame = av.VideoFrame(64, 64, "yuv420p10le")
+        for plane, value in zip(frame.planes, (round(64 + 876 * signal), 512, 512), strict=True):
+            plane.update(np.full(plane.buffer_size // 2, value, "<u2").tobytes())
+        file.mux([*stream.encode(frame), *stream.encode()])
+    with open("a.mkv", "rb") as file:
+        assert read_video(file, 1).frames[0].getpixel((9, 9)) == pytest.approx([expected] * 3, abs=2)

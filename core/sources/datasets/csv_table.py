@@ -1,18 +1,22 @@
 """Reading CSV as spreadsheets save it: any delimiter, blank rows, and titles above the header."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 from mmtool.core.errors import ItemError, require
 from mmtool.core.sources.datasets.rows import Selection, find_column, is_usual_name, looks_like_media
-from mmtool.core.storage.text import file_lines
+from mmtool.core.storage.kinds import FileKind
+from mmtool.core.storage.text import MAX_LINE, file_lines
 
 Record = tuple[int, dict[str, object] | ItemError]
 """A line number, and the row or what is wrong with it."""
 
 _HEAD_LINES = 100
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
 
 
 @dataclass(frozen=True)
@@ -22,49 +26,103 @@ class _Dialect:
     """0 where there is no header."""
     names: list[str]
     score: tuple[bool, int]
+    has_quoting: bool = True
 
 
-def csv_records(path: str, selection: Selection) -> Iterator[Record]:
-    head = list(islice(file_lines(path), _HEAD_LINES))
-    dialect = max((_dialect(head, delimiter, selection) for delimiter in ",;\t|"), key=lambda dialect: dialect.score)
-    named = list(filter(None, dialect.names))
-    require(len(set(named)) == len(named), f"{path} has two columns of one name, in line {dialect.header_line}.")
-    for line, cells in _rows(file_lines(path), dialect.delimiter, skip=dialect.header_line):
-        if isinstance(cells, ItemError):
-            yield line, cells
-        elif any(cell.strip() for cell in cells[len(dialect.names) :]):
-            hint = f"put quotes around a value that holds {dialect.delimiter!r}"
-            yield line, ItemError(f"line {line} has {len(cells)} cells and the header has {len(dialect.names)}; {hint}")
-        elif [cell.strip() for cell in cells] != dialect.names:  # files that were joined repeat their header
-            padded = cells + [""] * len(dialect.names)
-            yield line, {name: cell.strip() for name, cell in zip(dialect.names, padded, strict=False) if name}
+class CsvTable:
+    def __init__(self, path: str, selection: Selection) -> None:
+        self._path, self._kind = path, selection.kind
+        head = list(islice(file_lines(path), _HEAD_LINES))
+        dialects = [_dialect(head, delimiter, selection) for delimiter in ",;\t|"]
+        dialects.append(_dialect(head, "\t", selection, has_quoting=False))
+        self._dialect = dialect = max(dialects, key=lambda dialect: dialect.score)
+        if dialect.delimiter == "\t":
+            self._dialect = dialect = _dialect(head, "\t", selection, has_quoting=self._is_quoted_tsv())
+        named = list(filter(None, dialect.names))
+        require(len(set(named)) == len(named), f"{path} has two columns of one name, in line {dialect.header_line}.")
+
+    def records(self) -> Iterator[Record]:
+        dialect, names = self._dialect, self._dialect.names
+        for line, cells, lines in _rows(
+            file_lines(self._path), dialect.delimiter, dialect.has_quoting, dialect.header_line
+        ):
+            if isinstance(cells, ItemError):
+                yield line, cells
+            elif self._swallows_rows(lines):
+                last = line + len(lines) - 1
+                yield line, ItemError(f"a quote in line {line} runs on to line {last}; close or double it")
+            elif any(cell.strip() for cell in cells[len(names) :]):
+                hint = f"put quotes around a value that holds {dialect.delimiter!r}"
+                yield line, ItemError(f"line {line} has {len(cells)} cells and the header has {len(names)}; {hint}")
+            elif [cell.strip() for cell in cells] != names:  # files that were joined repeat their header
+                padded = cells + [""] * len(names)
+                yield line, {name: cell.strip() for name, cell in zip(names, padded, strict=False) if name}
+
+    def _is_quoted_tsv(self) -> bool:
+        """TSV has no quoting by its standard, and CSV's as pandas, Excel and R write it. Rows with quotes vote."""
+        votes: Counter[bool] = Counter()
+        for _, cells, lines in _rows(file_lines(self._path), "\t", True):
+            if '"' in (text := "\n".join(lines)):
+                is_quoted = isinstance(cells, list) and _is_as_written(cells, text, self._kind)
+                votes[is_quoted and not self._swallows_rows(lines)] += 1
+        return votes[True] > votes[False] or not votes
+
+    def _swallows_rows(self, lines: list[str]) -> bool:
+        """Whether the lines of what reads as one row are each a row, with an image in the same column."""
+        if len(lines) < 2 or (width := len(self._dialect.names)) < 2:
+            return False
+        rows = [line.split(self._dialect.delimiter) for line in lines if line.strip()]
+        columns = zip(*rows, strict=False)
+        is_whole = all(len(row) >= width for row in rows)
+        return is_whole and any(all(looks_like_media(cell, self._kind) for cell in column) for column in columns)
 
 
-def _rows(lines: Iterable[str], delimiter: str, skip: int = 0) -> Iterator[tuple[int, list[str] | ItemError]]:
-    """The rows that are not blank, each with the line on which it starts."""
-    rest = (line + "\n" for line in islice(lines, skip, None))
-    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
+def _is_as_written(cells: list[str], text: str, kind: FileKind) -> bool:
+    """Whether a CSV writer gives this text: one that quotes what it must, Excel's, or one that quotes all text."""
+
+    def written(specials: str) -> str:
+        quoted = ('"' + cell.replace('"', '""') + '"' if set(cell) & set(specials) else cell for cell in cells)
+        return "\t".join(quoted)
+
+    quotes_all = any(f'"{cell}"' in text for cell in cells if looks_like_media(cell, kind) or is_usual_name(cell))
+    bare = text.replace(" ", "")  # the reader drops spaces at a cell's start
+    return quotes_all or any(written('\t\n"' + more).replace(" ", "") == bare for more in ("", ",", ";"))
+
+
+def _rows(
+    lines: Iterable[str], delimiter: str, has_quoting: bool, skip: int = 0
+) -> Iterator[tuple[int, list[str] | ItemError, list[str]]]:
+    """The rows that are not blank, each with the number of its first line, and its lines."""
+    taken: list[str] = []
+
+    def rest() -> Iterator[str]:
+        for line in islice(lines, skip, None):
+            taken.append(line)
+            yield line + "\n"
+
+    quotechar = '"' if has_quoting else None
+    reader = csv.reader(rest(), delimiter=delimiter, quotechar=quotechar, skipinitialspace=True, strict=True)
     while True:
-        line = skip + reader.line_num + 1
+        line, taken = skip + reader.line_num + 1, []
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            yield (
-                line,
-                ItemError(f"lines {line} to {skip + reader.line_num} are not valid CSV ({error}); check the quotes"),
-            )
+            problem = f"lines {line} to {skip + reader.line_num} are not valid CSV ({error}); check the quotes"
+            yield line, ItemError(problem), taken
         else:
             if any(cell.strip() for cell in cells):
-                yield line, cells
+                yield line, cells, taken
 
 
-def _dialect(head: list[str], delimiter: str, selection: Selection) -> _Dialect:
+def _dialect(head: list[str], delimiter: str, selection: Selection, *, has_quoting: bool = True) -> _Dialect:
     """The header is the likeliest row above the first that holds an image's path."""
     image_columns = selection.image_columns
     rows = [
-        (line, [cell.strip() for cell in cells]) for line, cells in _rows(head, delimiter) if isinstance(cells, list)
+        (line, [cell.strip() for cell in cells])
+        for line, cells, _ in _rows(head, delimiter, has_quoting)
+        if isinstance(cells, list)
     ]
     first = next((index for index, (_, cells) in enumerate(rows) if looks_like_media(cells, selection.kind)), None)
     width = 1 if first is None else sum(map(bool, rows[first][1]))
@@ -80,6 +138,8 @@ def _dialect(head: list[str], delimiter: str, selection: Selection) -> _Dialect:
         above, key=lambda row: (score(row[1]), row[0] * (1 if score(row[1])[1] == 1 else -1)), default=(0, [])
     )
     if first is not None and not score(names)[0] and len(names) < width:
-        return _Dialect(delimiter, line, [str(number + 1) for number in range(len(rows[first][1]))], (False, width))
+        return _Dialect(
+            delimiter, line, [str(number + 1) for number in range(len(rows[first][1]))], (False, width), has_quoting
+        )
     spanned = sum(name.count("\n") for name in names)
-    return _Dialect(delimiter, line + spanned, names, score(names))
+    return _Dialect(delimiter, line + spanned, names, score(names), has_quoting)

@@ -12,6 +12,7 @@ from mmtool.core.sources.datasets import rows
 from mmtool.core.sources.datasets.parquet_rows import ParquetSource
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item
+from mmtool.core.table.identity import Stamp
 from mmtool.core.table.spec import Footer, Row
 
 COLUMNS = {
@@ -46,13 +47,15 @@ class StoredFeatures(ParquetSource):
                 yield batch
                 continue
             for row, values in zip(batch.drop_columns("features").to_pylist(), batch["features"], strict=True):
-                yield rows.with_fields(_item(row, values), {field: row[name] for field, name in self.fields.items()})
+                yield rows.with_fields(
+                    replace(_item(row, values), source=self.container.identity),
+                    {field: row[name] for field, name in self.fields.items()},
+                )
 
 
 def _item(row: Row, values: pa.ListScalar) -> Item:
-    item = Item(
-        row["path"], row["item_id"], row["item_stamp"].partition("/")[0], name=row["path"], content=row["sha256"]
-    )
+    stamp = Stamp.parse(row["item_stamp"]).content
+    item = Item(row["path"], row["item_id"], stamp, name=row["path"], content=row["sha256"])
     if row["error"] is not None:
         return replace(item, problem=f"no features were saved: {row['error']}")
     try:

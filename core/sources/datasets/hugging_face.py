@@ -14,6 +14,7 @@ from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Source
 from mmtool.core.storage import fs
+from mmtool.core.table.values import type_of_values
 
 HUB_PREFIX = "hf://"
 _HUB_NAME = re.compile(r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<files>.*))?")
@@ -83,6 +84,7 @@ class HuggingFaceImages(Source):
         self._stream = Stream(name, selection.split, selection.subset)
         on_hub = name.startswith(HUB_PREFIX)
         self._container = rows.Container(name, name if on_hub else fs.real_path(name), None if on_hub else name)
+        self.location = None if on_hub else name
         self._prefix = "/".join(filter(None, [selection.subset, self._stream.split]))
         with closing(self._stream.rows()) as stream:
             sample = list(islice(stream, 8))
@@ -108,7 +110,7 @@ class HuggingFaceImages(Source):
     def _type(self, column: str, sample: list[dict[str, Any]]) -> Any:
         if self._stream.features:
             return self._stream.features.arrow_schema.field(column).type
-        return rows.type_of_values(row.get(column) for row in sample)
+        return type_of_values(row.get(column) for row in sample)
 
 
 def _fetched(value: object) -> object:

@@ -3,6 +3,8 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Container
+from contextlib import suppress
 from pathlib import Path
 
 from mmtool.core.errors import UsageError, describe
@@ -39,7 +41,19 @@ def open_dataset(name: str, selection: Selection) -> list[Source]:
         return []
     endings = _SHARDS if fs.is_folder(name) else _SHARDS | CSV | JSON_LINES
     shards = files.items(Walker(FileKind("shards", endings), Counter()))
-    return [source for shard in shards if shard.name for source in _open_file(shard.name, selection, named=False)]
+    paths = [shard.name for shard in shards if shard.name]
+    tars = {path for path in paths if _TAR.fullmatch(path)}
+    wanted = (path for path in paths if not _describes_a_tar(path, tars))
+    return [source for path in wanted for source in _open_file(path, selection, named=False)]
+
+
+def _describes_a_tar(path: str, tars: Container[str]) -> bool:
+    """img2dataset writes each shard's metadata beside it, with the URLs that its images came from."""
+    if extension_of(path) != ".parquet" or os.path.splitext(path)[0] + ".tar" not in tars:
+        return False
+    with suppress(*UNREADABLE):
+        return {"key", "url"} <= set(read_schema(Path(path)).names)
+    return False
 
 
 def _open_file(path: str, selection: Selection, *, named: bool) -> list[Source]:

@@ -20,7 +20,7 @@ class ParquetSource(Source):
     """Reads a few rows at a time, since one row group of images can be gigabytes."""
 
     def __init__(self, path: str, schema: pa.Schema, selection: rows.Selection) -> None:
-        self.container = rows.Container.on_disk(path)
+        self.container, self.location = rows.Container.on_disk(path), path
         self.column_names = tuple(schema.names)
         self.fields = rows.found_fields(selection, schema.names)
         self.types = {field: schema.field(name).type for field, name in self.fields.items()}
@@ -71,6 +71,7 @@ class Unreadable(Source):
     """A shard that cannot be opened. It gets an error row, so that it does not stop the others."""
 
     def __init__(self, path: str, error: Exception) -> None:
+        self.location = path
         self._item = rows.Container.on_disk(path).bad_row("", f"cannot read the file: {describe(error)}")
 
     def items(self, walker: Walker) -> Iterator[Item]:

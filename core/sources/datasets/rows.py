@@ -1,6 +1,5 @@
 """What all sources with rows share: finding the image column, and turning a row into an item."""
 
-import json
 import os
 import re
 import zlib
@@ -8,16 +7,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pyarrow as pa
-
 from mmtool.core.errors import ItemError, UsageError, require
-from mmtool.core.sources.items import MAX_IMAGES, Item, file_item
+from mmtool.core.sources.items import MAX_IMAGES, UNREADABLE_STAMP, Item, file_item
 from mmtool.core.sources.stdin import as_meant
 from mmtool.core.storage import fs
 from mmtool.core.storage.kinds import MEDIA, SIGNATURE_BYTES, FileKind, extension_of
 from mmtool.core.storage.names import digest, printable
 
 SAMPLE_ROWS = 64
+BUILT_IN_FIELDS = ("name", "stem", "folder")
+"""A prompt may use these without a column of that name."""
 
 _USUAL_NAMES = re.compile(
     r"(?:image|img|photo|picture|video|file|frame)s?(?:file)?(?:path|name)?s?|paths?|jpe?g|png|webp"
@@ -63,7 +62,7 @@ def looks_like_media(value: object, kind: FileKind) -> bool:
         return looks_like_media([value.get("bytes"), value.get("path")], kind)
     if isinstance(value, bytes):
         return kind.matches(value[:SIGNATURE_BYTES])
-    return isinstance(value, str) and extension_of(value.strip().rstrip("]\"' ")) in kind.extensions
+    return isinstance(value, str) and extension_of(value.strip().rstrip("]),\"' ")) in kind.extensions
 
 
 def image_columns(
@@ -93,26 +92,6 @@ def _is_embedded(value: object) -> bool:
     return isinstance(value.get("bytes") if isinstance(value, dict) else value, bytes)
 
 
-def type_of_values(values: Iterable[object]) -> pa.DataType:
-    """For JSON data. Anything mixed or nested is kept as text."""
-    kinds = {_kind_of(value) for value in values if value is not None and value != []}
-    if kinds == {pa.int64(), pa.float64()}:
-        return pa.float64()
-    return kinds.pop() if len(kinds) == 1 else pa.string()
-
-
-def _kind_of(value: object) -> pa.DataType:
-    if isinstance(value, list) and all(isinstance(inner, str) for inner in value):
-        return pa.list_(pa.string())
-    if type(value) is int and abs(value) < 1 << 63:
-        return pa.int64()
-    return pa.bool_() if isinstance(value, bool) else pa.float64() if isinstance(value, float) else pa.string()
-
-
-def as_text(value: object) -> str:
-    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
-
-
 def with_fields(item: Item, fields: Mapping[str, Any]) -> Item:
     return replace(item, fields=fields, variant=digest(repr(sorted(fields.items())))[:16]) if fields else item
 
@@ -129,7 +108,7 @@ class Container:
         return cls(path, fs.real_path(path), os.path.dirname(path))
 
     def bad_row(self, key: object, problem: str) -> Item:
-        return replace(self._bare(key), stamp="unreadable", problem=printable(problem))
+        return replace(self._bare(key), stamp=UNREADABLE_STAMP, problem=printable(problem))
 
     def row(self, key: object, cells: Iterable[object], name: str = "") -> Item:
         """`cells` are the values of the image columns. A row that names files is known by them, not by `key`."""
@@ -140,12 +119,12 @@ class Container:
         except ItemError as error:
             return self.bad_row(key, str(error))
         if len(entries) == 1 and isinstance(entries[0][0], Item):
-            return entries[0][0]
+            return replace(entries[0][0], source=self.identity)
         files = [entry for entry, _ in entries if isinstance(entry, Item)]
         item = self._bare(key)
         if len(files) == len(entries):
             names = printable("|".join(name for _, name in entries))
-            item = Item(f"{printable(self.shown)}#{names}", digest(*(file.key for file in files)))
+            item = Item(f"{printable(self.shown)}#{names}", digest(*(file.key for file in files)), source=self.identity)
         if bad := next((file for file in files if file.problem), None):
             return replace(item, problem=f"{bad.path}: {bad.problem}")
         stamps = [e.stamp if isinstance(e, Item) else f"{len(e)}-{zlib.crc32(e):08x}" for e, _ in entries]
@@ -153,7 +132,7 @@ class Container:
         return replace(item, stamp="+".join(stamps), parts=parts, name=name or entries[0][1] or str(key))
 
     def _bare(self, key: object) -> Item:
-        return Item(printable(f"{self.shown}#{key}"), digest(self.identity, str(key)))
+        return Item(printable(f"{self.shown}#{key}"), digest(self.identity, str(key)), source=self.identity)
 
     def _entry(self, value: object) -> tuple[Item | bytes, str]:
         """A file or some bytes, and its name."""

@@ -19,8 +19,10 @@ from mmtool.core.registry.defaults import (
 from mmtool.core.run.loop import RunOptions, run
 from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import Summary
+from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.memory import InMemory
 from mmtool.core.sources.source import Source
+from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import layout_of
 from mmtool.core.tasks.caption.inputs import CaptionInputs
@@ -118,7 +120,9 @@ def caption(
         server=None if server is None else Server(server, server_timeout),
     )
     page = None if report is None else Report(report, overwrite)
-    inputs = CaptionInputs.open(_named(sources), settings, null)
+    guard = OutputGuard([*outputs, report])
+    guard.check(None if isinstance(schema, Mapping) else schema, *(fs.matching(kv_cache, "*") if kv_cache else ()))
+    inputs = CaptionInputs.open(_named(sources), settings, null, guard)
     assert inputs.listing
     summary = run(partial(CaptionTask, settings, inputs, page), settings.hardware, inputs.listing, options)
     if page:

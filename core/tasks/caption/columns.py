@@ -5,12 +5,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from mmtool.core.errors import ItemError, require
+from mmtool.core.errors import require
 from mmtool.core.sources.datasets import features
-from mmtool.core.sources.datasets.rows import as_text
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Source
 from mmtool.core.table.spec import RESUME_COLUMNS
+from mmtool.core.table.values import as_text, widest
 
 CAPTIONS = {
     "prompt": pa.string(),
@@ -53,23 +53,13 @@ class ExtraColumns:
         self.kept_types = {name: _common_type(field, sources) for field, name in self._kept.items()}
         self.answer_types = {name: answer_types[field] for field, name in self._answers.items()}
 
-    def kept(self, item: Item, *, strict: bool) -> dict[str, Any]:
-        """A value that does not fit its column raises if `strict`, and is null otherwise."""
-        row = {}
-        for field, name in self._kept.items():
-            value, kind = item.fields.get(field), self.kept_types[name]
-            if value is not None and kind == pa.string():
-                value = as_text(value)
-            try:
-                if isinstance(value, float) and pa.types.is_integer(kind) and not value.is_integer():
-                    raise ValueError("pyarrow would round it")
-                pa.array([value], kind)
-                row[name] = value
-            except (ValueError, TypeError, OverflowError) as error:
-                if strict:
-                    raise ItemError(f"the column {field} holds {kind} values, and here {value!r:.80}") from error
-                row[name] = None
-        return row
+    def kept(self, item: Item) -> dict[str, Any]:
+        """The table widens a column that a value does not fit."""
+        values = {name: item.fields.get(field) for field, name in self._kept.items()}
+        return {
+            name: as_text(value) if value is not None and self.kept_types[name] == pa.string() else value
+            for name, value in values.items()
+        }
 
     def built_in(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """mmtool's own values, under the names that they have in this table."""
@@ -86,6 +76,4 @@ class ExtraColumns:
 
 
 def _common_type(field: str, sources: Sequence[Source]) -> pa.DataType:
-    kinds = {source.types[field] for source in sources if field in source.types}
-    kinds = {kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds} - {pa.null()}
-    return kinds.pop() if len(kinds) == 1 else pa.string()
+    return widest(source.types[field] for source in sources if field in source.types)

@@ -11,9 +11,10 @@ from mmtool.core.registry.registry import registry
 from mmtool.core.sources.datasets.features import StoredFeatures
 from mmtool.core.sources.datasets.hugging_face import HuggingFaceImages
 from mmtool.core.sources.datasets.opening import open_dataset
-from mmtool.core.sources.datasets.rows import Selection
+from mmtool.core.sources.datasets.rows import BUILT_IN_FIELDS, Selection
+from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.listing import Listing
-from mmtool.core.sources.prompts import BUILT_IN_FIELDS, placeholders
+from mmtool.core.sources.prompts import placeholders
 from mmtool.core.sources.source import Source
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.tasks.caption.columns import ExtraColumns, check_columns
@@ -29,14 +30,19 @@ class CaptionInputs:
     needs_tower: bool
 
     @classmethod
-    def open(cls, named: Sequence[AnyPath | Source] | None, settings: CaptionSettings, null: bool) -> Self:
+    def open(
+        cls, named: Sequence[AnyPath | Source] | None, settings: CaptionSettings, null: bool, guard: OutputGuard
+    ) -> Self:
         dataset, fields, kind = settings.dataset, placeholders(settings.generation.prompt), registry.decodable_files()
         selection = Selection(
             dataset.image_columns, several([*dataset.keep, *fields]), dataset.split, dataset.subset, kind
         )
-        opener = partial(open_dataset, selection=selection)
-        listing = None if named is None else Listing(named, kind, null=null, opener=opener)
+        opener = partial(_without_own_features, selection, guard)
+        listing = None if named is None else Listing(named, kind, null=null, opener=opener, guard=guard)
         sources = listing.sources if listing else []
+        for path in (source.location for source in sources if source.location):
+            is_sidecar = settings.sidecars and settings.sidecars.would_replace(path)
+            require(not is_sidecar, f"The source {path} has the name of an image's sidecar. Choose another --sidecar.")
         require(
             any(isinstance(source, HuggingFaceImages) for source in sources) or not (dataset.split or dataset.subset),
             "--split and --subset apply to Hugging Face datasets, and no source is one.",
@@ -48,3 +54,10 @@ class CaptionInputs:
         require(has_files or not settings.sidecars, "--sidecar needs images that are files.")
         stored = [source for source in sources if isinstance(source, StoredFeatures)]
         return cls(listing, columns, stored, not sources or len(stored) < len(sources))
+
+
+def _without_own_features(selection: Selection, guard: OutputGuard, name: str) -> list[Source]:
+    """Features that are saved into a folder of shards are no further shard."""
+    found = open_dataset(name, selection)
+    others = [one for one in found if not (isinstance(one, StoredFeatures) and guard.output_at(one.container.shown))]
+    return others or found

@@ -10,10 +10,10 @@ import pyarrow as pa
 from llguidance import LLMatcher
 
 from mmtool.core.errors import ItemError, MmtoolError, UsageError, describe, require
-from mmtool.core.sources.datasets.rows import type_of_values
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.text import file_lines
+from mmtool.core.table.values import type_of_values
 
 MAX_DEPTH = 32
 MAX_BYTES = 1 << 20

@@ -4,7 +4,9 @@ import logging
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from functools import lru_cache
+from hashlib import sha256
 from pathlib import Path
 
 from mmtool.core.errors import MmtoolError, describe, require
@@ -12,13 +14,17 @@ from mmtool.core.registry.registry import registry
 from mmtool.core.run.summary import Tally
 from mmtool.core.sources.items import Item
 from mmtool.core.storage import fs
-from mmtool.core.storage.atomic import write_atomically
+from mmtool.core.storage.atomic import replacing
 from mmtool.core.storage.content import File
 from mmtool.core.storage.kinds import extension_of
+from mmtool.core.table.spec import Row
 
 log = logging.getLogger(__name__)
 
 _LISTED_CLASHES = 10
+_MAX_BYTES = 16 << 20
+_MARK = "user.mmtool.sidecar"
+"""An extended attribute, with the hashes of the image and of the text."""
 
 
 class Sidecars:
@@ -36,7 +42,8 @@ class Sidecars:
         self._overwrite = overwrite
         self._shared_stems = lru_cache(maxsize=64)(_shared_stems)
 
-    def write(self, item: Item, caption: str, counts: Counter[str]) -> None:
+    def write(self, item: Item, row: Row, earlier: Callable[[], list[Row]], counts: Counter[str]) -> None:
+        """`earlier` gives the rows that this one replaces."""
         if len(item.parts) != 1 or not isinstance(item.parts[0], File):
             counts[Tally.SIDECARS_IMPOSSIBLE] += 1
             return
@@ -49,19 +56,42 @@ class Sidecars:
             if counts[Tally.SIDECARS_CLASHING] <= _LISTED_CLASHES:
                 log.warning("%r gets no sidecar: %r would belong to %r too.", item.path, path.name, owner)
             return
-        data = (self._prefix + caption + self._suffix).encode(errors="replace")
+        data, image = self._text(row), row["sha256"]
         try:
-            if fs.is_file(path) and fs.size(path) == len(data) and fs.read_bytes(path) == data:
+            found = fs.read_bytes(path, _MAX_BYTES) if fs.is_file(path) else None
+            if found == data:
                 return
-            if fs.exists(path, follow_links=False) and not self._overwrite:
+            is_outdated = found is not None and not fs.is_link(path) and self._is_outdated(path, found, image, earlier)
+            if fs.exists(path, follow_links=False) and not (self._overwrite or is_outdated):
                 counts[Tally.SIDECARS_KEPT] += 1
                 return
-            write_atomically(path, data)
+            with replacing(path) as draft:
+                fs.write_bytes(draft, data)
+                fs.set_attribute(draft, _MARK, f"{image} {sha256(data).hexdigest()}")
         except OSError as error:
             raise MmtoolError(
                 f"Cannot write the sidecar {path}: {describe(error)}. Finished captions are kept."
             ) from error
         counts[Tally.SIDECARS_WRITTEN] += 1
+
+    def would_replace(self, path: str) -> bool:
+        """Whether this file has the name of some image's sidecar."""
+        folder, name = os.path.split(path)
+        if not name.endswith(self._extension):
+            return False
+        stem, kind = name.removesuffix(self._extension), registry.decodable_files()
+        others = (other for other in fs.list_folder(folder) if other != name and os.path.splitext(other)[0] == stem)
+        return any(kind.includes(os.path.join(folder, other)) for other in others)
+
+    def _text(self, row: Row) -> bytes:
+        return f"{self._prefix}{row['caption']}{self._suffix}".encode(errors="replace")
+
+    def _is_outdated(self, path: Path, found: bytes, image: str, earlier: Callable[[], list[Row]]) -> bool:
+        """Whether it is still as mmtool wrote it, for another image. A copy may have lost its mark, but not its row."""
+        marked_image, _, marked_text = fs.attribute(path, _MARK).partition(" ")
+        if marked_text == sha256(found).hexdigest():
+            return marked_image != image
+        return any(row["error"] is None and row["sha256"] != image and self._text(row) == found for row in earlier())
 
 
 def _shared_stems(folder: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Captioning as a task of the run loop. Nothing here imports torch."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -13,11 +14,12 @@ from mmtool.core.registry.decoding import decode
 from mmtool.core.registry.modalities import DecodeOptions
 from mmtool.core.registry.resolving import ResolvedModel, find_checkpoint, resolve_model
 from mmtool.core.run.summary import Summary, Tally
-from mmtool.core.run.task import Job, Results, Task
+from mmtool.core.run.task import Job, Question, Results, Task
 from mmtool.core.sources import prompts
 from mmtool.core.sources.datasets import features
 from mmtool.core.sources.items import Item
 from mmtool.core.storage.names import digest
+from mmtool.core.table.index import question_of
 from mmtool.core.table.spec import Evolution, Footer, Row, TableSpec
 from mmtool.core.tasks.caption import columns
 from mmtool.core.tasks.caption.columns import ADDED_SETTINGS
@@ -54,6 +56,7 @@ class CaptionTask(Task):
             model = _resolved_model(settings, inputs, hardware, stored)
             self._checkpoint, precision = model.checkpoint, model.precision
             self.start_worker = CaptionLoader(model, hardware, options, rows, settings.kv_cache, inputs.needs_tower)
+        self._placeholders = prompts.placeholders(options.prompt)
         self.tables = self._tables(precision, stored)
         self.decoder = partial(decode, options=DecodeOptions(options.frames))
         if report:
@@ -62,8 +65,14 @@ class CaptionTask(Task):
     def shared_paths(self) -> list[str]:
         return [self._checkpoint.name] if self._checkpoint.is_local else []
 
+    def question(self, item: Item) -> Question:
+        if not item.variant:
+            return Question(item.key)
+        asked = question_of(prompts.fill_if_possible(prompt, item) for prompt in self._options.prompt)
+        uses_columns = any(name in item.fields for name in self._placeholders)
+        return Question(digest(item.key, asked) if uses_columns else item.key, asked)
+
     def work(self, item: Item, content: str) -> str:
-        self._columns.kept(item, strict=True)
         return digest(content, *sorted(prompts.fill(prompt, item) for prompt in self._options.prompt))
 
     def check(self, item: Item) -> None:
@@ -74,11 +83,12 @@ class CaptionTask(Task):
         rows = [{"prompt": text, "error": message} for text in texts]
         return [rows, [{"error": message}]] if self._settings.saves_features else [rows]
 
-    def finish(self, job: Job, results: Results, summary: Summary) -> Results:
+    def finish(self, job: Job, results: Results, summary: Summary, earlier: Callable[[], list[Row]]) -> Results:
         summary.counts[Tally.CUT] += sum(row.get("finish") == "length" for row in results[0])
-        self._write_beside(job.item, results[0], summary)
-        own = {"sha256": job.content, **self._columns.kept(job.item, strict=False)}
-        return [[row | own for row in rows] for rows in results]
+        own = {"sha256": job.content, **self._columns.kept(job.item)}
+        results = [[row | own for row in rows] for rows in results]
+        self._write_beside(job.item, results[0], summary, earlier)
+        return results
 
     @property
     def revisits(self) -> bool:
@@ -89,10 +99,12 @@ class CaptionTask(Task):
             self._write_beside(item, rows, summary)
         return bool(rows)
 
-    def _write_beside(self, item: Item, rows: list[Row], summary: Summary) -> None:
+    def _write_beside(
+        self, item: Item, rows: list[Row], summary: Summary, earlier: Callable[[], list[Row]] = list
+    ) -> None:
         """The outputs other than the table."""
         if self._settings.sidecars and rows[0].get("error") is None:
-            self._settings.sidecars.write(item, rows[0]["caption"], summary.counts)
+            self._settings.sidecars.write(item, rows[0], earlier, summary.counts)
         if self._report:
             self._report.add(item, rows)
 
@@ -111,12 +123,12 @@ class CaptionTask(Task):
         }
         aliases = model_aliases(self._checkpoint)
         types = columns.CAPTIONS | extra.added_types | extra.answer_types | extra.kept_types
-        tables = [TableSpec(types, common | own, evolution=Evolution(extra.added_types, ADDED_SETTINGS, aliases))]
+        evolution = Evolution(extra.added_types, ADDED_SETTINGS, aliases, extra.kept_types)
+        tables = [TableSpec(types, common | own, evolution=evolution, question_column="prompt")]
         if settings.saves_features:
             own = {"table": "features"} | {name: own[name] for name in _PIXEL_SETTINGS}
-            tables.append(
-                TableSpec(features.COLUMNS | extra.kept_types, common | own, evolution=Evolution(aliases=aliases))
-            )
+            evolution = Evolution(aliases=aliases, widening=extra.kept_types)
+            tables.append(TableSpec(features.COLUMNS | extra.kept_types, common | own, evolution=evolution))
         return tables
 
 

@@ -19,6 +19,7 @@ from mmtool.core.registry.defaults import DEFAULT_CAPTION_MODEL
 from mmtool.core.registry.family import Family
 from mmtool.core.registry.registry import registry
 from mmtool.core.registry.segment_family import SegmentFamily
+from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.source import Files
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import layout_of
@@ -58,6 +59,8 @@ def profile(
             Files(os.path.expanduser(name))
     require(not (estimate and trace), "--estimate runs nothing, so there is nothing for --trace.")
     layout = None if output is None else layout_of(output)
+    guard = OutputGuard([layout, trace])
+    guard.check(*map(os.path.expanduser, named))
     with claimed(layout, overwrite) as stored:
         choice, hardware = model_of(model, options), hardware_of(options)
         command = _command_for(choice)
@@ -69,9 +72,11 @@ def profile(
         profiler: CaptionProfiler | SegmentProfiler
         if command == "caption":
             settings = caption_settings(choice, hardware, options)
-            profiler = CaptionProfiler(settings, named, options.get("null", False), options.get("frames", 1))
+            profiler = CaptionProfiler(settings, named, options.get("null", False), options.get("frames", 1), guard)
         else:
-            profiler = SegmentProfiler(segment_settings(choice, hardware, options), named, options.get("null", False))
+            profiler = SegmentProfiler(
+                segment_settings(choice, hardware, options), named, options.get("null", False), guard
+            )
         resolved, spec = profiler.model, profiler.task.tables[0]
         footer = {**spec.settings, "command": "profile", "of": command, "estimate": estimate}
         # What `auto` means may differ between machines and releases, and the same command must still work.

@@ -25,6 +25,7 @@ from mmtool.core.registry.caption_family import Prefilled, TunedFamily
 from mmtool.core.registry.decoding import decode_for
 from mmtool.core.registry.inputs import Prompt
 from mmtool.core.run.task import Job
+from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.items import Item, content_hash
 from mmtool.core.sources.prompts import fill_if_possible
 from mmtool.core.tasks.caption.inputs import CaptionInputs
@@ -54,8 +55,10 @@ class _ReadyJobs:
 
 
 class CaptionProfiler:
-    def __init__(self, settings: CaptionSettings, named: list[str], null: bool, dummy_images: int) -> None:
-        inputs = CaptionInputs.open(named or None, settings, null)
+    def __init__(
+        self, settings: CaptionSettings, named: list[str], null: bool, dummy_images: int, guard: OutputGuard
+    ) -> None:
+        inputs = CaptionInputs.open(named or None, settings, null, guard)
         self.task, self.listing = CaptionTask(settings, inputs, None, settings.hardware, None), inputs.listing
         assert isinstance(self.task.start_worker, CaptionLoader)
         self._loader, self._dummy_images = self.task.start_worker, dummy_images

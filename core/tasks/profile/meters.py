@@ -14,9 +14,10 @@ from mmtool.core.compute.backends.base import Backend
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import write_atomically
+from mmtool.core.table.identity import Identity, Stamp
 from mmtool.core.table.spec import Row, TableSpec
 from mmtool.core.table.store import Store
-from mmtool.core.table.table import Identity, Table
+from mmtool.core.table.table import Table
 
 _WRITTEN_ROWS = 200
 _LONGEST_IMPORTS = 60
@@ -66,5 +67,5 @@ def seconds_to_write(spec: TableSpec, rows: list[Row], watch: Stopwatch) -> floa
     """For one item's rows, into a scratch table."""
     with watch.stage("write rows"), closing(Table(Store(), spec)) as table:
         for number in range(_WRITTEN_ROWS):
-            table.add(Identity(str(number), str(number), ""), number, None, rows)
+            table.add(Identity(str(number), str(number), Stamp("")), number, None, rows)
     return watch.laps["write rows"][-1] / _WRITTEN_ROWS

@@ -13,6 +13,7 @@ from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import ItemError, MmtoolError
 from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.registry.registry import registry
+from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.items import Item
 from mmtool.core.tasks.profile.meters import Stopwatch, item_seconds
 from mmtool.core.tasks.profile.result import LOADING_MARGIN, NEARLY_BEST, Profile, batch_sizes
@@ -26,8 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class SegmentProfiler:
-    def __init__(self, settings: SegmentSettings, named: list[str], null: bool) -> None:
-        self.listing = settings.listing(named, null) if named else None
+    def __init__(self, settings: SegmentSettings, named: list[str], null: bool, guard: OutputGuard) -> None:
+        self.listing = settings.listing(named, null, guard) if named else None
         self.task = SegmentTask(settings, settings.hardware, None)
         self.model = self.task.model
 

@@ -12,6 +12,7 @@ from mmtool.core.registry.defaults import DEFAULT_SEGMENT_MODEL, DEFAULT_TILE
 from mmtool.core.run.loop import RunOptions, run
 from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import Summary
+from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import layout_of
 from mmtool.core.tasks.segment.labels import Labels
@@ -70,5 +71,6 @@ def segment(
         labels=None if labels is None else Labels(os.path.expanduser(labels)),
         polygons=polygons is not None,
     )
-    listing = settings.listing([sources] if isinstance(sources, str | os.PathLike) else list(sources), null)
+    named = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    listing = settings.listing(named, null, OutputGuard([*outputs, masks]))
     return run(partial(SegmentTask, settings), settings.hardware, listing, options)

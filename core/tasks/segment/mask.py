@@ -20,6 +20,7 @@ from mmtool.core.tasks.segment.reading import ScenePlan
 
 class MaskWriter:
     def __init__(self, plan: ScenePlan, class_names: Sequence[str], paths: Mapping[str, str]) -> None:
+        self.paths = paths
         self._grid = plan.grid
         self._names = class_names
         self._blender = Blender(plan.tiling, len(class_names))

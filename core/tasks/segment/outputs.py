@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from mmtool.core.errors import UsageError, describe, require
+from mmtool.core.rasters.side_files import fingerprint, side_files
 from mmtool.core.sources.items import Item
 from mmtool.core.storage import fs
 from mmtool.core.storage.names import digest, printable
@@ -16,6 +17,10 @@ _OWN_NAME = re.compile(r".*\.[0-9a-f]{12}\.(mask\.tif|probabilities\.tif)", re.D
 
 def is_own_output(path: str) -> bool:
     return _OWN_NAME.fullmatch(path) is not None
+
+
+def side_files_of(item: Item) -> list[str]:
+    return side_files((part.path for part in item.parts), item.name)
 
 
 def scene_stem(item: Item) -> str:
@@ -43,15 +48,20 @@ class Outputs:
         except OSError as error:
             raise UsageError(f"Cannot create {self.folder}: {describe(error)}. Choose another --masks.") from error
 
-    def paths(self, item: Item, settings: str) -> dict[str, str]:
-        """By column. The hash tells apart scenes of one name, and runs with other settings into the same folder."""
+    def paths(self, item: Item, content: str, settings: str) -> dict[str, str]:
+        """By column. The hash covers all that decides a mask, so no run changes one that another table points to."""
         stem = re.sub(r"[\x00-\x1f\\]|^\.", "_", printable(scene_stem(item))).encode()[:150].decode(errors="ignore")
-        start = os.path.join(self.folder, f"{stem}.{digest(item.key, settings)[:12]}")
+        name = digest(item.key, os.path.abspath(item.name), content, fingerprint(side_files_of(item)), settings)
+        start = os.path.join(self.folder, f"{stem}.{name[:12]}")
         return {column: f"{start}.{_ENDINGS[column]}" for column in self._columns}
 
     def are_there(self, row: Row) -> bool:
         names = [os.path.basename(row[column] or "") for column in self._columns]
         return all(fs.is_file(os.path.join(self.folder, name)) for name in names)
+
+    def is_newer_than(self, row: Row, paths: list[str]) -> bool:
+        made = fs.status(os.path.join(self.folder, os.path.basename(row["mask_path"]))).st_mtime_ns
+        return all(fs.status(path).st_mtime_ns <= made for path in paths)
 
     @property
     def _columns(self) -> list[str]:

@@ -31,10 +31,10 @@ class SceneResults:
     polygons: bool
 
     def paths(self, job: Job) -> dict[str, str]:
-        return self.outputs.paths(job.item, self.settings)
+        return self.outputs.paths(job.item, job.content or "", self.settings)
 
     def of(self, job: Job, plan: ScenePlan, mask: MaskWriter) -> Results:
-        paths = self.paths(job)
+        paths = mask.paths
         row = {**mask.finish(), **plan.facts, **paths}
         try:
             if "preview_path" in paths:

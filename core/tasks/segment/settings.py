@@ -7,6 +7,7 @@ from functools import partial
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.sources.deliveries import grouped
+from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.listing import Listing
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.kinds import RASTERS
@@ -24,8 +25,8 @@ class SegmentSettings:
     labels: Labels | None = None
     polygons: bool = False
 
-    def listing(self, named: Sequence[AnyPath], null: bool) -> Listing:
-        return Listing(named, RASTERS, null=null, regroup=partial(grouped, skip_reason=self._skip_reason))
+    def listing(self, named: Sequence[AnyPath], null: bool, guard: OutputGuard) -> Listing:
+        return Listing(named, RASTERS, null=null, regroup=partial(grouped, skip_reason=self._skip_reason), guard=guard)
 
     def _skip_reason(self, path: str) -> str | None:
         return "mask" if is_own_output(path) else "label" if self.labels and self.labels.includes(path) else None

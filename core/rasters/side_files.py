@@ -1,0 +1,61 @@
+"""The files beside a scene that change how it is read: GDAL's own, and the product's metadata."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from mmtool.core.storage import fs
+from mmtool.core.storage.content import file_sha256
+from mmtool.core.storage.names import digest
+
+LANDSAT_PRODUCT = re.compile(r"(L[COET]0[4-9])_L([12])\w\w_\d{6}_\d{8}_\d{8}_02_\w\w")
+_STATISTICS = re.compile(rb'<MDI key="STATISTICS_\w+">[^<]*</MDI>|<Histograms>.*?</Histograms>', re.DOTALL)
+_EMPTY_ELEMENT = re.compile(rb"<(PAMDataset|PAMRasterBand|Metadata)\b[^>]*>\s*</\1>\s*")
+
+
+def landsat_metadata(path: str) -> Path | None:
+    product = LANDSAT_PRODUCT.search(os.path.basename(path))
+    return Path(path).with_name(f"{product[0]}_MTL.txt") if product else None
+
+
+def sentinel_metadata(path: str) -> Iterator[Path]:
+    """Where it may be, the nearest first."""
+    for folder in list(Path(path).absolute().parents)[:5]:
+        yield from (folder / name for name in ("MTD_MSIL2A.xml", "MTD_MSIL1C.xml"))
+
+
+def side_files(rasters: Iterable[str], name: str) -> list[str]:
+    """Those that exist. `rasters` are the files that GDAL opens, and `name` is the scene as the user names it."""
+    candidates = [
+        landsat_metadata(name),
+        *sentinel_metadata(name),
+        *(one for path in rasters for one in _of_gdal(path)),
+    ]
+    return [os.fspath(path) for path in candidates if path and fs.is_file(path)]
+
+
+def fingerprint(paths: Iterable[str]) -> str:
+    """Of their content. It is empty where none of them has any that counts."""
+    hashes = []
+    for path in paths:
+        with suppress(OSError):  # what cannot be read has no effect either
+            hashes.append(_auxiliary_hash(path) if path.endswith(".aux.xml") else file_sha256(path))
+    return digest(*filter(None, hashes)) if any(hashes) else ""
+
+
+def _of_gdal(path: str) -> Iterator[str]:
+    """Metadata, masks, world files and MapInfo's registration."""
+    stem, extension = os.path.splitext(path)
+    world = [f".{extension[1:2]}{extension[-1:]}w", f"{extension}w", ".wld", ".tab", ".aux"]
+    yield from (path + ending for ending in (".aux.xml", ".aux", ".msk", ".MSK"))
+    yield from (stem + spelling for ending in world for spelling in (ending.lower(), ending.upper()))
+
+
+def _auxiliary_hash(path: str) -> str:
+    """A viewer such as QGIS adds statistics to this file, which change nothing."""
+    text, count = _STATISTICS.sub(b"", fs.read_bytes(path)), 1
+    while count:
+        text, count = _EMPTY_ELEMENT.subn(b"", text)
+    return digest(*text.decode("latin-1").split()) if text.strip() else ""

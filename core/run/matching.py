@@ -1,0 +1,160 @@
+"""Which stored rows stand for a listed item.
+
+An item is known by its group: its file, and the question that a dataset's row asks about it. Rows of one group differ
+only in their kept columns. Each listed item claims one stored item, by preference one with the same values.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+from mmtool.core.run.crash_guard import CRASH_STAMP
+from mmtool.core.run.shard import Shard
+from mmtool.core.run.task import Job, Question
+from mmtool.core.sources.items import MEMORY_STAMP, UNREADABLE_STAMP, Item
+from mmtool.core.storage import fs
+from mmtool.core.storage.names import digest
+from mmtool.core.table.identity import Identity, Stamp
+from mmtool.core.table.index import Entry, scratch_database
+from mmtool.core.table.table import Table
+
+_HALF = 8
+"""An origin is two digests of where the run started: relative to the output, and absolute."""
+
+
+class Matcher:
+    def __init__(self, tables: Sequence[Table], output_folder: Path | None) -> None:
+        self._tables, self._table = tables, tables[0]
+        self._start = fs.real_path(".")
+        self._folder = str(output_folder or self._start)
+        self._origin = digest(os.path.relpath(self._start, self._folder))[:_HALF] + digest(self._start)[:_HALF]
+        self._moved_from = {one for one in self._table.origins if one[:_HALF] == self._origin[:_HALF]} - {self._origin}
+        self._source_id = lru_cache(64)(self._id_of_source)
+        self._lock = threading.RLock()
+        self._database = scratch_database()
+        self._database.executescript(
+            "CREATE TABLE claimed (key PRIMARY KEY) WITHOUT ROWID;"
+            "CREATE TABLE filled (pool PRIMARY KEY) WITHOUT ROWID;"
+            "CREATE TABLE offered (pool, variant, key, PRIMARY KEY (pool, variant, key)) WITHOUT ROWID"
+        )
+
+    def job_for(self, item: Item, question: Question, order: int) -> tuple[Job, Entry | None]:
+        """The item under the key that it is stored by from now on, and its entry so far."""
+        with self._lock:
+            group, entry, moved = question.group, None, None
+            if self._table.had_rows:
+                entry = self._take(group, lambda: self._table.group(group), item) or self._by_position(item, question)
+                moved = None if entry else self._before_move(item, question)
+            key = entry.key if entry else self._new_key(group, item.variant)
+        known = entry or moved
+        item = item if key == item.key else replace(item, key=key)
+        return Job(item, order, group=group, stored_key=known.key if known else None), known
+
+    def match_by_content(self, job: Job) -> None:
+        """The same content under the same path: the files were moved without the output, or are mounted elsewhere."""
+        item, work = job.item, job.work
+        table = next((table for table in self._tables if table.had_rows), None)
+        if work and table and not table.entry(job.stored_key or item.key):
+            with self._lock:
+                found = self._take(
+                    digest(work, item.path), lambda: table.at_path_with_work(item.path, work), item, table
+                )
+            job.stored_key = found.key if found else None
+
+    def identity(self, job: Job, *, failed: bool) -> Identity:
+        item, former = job.item, job.stored_key
+        content = CRASH_STAMP if job.crashes_decoder else item.stamp
+        source = self._source_id(item.source) if failed and item.source else ""
+        stamp = Stamp(content, item.variant, self._origin, "" if job.group == item.key else job.group, source)
+        return Identity(item.path, item.key, stamp, None if former == item.key else former)
+
+    def drop_stale_errors(self, listed: Collection[str], shard: Shard | None) -> None:
+        """`listed` are the datasets and folders that were read to their end. What they no longer name was mended."""
+        ids = {self._id_of_source(source) for source in listed}
+        for table in self._tables:
+            for entry in table.failed():
+                stamp = entry.stamp
+                if self._is_claimed(entry.key) or (shard and not shard.holds(stamp.group or entry.key)):
+                    continue
+                is_old_bad_row = stamp.content == UNREADABLE_STAMP and not stamp.origin
+                path = entry.path.rpartition("#")[0] if is_old_bad_row else entry.path
+                is_stale = stamp.source in ids or (path and fs.real_path(path) in listed)
+                if is_stale and all(row["error"] is not None for row in table.rows(entry)):
+                    table.remove(entry.key)
+
+    def close(self) -> None:
+        with self._lock:
+            self._database.close()
+
+    def _by_position(self, item: Item, question: Question) -> Entry | None:
+        """The first release stored a file's nth row under its key hashed n times."""
+        if not item.variant or "" not in self._table.origins:
+            return None
+        if self._insert("filled", f"chain {item.key}"):
+            key = item.key
+            while entry := self._table.entry(key):
+                if not entry.stamp.origin:
+                    self._offer(digest(item.key, entry.question), [entry])
+                key = digest(key)
+        return self._take_offered(digest(item.key, question.prompts), item, self._table)
+
+    def _before_move(self, item: Item, question: Question) -> Entry | None:
+        """A relative path means the same file in a project that was moved or copied together with its output."""
+        if os.path.isabs(item.path) or item.stamp == MEMORY_STAMP:
+            return None
+        origins = self._moved_from | ({""} if "" in self._table.origins and self._is_in_project(item) else set())
+        if not origins:
+            return None
+        return self._take(
+            digest(item.path, question.prompts),
+            lambda: [one for one in self._table.at_path(item.path, question.prompts) if one.stamp.origin in origins],
+            item,
+        )
+
+    def _is_in_project(self, item: Item) -> bool:
+        """For rows that have no origin: the output lies under where the run started, and no link leads to the item."""
+        with suppress(ValueError):
+            is_direct = fs.real_path(item.path) == os.path.normpath(os.path.join(self._start, item.path))
+            return is_direct and Path(self._folder).is_relative_to(self._start)
+        return False
+
+    def _new_key(self, group: str, variant: str) -> str:
+        key = group
+        while self._table.entry(key) or not self._insert("claimed", key):
+            key = digest(key, variant)
+        return key
+
+    def _take(self, pool: str, find: Callable[[], list[Entry]], item: Item, owner: Table | None = None) -> Entry | None:
+        """Claim one of what `find` gives. Several are looked up only once, so that N rows of a group take time N."""
+        if not self._database.execute("SELECT 1 FROM filled WHERE pool = ?", (pool,)).fetchone():
+            if len(entries := find()) < 2:
+                return next((entry for entry in entries if self._insert("claimed", entry.key)), None)
+            self._insert("filled", pool)
+            self._offer(pool, entries)
+        return self._take_offered(pool, item, owner or self._table)
+
+    def _take_offered(self, pool: str, item: Item, table: Table) -> Entry | None:
+        for condition, values in ("pool = ? AND variant = ?", (pool, item.variant)), ("pool = ?", (pool,)):
+            while row := self._database.execute(f"SELECT * FROM offered WHERE {condition} LIMIT 1", values).fetchone():
+                self._database.execute("DELETE FROM offered WHERE pool = ? AND variant = ? AND key = ?", row)
+                if self._insert("claimed", row[2]):
+                    return table.entry(row[2])
+        return None
+
+    def _offer(self, pool: str, entries: Iterable[Entry]) -> None:
+        rows = ((pool, entry.stamp.variant, entry.key) for entry in entries)
+        self._database.executemany("INSERT OR IGNORE INTO offered VALUES (?, ?, ?)", rows)
+
+    def _is_claimed(self, key: str) -> bool:
+        with self._lock:
+            return bool(self._database.execute("SELECT 1 FROM claimed WHERE key = ?", (key,)).fetchone())
+
+    def _insert(self, relation: str, value: str) -> bool:
+        return bool(self._database.execute(f"INSERT OR IGNORE INTO {relation} VALUES (?)", (value,)).rowcount)
+
+    def _id_of_source(self, source: str) -> str:
+        return digest(os.path.relpath(source, self._folder) if os.path.isabs(source) else source)[:12]

@@ -1,0 +1,59 @@
+"""Keeping a command from writing over what it reads."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from mmtool.core.errors import UsageError
+from mmtool.core.storage import fs
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.kinds import FileKind
+from mmtool.core.table.layout import Layout
+from mmtool.core.table.parquet import UNREADABLE, read_schema
+from mmtool.core.table.spec import read_footer
+
+
+class OutputGuard:
+    """Files are compared by device and inode, so no spelling or link gets past it."""
+
+    def __init__(self, outputs: Iterable[AnyPath | Layout | None] = (), trees: Iterable[AnyPath] = ()) -> None:
+        """`trees` are folders that are replaced with all that they hold."""
+        paths: list[AnyPath] = []
+        for output in outputs:
+            if isinstance(output, Layout):
+                paths += [output.shown, *fs.matching(output.path, "part-*.parquet")]
+            elif output is not None:
+                paths.append(Path(output).expanduser())
+        self._trees = {fs.file_id(path): path for path in trees if fs.exists(path)}
+        self._outputs = {fs.file_id(path): path for path in paths if fs.exists(path)} | self._trees
+
+    def output_at(self, source: AnyPath) -> AnyPath | None:
+        """The output that this source is, or that would take it along."""
+        if not self._outputs:
+            return None
+        parents = Path(fs.real_path(source)).parents if self._trees else ()
+        inside = (self._trees.get(fs.file_id(parent)) for parent in parents)
+        return self._outputs.get(fs.file_id(source)) or next(filter(None, inside), None)
+
+    def check(self, *sources: AnyPath | None) -> None:
+        for source in filter(None, sources):
+            if output := self.output_at(source):
+                advice = f", such as {Path(output, 'out')}/" if fs.is_folder(source) and not self._trees else ""
+                raise UsageError(f"The output {output} is also read by this run, as {source}. Choose another{advice}.")
+
+    def check_kind(self, kind: FileKind) -> None:
+        """An output may be a link to any file within a source folder."""
+        for output in self._outputs.values():
+            if fs.is_file(output) and kind.includes(real := fs.real_path(output)):
+                raise UsageError(f"The output {output} would replace {real}, which is one of the {kind.noun}.")
+
+    @property
+    def replaces_a_dataset(self) -> bool:
+        """Whether an output is Parquet that another program wrote."""
+        return any(map(_is_dataset, self._outputs.values()))
+
+
+def _is_dataset(path: AnyPath) -> bool:
+    try:
+        return fs.is_file(path) and read_footer(read_schema(Path(path)), Path(path)) is None
+    except UNREADABLE:
+        return False

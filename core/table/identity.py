@@ -1,0 +1,36 @@
+"""What a table records of an item besides its results."""
+
+from typing import NamedTuple
+
+
+class Stamp(NamedTuple):
+    """The `item_stamp` column, as `content/variant;origin;group;source`. Empty parts at the end are left out."""
+
+    content: str
+    """Changes when the content may have changed."""
+    variant: str = ""
+    """A digest of the dataset's column values."""
+    origin: str = ""
+    """Where the run started. Rows of the first release have none."""
+    group: str = ""
+    """The id of the image and its question, where the row is stored under another."""
+    source: str = ""
+    """For an error row, the dataset that listed it."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Stamp":
+        head, *rest = text.split(";")
+        content, _, variant = head.partition("/")
+        return cls(content, variant, *rest[:3])
+
+    def __str__(self) -> str:
+        head = f"{self.content}/{self.variant}" if self.variant else self.content
+        return ";".join([head, self.origin, self.group, self.source]).rstrip(";")
+
+
+class Identity(NamedTuple):
+    path: str
+    key: str
+    stamp: Stamp
+    replaces: str | None = None
+    """The key that it had before its project was moved."""

@@ -1,0 +1,92 @@
+"""Type promotion for the columns that come from a user's data: to a wider number, and at the widest to text."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import reduce
+from typing import Any
+
+import pyarrow as pa
+
+from mmtool.core.storage.names import printable
+
+_MISFIT = (ValueError, TypeError, OverflowError, pa.ArrowException)
+
+
+def as_text(value: object) -> str:
+    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+
+
+def type_of_values(values: Iterable[object]) -> pa.DataType:
+    """For JSON data. Anything mixed or nested is kept as text."""
+    return widest({_json_type(value) for value in values if value is not None and value != []})
+
+
+def widest(kinds: Iterable[pa.DataType]) -> pa.DataType:
+    """A type that each of these can be promoted to."""
+    known = sorted({_decoded(kind) for kind in kinds} - {pa.null()}, key=str)
+    return reduce(_wider, known) if known else pa.string()
+
+
+def array_of(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+    """In `kind` if every value fits it exactly, and otherwise in a wider type."""
+    for candidate in kind, _wider(kind, type_of_values(values)):
+        truncates = pa.types.is_integer(candidate) and any(isinstance(value, float) for value in values)
+        takes_for_numbers = candidate != pa.bool_() and any(isinstance(value, bool) for value in values)
+        splits = pa.types.is_nested(candidate) and any(isinstance(value, str) for value in values)
+        if not (truncates or takes_for_numbers or splits):  # as pyarrow would, without an error
+            with suppress(*_MISFIT):
+                return pa.array(values, candidate)
+    return _texts(values)
+
+
+def promoted(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.Array:
+    if column.type == kind:
+        return column
+    if column.null_count == len(column):
+        return pa.nulls(len(column), kind)
+    return _texts(column.to_pylist()) if kind == pa.string() else column.cast(kind)
+
+
+def common_type(columns: Callable[[], Iterator[pa.ChunkedArray]]) -> pa.DataType:
+    """The narrowest that holds every value exactly. A float cannot hold every 64-bit integer."""
+    kind = widest(column.type for column in columns() if column.null_count < len(column))
+    try:
+        for column in columns():
+            promoted(column, kind)
+    except _MISFIT:
+        return pa.string()
+    return kind
+
+
+def _texts(values: Iterable[object]) -> pa.Array:
+    return pa.array([None if value is None else as_text(value) for value in values], pa.string())
+
+
+def _wider(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    try:
+        schemas = [pa.schema({"value": kind}) for kind in (first, second)]
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except pa.ArrowException:
+        return pa.string()
+
+
+def _decoded(kind: pa.DataType) -> pa.DataType:
+    """Without dictionary encoding at any depth. Its indexes are too narrow for the categories of several batches."""
+    if pa.types.is_dictionary(kind):
+        return _decoded(kind.value_type)
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_decoded(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_decoded(kind.key_type), _decoded(kind.item_type))
+    if pa.types.is_nested(kind) and hasattr(kind, "value_type") and _decoded(kind.value_type) != kind.value_type:
+        return pa.list_(_decoded(kind.value_type))
+    return kind
+
+
+def _json_type(value: object) -> pa.DataType:
+    if isinstance(value, list) and all(isinstance(inner, str) for inner in value):
+        return pa.list_(pa.string())
+    if type(value) is int and abs(value) < 1 << 63:
+        return pa.int64()
+    return pa.bool_() if isinstance(value, bool) else pa.float64() if isinstance(value, float) else pa.string()
