@@ -24,6 +24,7 @@ EXACT_SIDE = 2048
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "HEIF", "JPEG2000", "PPM")
 _BIG_TIFF, _FLOAT, _GREY, _RGB = 43, 3, 1, 2
 """TIFF's codes for a version, a sample format and two photometric interpretations."""
+_ZERO_FILL = 64
 _HUGE_PIXELS = 60_000_000
 _one_huge_image = threading.Lock()
 
@@ -46,7 +47,7 @@ def read_picture(file: BinaryIO, useful_side: int | None = None) -> Picture:
     try:
         if _is_deep_tiff(file):
             return _deep_tiff(file, useful_side)
-        image = _open(file)
+        image = _open(file := _without_zero_fill(file))
         try:
             return as_viewed(image, useful_side)
         except OSError:
@@ -116,6 +117,15 @@ def _open(file: BinaryIO) -> Image.Image:
         return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
     except UnidentifiedImageError as error:
         raise ItemError("not an image in a known format, or its header is damaged") from error
+
+
+def _without_zero_fill(file: BinaryIO) -> BinaryIO:
+    """An unfinished download can end in zeros, which libjpeg would take for pixels."""
+    is_jpeg, size = file.read(2) == b"\xff\xd8", file.seek(0, io.SEEK_END)
+    file.seek(max(0, size - _ZERO_FILL))
+    is_filled = is_jpeg and file.read() == bytes(_ZERO_FILL)
+    file.seek(0)
+    return io.BytesIO(file.read().rstrip(b"\0")) if is_filled else file
 
 
 def _with_end_marker(file: BinaryIO) -> bytes | None:

@@ -36,6 +36,12 @@ def side_files(rasters: Iterable[str], name: str) -> list[str]:
     return [os.fspath(path) for path in candidates if path and fs.is_file(path)]
 
 
+def path_to_open(name: str, real: str) -> str:
+    """GDAL looks for side files beside the path that it is given. git-annex and DVC keep them beside a link."""
+    path = os.path.abspath(name)
+    return path if path != real and fs.real_path(path) == real and any(map(fs.is_file, _of_gdal(path))) else real
+
+
 def fingerprint(paths: Iterable[str]) -> str:
     """Of their content. It is empty where none of them has any that counts."""
     hashes = []

@@ -40,6 +40,8 @@ class Item:
     """Why it will get an error row, where the source already knows."""
     source: str = ""
     """The real path or hub name of the dataset that lists it."""
+    is_embedded: bool = False
+    """Whether its key is a place in that dataset, a row or a member, which asks only one question at a time."""
 
 
 def file_item(path: str, real: str | None = None, status: os.stat_result | None = None) -> Item:

@@ -11,7 +11,7 @@ from mmtool.core.errors import MmtoolError, UsageError, require
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.items import Item, file_item
-from mmtool.core.sources.source import Files, Source, path_items, tally
+from mmtool.core.sources.source import Files, Nothing, Source, path_items, tally
 from mmtool.core.sources.stdin import stdin_paths
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
@@ -86,6 +86,8 @@ class Listing:
         guard.check(*(source.location for source in self.sources))
         guard.check_kind(kind)
         strangers = [s.path for s in self.sources if isinstance(s, Files) and self._is_stranger(s.path)]
+        empty = [source.reason for source in self.sources if isinstance(source, Nothing)]
+        require(not empty or len(empty) + len(strangers) < len(self.sources), "".join(empty[:1]))
         require(
             len(strangers) < len(self.sources), f"No {kind.noun} among the sources; found {', '.join(strangers[:5])}."
         )

@@ -65,3 +65,17 @@ def path_items(path: str, walker: Walker) -> Iterator[Item]:
         walker.skipped["hidden"] += 1
     else:
         yield file_item(path)
+
+
+class Nothing(Source):
+    """A file among shards that holds no items. It is skipped, unless no source holds any."""
+
+    def __init__(self, path: str, reason: str) -> None:
+        self.location, self.reason = path, reason
+
+    def items(self, walker: Walker) -> Iterator[Item]:
+        walker.skipped["without images"] += 1
+        yield from ()
+
+    def count(self, walker: Walker) -> int:
+        return 0

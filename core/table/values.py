@@ -3,6 +3,8 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from datetime import date, time
+from decimal import Decimal
 from functools import reduce
 from typing import Any
 
@@ -14,6 +16,7 @@ _MISFIT = (ValueError, TypeError, OverflowError, pa.ArrowException)
 
 
 def as_text(value: object) -> str:
+    value = str(value) if isinstance(value, date | time | Decimal) else value
     return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
 
 

@@ -144,3 +144,39 @@ def test_the_context_caps_the_token_limit_before_memory_is_planned(tiny_model):
     job = "a.png", "-m", tiny_model("llava"), "--memory", "8GiB", "--max-new-tokens", 10**9, "--schema", "short.json"
     (row,) = json_rows(cli("caption", *job, "-o", "-").stdout)
     assert row["finish"] == "stop"
+
+
+def test_a_short_row_between_two_quotes_is_not_swallowed():
+    Path("a.tsv").write_text('image\ttext\n0.png\t"Open\n1.png\tplain\n2.png\n3.png\tpizza 12"\n4.png\tlast\n')
+    texts = [item.fields["text"] for item in items("a.tsv", fields=("text",))]
+    assert texts == ['"Open', "plain", "", 'pizza 12"', "last"]
+
+
+def test_a_printed_list_of_path_objects(swatch):
+    paint("a.png", 1), paint("b.png", 2)
+    Path("a.csv").write_text(f'images\n"{[Path("a.png"), np.str_("b.png")]}"\n')
+    swatch.caption("a.csv")
+    assert rows()[0]["caption"] == "#000001 #000002"
+
+
+@pytest.mark.parametrize("unquoted", [False, True])
+def test_an_img2dataset_folder_with_an_empty_and_a_missing_shard(swatch, unquoted):
+    Path("set").mkdir()
+    for number in range(3):
+        pq.write_table(pa.table({"key": ["0"], "url": ["u"], "error_message": [""]}), f"set/{number}.parquet")
+    paint("0.png", 1)
+    with tarfile.open("set/0.tar", "w") as tar, tarfile.open("set/1.tar", "w"):
+        tar.add("0.png")
+    swatch.caption(*(sorted(Path("set").iterdir()) if unquoted else ["set"]))
+    assert [row["caption"] for row in rows()] == ["#000001"]
+    assert "it is empty" in swatch.caption("set/1.tar", status=2).stderr
+    swatch.caption("set", "-o", "set/0.parquet", "--overwrite", status=2)
+
+
+@pytest.mark.parametrize(("kept", "is_whole"), [(1, True), (0.5, False)])
+def test_a_jpeg_may_end_in_zeros_only_after_its_pixels(swatch, kept, is_whole):
+    Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), "uint8")).save("a.jpg", quality=100)
+    data = Path("a.jpg").read_bytes()
+    Path("a.jpg").write_bytes(data[: int(kept * len(data))].ljust(4 * len(data), b"\0"))
+    swatch.caption("a.jpg", status=0 if is_whole else 3)
+    assert (rows()[0]["error"] is None) == is_whole

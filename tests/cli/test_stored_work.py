@@ -261,3 +261,43 @@ def test_a_scene_is_redone_when_a_side_file_changes_how_it_is_read():
     assert [run(), run()] == [True, False]
     os.remove("MTD_MSIL2A.xml")
     assert [run(), rows("segments.parquet")[0]["offset"]] == [True, [0, 0]]
+
+
+@pytest.mark.parametrize("size", [1100, 1540, 3100, 3585])
+def test_a_cut_tar_asks_no_question_without_its_text(swatch, size):
+    with tarfile.open("whole.tar", "w", format=tarfile.GNU_FORMAT) as tar:
+        for number in range(3):
+            paint(f"{number}.png", number)
+            tar.add(f"{number}.png"), tar.add(put(f"{number}.txt", f"L{number}"))
+    for end, status in (size, 3), (None, 0), (size, 3), (None, 0):
+        Path("a.tar").write_bytes(Path("whole.tar").read_bytes()[:end])
+        swatch.caption("a.tar", "-p", "Say {txt}", "--keep", "txt", status=status)
+        answered = sorted((row["prompt"], row["txt"]) for row in rows() if row["caption"])
+        assert answered == [(f"Say L{number}", f"L{number}") for number in range(len(answered))]
+    assert len(answered) == len(rows()) == 3
+
+
+def test_a_row_number_has_one_row(swatch):
+    paint_folder(2)
+    images = [path.read_bytes() for path in sorted(Path("photos").iterdir())]
+    for order in 1, -1:
+        pq.write_table(pa.table({"image": images[::order], "q": ["A", "B"][::order]}), "data.parquet")
+        swatch.caption("data.parquet", "-p", "{q}")
+    assert {row["path"][-1] + row["prompt"] + row["caption"] for row in rows()} == {"0B#000001", "1A#000000"}
+
+
+def test_an_overwrite_without_a_result_keeps_the_report(swatch):
+    job = put("list.csv", "image\n" + "\n".join(paint_folder(1))), "--report", "report.html"
+    swatch.caption(*job)
+    before = Path("report.html").read_text()
+    os.rename("photos", "unmounted")
+    swatch.caption(*job, "--overwrite", status=3)
+    assert Path("report.html").read_text() == before
+
+
+def test_side_files_beside_a_link_count():
+    os.symlink(write("store/blob.tif", counts()), "a.tif")
+    cli("segment", "a.tif", "-m", "mndwi")
+    put("a.tif.aux.xml", "<PAMDataset><SRS>EPSG:32701</SRS></PAMDataset>")
+    cli("segment", "a.tif", "-m", "mndwi")
+    assert column("crs", "segments.parquet") == ["EPSG:32701"]

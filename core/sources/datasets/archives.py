@@ -8,6 +8,8 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
 from mmtool.core.errors import ItemError, UsageError, describe
 from mmtool.core.sources.datasets import rows
 from mmtool.core.sources.datasets.members import DAMAGE, MAX_MEMBER_BYTES, Member, tar_members, zip_members
@@ -23,6 +25,10 @@ from mmtool.core.table.values import type_of_values
 MAX_TEXT_BYTES = 1 << 20
 
 
+class EmptyArchiveError(UsageError):
+    """Among other shards it is no mistake: img2dataset leaves one where every download failed."""
+
+
 class Archive(Source):
     """It is read twice, so that members may come in any order: first for its names and texts, then for its images."""
 
@@ -31,14 +37,18 @@ class Archive(Source):
         self._selection = selection
         self._values: dict[str, list[Any]] = {}
         skipped: Counter[str] = Counter()
-        with suppress(*DAMAGE):  # it gets an error row, so that one bad shard does not stop the others
+        unseen: set[str] = set()
+        try:
             if not self._look_at_head(skipped):
                 wanted = f" in the column {', '.join(selection.image_columns)}" if selection.image_columns else ""
                 found = f"found {tally(skipped)}" if skipped else "it is empty"
-                raise UsageError(f"No images{wanted} in {path}: {found}.")
+                raise (UsageError if skipped else EmptyArchiveError)(f"No images{wanted} in {path}: {found}.")
+        except DAMAGE:  # it gets an error row, so that one bad shard does not stop the others
+            unseen = set(selection.fields) - set(rows.BUILT_IN_FIELDS)  # these may lie past the damage
         self.column_names = tuple(self._values)
         names = rows.found_fields(selection, self.column_names)
-        self.types = {field: type_of_values(self._values[name]) for field, name in names.items()}
+        self.types = dict.fromkeys(unseen, pa.null())
+        self.types |= {field: type_of_values(self._values[name]) for field, name in names.items()}
         self._values.clear()
 
     @abstractmethod
@@ -50,13 +60,15 @@ class Archive(Source):
 
     def items(self, walker: Walker) -> Iterator[Item]:
         with closing(SampleIndex()) as index:
+            is_whole = False
             with suppress(*DAMAGE):  # the second pass meets it again
                 self._fill(index, walker.skipped)
+                is_whole = True
             walker.skipped.update(index.texts_without_images())
             try:
                 for number, member in enumerate(self._members(Counter())):
                     if self._is_image(member.name) and index.is_last_of_its_name(member.name, number):
-                        yield from self._items_at(member, index)
+                        yield from self._items_at(member, index, is_whole)
             except DAMAGE as error:
                 yield self._container.bad_row("", f"the archive is damaged or cut short: {describe(error)}")
 
@@ -103,7 +115,7 @@ class Archive(Source):
         data = _read(member, MAX_TEXT_BYTES)
         return ItemError(f"{member.name}: {data}") if isinstance(data, ItemError) else decode_text(data).strip()
 
-    def _items_at(self, member: Member, index: SampleIndex) -> Iterator[Item]:
+    def _items_at(self, member: Member, index: SampleIndex, is_whole: bool) -> Iterator[Item]:
         """With `--image-column`, a sample is one item, which is given once its last image has been read."""
         group = [(member.name, _read(member, MAX_MEMBER_BYTES))]
         count = index.images_in_sample(member.name)
@@ -115,6 +127,8 @@ class Archive(Source):
         found = {field: columns[own] for field, own in rows.found_fields(self._selection, columns).items()}
         fields = dict.fromkeys(self.types) | found
         lacks_a_field = bool(set(self.types) - set(found))
+        if not is_whole and (lacks_a_field or any(isinstance(value, ItemError) for value in found.values())):
+            return  # its text may be what was cut off, and the archive's own error row stands for it
         needed = [*(data for _, data in group), *(columns if lacks_a_field else found).values()]
         if problem := next((one for one in needed if isinstance(one, ItemError)), None):
             item = self._container.bad_row(name, str(problem))

@@ -59,7 +59,7 @@ class CsvTable:
                 yield line, {name: cell.strip() for name, cell in zip(names, padded, strict=False) if name}
 
     def _is_quoted_tsv(self) -> bool:
-        """TSV has no quoting by its standard, and CSV's as pandas, Excel and R write it. Rows with quotes vote."""
+        """TSV has no quoting by its standard, and CSV's as pandas and Excel write it. Rows with quotes vote."""
         votes: Counter[bool] = Counter()
         for _, cells, lines in _rows(file_lines(self._path), "\t", True):
             if '"' in (text := "\n".join(lines)):
@@ -68,13 +68,13 @@ class CsvTable:
         return votes[True] > votes[False] or not votes
 
     def _swallows_rows(self, lines: list[str]) -> bool:
-        """Whether the lines of what reads as one row are each a row, with an image in the same column."""
+        """Whether what reads as one row is a whole row, and then another with an image in the same column."""
         if len(lines) < 2 or (width := len(self._dialect.names)) < 2:
             return False
-        rows = [line.split(self._dialect.delimiter) for line in lines if line.strip()]
-        columns = zip(*rows, strict=False)
-        is_whole = all(len(row) >= width for row in rows)
-        return is_whole and any(all(looks_like_media(cell, self._kind) for cell in column) for column in columns)
+        first, *rest = (line.split(self._dialect.delimiter) for line in lines)
+        columns = [index for index, cell in enumerate(first) if looks_like_media(cell, self._kind)]
+        below = (row[index] for row in rest for index in columns if index < len(row))
+        return len(first) >= width and any(looks_like_media(cell, self._kind) for cell in below)
 
 
 def _is_as_written(cells: list[str], text: str, kind: FileKind) -> bool:

@@ -24,8 +24,8 @@ from mmtool.core.table.values import type_of_values
 CSV, JSON_LINES = extensions("csv tsv"), extensions("jsonl ndjson")
 
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_PRINTED_LIST = re.compile(rf"[\[(]\s*(?:(?:{_STRING})[,\s]*+)++[\])]")
-"""NumPy puts no commas between the strings, which Python would then join into one."""
+_PRINTED_LIST = re.compile(rf"[\[(]\s*(?:(?:{_STRING}|[\w.]++\((?:{_STRING})\))[,\s]*+)++[\])]")
+"""Of strings or paths. NumPy puts no commas between them, and Python would then join them into one."""
 
 
 def json_records(path: str) -> Iterator[Record]:

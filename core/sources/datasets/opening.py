@@ -3,19 +3,18 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Container
-from contextlib import suppress
+from collections.abc import Collection
 from pathlib import Path
 
 from mmtool.core.errors import UsageError, describe
-from mmtool.core.sources.datasets.archives import Tar, Zip
+from mmtool.core.sources.datasets.archives import EmptyArchiveError, Tar, Zip
 from mmtool.core.sources.datasets.features import StoredFeatures
 from mmtool.core.sources.datasets.hugging_face import HUB_PREFIX, HuggingFaceImages, is_saved_dataset
 from mmtool.core.sources.datasets.manifest import CSV, JSON_LINES, Manifest
 from mmtool.core.sources.datasets.parquet_rows import ParquetImages, Unreadable
-from mmtool.core.sources.datasets.rows import Selection
+from mmtool.core.sources.datasets.rows import Selection, is_usual_name
 from mmtool.core.sources.folders import Walker
-from mmtool.core.sources.source import Files, Source
+from mmtool.core.sources.source import Files, Nothing, Source
 from mmtool.core.storage import fs
 from mmtool.core.storage.kinds import FileKind, extension_of, extensions
 from mmtool.core.table.parquet import UNREADABLE, read_schema
@@ -41,29 +40,25 @@ def open_dataset(name: str, selection: Selection) -> list[Source]:
         return []
     endings = _SHARDS if fs.is_folder(name) else _SHARDS | CSV | JSON_LINES
     shards = files.items(Walker(FileKind("shards", endings), Counter()))
-    paths = [shard.name for shard in shards if shard.name]
-    tars = {path for path in paths if _TAR.fullmatch(path)}
-    wanted = (path for path in paths if not _describes_a_tar(path, tars))
-    return [source for path in wanted for source in _open_file(path, selection, named=False)]
+    return [source for shard in shards if shard.name for source in _open_file(shard.name, selection, named=False)]
 
 
-def _describes_a_tar(path: str, tars: Container[str]) -> bool:
+def _describes_a_tar(path: str, columns: Collection[str]) -> bool:
     """img2dataset writes each shard's metadata beside it, with the URLs that its images came from."""
-    if extension_of(path) != ".parquet" or os.path.splitext(path)[0] + ".tar" not in tars:
+    if not {"key", "url"} <= set(columns) or any(map(is_usual_name, columns)):
         return False
-    with suppress(*UNREADABLE):
-        return {"key", "url"} <= set(read_schema(Path(path)).names)
-    return False
+    return "error_message" in columns or fs.is_file(os.path.splitext(path)[0] + ".tar")
 
 
 def _open_file(path: str, selection: Selection, *, named: bool) -> list[Source]:
     extension = extension_of(path)
     if extension == ".parquet":
         return _open_parquet(path, selection, named)
-    if extension == ".zip":
-        return [Zip(path, selection)]
-    if _TAR.fullmatch(path):
-        return [Tar(path, selection)]
+    if extension == ".zip" or _TAR.fullmatch(path):
+        try:
+            return [(Zip if extension == ".zip" else Tar)(path, selection)]
+        except EmptyArchiveError as error:
+            return [Nothing(path, str(error))]
     if extension in CSV | JSON_LINES:
         try:
             return [Manifest(path, selection)]
@@ -78,6 +73,8 @@ def _open_parquet(path: str, selection: Selection, named: bool) -> list[Source]:
     except UNREADABLE as error:
         return [Unreadable(path, error)]
     footer = read_footer(schema, Path(path))
+    if footer is None and not set(selection.image_columns) & set(schema.names) and _describes_a_tar(path, schema.names):
+        return [Nothing(path, f"No images in {path}: it describes those of a tar.")]
     if footer is None:
         return [ParquetImages(path, schema, selection)]
     if footer.get("table") == "features":

@@ -132,7 +132,9 @@ class Container:
         return replace(item, stamp="+".join(stamps), parts=parts, name=name or entries[0][1] or str(key))
 
     def _bare(self, key: object) -> Item:
-        return Item(printable(f"{self.shown}#{key}"), digest(self.identity, str(key)), source=self.identity)
+        return Item(
+            printable(f"{self.shown}#{key}"), digest(self.identity, str(key)), source=self.identity, is_embedded=True
+        )
 
     def _entry(self, value: object) -> tuple[Item | bytes, str]:
         """A file or some bytes, and its name."""

@@ -18,7 +18,7 @@ from mmtool.core.registry.defaults import (
 )
 from mmtool.core.run.loop import RunOptions, run
 from mmtool.core.run.shard import Shard
-from mmtool.core.run.summary import Summary
+from mmtool.core.run.summary import Summary, Tally
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.memory import InMemory
 from mmtool.core.sources.source import Source
@@ -125,7 +125,7 @@ def caption(
     inputs = CaptionInputs.open(_named(sources), settings, null, guard)
     assert inputs.listing
     summary = run(partial(CaptionTask, settings, inputs, page), settings.hardware, inputs.listing, options)
-    if page:
+    if page and not summary.counts[Tally.OLD_TABLE_KEPT]:
         page.write(summary)
     return summary
 

@@ -69,7 +69,7 @@ class CaptionTask(Task):
         if not item.variant:
             return Question(item.key)
         asked = question_of(prompts.fill_if_possible(prompt, item) for prompt in self._options.prompt)
-        uses_columns = any(name in item.fields for name in self._placeholders)
+        uses_columns = not item.is_embedded and any(name in item.fields for name in self._placeholders)
         return Question(digest(item.key, asked) if uses_columns else item.key, asked)
 
     def work(self, item: Item, content: str) -> str:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from mmtool.core.errors import UsageError, describe, require
-from mmtool.core.rasters.side_files import fingerprint, side_files
+from mmtool.core.rasters.side_files import fingerprint, path_to_open, side_files
 from mmtool.core.sources.items import Item
 from mmtool.core.storage import fs
 from mmtool.core.storage.names import digest, printable
@@ -19,8 +19,13 @@ def is_own_output(path: str) -> bool:
     return _OWN_NAME.fullmatch(path) is not None
 
 
+def rasters_of(item: Item) -> list[str]:
+    names = item.fields.get("files", [item.name])
+    return [path_to_open(name, part.path) for name, part in zip(names, item.parts, strict=False)]
+
+
 def side_files_of(item: Item) -> list[str]:
-    return side_files((part.path for part in item.parts), item.name)
+    return side_files(rasters_of(item), item.name)
 
 
 def scene_stem(item: Item) -> str:

@@ -23,6 +23,7 @@ from mmtool.core.sources.deliveries import band_label
 from mmtool.core.sources.items import Item
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.segment.options import SegmentOptions
+from mmtool.core.tasks.segment.outputs import rasters_of
 
 READ_BYTES = 80 << 20
 """Tiles are read many at a time, because a file in strips is decoded over its whole width for each read."""
@@ -44,7 +45,7 @@ class ScenePlan:
 
 
 def open_scene(item: Item) -> Scene:
-    return Scene([part.path for part in item.parts], [band_label(path) for path in item.fields.get("files", [])])
+    return Scene(rasters_of(item), [band_label(path) for path in item.fields.get("files", [])])
 
 
 def plan_scene(item: Item, family: SegmentFamily, options: SegmentOptions) -> ScenePlan:
