@@ -58,7 +58,7 @@ def time():
 
 
 PARTS = {
-    "low": lambda: captions("low", 64, 8, (4, 16, 64)),
+    "low": lambda: captions("low", 64, 96, (4, 16, 64)),
     "high": lambda: captions("high", 4, 4, (1, 2, 4)),
     "long": long_answers,
     "prithvi": prithvi,

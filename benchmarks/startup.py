@@ -41,7 +41,8 @@ def photo():
 
 def loading():
     print_header("Loading, GB above the imports", "Model", "Precision", "Weights as held", "Peak", "Ratio", "After")
-    models = {"SmolVLM-500M": SMOLVLM["500M"], "Qwen3-VL 2B": qwen_model(), "Prithvi 300M": full_size_model()}
+    models = {f"SmolVLM-{size}": name for size, name in SMOLVLM.items()}
+    models |= {"Qwen3-VL 2B": qwen_model(), "Prithvi 300M": full_size_model()}
     for name, model in models.items():
         for precision in ("int8", "float32"):
             job = {"model": model, "precision": precision, "segments": "Prithvi" in name}

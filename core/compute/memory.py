@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MIB = 1 << 20
-SLACK = 140 * MIB
+SLACK = 112 * MIB
 """Kernels that are loaded on first use, the table's buffers, and what the allocator keeps."""
 
 

@@ -103,7 +103,7 @@ class EngineMemory:
         fixed, admitted = self.resident + SLACK, self.prefill_bytes(prompt)
         if backend.uses_host_memory and prompt.visual.pixels:
             threads = min(decode_threads(self.prefetch), self.items - 1)  # beside the model's
-            pixels = _bytes_of(list(prompt.visual.pixels.values()))
+            pixels = bytes_of(list(prompt.visual.pixels.values()))
             fixed += (min(self.prefetch + 2, self.items) + 2 * threads) * pixels + threads * _DECODING_BYTES
             admitted += pixels if self.items > self.prefetch else 0
         if self.is_tuned and not backend.batches_views:  # the tower has let go of its memory before the prefill starts
@@ -114,9 +114,9 @@ class EngineMemory:
         return MemoryModel(fixed, row, admitted, self.prefill_batch(prompt))
 
 
-def _bytes_of(value: object) -> int:
+def bytes_of(value: object) -> int:
     if isinstance(value, list):
-        return sum(map(_bytes_of, value))
+        return sum(map(bytes_of, value))
     if isinstance(value, Image.Image):
         return 4 * value.width * value.height
     return value.nbytes if isinstance(value, Tensor) else 0

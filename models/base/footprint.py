@@ -57,4 +57,8 @@ def vision_bytes(config: Any, pixels: Tensor | None, runtime: Runtime, workers: 
     at_once = min(patches, workers * view) if workers and not runtime.backend.batches_views else patches
     # Without a fused tower, every layer's output may be kept, to choose the features from.
     kept = 5 if workers else 2 + _first(config, "num_hidden_layers")
-    return layer_working_bytes(at_once, width, mlp, size) + kept * patches * width * size + 2 * pixels.numel() * size
+    working = layer_working_bytes(at_once, width, mlp, size)
+    if workers and runtime.precision == "int8":  # its MLP takes a block of rows at a time
+        in_mlp = min(at_once, runtime.backend.ops("int8").row_block())
+        working = layer_working_bytes(at_once, width, 0, size) + layer_working_bytes(in_mlp, 0, mlp, size)
+    return working + kept * patches * width * size + 2 * pixels.numel() * size

@@ -78,7 +78,9 @@ class Prithvi(TerraTorchTrained):
             host.release_freed_memory()
             self.network.encoder.fuse(self.runtime, self.positions(tiles[0]))
             self._unchecked = False
-        logits: Tensor = self.network(*self.batched(tiles))
+        # A float32 convolution's last bit depends on its batch, and in int8 that can move a rounding.
+        groups = [[tile] for tile in tiles] if self.runtime.precision == "int8" else [tiles]
+        logits = torch.cat([self.network(*self.batched(group)) for group in groups])
         if exact is not None:
             agreement = float((logits[0].argmax(0) == exact).float().mean())
             level = logging.INFO if agreement >= 0.99 else logging.WARNING

@@ -14,7 +14,7 @@ from mmtool.models.layers.convolutions import replace_convolutions
 from mmtool.models.prithvi.family import Prithvi
 from tests.forcing import forced_logits, loaded_family
 from tests.helpers import SAMPLES, cli, footer, needs_avx2, needs_shared, rows
-from tests.scenes import FLOOD, PRITHVI, SPAIN, segment_one
+from tests.scenes import FLOOD, PRITHVI, SPAIN, read, segment_one
 
 
 @given(st.integers(1, 40), st.sampled_from([6, 48, 64, 200]), st.integers(1, 70), st.booleans(), st.integers(0, 99))
@@ -166,3 +166,11 @@ def test_each_prithvi_decoder_in_int8_follows_float32(name):
         tile.pixels.normal_(generator=torch.Generator().manual_seed(0))
         logits.append(torch.inference_mode()(family.predict)([tile]))
     assert 0 < (logits[1] - logits[0]).norm() < 0.1 * logits[0].norm()
+
+
+@needs_avx2
+@needs_shared
+def test_prithvi_in_int8_does_not_depend_on_the_batch():
+    flags = "--precision", "int8", "--tile", 200, "--probabilities", "--batch-size"
+    alone, together = (read(segment_one(SPAIN, *flags, size, model=FLOOD)["probabilities_path"]) for size in (1, 5))
+    assert alone.tobytes() == together.tobytes()

@@ -30,7 +30,9 @@ def compiled_target() -> Target | None:
     """The best target that passes, or None with a warning that says why."""
     problem: str | None = "they need an x86 CPU with AVX2, and torch's OpenMP"
     for target in supported_targets()[:1]:
-        problem = _cached_problem(target) if compiled_kernel_wins() else "their product lost its trial"
+        problem = "their product lost its trial"
+        if compiled_kernel_wins():
+            problem = _cached_problem(CompiledOps(target), target, find_problem)
         if problem is None:
             log.debug("int8 runs on the kernels compiled for %s.", target.name)
             return target
@@ -42,24 +44,19 @@ def compiled_target() -> Target | None:
 def bfloat16_target() -> Target | None:
     """The best target, if its attention is right, and faster than torch's in bfloat16. With AMX it may not be."""
     for target in supported_targets()[:1]:
-        key = digest(machine_key(), source_digest(), target.name, "bfloat16")
-        if (problem := read_cached("self-tests", key)) is None:
-            ops = Bfloat16Ops(target)
-            problem = _attention_problem(ops) or _speed_problem(ops) or "passed"
-            write_cached("self-tests", key, problem)
-        log.debug("The kernels compiled for %s, in bfloat16: %s.", target.name, problem)
-        if problem == "passed":
+        problem = _cached_problem(Bfloat16Ops(target), target, _attention_problem)
+        log.debug("The kernels compiled for %s, in bfloat16: %s.", target.name, problem or "passed")
+        if problem is None:
             return target
     return None
 
 
-def _cached_problem(target: Target) -> str | None:
+def _cached_problem(ops: Ops, target: Target, check: Callable[[Ops], str | None]) -> str | None:
     """Only a pass is cached, so that a failure is looked at again."""
-    key = digest(machine_key(), source_digest(), target.name)
+    key = digest(machine_key(), source_digest(), target.name, type(ops).__name__)
     if read_cached("self-tests", key) == "passed":
         return None
-    ops = CompiledOps(target)
-    if (problem := find_problem(ops) or _speed_problem(ops)) is None:
+    if (problem := check(ops) or _speed_problem(ops)) is None:
         write_cached("self-tests", key, "passed")
     return problem
 

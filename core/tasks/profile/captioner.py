@@ -15,7 +15,7 @@ import torch
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.compute.threads import decode_threads
 from mmtool.core.engine.kv_cache import SlotCache
-from mmtool.core.engine.memory import EngineMemory
+from mmtool.core.engine.memory import EngineMemory, bytes_of
 from mmtool.core.engine.runner import Timing, generate
 from mmtool.core.engine.sampling import Sampler
 from mmtool.core.engine.scheduler import Phase
@@ -72,7 +72,8 @@ class CaptionProfiler:
         self._family = family = loader.new_family()
         self._item = self._largest_item()
         prompt, weights = self._prompt(self._item), family.weight_bytes(runtime)
-        before = 0 if profile.is_estimate and not backend.uses_host_memory else backend.used_memory()
+        held = bytes_of(list(prompt.visual.pixels.values())) if backend.uses_host_memory else 0  # the model counts it
+        before = 0 if profile.is_estimate and not backend.uses_host_memory else backend.used_memory() - held
         memory = loader.memory(family, runtime, before + weights.resident)
         memory = replace(memory, items=self._survey.count) if self._survey else memory
         loading = before + weights.loading
@@ -85,7 +86,7 @@ class CaptionProfiler:
         if not profile.is_estimate:
             with watch.stage("load"):
                 loader.load(family, runtime)
-            memory = replace(memory, resident=backend.used_memory())
+            memory = replace(memory, resident=backend.used_memory() - held)
             self._loading_peak = backend.peak_memory()
             loading = int(self._loading_peak * LOADING_MARGIN)
         self._describe(memory, prompt, before, loading)
