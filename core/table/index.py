@@ -82,7 +82,7 @@ class ItemIndex:
 
     def by_work(self, work: str) -> list[Entry]:
         """A few items that did this work without error. Any of them may have been replaced since."""
-        return self._select("work, path", "work = ? AND error IS NULL LIMIT 4", work)
+        return self._select("work", "work = ? AND error IS NULL LIMIT 4", work)
 
     def by_work_and_path(self, work: str, path: str) -> list[Entry]:
         return self._latest(self._select("work, path", "work = ? AND path = ?", work, _spelling(path)))
