@@ -159,7 +159,9 @@ def caption(
         if not quiet:
             _show(first_rows)
             summarise(summary, "Captioned", "image", output)
-            if cut := summary.counts[Tally.CUT]:
+            if full := summary.counts[Tally.CUT_BY_CONTEXT]:
+                say(f"{count(full, 'caption')} filled the model's context. Use a shorter prompt, or smaller images.")
+            if cut := summary.counts[Tally.CUT] - full:
                 remedy = "" if whole_sentences else ", or trim them with --whole-sentences"
                 say(f"{count(cut, 'caption')} reached the token limit. Raise --max-new-tokens{remedy}.")
             for tally, message in SIDECAR_NOTES.items():

@@ -99,8 +99,11 @@ class Matcher:
             while entry := self._table.entry(key):
                 if not entry.stamp.origin:
                     self._offer(digest(item.key, entry.question), [entry])
+                    self._offer(digest(item.key, entry.stamp.variant), [entry])
                 key = digest(key)
-        return self._take_offered(digest(item.key, question.prompts), item, self._table)
+        # It also put quotes around a date in a prompt, so the same values may have made another question.
+        pools = (digest(item.key, known_by) for known_by in (question.prompts, item.variant))
+        return next(filter(None, (self._take_offered(pool, item, self._table) for pool in pools)), None)
 
     def _before_move(self, item: Item, question: Question) -> Entry | None:
         """A relative path means the same file in a project that was moved or copied together with its output."""

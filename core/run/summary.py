@@ -12,6 +12,8 @@ class Tally(StrEnum):
     """The keys of `Summary.counts`."""
 
     CUT = "cut"
+    CUT_BY_CONTEXT = "cut by the context"
+    """These count under `CUT` too."""
     OLD_TABLE_KEPT = "old table kept"
     SIDECARS_WRITTEN = "sidecars written"
     SIDECARS_KEPT = "sidecars kept"

@@ -146,6 +146,13 @@ def test_the_context_caps_the_token_limit_before_memory_is_planned(tiny_model):
     assert row["finish"] == "stop"
 
 
+def test_a_caption_that_the_context_cut_gets_advice_that_works(tiny_model):
+    paint("a.png", 1)
+    messages = cli("caption", "a.png", "-m", tiny_model("llava"), "-p", "x" * 2013, "-o", "-").stderr
+    assert "1 caption filled the model's context" in messages
+    assert "--max-new-tokens" not in messages
+
+
 def test_a_short_row_between_two_quotes_is_not_swallowed():
     Path("a.tsv").write_text('image\ttext\n0.png\t"Open\n1.png\tplain\n2.png\n3.png\tpizza 12"\n4.png\tlast\n')
     texts = [item.fields["text"] for item in items("a.tsv", fields=("text",))]

@@ -1,5 +1,6 @@
 """Ordinary mistakes lose no stored row, and leave none doubled or stale."""
 
+import datetime
 import json
 import os
 import shutil
@@ -134,6 +135,16 @@ def test_questions_that_the_first_release_stored_by_position_are_found(swatch):
     ask("D,4", "C,5", "A,1")
     assert "Nothing to do" in ask("A,1", "B,2", "C,5", "D,4")
     assert sorted(row["prompt"] + row["note"] for row in rows()) == ["A1", "B2", "C5", "D4"]
+
+
+def test_a_date_that_the_first_release_quoted_in_its_prompt_is_not_asked_again(swatch):
+    paint("a.png", 1)
+    pq.write_table(pa.table({"image": ["a.png"], "day": [datetime.date(2020, 1, 2)]}), "list.parquet")
+    swatch.caption("list.parquet", "-p", "On {day}")
+    (row,), schema = rows(), pq.read_schema("captions.parquet")
+    row |= {"item_id": digest(os.path.realpath("a.png")), "item_stamp": row["item_stamp"].split(";")[0]}
+    pq.write_table(pa.Table.from_pylist([row | {"prompt": 'On "2020-01-02"'}], schema), "captions.parquet")
+    assert "Nothing to do. 1 already done." in swatch.caption("list.parquet", "-p", "On {day}").stderr
 
 
 def test_shards_agree_on_which_row_is_whose(swatch):

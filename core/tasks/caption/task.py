@@ -84,7 +84,10 @@ class CaptionTask(Task):
         return [rows, [{"error": message}]] if self._settings.saves_features else [rows]
 
     def finish(self, job: Job, results: Results, summary: Summary, earlier: Callable[[], list[Row]]) -> Results:
-        summary.counts[Tally.CUT] += sum(row.get("finish") == "length" for row in results[0])
+        limit = self._options.max_new_tokens
+        cut = [row["tokens"] or limit for row in results[0] if row.get("finish") == "length"]
+        summary.counts[Tally.CUT] += len(cut)
+        summary.counts[Tally.CUT_BY_CONTEXT] += sum(tokens < limit for tokens in cut)
         own = {"sha256": job.content, **self._columns.kept(job.item)}
         results = [[row | own for row in rows] for rows in results]
         self._write_beside(job.item, results[0], summary, earlier)
