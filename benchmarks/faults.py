@@ -26,6 +26,8 @@ sys.path.append(str(HERE.parent))
 from mmtool.cli.main import app
 from tests import helpers, scenes, tiny
 
+FINISHED = (0, 3)
+"""A random model leaves some answers empty, and those are error rows."""
 COMMANDS = {
     "caption": "caption ../photos -m ../llava --precision float32 --max-new-tokens 6 --batch-size 4 -o out/{}",
     "segment": "segment ../scenes -m mndwi --tile 64 --overlap 16 --probabilities --masks out/masks -o out/{}",
@@ -92,7 +94,7 @@ def campaign(command, kills, chance):
     words = [*command.format("table/").split(), "-q"]
     preload(words)
     start = time.monotonic()
-    assert wait(fork(app, words)) == 0
+    assert (usual := wait(fork(app, words))) in FINISHED
     seconds, expected = time.monotonic() - start, outcome()
     landed = jobs = wrong = 0
     while landed < kills:
@@ -105,7 +107,7 @@ def campaign(command, kills, chance):
             if (status := wait(pid)) != -signal.SIGKILL:
                 break
             landed += 1
-        jobs, wrong = jobs + 1, wrong + (outcome() != expected or status != 0)
+        jobs, wrong = jobs + 1, wrong + (outcome() != expected or status != usual)
     return landed, jobs, wrong
 
 

@@ -62,6 +62,7 @@ def calibrate_kv(
     prompt: shared.Prompt = None,
     max_new_tokens: shared.MaxNewTokens = DEFAULT_ANSWER_TOKENS,
     detail: shared.Detail = "low",
+    max_pixels: shared.MaxPixels = None,
     frames: shared.Frames = DEFAULT_FRAMES,
     held_out: Annotated[
         list[str] | None,
@@ -111,6 +112,7 @@ def calibrate_kv(
                 prompt=prompt or DEFAULT_PROMPT,
                 max_new_tokens=max_new_tokens,
                 detail=detail,
+                max_pixels=max_pixels,
                 frames=frames,
                 split=split,
                 subset=subset,

@@ -48,7 +48,9 @@ def caption(
     prompt: shared.Prompt = None,
     system: shared.System = None,
     max_new_tokens: shared.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
+    think: shared.Think = False,
     detail: shared.Detail = "low",
+    max_pixels: shared.MaxPixels = None,
     temperature: shared.Temperature = 0.0,
     top_p: shared.TopP = 1.0,
     seed: shared.Seed = 0,
@@ -89,6 +91,10 @@ def caption(
     server_timeout: Annotated[
         float, flag("--server-timeout", panel="Scale", metavar="SECONDS", help="The longest wait for one answer.")
     ] = DEFAULT_SERVER_TIMEOUT,
+    server_option: Annotated[
+        list[str] | None,
+        flag("--server-option", panel="Scale", metavar="KEY=JSON", help="Add a field to each request."),
+    ] = None,
     shard: shared.Shard = None,
     ray: shared.Ray = None,
     device: shared.Device = "auto",
@@ -122,7 +128,9 @@ def caption(
                 prompt=prompt or DEFAULT_PROMPT,
                 system=system,
                 max_new_tokens=max_new_tokens,
+                think=think,
                 detail=detail,
+                max_pixels=max_pixels,
                 temperature=temperature,
                 top_p=top_p,
                 seed=seed,
@@ -144,6 +152,7 @@ def caption(
                 kv_cache=kv_cache,
                 server=server,
                 server_timeout=server_timeout,
+                server_option=server_option or (),
                 shard=shard,
                 ray=ray,
                 device=device,

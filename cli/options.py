@@ -11,13 +11,17 @@ def flag(*names: str, panel: str, help: str, **more: Any) -> Any:
     return typer.Option(*names, rich_help_panel=panel, help=help, **more)
 
 
-Model = Annotated[str, flag("-m", "--model", panel="Model", metavar="NAME", help="A hub id or a folder.")]
+Model = Annotated[
+    str, flag("-m", "--model", panel="Model", metavar="NAME", help="A hub id or a folder, or a LoRA adapter's.")
+]
 Revision = Annotated[str | None, flag("--revision", panel="Model", help="A branch, tag or commit on the hub.")]
 TrustRemoteCode = Annotated[
     bool, flag("--trust-remote-code", panel="Model", help="Let the checkpoint run its own code.")
 ]
 
-Device = Annotated[str, flag("--device", panel="Hardware", help="auto, cpu, cuda, cuda:N or mps.")]
+Device = Annotated[
+    str, flag("--device", panel="Hardware", help="auto, cpu, mps, cuda or cuda:N. cuda:0,1 splits a captioner.")
+]
 Precision = Annotated[
     str, flag("--precision", panel="Hardware", help="auto, float32 (exact), bfloat16, float16, int8.")
 ]
@@ -68,6 +72,10 @@ MaxNewTokens = Annotated[int, flag("--max-new-tokens", panel="Captions", metavar
 Detail = Annotated[
     str, flag("--detail", panel="Captions", metavar="low|high", help="One view, or the model's own tiling.")
 ]
+MaxPixels = Annotated[
+    int | None, flag("--max-pixels", panel="Captions", metavar="N", help="The most pixels of an image that it sees.")
+]
+Think = Annotated[bool, flag("--think", panel="Captions", help="Let a thinking model reason before it answers.")]
 Temperature = Annotated[float, flag("--temperature", panel="Captions", help="0 is greedy.")]
 TopP = Annotated[float, flag("--top-p", panel="Captions", help="Sample from this share of the probability.")]
 Seed = Annotated[int, flag("--seed", panel="Captions", help="Applied per item, so order does not matter.")]

@@ -50,7 +50,9 @@ def profile(
     prompt: shared.Prompt = None,
     system: shared.System = None,
     max_new_tokens: shared.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
+    think: shared.Think = False,
     detail: shared.Detail = "low",
+    max_pixels: shared.MaxPixels = None,
     temperature: shared.Temperature = 0.0,
     top_p: shared.TopP = 1.0,
     seed: shared.Seed = 0,
@@ -99,8 +101,9 @@ def profile(
 
 
 def _show(found: "Profile") -> None:
+    budget = size_text(found.budget) + (" each" if found.devices else "")
     kind = "Estimate, from the config alone" if found.is_estimate else "Profile"
-    say(f"{kind}: {plain(found.model)} ({found.precision} on {found.device}), in {size_text(found.budget)}", "bold")
+    say(f"{kind}: {plain(found.model)} ({found.precision} on {found.device}), in {budget}", "bold")
     say(f"For {plain(found.largest)}.\n")
     parts = Table(box=None, pad_edge=False, show_header=False)
     for name, size in found.memory.items():
@@ -115,6 +118,8 @@ def _show(found: "Profile") -> None:
             f"Time to {name}" if name != "vision" else "Time in vision", f"{seconds * 1000:,.1f} ms/{found.unit}{note}"
         )
     console.print(parts, "")
+    if found.devices:
+        _show_devices(found)
     titles = ("Batch", "Predicted peak", "Measured peak", f"{found.unit.title()}s/s")
     sizes = Table(*(Column(title, justify="right") for title in titles), "", box=None, pad_edge=False)
     for row in found.rows:
@@ -137,3 +142,13 @@ def _show(found: "Profile") -> None:
     else:
         needed = size_text(found.rows[0]["predicted_peak_bytes"])
         say(f"It does not fit: a batch of {found.rows[0]['batch_size']} needs {needed}.", "yellow")
+
+
+def _show_devices(found: "Profile") -> None:
+    batch = found.recommended or found.rows[0]["batch_size"]
+    titles = ("Device", "Layers", "Weights", "KV cache a token", f"Peak at batch {batch}")
+    shares = Table(*(Column(title, justify="right") for title in titles), box=None, pad_edge=False)
+    for own in found.devices:
+        sizes = (size_text(own[name]) for name in ("weights", "kv_bytes_per_token", "predicted_peak_bytes"))
+        shares.add_row(own["device"], str(own["layers"]), *sizes)
+    console.print(shares, "")

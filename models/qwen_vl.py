@@ -1,6 +1,7 @@
 """Qwen2-VL, Qwen2.5-VL and Qwen3-VL: images of any size, at three-dimensional rotary positions."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.inputs import Prompt, Visual
 from mmtool.models.base.tuned import Tuned
 
+_IMAGE, _VIDEO = 1, 2
+"""transformers' token types."""
+
 
 class QwenVL(Tuned):
     """Qwen3-VL also adds features between its first layers. They are kept beside the others, as more columns."""
@@ -21,10 +25,18 @@ class QwenVL(Tuned):
 
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
         super().__init__(checkpoint, detail)
-        self._max_pixels = self.image_options.get("size", self.processor.image_processor.size)["longest_edge"]
         self.useful_side = math.isqrt(self._max_pixels)
         deeper = getattr(self.config.vision_config, "deepstack_visual_indexes", [])
         self.feature_width = self.text_config.hidden_size * (1 + len(deeper))
+
+    @property
+    def _max_pixels(self) -> int:
+        return int(self.image_size.options.get("size", self.processor.image_processor.size)["longest_edge"])
+
+    def limit_pixels(self, max_pixels: int) -> bool:
+        is_changed = super().limit_pixels(max_pixels)
+        self.useful_side = math.isqrt(self._max_pixels)
+        return is_changed
 
     def blank_visual(self, images: int) -> Visual:
         raise ItemError("Qwen's positions depend on the image's grid: pass an image, or features with their layout")
@@ -32,7 +44,7 @@ class QwenVL(Tuned):
     def dummy_input(self) -> Image.Image:
         """The grid with the most cells, which is seldom a square."""
         cell = self.processor.image_processor.patch_size * self.processor.image_processor.merge_size
-        cells = self._max_pixels // cell**2
+        cells = max(1, self._max_pixels // cell**2)
         heights = range(math.isqrt(cells), math.isqrt(cells // 200), -1)  # the processor refuses a ratio over 200
         rows = max(heights, key=lambda rows: cells // rows * rows)
         return Image.new("RGB", (cells // rows * cell, rows * cell), "olive")
@@ -41,6 +53,12 @@ class QwenVL(Tuned):
         visual = super().process_images(images)
         visual.layout = {**visual.layout, "grids": visual.pixels["image_grid_thw"].tolist()}
         return visual
+
+    def video_visual(self, made: Mapping[str, Any], layout: Mapping[str, Any]) -> Visual:
+        grids = made["video_grid_thw"]
+        timing = {"seconds": made["second_per_grid_ts"].tolist()} if "second_per_grid_ts" in made else {}
+        pixels = {"pixel_values": made["pixel_values_videos"], "image_grid_thw": grids}
+        return Visual(pixels, {**layout, "grids": grids.tolist(), **timing})
 
     def encode_images(self, pixels: Mapping[str, Tensor]) -> Tensor:
         output = self.model.model.get_image_features(**pixels, return_dict=True)
@@ -51,15 +69,19 @@ class QwenVL(Tuned):
         from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures as Output
 
         first, *deeper = features.chunk(features.shape[1] // self.text_config.hidden_size, dim=1)
-        grids = [grid for prompt in prompts for grid in prompt.visual.layout["grids"]]
+        layouts = [prompt.visual.layout for prompt in prompts]
+        kinds = torch.tensor([[_VIDEO if layout.get("videos") else _IMAGE] for layout in layouts], device=ids.device)
+        stated: dict[str, list[Any]] = defaultdict(list)
+        for layout in layouts:
+            stated["video_grid_thw" if layout.get("videos") else "image_grid_thw"] += layout["grids"]
+            stated["second_per_grid_ts"] += layout.get("seconds", [])
         return {
             "mm_encoder_outputs": {"image": Output(pooler_output=[first], deepstack_features=[[d] for d in deeper])},
-            "image_grid_thw": torch.tensor(grids, device=ids.device),
-            "mm_token_type_ids": (ids == self.image_token_id).long(),
+            "mm_token_type_ids": (ids == self.image_token_id) * kinds,
+            **{name: torch.tensor(values, device=ids.device) for name, values in stated.items() if values},
         }
 
     def position_ids(self, ids: Tensor, inputs: Mapping[str, Any]) -> Tensor:
-        positions: Tensor = self.model.model.get_rope_index(
-            ids, mm_token_type_ids=inputs["mm_token_type_ids"], image_grid_thw=inputs["image_grid_thw"]
-        )[0]
+        stated = {name: value for name, value in inputs.items() if name != "mm_encoder_outputs"}
+        positions: Tensor = self.model.model.get_rope_index(ids, **stated)[0]
         return positions

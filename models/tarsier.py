@@ -9,15 +9,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from PIL import Image
-from safetensors import safe_open
 
-from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import MmtoolError
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.pretrained import load_part
+from mmtool.core.loading.weights import StoredWeights
 from mmtool.core.media.images import MAX_SQUARE_SIDE
 from mmtool.core.registry.inputs import Prompt, Visual
-from mmtool.core.storage import fs
+from mmtool.models.base.image_size import ImageSize
 from mmtool.models.base.tuned import Tuned
 
 _SEPARATORS = ("image_newline_idx", "image_new_idx")
@@ -64,10 +63,8 @@ class Tarsier(Tuned):
         self._cut_tower()
         return super().network_config()
 
-    def adopt(self, model: Any, runtime: Runtime) -> None:
-        super().adopt(model, runtime)
-        if self.tokenizer.eos_token_id is not None:
-            self.stop_tokens |= {self.tokenizer.eos_token_id}
+    def size_for_detail(self) -> ImageSize:
+        return ImageSize()
 
     def process_images(self, images: Sequence[Image.Image]) -> Visual:
         # Two resizes, as the authors do: a stretch to the longer side, then the checkpoint's own.
@@ -128,12 +125,9 @@ class Tarsier(Tuned):
         tower.num_hidden_layers, tower.vision_use_head = max(layers), False
 
     def _projector_width(self) -> int | None:
-        for path in fs.matching(self.checkpoint.with_weights(), "*.safetensors"):
-            with safe_open(fs.local_path(path), "pt") as file:
-                for name in list(file.keys()):
-                    if name.endswith("multi_modal_projector.linear_1.weight"):
-                        return int(file.get_slice(name).get_shape()[1])
-        return None
+        weights = StoredWeights(self.checkpoint)
+        names = (name for name in weights.names if name.endswith("multi_modal_projector.linear_1.weight"))
+        return next((weights.mapped(name).shape[1] for name in names), None)
 
 
 def _is_tarsier2(config: Mapping[str, Any]) -> bool:

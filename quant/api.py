@@ -48,6 +48,7 @@ def calibrate_kv(
     prompt: str | Iterable[str] = DEFAULT_PROMPT,
     max_new_tokens: int = DEFAULT_ANSWER_TOKENS,
     detail: str = "low",
+    max_pixels: int | None = None,
     frames: int = DEFAULT_FRAMES,
     split: str | None = None,
     subset: str | None = None,
@@ -70,14 +71,18 @@ def calibrate_kv(
     engines, prompts = several(export), several(prompt)
     scheme = choose_scheme(format, granularity, symmetric, engines)
     exports.check_scheme(engines, scheme, tensor_parallel)
-    GenerationOptions(prompts, max_new_tokens=max_new_tokens, detail=detail, frames=frames)  # for its checks
+    GenerationOptions(
+        prompts, max_new_tokens=max_new_tokens, detail=detail, frames=frames, max_pixels=max_pixels
+    )  # checks
     held_out = _checked(eval)
     require(not (held_out and no_eval), "Give --eval or --no-eval, not both.")
     settings = CalibrationSettings(
         model=ModelChoice(model, revision, trust_remote_code),
         hardware=Hardware.parse(device, precision, batch_size, memory),
         scheme=scheme,
-        data=DataOptions(samples, seq_len, eval_samples, prompts, max_new_tokens, detail, frames, text_column),
+        data=DataOptions(
+            samples, seq_len, eval_samples, prompts, max_new_tokens, detail, frames, text_column, max_pixels
+        ),
         selection=Selection(
             several(image_column), tuple(placeholders(prompts)), split, subset, registry.decodable_files()
         ),

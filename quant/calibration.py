@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mmtool.core.compute.precision import resolve_precision
+from mmtool.core.compute.precision import PrecisionTraits, overflows_float16, resolve_precision
 from mmtool.core.loading.checkpoint import model_aliases, model_settings
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.resolving import find_checkpoint
@@ -24,7 +24,7 @@ from mmtool.quant.output import exports
 from mmtool.quant.output.folder import OutputFolder
 from mmtool.quant.output.plot import write_plot
 from mmtool.quant.output.tables import Ranges, read_ranges, write_tables
-from mmtool.quant.settings import CalibrationSettings
+from mmtool.quant.settings import ADDED_SETTINGS, CalibrationSettings
 from mmtool.quant.streaming.layers import LayerByLayer, begin, ranges_of
 from mmtool.quant.streaming.model import StreamedModel
 from mmtool.quant.streaming.replay import Replayer
@@ -40,23 +40,28 @@ def calibrate_into(
 ) -> dict[str, Any]:
     """Returns the report. A calibration that is already finished is only exported."""
     checkpoint = find_checkpoint(settings.model, CaptionFamily, folder.stored)  # type: ignore[type-abstract]
-    target = TargetModel(checkpoint, settings.data.detail)
+    if folder.stored is not None:
+        settings = replace(settings, data=replace(settings.data, video=folder.stored.get("video", "frames")))
+    target = TargetModel(checkpoint, settings.data.detail, settings.data.max_pixels)
     heads = getattr(target.text_config, "num_key_value_heads", None) or target.text_config.num_attention_heads
-    exports.check_model(settings.engines, checkpoint.config, heads, settings.tensor_parallel)
+    exports.check_model(settings.engines, checkpoint, heads, settings.tensor_parallel)
     reader = Reader(settings.selection, settings.data.text_column, target.family is not None, settings.null)
     collector = Collector(target, reader, settings.data)
     chosen, unseen = collector.split(settings.sources or _packaged(target), settings.held_out)
+    traits = PrecisionTraits(overflows_float16=overflows_float16(checkpoint.config))
     footer: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "command": "calibrate-kv",
         **model_settings(checkpoint, folder.stored),
-        "precision": resolve_precision(settings.hardware, (folder.stored or {}).get("precision")),
+        "precision": resolve_precision(settings.hardware, (folder.stored or {}).get("precision"), lambda: traits),
         **asdict(settings.scheme),
         **settings.data.settings(),
         "sources": digest(*(sample.identity for sample in chosen)),
         "eval": None if settings.held_out is None else digest(*(sample.identity for sample in unseen)),
     }
-    upgraded = partial(Evolution(aliases=model_aliases(checkpoint)).upgraded, wanted=footer)
+    upgraded = partial(
+        Evolution(added_settings=ADDED_SETTINGS, aliases=model_aliases(checkpoint)).upgraded, wanted=footer
+    )
     if folder.stored is not None:
         check_settings({name: upgraded(folder.stored).get(name) for name in footer}, footer, folder.path)
     report: dict[str, Any] | None = folder.report

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmtool.core.compute.backends.float8 import e4m3_codes
 from mmtool.core.errors import MmtoolError
 from mmtool.quant.settings import Scheme
 
@@ -63,7 +64,7 @@ class Quantizer:
         """To int8 storage. In int4, a channel shares its byte with the one half a head further on."""
         steps = self._steps(states).clamp_(*self._limits)
         if self.format == "fp8":
-            return steps.to(torch.float8_e4m3fn).view(torch.int8)
+            return e4m3_codes(steps)
         codes = steps.round_().to(torch.int8)
         if self.format == "int8":
             return codes

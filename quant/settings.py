@@ -19,6 +19,8 @@ DEFAULT_EVAL_SAMPLES = 16
 DEFAULT_ANSWER_TOKENS = 48
 BITS = {"fp8": 8, "int8": 8, "int4": 4}
 GRANULARITIES = ("tensor", "head", "channel")
+ADDED_SETTINGS = {"max_pixels": None, "video": "frames"}
+"""Settings that a stored calibration may lack, each with the value that its absence means."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class DataOptions:
     detail: str
     frames: int
     text_column: str | None
+    max_pixels: int | None = None
+    video: str = "native"
 
     def __post_init__(self) -> None:
         require(self.samples >= 1 and self.eval_samples >= 1, "--samples and --eval-samples must be at least 1.")
@@ -86,3 +90,4 @@ class CalibrationSettings:
     def __post_init__(self) -> None:
         in_int8 = self.hardware.precision == "int8"
         require(not in_int8, "Calibration needs the model's own activations, so --precision int8 does not apply.")
+        require("," not in self.hardware.device, "calibrate-kv holds one layer at a time. Name one --device.")

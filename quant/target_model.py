@@ -1,21 +1,23 @@
 """The model under calibration, before any weight is read: a language model, or a captioning family's."""
 
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+import logging
+from functools import cached_property, partial
+from typing import Any
 
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import ItemError, MmtoolError, describe
+from mmtool.core.loading.chat_template import ChatTemplate
 from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.loading.pretrained import load_part
+from mmtool.core.loading.pretrained import load_config, load_part
 from mmtool.core.loading.text_codec import TextCodec
+from mmtool.core.registry.caption_family import CaptionFamily, TransformersFamily, apply_max_pixels
+from mmtool.core.registry.registry import registry
 from mmtool.core.storage.names import printable
 from mmtool.quant.streaming.model import StreamedModel, refusal
 
-if TYPE_CHECKING:
-    from mmtool.core.registry.caption_family import TransformersFamily
+log = logging.getLogger(__name__)
 
 _UNFIT = {
-    "quantization_config": "its weights are already quantized; calibrate the original",
     "is_encoder_decoder": "it is an encoder-decoder model",
     "cross_attention_layers": "it caches images by cross attention",
     "num_kv_shared_layers": "some of its layers share another's keys and values",
@@ -24,12 +26,14 @@ _UNFIT = {
 
 
 class TargetModel:
-    def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
-        from transformers import AutoConfig
-
+    def __init__(self, checkpoint: Checkpoint, detail: str, max_pixels: int | None = None) -> None:
         self.checkpoint = checkpoint
         self.family = _family(checkpoint, detail)
-        self.config = self.family.config if self.family else load_part(AutoConfig, checkpoint)
+        if self.family:
+            apply_max_pixels(self.family, max_pixels)
+        elif max_pixels:
+            log.warning("--max-pixels changes nothing: this model takes no images.")
+        self.config = self.family.config if self.family else load_config(checkpoint)
         self.text_config = self.config.get_text_config(decoder=True)
         for name, reason in _UNFIT.items():
             if getattr(self.config, name, None) or getattr(self.text_config, name, None):
@@ -56,14 +60,14 @@ class TargetModel:
 
     def chat(self, turns: list[dict[str, Any]]) -> list[int]:
         turns = [turn | {"content": self.codec.escape(turn["content"])} for turn in turns]
-        templater = self.codec.tokenizer
+        render = partial(self.codec.tokenizer.apply_chat_template, tokenize=False)
         if self.family and getattr(self.family.processor, "chat_template", None):
-            templater = self.family.processor
+            render = partial(ChatTemplate(self.family.processor).render)
             turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
-        elif not templater.chat_template:
+        elif not self.codec.tokenizer.chat_template:
             return self.start_tokens + self.codec.encode("\n".join(f"{t['role']}: {t['content']}" for t in turns))
         try:
-            return self.codec.encode(templater.apply_chat_template(turns, tokenize=False))
+            return self.codec.encode(render(turns))
         except Exception as error:
             raise ItemError(f"the model's chat template refuses it: {describe(error)}") from error
 
@@ -77,10 +81,7 @@ class TargetModel:
         return streamed
 
 
-def _family(checkpoint: Checkpoint, detail: str) -> "TransformersFamily | None":
-    from mmtool.core.registry.caption_family import CaptionFamily, TransformersFamily
-    from mmtool.core.registry.registry import registry
-
+def _family(checkpoint: Checkpoint, detail: str) -> TransformersFamily | None:
     config = checkpoint.config
     for family in registry.families(CaptionFamily).values():  # type: ignore[type-abstract]
         if family.accepts(config):

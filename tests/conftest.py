@@ -62,6 +62,13 @@ def _own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def pictures():
+    from tests.captioning import save_pictures
+
+    return save_pictures()
+
+
+@pytest.fixture
 def two_threads():
     import torch
 

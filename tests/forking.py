@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-_context = multiprocessing.get_context("forkserver")
+context = multiprocessing.get_context("forkserver")
 # None of these reads a setting that a test changes, or starts a thread, when it is imported.
-_context.set_forkserver_preload(
+context.set_forkserver_preload(
     [
         "mmtool.cli.main",
         "mmtool.core.compute.backends.cpu",
@@ -33,7 +33,7 @@ class Forked:
         pipes = [os.pipe() for _ in range(3)]
         ends = [pipes[0][0], pipes[1][1], pipes[2][1] if stderr is None else os.dup(stderr)]
         theirs = [Connection(end) for end in ends]
-        self._process = _context.Process(target=_main, args=(arguments, dict(env or os.environ), theirs, prelude))
+        self._process = context.Process(target=_main, args=(arguments, dict(env or os.environ), theirs, prelude))
         self._process.start()
         for connection in theirs:
             connection.close()

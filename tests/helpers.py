@@ -33,7 +33,7 @@ def cli(*arguments, status=0):
     result = testing.CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
     for number, handler in handlers.items():
         signal.signal(number, handler)
-    assert result.exit_code == status, result.output
+    assert result.exit_code in (status if isinstance(status, tuple) else [status]), result.output
     return result
 
 

@@ -3,6 +3,9 @@
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+NO_ANSWER = (None, None, None)
+"""An empty answer is an error row."""
+
 
 class Reference:
     def __init__(self, model):
@@ -21,15 +24,21 @@ class Reference:
             processor_kwargs=options,
         )
 
+    def bare_inputs(self, image, text):
+        return self.processor(text=text, images=[image], return_tensors="pt")
+
+    def tokens(self, inputs, max_new_tokens, **options):
+        output = self.model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, **options)
+        return output[0, 1 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :].tolist()
+
     def answer(self, inputs, max_new_tokens, **options):
         """The `caption`, `finish` and `tokens` that mmtool should write."""
-        output = self.model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, **options)
-        tokens = output[0, inputs["input_ids"].shape[1] :].tolist()
+        tokens = self.tokens(inputs, max_new_tokens, **options)
         stops = self.model.generation_config.eos_token_id
         stopped = tokens[-1] in (stops if isinstance(stops, list) else [stops])
         tokens = tokens[:-1] if stopped else tokens
         text = self.processor.decode(tokens, skip_special_tokens=True).strip()
-        return text, "stop" if stopped else "length", len(tokens)
+        return (text, "stop" if stopped else "length", len(tokens)) if text else NO_ANSWER
 
 
 def answer_of(row):

@@ -30,8 +30,8 @@ TOWER = {
     "image_size": 56,
     "patch_size": 14,
 }
-SEEDS = {"qwen3_vl": 1, "smolvlm": 1, "llava_next": 1}
-"""Where seed 0 gives captions too alike to test with."""
+SEEDS = {"llava": 5, "llava_scaled_rope": 5, "qwen3_vl": 6, "smolvlm": 2, "llava_next": 1}
+"""Where seed 0 gives captions that are empty, or too alike to test with."""
 QWEN_IDS = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": BOI, "vision_end_token_id": EOI}
 
 
@@ -47,11 +47,11 @@ def tokenizer(**named):
     )
 
 
-def template(image):
+def template(image, video="", ending=""):
     return (
         "<s>{% for m in messages %}<turn>{{ m.role }}:{% for c in m.content %}"
-        "{% if c.type == 'image' %}" + image + "{% else %}{{ c.text }}{% endif %}{% endfor %}{% endfor %}"
-        "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
+        "{% if c.type == 'image' %}" + image + "{% elif c.type == 'video' %}" + video + "{% else %}{{ c.text }}"
+        "{% endif %}{% endfor %}{% endfor %}{% if add_generation_prompt %}<turn>assistant:" + ending + "{% endif %}"
     )
 
 
@@ -96,10 +96,11 @@ def gemma3():
     return config, tf.Gemma3Processor(images, words, chat_template=template("<boi>"), image_seq_length=4)
 
 
-def qwen_processor(processor, videos, patch):
-    images = tf.Qwen2VLImageProcessor(size={"shortest_edge": 56 * 56, "longest_edge": 160 * 160}, patch_size=patch)
+def qwen_processor(processor, videos, patch, ending=""):
+    sizes = {"size": {"shortest_edge": 56 * 56, "longest_edge": 160 * 160}, "patch_size": patch}
     words = tokenizer(vision_start_token="<boi>", vision_end_token="<eoi>")
-    return processor(images, words, videos(), chat_template=template("<boi><image><eoi>"))
+    chat = template("<boi><image><eoi>", "<boi><video><eoi>", ending)
+    return processor(tf.Qwen2VLImageProcessor(**sizes), words, videos(**sizes), chat_template=chat)
 
 
 def qwen_text(**more):
@@ -121,6 +122,86 @@ def qwen3_vl():
     return config, qwen_processor(tf.Qwen3VLProcessor, tf.Qwen3VLVideoProcessor, 16)
 
 
+def qwen3_vl_thinking():
+    """As Qwen3-VL's Thinking models: the template opens the reasoning, and has no switch."""
+    config, _ = qwen3_vl()
+    return thinking(config, qwen_processor(tf.Qwen3VLProcessor, tf.Qwen3VLVideoProcessor, 16, "<think>\n"))
+
+
+def qwen3_5_plain():
+    """A hybrid, so it takes the general path."""
+    linear = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+    text = qwen_text(head_dim=48, layer_types=["linear_attention", "full_attention", "full_attention"], **linear)
+    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 48}
+    config = tf.Qwen3_5Config(
+        text_config=text | {"linear_num_value_heads": 4},
+        vision_config=tower | {"num_position_embeddings": 64},
+        **QWEN_IDS,
+    )
+    return config, qwen_processor(tf.Qwen3VLProcessor, tf.Qwen3VLVideoProcessor, 16)
+
+
+def qwen3_5():
+    """It thinks unless it is told not to."""
+    config, _ = qwen3_5_plain()
+    ending = "<think>\n{% if enable_thinking is defined and not enable_thinking %}\n</think>\n\n{% endif %}"
+    return thinking(config, qwen_processor(tf.Qwen3VLProcessor, tf.Qwen3VLVideoProcessor, 16, ending))
+
+
+def thinking(config, processor):
+    processor.tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    config.text_config.vocab_size = len(processor.tokenizer)
+    return config, processor
+
+
+def joycaption():
+    """LLaVA with SigLIP. Its template takes a string, and puts the image in itself."""
+    tower = tf.SiglipVisionConfig(**TOWER)
+    full = {"vision_feature_select_strategy": "full"}
+    config = tf.LlavaConfig(text_config=tf.LlamaConfig(**TEXT), vision_config=tower, image_token_index=IMAGE, **full)
+    chat = (
+        "<s>{% for m in messages %}<turn>{{ m.role }}:{% if m.role == 'user' %}<boi><image><eoi>"
+        "{{ m.content.replace('<image>', '').lstrip() }}{% else %}{{ m.content }}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
+    )
+    images = tf.SiglipImageProcessor(size={"height": 56, "width": 56})
+    return config, tf.LlavaProcessor(images, tokenizer(), patch_size=14, chat_template=chat, **full)
+
+
+def florence2():
+    words = tokenizer()
+    words.add_tokens([f"<loc_{number}>" for number in range(20)], special_tokens=True)
+    halves = {"layers": 2, "attention_heads": 4, "ffn_dim": 64}
+    text = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in halves.items()}
+    text |= {name: TEXT[name] for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
+    tower = {"depths": [1] * 4, "embed_dim": [8, 16, 16, 32], "num_heads": [2] * 4, "num_groups": [2] * 4}
+    config = tf.Florence2Config(
+        text_config=tf.BartConfig(vocab_size=len(words), d_model=48, tie_word_embeddings=False, **text),
+        vision_config=tower | {"projection_dim": 48, "window_size": 4},
+        image_token_id=IMAGE,
+        tie_word_embeddings=False,
+    )
+    images = tf.CLIPImageProcessor(size={"height": 64, "width": 64}, do_center_crop=False, image_seq_length=5)
+    return config, tf.Florence2Processor(images, words)
+
+
+def blip2():
+    """It has no chat template, and its processor adds the image token."""
+    bridge = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = tf.Blip2Config(
+        vision_config=TOWER,
+        qformer_config=bridge,
+        text_config=tf.LlamaConfig(**TEXT),
+        num_query_tokens=4,
+        image_token_index=IMAGE,
+    )
+    images = tf.BlipImageProcessor(size={"height": 56, "width": 56})
+    words = tf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer().backend_tokenizer, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
+    return config, tf.Blip2Processor(images, words, num_query_tokens=4)
+
+
 def smolvlm():
     words = tokenizer()
     tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
@@ -128,7 +209,7 @@ def smolvlm():
     text = tf.LlamaConfig(**TEXT | {"vocab_size": len(words)})
     config = tf.SmolVLMConfig(text_config=text, vision_config=TOWER, image_token_id=IMAGE, pad_token_id=PAD)
     images = tf.SmolVLMImageProcessor(size={"longest_edge": 112}, max_image_size={"longest_edge": 56})
-    videos = tf.SmolVLMVideoProcessor()
+    videos = tf.SmolVLMVideoProcessor(size={"longest_edge": 112}, max_image_size={"longest_edge": 56})
     return config, tf.SmolVLMProcessor(images, words, videos, image_seq_len=4, chat_template=template("<image>"))
 
 
@@ -169,12 +250,17 @@ def save(name, folder):
     model = randomise(tf.AutoModelForImageTextToText.from_config(config), SEEDS.get(name, 0))
     with torch.no_grad():  # favour letters, so that captions are readable
         letters = processor.tokenizer.convert_tokens_to_ids(list(string.ascii_letters))
-        model.lm_head.weight[[*letters, EOS]] *= 4
+        head = model.get_output_embeddings().weight
+        head[[*letters, EOS]] *= 4
+        head[VOCABULARY:] *= 4 if name == "florence2" else 1  # its places
+        head[-1] *= {"qwen3_vl_thinking": 7, "qwen3_5": 4}.get(name, 1)  # the end of their reasoning
     # Several stop tokens make answers end at different lengths. Qwen2.5-VL ships with a repetition penalty.
     penalty = 1.05 if name == "qwen2_5_vl" else 1.0
     model.generation_config = tf.GenerationConfig(
         eos_token_id=[EOS, *letters[:2]], pad_token_id=PAD, repetition_penalty=penalty
     )
+    if name == "florence2":
+        model.generation_config.update(decoder_start_token_id=EOS, forced_bos_token_id=BOS, no_repeat_ngram_size=3)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
 

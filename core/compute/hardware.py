@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from mmtool.core.compute.backends.devices import check_device_name, find_device
+from mmtool.core.compute.backends.devices import check_device_name, find_devices
 from mmtool.core.errors import require
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ class Hardware:
     memory: int | None = None
     on_remote_gpus: bool = False
     """Whether the model is for GPUs that this machine cannot ask."""
+    remote_bfloat16: bool = True
+    """Whether all of those compute in bfloat16."""
 
     @classmethod
     def parse(cls, device: str, precision: str, batch_size: int | str, memory: int | str | None) -> Hardware:
@@ -41,7 +43,8 @@ class Hardware:
     def runtime(self, precision: str) -> Runtime:
         from mmtool.core.compute.runtime import Runtime
 
-        runtime = Runtime(find_device(self.device), precision)
+        first, *others = find_devices(self.device)
+        runtime = Runtime(first, precision, tuple(others))
         require(
             precision != "int8" or runtime.backend.has_int8,
             "The output was begun in int8, which is for CPUs. Go on with --device cpu, or use --overwrite.",

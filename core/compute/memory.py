@@ -30,8 +30,17 @@ def layer_working_bytes(positions: int, width: int, mlp: int, itemsize: int) -> 
 
 
 @dataclass(frozen=True)
+class DeviceShare:
+    """One device's part of a model that is split by layers."""
+
+    device: str
+    layers: range
+    weights: int
+
+
+@dataclass(frozen=True)
 class WeightBytes:
-    """What a model's weights take on the device."""
+    """What a model's weights take on the device, or on the fullest of several."""
 
     resident: int = 0
     loading: int = 0

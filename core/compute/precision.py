@@ -1,14 +1,17 @@
 """What `--precision` comes to, for a model on a device."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from mmtool.core.compute.backends.devices import REMOTE_GPU_PRECISION, backend_for, find_device
+from mmtool.core.compute.backends.devices import backend_for, find_devices
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.errors import require
 
 log = logging.getLogger(__name__)
+
+_OVERFLOWING = ("gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text", "glm4", "plamo2")
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,13 @@ class PrecisionTraits:
     offers_int8: bool = False
     int8_by_default: bool = False
     prefers_bfloat16: bool = False
+    overflows_float16: bool = False
+
+
+def overflows_float16(config: Mapping[str, Any]) -> bool:
+    """Whether the model's activations are known to pass float16's largest number."""
+    parts = (part for part in (config, config.get("text_config")) if isinstance(part, Mapping))
+    return any(part.get("model_type") in _OVERFLOWING for part in parts)
 
 
 def resolve_precision(
@@ -28,12 +38,27 @@ def resolve_precision(
     The size of the job and of its batches never counts, so an item's result does not depend on them.
     """
     wanted = stored or "auto" if hardware.precision == "auto" else hardware.precision
-    if wanted == stored or wanted not in ("auto", "int8"):
+    if wanted == stored or wanted in ("float32", "bfloat16"):
         return wanted
+    traits = traits_of_model()
+    chosen = wanted if wanted == "float16" else _on_the_device(hardware, wanted, traits)
+    if chosen != "float16" or not traits.overflows_float16:
+        return chosen
+    if hardware.on_remote_gpus:
+        safe = "bfloat16" if hardware.remote_bfloat16 else "float32"
+    else:
+        safe = backend_for(*find_devices(hardware.device)).wide_range_precision()
+    if wanted == "float16":
+        log.warning("Running in %s, not float16, in which this model overflows.", safe)
+    return safe
+
+
+def _on_the_device(hardware: Hardware, wanted: str, traits: PrecisionTraits) -> str:
+    """For `auto` and `int8`."""
     if hardware.on_remote_gpus:
         require(wanted == "auto", "--precision int8 is for CPUs. Add --device cpu.")
-        return REMOTE_GPU_PRECISION
-    backend, traits = backend_for(find_device(hardware.device)), traits_of_model()
+        return "bfloat16" if hardware.remote_bfloat16 else "float16"
+    backend = backend_for(*find_devices(hardware.device))
     if wanted == "auto":
         if traits.int8_by_default and backend.why_no_int8() is None:
             return "int8"

@@ -14,10 +14,20 @@ class Runtime:
     device: torch.device
     precision: str
     """float32, bfloat16, float16 or int8."""
+    further_devices: tuple[torch.device, ...] = ()
+    """For a model that is split by layers. Its input and its logits are on `device`."""
     backend: Backend = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "backend", backend_for(self.device))
+        object.__setattr__(self, "backend", backend_for(*self.devices))
+
+    @property
+    def devices(self) -> tuple[torch.device, ...]:
+        return self.device, *self.further_devices
+
+    @property
+    def device_names(self) -> str:
+        return ", ".join(map(str, self.devices))
 
     @property
     def dtype(self) -> torch.dtype:

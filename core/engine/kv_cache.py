@@ -48,16 +48,20 @@ class SlotCache(KVCache):
         self.lengths: list[int] = []
         self._capacity = 0
         self._layers: list[list[Tensor]] = []
-        self._rows = self._columns = torch.empty(0)
+        self._columns = torch.empty(0)
+        self._indexes: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        """The rows and the columns that this step writes, on each device that holds layers."""
         self._width = 0
 
     def admit(self, states: Sequence[LayerStates], slots: int, max_length: int, lengths: Sequence[int] = ()) -> None:
-        """Add prefilled rows. From now on there are `slots`, and no row, old or new, grows past `max_length`.
+        """Add prefilled rows. From now on there are at most `slots`, and no row, old or new, grows past `max_length`.
 
         Give their `lengths` where they are padded.
         """
         states = [self._packed(index, *layer) for index, layer in enumerate(states)]
         count, _, length, _ = states[0][0].shape
+        if not self._backend.zeros_are_lazy:  # double as needed, so that a small job takes a small cache
+            slots = min(slots, max(self.slots, 1 << (len(self.lengths) + count - 1).bit_length()))
         if slots != self.slots or max_length > self._capacity:
             self._resize(states, slots, cache_capacity(max_length))
         start = len(self.lengths)
@@ -84,7 +88,7 @@ class SlotCache(KVCache):
         Rows and positions are padded to the back end's buckets. A padding row writes to the start of a free slot.
         """
         rows = min(self._backend.bucket(len(self.lengths)), self.slots)
-        self._rows = torch.arange(rows, device=self._backend.device)
+        self._indexes = {}
         self._columns = self._backend.send(torch.tensor(self.lengths + [0] * (rows - len(self.lengths))))
         self.lengths = [length + 1 for length in self.lengths]
         assert max(self.lengths) <= self._capacity
@@ -100,10 +104,12 @@ class SlotCache(KVCache):
         """transformers' attention modules pass further arguments."""
         dtype, (stored_keys, stored_values) = keys.dtype, self._layers[layer]
         keys, values = self._packed(layer, keys, values)
-        stored_keys[self._rows, :, self._columns] = keys[:, :, 0]
-        stored_values[self._rows, :, self._columns] = values[:, :, 0]
-        rows = len(self._rows)
-        keys, values = stored_keys[:rows, :, : self._width], stored_values[:rows, :, : self._width]
+        if (device := keys.device) not in self._indexes:
+            self._indexes[device] = torch.arange(len(self._columns), device=device), self._columns.to(device)
+        rows, columns = self._indexes[device]
+        stored_keys[rows, :, columns] = keys[:, :, 0]
+        stored_values[rows, :, columns] = values[:, :, 0]
+        keys, values = stored_keys[: len(rows), :, : self._width], stored_values[: len(rows), :, : self._width]
         if self._format is None:
             return keys, values
         return self._format.unpack(layer, 0, keys, dtype), self._format.unpack(layer, 1, values, dtype)
@@ -122,6 +128,6 @@ class SlotCache(KVCache):
         self._layers = self._layers or [list(layer) for layer in like]
         for stores in self._layers:  # one tensor at a time, so that the old and the new cache never both exist
             for index, old in enumerate(stores):
-                stores[index] = self._backend.zeros((slots, old.shape[1], capacity, old.shape[3]), old.dtype)
+                stores[index] = self._backend.zeros((slots, old.shape[1], capacity, old.shape[3]), old)
                 stores[index][:rows, :, :width] = old[:rows, :, :width]
         self.slots, self._capacity = slots, capacity

@@ -1,6 +1,6 @@
 """What generation takes of memory, and so how many requests go together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from PIL import Image
 from torch import Tensor
@@ -30,6 +30,11 @@ class EngineMemory:
     """The process with the weights loaded."""
     items: int = 1 << 30
     """In the job, where that is known. A small one cannot fill the prefetch queue."""
+    cache_share: float = 1.0
+    """Of a model that is split over devices, the part of the cache that lies on the one in question."""
+
+    def holding(self, layers: int) -> "EngineMemory":
+        return replace(self, cache_share=layers / self.family.text_sizes.layers)
 
     @property
     def is_tuned(self) -> bool:
@@ -82,7 +87,8 @@ class EngineMemory:
 
     def cached_bytes(self, bits: int | None = None) -> int:
         """For one token."""
-        return self.family.text_sizes.cached * (bits or 8 * self.family.cache_dtype(self.runtime).itemsize) // 8
+        values = round(self.family.text_sizes.cached * self.cache_share)
+        return values * (bits or 8 * self.family.cache_dtype(self.runtime).itemsize) // 8
 
     def vision_bytes(self, prompt: Prompt) -> int:
         return self.family.working_bytes(prompt.visual, self.runtime) if prompt.visual.features is None else 0
@@ -98,7 +104,7 @@ class EngineMemory:
         capacity = cache_capacity(positions + self.new_tokens(prompt))
         cache = capacity * self.cached_bytes(self.cache_bits)
         if self.cache_bits or not self.is_tuned:  # one layer is unpacked or copied at a time
-            cache += 3 * capacity * self.cached_bytes() // max(1, text.layers)
+            cache += 3 * capacity * self.cached_bytes() // max(1, round(text.layers * self.cache_share))
         row = cache + positions * text.width * self.runtime.dtype.itemsize + 16 * text.vocabulary
         fixed, admitted = self.resident + SLACK, self.prefill_bytes(prompt)
         if backend.uses_host_memory and prompt.visual.pixels:

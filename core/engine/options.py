@@ -30,6 +30,10 @@ class GenerationOptions:
     whole_sentences: bool = False
     frames: int = DEFAULT_FRAMES
     pad: bool = False
+    think: bool = False
+    max_pixels: int | None = None
+    video: str = "native"
+    """It has no flag. "frames" is for outputs that were begun when a model got every video as images."""
 
     def __post_init__(self) -> None:
         require(self.prompt, "Give at least one prompt.")
@@ -41,6 +45,7 @@ class GenerationOptions:
         require(0 < self.top_p <= 1, "--top-p must be above 0 and at most 1.")
         require(self.top_p == 1 or self.temperature, "--top-p applies to sampling. Add a --temperature above 0.")
         require(1 <= self.frames <= MAX_IMAGES, f"--frames must be from 1 to {MAX_IMAGES}.")
+        require(self.max_pixels is None or self.max_pixels >= 4096, "--max-pixels is width x height, from 4096 up.")
         penalty = self.repetition_penalty
         require(penalty is None or 0 < penalty < math.inf, "--repetition-penalty must be above 0; 1 turns it off.")
 

@@ -95,8 +95,16 @@ class Runner:
 def generate(
     family: CaptionFamily, sampler: Sampler, sequences: list[Sequence], on_step: Callable[[], None] = lambda: None
 ) -> None:
-    """Static batching through the family's own loop, which lasts as long as the longest answer."""
+    """Static batching through the family's own loop, which lasts as long as the longest answer.
 
+    Videos go apart from images, since a processor may not take both at once.
+    """
+    for is_video in False, True:
+        if alike := [own for own in sequences if bool(own.prompt.visual.layout.get("videos")) == is_video]:
+            _generate(family, sampler, alike, on_step)
+
+
+def _generate(family: CaptionFamily, sampler: Sampler, sequences: list[Sequence], on_step: Callable[[], None]) -> None:
     def choose(logits: Tensor) -> list[int | None]:
         if rows := [row for row, sequence in enumerate(sequences) if not sequence.is_finished]:
             sampler.extend([sequences[row] for row in rows], logits[rows])

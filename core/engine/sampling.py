@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,10 +34,7 @@ class Sampler:
         if self.repetition_penalty != 1:
             scores = self._penalised(scores, sequences)
         if self.constraint:
-            for sequence in sequences:
-                sequence.matcher = sequence.matcher or self.constraint.matcher(scores.shape[1])
-            forbidden = self.constraint.forbidden([sequence.matcher for sequence in sequences], scores.shape[1])
-            scores = scores.masked_fill(self._sent(forbidden, scores), -math.inf)
+            scores = self._constrained(scores, sequences, self.constraint)
         if self.temperature:
             scores = self._with_noise(scores, sequences)
         best, tokens = scores.max(dim=-1)
@@ -43,10 +42,23 @@ class Sampler:
         for sequence, token in zip(sequences, tokens.masked_fill(~best.isfinite(), -1).tolist(), strict=True):
             if token < 0:
                 sequence.error = "the model's output is not finite; try --precision float32"
-            elif token in self.stop_tokens and (not sequence.matcher or sequence.matcher.is_accepting()):
+            elif token in self.stop_tokens and (not sequence.guide or sequence.guide.may_stop):
                 sequence.finish = "stop"
             else:
                 sequence.add(token)
+
+    def _constrained(self, scores: Tensor, sequences: list[Sequence], constraint: Constraint) -> Tensor:
+        width, on_host, steered = scores.shape[1], cache(lambda: scores.cpu().numpy()), {}
+        for row, sequence in enumerate(sequences):
+            sequence.guide = sequence.guide or constraint.guide(width, sequence.prompt.awaited_marker)
+            if (own := sequence.guide.steered(partial(lambda row: on_host()[row], row))) is not None:
+                steered[row] = own
+        forbidden = np.stack([sequence.guide.forbidden(width) for sequence in sequences])
+        masked = scores.masked_fill(self._sent(torch.from_numpy(forbidden), scores), -math.inf)
+        if steered:
+            rows, values = torch.tensor(list(steered)), torch.from_numpy(np.stack(list(steered.values())))
+            masked[self._sent(rows, scores)] = self._sent(values, scores)
+        return masked
 
     def _penalised(self, scores: Tensor, sequences: list[Sequence]) -> Tensor:
         """As in transformers, the prompt's tokens count as repeats too."""

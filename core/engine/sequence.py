@@ -18,7 +18,7 @@ class Sequence:
     error: str | None = None
     generator: Any = None
     """Its own source of random numbers, if it is sampled."""
-    matcher: Any = None
+    guide: Any = None
     """Its state in the schema's grammar, if there is one."""
 
     @property
@@ -31,15 +31,17 @@ class Sequence:
 
     def add(self, token: int) -> None:
         self.tokens.append(token)
-        if self.matcher and not self.matcher.consume_token(token):
-            self.error = f"the schema could not be followed: {self.matcher.get_error().splitlines()[0]}"
-        elif self.matcher and self.matcher.is_stopped():
+        if self.guide:
+            self.guide.add(token)
+        if self.guide and self.guide.error:
+            self.error = f"the schema could not be followed: {self.guide.error}"
+        elif self.guide and self.guide.is_finished:
             self.finish = "stop"
         elif len(self.tokens) >= self.max_tokens:
             self.finish = "length"
 
     def restart(self) -> None:
-        self.tokens, self.finish, self.error, self.generator, self.matcher = [], None, None, None, None
+        self.tokens, self.finish, self.error, self.generator, self.guide = [], None, None, None, None
 
 
 @dataclass(frozen=True)

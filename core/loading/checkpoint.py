@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mmtool.core.errors import UsageError, require
+from mmtool.core.errors import MmtoolError, UsageError, require
 from mmtool.core.loading.config_files import read_config
 from mmtool.core.loading.fingerprint import fingerprint, sampled_fingerprint
 from mmtool.core.loading.hub import hub_errors
@@ -17,6 +17,9 @@ from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import digest
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_CONFIGS = ("config.json", ADAPTER_CONFIG)
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.yaml", "*.yml"]
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -38,13 +41,23 @@ class Checkpoint:
         return os.path.isabs(self.name)
 
     @property
+    def base(self) -> "Checkpoint":
+        """The model without any adapter."""
+        return self
+
+    @property
+    def adapter(self) -> "Checkpoint | None":
+        """The files of a PEFT adapter that is merged into the base on loading."""
+        return None
+
+    @property
     def config(self) -> Mapping[str, Any]:
         """config.json or, where there is none, the YAML that describes the model."""
         if self.given_config is not None:
             return self.given_config
         if self.is_local and fs.is_file(self.name):
             raise UsageError(f"{self.name} is a single file. Name its folder; for `segment`, you can add --config.")
-        path = self.fetch("config.json") / "config.json"
+        path = self.fetch(*_CONFIGS) / "config.json"
         return (not fs.exists(path) and next(self.yaml_configs(), None)) or read_config(path)
 
     def yaml_configs(self) -> Iterator[Mapping[str, Any]]:
@@ -85,6 +98,28 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
+class AdaptedCheckpoint(Checkpoint):
+    """It has the adapter's name and the base's files. Its revision is both of theirs, so every check covers both."""
+
+    parts: tuple[Checkpoint, ...] = ()
+
+    @classmethod
+    def of(cls, adapter: Checkpoint, base: Checkpoint) -> "AdaptedCheckpoint":
+        return cls(adapter.name, f"{adapter.revision}+{base.revision}", base.trust_remote_code, parts=(adapter, base))
+
+    @property
+    def base(self) -> Checkpoint:
+        return self.parts[1]
+
+    @property
+    def adapter(self) -> Checkpoint:
+        return self.parts[0]
+
+    def fetch(self, *patterns: str) -> Path:
+        return self.base.fetch(*patterns)
+
+
+@dataclass(frozen=True)
 class ModelChoice:
     """What the user asked for."""
 
@@ -96,10 +131,35 @@ class ModelChoice:
     def find(self, stored: Mapping[str, Any] | None = None) -> Checkpoint:
         """A resumed run keeps the commit that it began with, and asks the hub nothing."""
         if self.config is None:
-            return self._locate(stored)
+            return self._with_any_base(stored or {})
         path = Path(self.config).expanduser()
         require(fs.is_file(path), f"No such file for --config: {path}.")
         return replace(self._locate(stored), given_config=read_config(path))
+
+    def _with_any_base(self, stored: Mapping[str, Any]) -> Checkpoint:
+        own_revision, _, base_revision = str(stored.get("revision")).partition("+")
+        own = self._locate({**stored, "revision": own_revision})
+        is_resumed = own.revision == own_revision
+        if (is_resumed and not own.is_local and not base_revision) or not fs.is_folder(folder := own.fetch(*_CONFIGS)):
+            return own
+        if not fs.exists(folder / ADAPTER_CONFIG):
+            return own
+        if fs.exists(folder / "config.json") and fs.matching(own.fetch("model*.safetensors"), "model*.safetensors"):
+            return AdaptedCheckpoint.of(own, own)  # as transformers takes a folder that holds both
+        config = read_config(folder / ADAPTER_CONFIG)
+        name = str(config.get("base_model_name_or_path") or "")
+        nearby = (str(path) for path in (Path(name).expanduser(), folder / name) if name and fs.is_folder(path))
+        place = next(nearby, None)
+        choice = ModelChoice(place or name, None if place else config.get("revision"), self.trust_remote_code)
+        try:
+            if is_resumed and not place and base_revision and not base_revision.startswith("local-"):
+                return AdaptedCheckpoint.of(own, Checkpoint(name, base_revision, self.trust_remote_code))
+            return AdaptedCheckpoint.of(own, choice._locate(None))
+        except MmtoolError as error:
+            raise type(error)(
+                f"{error}\nIt is the base of the adapter {own.name}. To name another, change "
+                f"base_model_name_or_path in {ADAPTER_CONFIG}."
+            ) from error
 
     def _locate(self, stored: Mapping[str, Any] | None) -> Checkpoint:
         name, stored = os.fspath(self.model), stored or {}
@@ -113,14 +173,17 @@ class ModelChoice:
             )
         if stored.get("model") == name and self.revision in (None, stored["revision"]):
             return Checkpoint(name, stored["revision"], self.trust_remote_code)
-        from huggingface_hub import errors, hf_hub_download, snapshot_download
+        from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
         with hub_errors(name, self.revision):
             try:
                 commit = Path(hf_hub_download(name, "config.json", revision=self.revision)).parent.name
-            except errors.RemoteEntryNotFoundError:
-                folder = Path(snapshot_download(name, revision=self.revision, allow_patterns=["*.yaml", "*.yml"]))
-                if self.config is None and not fs.matching(folder, "*.y*ml"):
+            except errors.EntryNotFoundError as error:
+                if not (isinstance(error, errors.RemoteEntryNotFoundError) or constants.HF_HUB_OFFLINE):
+                    raise
+                others = [ADAPTER_CONFIG, "*.yaml", "*.yml"]
+                folder = Path(snapshot_download(name, revision=self.revision, allow_patterns=others))
+                if self.config is None and not any(fs.matching(folder, pattern) for pattern in others):
                     raise
                 commit = folder.name
         return Checkpoint(name, commit, self.trust_remote_code)
@@ -128,7 +191,7 @@ class ModelChoice:
 
 def revisions_of(checkpoint: Checkpoint) -> tuple[str, ...]:
     """Every name under which outputs may have recorded these weights."""
-    if not checkpoint.is_local:
+    if checkpoint.adapter or not checkpoint.is_local:
         return (checkpoint.revision,)
     return checkpoint.revision, sampled_fingerprint(Path(checkpoint.name))
 

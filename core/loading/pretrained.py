@@ -1,44 +1,103 @@
 """Loading through transformers, with its silent failures made loud."""
 
 import copy
+import logging
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from mmtool.core.compute.backends import host
 from mmtool.core.compute.runtime import Runtime
+from mmtool.core.compute.split import place
 from mmtool.core.errors import MmtoolError, describe
-from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.loading.checkpoint import ADAPTER_CONFIG, Checkpoint
+from mmtool.core.loading.lora import Adapter
+from mmtool.core.loading.quantization import CONFIG_KEYS, quantization_of
+from mmtool.core.loading.tensor_files import renamer
+from mmtool.core.loading.weights import StoredWeights
 from mmtool.core.storage import fs
+
+log = logging.getLogger(__name__)
+
+
+def load_config(checkpoint: Checkpoint) -> Any:
+    """That of the plain model which the weights stand for. What cannot be loaded is refused before they are fetched."""
+    from transformers import AutoConfig
+
+    quantization_of(checkpoint)
+    if checkpoint.adapter:
+        Adapter(checkpoint.adapter)
+    config = _from_folder(AutoConfig, checkpoint, checkpoint.small_files())
+    for part in config, config.get_text_config(decoder=True):
+        for key in CONFIG_KEYS:
+            vars(part).pop(key, None)
+    return config
 
 
 def load_part(loader: Any, checkpoint: Checkpoint, **options: Any) -> Any:
-    """A config, tokenizer or processor."""
+    """A tokenizer or a processor. An adapter that was saved with its own uses that."""
     folder = checkpoint.small_files()
+    if checkpoint.adapter and fs.exists((own := checkpoint.adapter.small_files()) / "tokenizer_config.json"):
+        is_whole = fs.matching(own, "*processor_config.json") or not fs.matching(folder, "*processor_config.json")
+        folder = own if is_whole else folder
+    return _from_folder(loader, checkpoint, folder, **options)
+
+
+def _from_folder(loader: Any, checkpoint: Checkpoint, folder: Path, **options: Any) -> Any:
     with _explained(checkpoint):
         return loader.from_pretrained(folder, trust_remote_code=checkpoint.trust_remote_code, **options)
 
 
+@dataclass(frozen=True)
+class _Unread:
+    """transformers reads a state dict's values by `[...]`, and converts each before it asks for many more."""
+
+    weights: StoredWeights
+    name: str
+
+    def __getitem__(self, _: object) -> Tensor:
+        return self.weights.mapped(self.name)
+
+
 def load_model(loader: Any, checkpoint: Checkpoint, config: Any, runtime: Runtime) -> Any:
-    folder = checkpoint.with_weights()
+    """With quantized weights dequantized, and any adapter merged."""
+    folder, options = checkpoint.with_weights(), {"config": config, "dtype": runtime.dtype, "output_loading_info": True}
     with _explained(checkpoint):
-        model, report = loader.from_pretrained(
-            folder,
-            config=config,
-            dtype=runtime.dtype,
-            trust_remote_code=checkpoint.trust_remote_code,
-            weights_only=True,
-            output_loading_info=True,
-        )
+        weights = StoredWeights(checkpoint)
+        # Given the folder, transformers would apply its own quantizers, and an adapter that lies there.
+        if weights.names and (weights.is_quantized or fs.exists(folder / ADAPTER_CONFIG)):
+            kind = type(empty_model(loader, checkpoint, config, runtime.dtype))
+            unread = {name: _Unread(weights, name) for name in weights.names}
+            model, report = kind.from_pretrained(None, state_dict=unread, **options)
+        elif weights.is_quantized:
+            raise MmtoolError(f"{checkpoint.base.name} has no safetensors files, and only those can be dequantized.")
+        else:
+            remote = checkpoint.trust_remote_code
+            model, report = loader.from_pretrained(folder, trust_remote_code=remote, weights_only=True, **options)
         if missing := sorted(report["missing_keys"]):  # transformers would fill these with random numbers
             raise MmtoolError(f"The weights of {checkpoint.name} lack {len(missing)} tensors, such as {missing[0]}.")
+        if checkpoint.adapter:
+            log.info("Merging the adapter into %s.", checkpoint.base.name)
+            _merge(Adapter(checkpoint.adapter), model, set(report["unexpected_keys"]))
         host.note_mapped(model.parameters())
-        return model.to(runtime.device).eval()
+        place(model, runtime.devices)
+        return model.eval()
+
+
+def _merge(adapter: Adapter, model: Any, left_out: set[str]) -> None:
+    """`left_out` are the base's tensors for parts that were not built, such as a tower that is not needed."""
+    tensors = model.state_dict(keep_vars=True)
+    for name in adapter.bind(renamer(model), left_out | set(tensors)):
+        if (old := tensors.pop(name, None)) is not None:
+            new, (owner, _, attribute) = adapter.merged(name, old.detach()).to(old.dtype), name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, nn.Parameter(new) if isinstance(old, nn.Parameter) else new)
 
 
 def empty_model(loader: Any, checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
@@ -72,14 +131,3 @@ def _refused_remote_code(error: Exception) -> bool:
 
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code is resolve_trust_remote_code.__code__ for frame, _ in frames)
-
-
-def stored_precision(checkpoint: Checkpoint) -> str | None:
-    """The one floating-point type that the safetensors files hold, if they have just one. A config can misstate it."""
-    kinds = set()
-    with _explained(checkpoint):
-        for path in fs.matching(checkpoint.with_weights(), "*.safetensors"):
-            with safe_open(fs.local_path(path), "pt") as file:
-                kinds |= {file.get_slice(name).get_dtype() for name in list(file.keys())}
-    floats = {kind for kind in kinds if "F" in kind}
-    return {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}.get(floats.pop()) if len(floats) == 1 else None

@@ -4,6 +4,8 @@ import re
 import threading
 from typing import Any
 
+from mmtool.core.loading.reasoning import MARKERS
+
 BREAK = "\U0010fffd"
 """A private-use character, put inside the spelling of a control token so that nothing matches it."""
 
@@ -11,11 +13,16 @@ BREAK = "\U0010fffd"
 class TextCodec:
     """A tokenizer that several threads can share."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, plain: str = "(?!)") -> None:
+        """`plain` is a pattern for control tokens that count as text, in a prompt and in an answer."""
         self.tokenizer = tokenizer
         self._lock = threading.Lock()
-        added = tokenizer.added_tokens_decoder.values()
-        spellings = [t.content for t in added if len(t.content) > 1 and (t.special or t.content[0] in "<[")]
+        added = {number: t for number, t in tokenizer.added_tokens_decoder.items() if len(t.content) > 1}
+        controls = {number: t for number, t in added.items() if not re.fullmatch(plain, t.content)}
+        spellings = [t.content for t in controls.values() if t.special or t.content[0] in "<["]
+        markers = " ".join([*MARKERS, *MARKERS.values()])
+        self._special = {number for number, t in added.items() if t.special}
+        self._shown = {n for n in self._special if n not in controls or added[n].content in markers}
         self._controls = re.compile(f"(?=(?:{'|'.join(map(re.escape, spellings)) or '(?!)'}))(.)", re.DOTALL)
 
     def escape(self, text: str, mark: str = BREAK) -> str:
@@ -31,8 +38,11 @@ class TextCodec:
         return ids
 
     def decode(self, tokens: list[int]) -> str:
+        """Without control tokens, except for the plain ones and those that mark reasoning."""
+        skips = self._shown.isdisjoint(tokens)
+        kept = tokens if skips else [token for token in tokens if token in self._shown or token not in self._special]
         with self._lock:
-            return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+            return str(self.tokenizer.decode(kept, skip_special_tokens=skips))
 
     def _continuation(self, text: str) -> list[int]:
         """SentencePiece puts a space before a text. A line break in front takes that space, and is then dropped."""

@@ -82,6 +82,14 @@ def padded(image: Image.Image, colour: tuple[int, ...]) -> Image.Image:
     return square
 
 
+def within_area(image: Image.Image, pixels: int) -> Image.Image:
+    """Reduced if need be, in the same proportions."""
+    factor = (pixels / (image.width * image.height)) ** 0.5
+    return (
+        image if factor >= 1 else image.resize((max(1, int(image.width * factor)), max(1, int(image.height * factor))))
+    )
+
+
 def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise ItemError(f"the image is too large: {width} x {height} is over the limit of {MAX_PIXELS:,} pixels")

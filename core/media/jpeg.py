@@ -1,16 +1,10 @@
 """Telling a JPEG that lacks only its end marker from one that lacks pixels."""
 
-import re
-
 import rasterio
 from rasterio.errors import RasterioError
 
+from mmtool.core.media.jpeg_segments import END_OF_IMAGE, FRAMES, PROGRESSIVE_FRAME, START_OF_SCAN, segments
 from mmtool.core.rasters.gdal import gdal_settings
-
-END_OF_IMAGE = b"\xff\xd9"
-_START_OF_SCAN, _PROGRESSIVE_FRAME, _FRAMES = 0xDA, 0xC2, (0xC0, 0xC1, 0xC2)
-_MARKER = re.compile(rb"\xff([^\x00\xff\x01\xd0-\xd9])")
-"""One that has a length. Within a scan, a data byte of 255 is followed by a zero."""
 
 
 def completed(data: bytes) -> bytes | None:
@@ -36,14 +30,12 @@ def completed(data: bytes) -> bytes | None:
 def _has_every_scan(data: bytes) -> bool:
     """A file that is cut between two scans gives no warning. Each coefficient of each channel needs its last bit."""
     missing: set[tuple[int, int]] = set()
-    place, is_progressive = 0, False
-    while marker := _MARKER.search(data, place):
-        place = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
-        kind, body = marker[1][0], data[marker.end() + 2 : place]
-        if kind in _FRAMES:
-            is_progressive = kind == _PROGRESSIVE_FRAME
+    is_progressive = False
+    for kind, _, body in segments(data):
+        if kind in FRAMES:
+            is_progressive = kind == PROGRESSIVE_FRAME
             missing = {(channel, coefficient) for channel in body[6::3] for coefficient in range(64)}
-        elif kind == _START_OF_SCAN and not (is_progressive and body[-1] & 0x0F):
+        elif kind == START_OF_SCAN and not (is_progressive and body[-1] & 0x0F):
             coefficients = range(body[-3], body[-2] + 1) if is_progressive else range(64)
             missing -= {(channel, coefficient) for channel in body[1:-3:2] for coefficient in coefficients}
     return not missing

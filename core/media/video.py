@@ -17,6 +17,7 @@ _DEMUXERS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,flv,ogg,dv,mxf,rm"
 _OPTIONS = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
 _INDEXED = ("mov", "matroska")
 """These store each frame's time of display. In the others it may be missing, guessed, or start again."""
+_USUAL_RATE = 25.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,10 @@ class Video:
     width: int | None = None
     height: int | None = None
     """Of the original, which the frames may be smaller than."""
+    times: Sequence[float] | None = None
+    """Each frame's, in seconds from the first. Without them, a model gets the frames as images."""
+    rate: float = _USUAL_RATE
+    """The original's frames a second."""
 
 
 def frame_numbers(total: int, wanted: int) -> list[int]:
@@ -42,12 +47,16 @@ def read_video(file: BinaryIO, wanted: int, useful_side: int | None = None) -> V
         raise ItemError(missing_extra("Reading video", "video")) from error
     try:
         times, count = _frame_times(file)
-        pictures = (times and _by_seeking(file, times, wanted, useful_side)) or _by_counting(
-            file, count, wanted, useful_side
-        )
+        with _opened(file) as (_, stream):
+            rate, tick = float(stream.average_rate or stream.guessed_rate or _USUAL_RATE), stream.time_base
+        if times and (pictures := _by_seeking(file, times, wanted, useful_side)):
+            seconds = [float((times[number] - times[0]) * tick) for number in frame_numbers(len(times), wanted)]
+        else:
+            pictures, count = _by_counting(file, count, wanted, useful_side)
+            seconds = [number / rate for number in frame_numbers(count, wanted)]
     except (av.FFmpegError, ValueError) as error:
         raise ItemError(f"cannot decode the video: {describe(error)}") from error
-    return Video([picture.image for picture in pictures], pictures[0].width, pictures[0].height)
+    return Video([picture.image for picture in pictures], pictures[0].width, pictures[0].height, seconds, rate)
 
 
 @contextmanager
@@ -82,8 +91,11 @@ def _by_seeking(file: BinaryIO, times: list[int], wanted: int, useful_side: int 
     return [pictures[time] for time in chosen]
 
 
-def _by_counting(file: BinaryIO, count: int, wanted: int, useful_side: int | None) -> list[Picture]:
-    """Decode all of it. `count` is of packets, so where the frames turn out to be more or fewer, it is done again."""
+def _by_counting(file: BinaryIO, count: int, wanted: int, useful_side: int | None) -> tuple[list[Picture], int]:
+    """Decode all of it. Returns the number of frames too.
+
+    `count` is of packets, so where the frames turn out to be more or fewer, it is done again.
+    """
     for _ in range(2):
         chosen, pictures, found = frame_numbers(count, wanted), {}, 0
         with _opened(file) as (container, stream):
@@ -91,7 +103,7 @@ def _by_counting(file: BinaryIO, count: int, wanted: int, useful_side: int | Non
                 if found - 1 in chosen:
                     pictures[found - 1] = shown(frame, stream, useful_side)
         if found == count:
-            return [pictures[number] for number in chosen]
+            return [pictures[number] for number in chosen], count
         if not (count := found):
             break
     raise ItemError("the video has no frame that can be decoded")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from PIL import Image
 
+from mmtool.core.compute.memory import DeviceShare
 from mmtool.core.errors import ItemError, MmtoolError
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.family import Family
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from mmtool.core.compute.runtime import Runtime
+
+log = logging.getLogger(__name__)
 
 LayerStates = tuple["Tensor", "Tensor"]
 """One layer's keys and values, each (rows, KV heads, positions, head size)."""
@@ -61,6 +65,8 @@ class CaptionFamily(Family):
     tokenizer: Any = None
     """A transformers tokenizer, which `--schema` needs."""
     text_sizes = TextSizes()
+    takes_timed_video = False
+    """Whether its `video` processor uses the frames' times. Padded frames then reach it as a video too."""
 
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
         self.checkpoint = checkpoint
@@ -79,6 +85,18 @@ class CaptionFamily(Family):
 
     @abstractmethod
     def prompt(self, visual: Visual, text: str, system: str | None) -> Prompt: ...
+
+    def limit_pixels(self, max_pixels: int) -> bool:
+        """Show the model at most this many pixels of an image. Returns whether that changes anything."""
+        return False
+
+    def enable_thinking(self, *, always: bool) -> bool:
+        """Returns whether the model will think. With `always`, every prompt must end by opening the reasoning."""
+        return False
+
+    def device_shares(self, runtime: Runtime) -> list[DeviceShare]:
+        """From the config alone, for a family that `splits_by_layers`."""
+        return []
 
     def encode(self, visuals: Sequence[Visual]) -> None:
         """Set each one's `features`. It is called once however many prompts an item has."""
@@ -186,3 +204,9 @@ class TunedFamily(CaptionFamily):
 def fallback_reason(family: CaptionFamily) -> str | None:
     """Why the family cannot take the tuned path, if it cannot."""
     return family.fallback_reason if isinstance(family, TunedFamily) else "its family cannot decode step by step"
+
+
+def apply_max_pixels(family: CaptionFamily, max_pixels: int | None) -> None:
+    if max_pixels and not family.limit_pixels(max_pixels):
+        more = " For more pixels, add --detail high." if family.detail == "low" else ""
+        log.warning("--max-pixels changes nothing: this model's input is of one size, or no larger already.%s", more)

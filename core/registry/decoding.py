@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 from PIL import Image
@@ -42,12 +42,20 @@ def decode(item: Item, options: DecodeOptions) -> Decoded:
     return Decoded(inputs, images, *size)
 
 
-def decode_for(family: CaptionFamily, item: Item, frames: int, *, pad: bool = False) -> tuple[Visual, Decoded]:
+def decode_for(
+    family: CaptionFamily, item: Item, frames: int, *, pad: bool = False, video: str = "native"
+) -> tuple[Visual, Decoded]:
+    """With `video` as "frames", a model that has a video path gets images all the same."""
     decoded = decode(item, DecodeOptions(frames, family.useful_side))
-    inputs = decoded.inputs
-    if pad:
+    inputs, is_native = decoded.inputs, family.takes_timed_video and video == "native"
+    videos = [one for one in inputs if isinstance(one, Video)]
+    if pad and is_native and len(videos) == len(inputs):
+        inputs = [replace(one, frames=[padded(frame, family.mean_colour) for frame in one.frames]) for one in videos]
+    elif pad:
         images = registry.as_images(inputs)
         inputs = [padded(one, family.mean_colour) if isinstance(one, Image.Image) else one for one in images]
+    elif not is_native and family.takes_timed_video:
+        inputs = [replace(one, times=None) if isinstance(one, Video) else one for one in inputs]
     return registry.process(family, inputs), decoded
 
 

@@ -30,6 +30,8 @@ class Family(ABC):
     """The hub ids whose loss in int8 has been measured and is small, so that `auto` may choose it."""
     prefers_bfloat16: ClassVar[bool] = False
     """Whether `auto` should choose bfloat16 on any CPU that is faster in it, and not only with AMX."""
+    splits_by_layers: ClassVar[bool] = False
+    """Whether `load` spreads the model over all of `runtime.devices`."""
     input_limit: int | None = None
     """How many inputs fit in one prompt, where anything other than the context limits that."""
 

@@ -39,3 +39,5 @@ class Prompt:
     visual: Visual
     text: str = ""
     """The marked-up text, for a family that needs it again."""
+    awaited_marker: str = ""
+    """Where the prompt ends inside the model's reasoning: the text that will close that."""

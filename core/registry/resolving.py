@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from mmtool.core.compute.hardware import Hardware
-from mmtool.core.compute.precision import PrecisionTraits, resolve_precision
+from mmtool.core.compute.precision import PrecisionTraits, overflows_float16, resolve_precision
 from mmtool.core.loading.checkpoint import Checkpoint, ModelChoice
 from mmtool.core.registry.family import Family
 from mmtool.core.registry.registry import preset_revision, registry
@@ -32,7 +32,8 @@ def resolve_model(checkpoint: Checkpoint, base: type[F], hardware: Hardware, sto
 
     def traits() -> PrecisionTraits:
         family = registry.family_for(checkpoint, base)
-        return PrecisionTraits(family.offers_int8, checkpoint.name in family.int8_measured, family.prefers_bfloat16)
+        is_measured, overflows = checkpoint.name in family.int8_measured, overflows_float16(checkpoint.config)
+        return PrecisionTraits(family.offers_int8, is_measured, family.prefers_bfloat16, overflows)
 
     return ResolvedModel(base, checkpoint, resolve_precision(hardware, (stored or {}).get("precision"), traits))
 

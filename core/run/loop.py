@@ -65,7 +65,8 @@ def run(build_task: TaskFactory, hardware: Hardware, listing: Listing, options: 
             from mmtool.core.run.cluster.driver import ClusterWorker, joined
 
             placement = stack.enter_context(joined(options.ray, hardware.device))
-            task = build_task(replace(hardware, device=placement.device, on_remote_gpus=placement.gpus > 0), stored)
+            remote = replace(hardware, on_remote_gpus=placement.gpus > 0, remote_bfloat16=placement.has_bfloat16)
+            task = build_task(replace(remote, device=placement.device), stored)
             start = partial(ClusterWorker, task, placement)
         with ExitStack() as saving:
             guard = saving.enter_context(closing(CrashGuard(stores[0].side_file("decoding"), task.decoder)))

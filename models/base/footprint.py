@@ -27,8 +27,11 @@ def text_sizes(config: Any) -> TextSizes:
     )
 
 
-def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bool) -> WeightBytes:
-    """`network` is empty. With `packs`, the back end may repack its linear layers, a tied head included."""
+def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bool, is_derived: bool) -> WeightBytes:
+    """`network` is empty. With `packs`, the back end may repack its linear layers, a tied head included.
+
+    `is_derived` weights are dequantized or merged, and so all held in memory before the first is packed.
+    """
     size, count = runtime.dtype.itemsize, sum(tensor.numel() for tensor in network.parameters())
     if not runtime.backend.uses_host_memory:
         return WeightBytes(count * size, count * size)
@@ -43,7 +46,9 @@ def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bo
     packed = sum(weight.numel() for weight in weights) * (1 if runtime.precision == "int8" else size)
     resident = (count - sum(unread.values())) * size + packed
     largest = 0 if runtime.precision == "int8" else max(weight.numel() for weight in weights) * (size + stored)
-    return WeightBytes(resident, resident + largest + _LOADING_BYTES)
+    held = count * (stored if runtime.precision == "int8" else size + stored) if is_derived else 0
+    resident += sum(table.numel() for table in tables) * size if is_derived else 0
+    return WeightBytes(resident, max(resident, held) + largest + _LOADING_BYTES)
 
 
 def vision_bytes(config: Any, pixels: Tensor | None, runtime: Runtime, workers: int | None) -> int:

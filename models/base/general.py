@@ -1,37 +1,55 @@
 """Any image-text-to-text checkpoint that transformers knows, through its own processor and `generate`."""
 
 import copy
-import logging
 import math
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
+from importlib.util import find_spec
 from typing import Any, ClassVar
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from mmtool.core.compute.memory import WeightBytes
+from mmtool.core.compute.memory import DeviceShare, WeightBytes
+from mmtool.core.compute.precision import overflows_float16
 from mmtool.core.compute.runtime import Runtime
-from mmtool.core.errors import UsageError, describe
+from mmtool.core.compute.split import plan_split
+from mmtool.core.errors import MmtoolError, UsageError, describe, missing_extra, require
+from mmtool.core.loading.chat_template import ChatTemplate, user_turn
 from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.loading.pretrained import empty_model, load_model, load_part, stored_precision
+from mmtool.core.loading.pretrained import empty_model, load_config, load_model, load_part
+from mmtool.core.loading.quantization import quantization_of
+from mmtool.core.loading.reasoning import awaited_marker
 from mmtool.core.loading.text_codec import BREAK, TextCodec
+from mmtool.core.loading.weights import StoredWeights
+from mmtool.core.media.video import Video
 from mmtool.core.registry.caption_family import Choose, TransformersFamily
 from mmtool.core.registry.inputs import Prompt, Visual
+from mmtool.core.registry.modalities import Processor
 from mmtool.core.storage import fs
 from mmtool.models.base.footprint import text_sizes, vision_bytes, weight_bytes
+from mmtool.models.base.image_size import ImageSize
+from mmtool.models.base.video import is_timed, video_arguments
 
-log = logging.getLogger(__name__)
 
-LOW_DETAIL_PIXELS = 512 * 512
-"""The one view of a tower that has no size of its own."""
-_TILING_SWITCHES = ("do_image_splitting", "do_pan_and_scan", "crop_to_patches")
+def _process_videos(family: "General", videos: Sequence[Video]) -> Visual:
+    if family.takes_timed_video and all(map(is_timed, videos)):
+        return family.process_videos(videos)
+    return family.process_images([frame for video in videos for frame in video.frames])
 
 
 class General(TransformersFamily):
+    """A visual's layout has `videos`, their number, where the model's video path made it."""
+
     priority: ClassVar[int] = 0
+    processors: ClassVar[Mapping[str, Processor]] = {"video": _process_videos}
+    splits_by_layers: ClassVar[bool] = True
+    plain_tokens: ClassVar[str] = "(?!)"
+    """See `TextCodec`."""
     escape_mark: ClassVar[str] = "\u200b"
     """The processor does the tokenizing here, so a control token in a prompt is broken by a zero-width space."""
     maps_views: ClassVar[bool] = False
@@ -44,23 +62,44 @@ class General(TransformersFamily):
         return config.get("model_type") in known or "AutoModelForImageTextToText" in config.get("auto_map", {})
 
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
-        from transformers import AutoConfig
-
         super().__init__(checkpoint, detail)
-        self.config = load_part(AutoConfig, checkpoint)
+        if _needs_timm(checkpoint.config) and not find_spec("timm"):
+            raise MmtoolError(missing_extra(f"The vision tower of {checkpoint.name}", "timm"))
+        self.config = load_config(checkpoint)
         self.text_config = self.config.get_text_config(decoder=True)
         self.context = getattr(self.text_config, "max_position_embeddings", None)
         self.text_sizes = text_sizes(self.text_config)
         self.processor = self.load_processor()
         self.tokenizer = self.processor.tokenizer
-        self.codec = TextCodec(self.tokenizer)
+        self.codec = TextCodec(self.tokenizer, self.plain_tokens)
         mean = getattr(self.processor.image_processor, "image_mean", None)
         if isinstance(mean, list | tuple):
             self.mean_colour = tuple(int(255 * channel) for channel in mean)
-        if not getattr(self.processor, "image_token", None) and not getattr(self.processor, "chat_template", None):
+        self.template = ChatTemplate(self.processor) if getattr(self.processor, "chat_template", None) else None
+        if not getattr(self.processor, "image_token", None) and not self.template:
             self.input_limit = 1
-        self.image_options = _one_view(self.processor.image_processor) if detail == "low" else {}
-        self._processor_lock = threading.Lock()
+        has_video_processor = getattr(self.processor, "video_processor", None) is not None
+        self.takes_timed_video = bool(has_video_processor and self.template and self.template.takes_video)
+        self.image_size = self.size_for_detail()
+        self._think, self._opening = False, ""
+        self._processor_lock = threading.RLock()
+
+    def size_for_detail(self) -> ImageSize:
+        return ImageSize.for_detail(self.processor.image_processor, self.detail)
+
+    def limit_pixels(self, max_pixels: int) -> bool:
+        capped = self.image_size.capped(self.processor.image_processor, max_pixels)
+        self.image_size = capped or self.image_size
+        return capped is not None
+
+    def enable_thinking(self, *, always: bool) -> bool:
+        if self.template is None:
+            return False
+        self._think = True
+        is_opened = bool(awaited_marker(self.markup(1, "", None)))
+        if always and not is_opened and self.template.has_thinking_switch and self.template.reasoning_marker:
+            self._opening = f"{self.template.reasoning_marker}\n"
+        return is_opened or self.template.has_thinking_switch
 
     def load_processor(self) -> Any:
         from transformers import AutoProcessor
@@ -78,18 +117,26 @@ class General(TransformersFamily):
         return config
 
     def weight_bytes(self, runtime: Runtime) -> WeightBytes:
+        if shares := self.device_shares(runtime):
+            return WeightBytes(*[max(share.weights for share in shares)] * 2)
+        is_derived = bool(self.checkpoint.adapter or quantization_of(self.checkpoint))
+        network = self._empty_network(runtime)
+        return weight_bytes(network, self.config, runtime, packs=self.offers_int8, is_derived=is_derived)
+
+    def device_shares(self, runtime: Runtime) -> list[DeviceShare]:
+        is_split = len(runtime.devices) > 1
+        return plan_split(self._empty_network(runtime), runtime.devices, runtime.dtype.itemsize) if is_split else []
+
+    def _empty_network(self, runtime: Runtime) -> Any:
         from transformers import AutoModelForImageTextToText
 
-        network = empty_model(AutoModelForImageTextToText, self.checkpoint, self._config_to_build(), runtime.dtype)
-        return weight_bytes(network, self.config, runtime, packs=self.offers_int8)
+        return empty_model(AutoModelForImageTextToText, self.checkpoint, self._config_to_build(), runtime.dtype)
 
     def working_bytes(self, processed: Visual, runtime: Runtime) -> int:
         pixels = processed.pixels.get("pixel_values")
-        if pixels is None and (images := processed.pixels.get("images")):
-            with self._processor_lock:
-                pixels = self.processor.image_processor(images, return_tensors="pt", **self.image_options).get(
-                    "pixel_values"
-                )
+        if pixels is None and processed.pixels.get("images"):
+            made = self._inputs([self.prompt(processed, "", None)])
+            pixels = made.get("pixel_values", made.get("pixel_values_videos"))
         workers = self.lanes(runtime) if self.maps_views else None
         return vision_bytes(getattr(self.config, "vision_config", None), pixels, runtime, workers)
 
@@ -99,11 +146,11 @@ class General(TransformersFamily):
     def load(self, runtime: Runtime) -> None:
         from transformers import AutoModelForImageTextToText
 
-        config, read_as = self.network_config(), runtime
-        if self.offers_int8 and runtime.backend.packs(runtime.dtype):  # each weight is converted when it is packed
-            read_as = replace(
-                runtime, precision=stored_precision(self.checkpoint) or str(runtime.dtype).removeprefix("torch.")
-            )
+        require(
+            runtime.precision != "float16" or not overflows_float16(self.checkpoint.config),
+            "The output was begun in float16, in which this model overflows. Start again with --overwrite.",
+        )
+        config, read_as = self.network_config(), self._read_as(runtime)
         model = load_model(AutoModelForImageTextToText, self.checkpoint, config, read_as)
         rounded = [name for name, buffer in model.named_buffers() if buffer.dtype == read_as.dtype != runtime.dtype]
         if rounded and read_as.dtype.itemsize < 4:  # constants, such as Gemma's embedding scale, that no file holds
@@ -120,6 +167,18 @@ class General(TransformersFamily):
                 )
         self.adopt(model, runtime)
 
+    def _read_as(self, runtime: Runtime) -> Runtime:
+        """Weights that will be packed stay mapped in their stored type until then.
+
+        Those that are dequantized or merged would be rounded by that, which only int8 can afford.
+        """
+        if not (self.offers_int8 and runtime.backend.packs(runtime.dtype)):
+            return runtime
+        weights = StoredWeights(self.checkpoint)
+        if (weights.is_quantized or self.checkpoint.adapter) and runtime.precision != "int8":
+            return runtime
+        return replace(runtime, precision=weights.precision or str(runtime.dtype).removeprefix("torch."))
+
     def adopt(self, model: Any, runtime: Runtime) -> None:
         from transformers import GenerationConfig
 
@@ -127,8 +186,8 @@ class General(TransformersFamily):
         if fs.exists(self.checkpoint.small_files() / "generation_config.json"):
             model.generation_config = GenerationConfig.from_pretrained(self.checkpoint.small_files())
         defaults, tokenizer = model.generation_config, self.tokenizer
-        stop: Any = next((ids for ids in (defaults.eos_token_id, tokenizer.eos_token_id) if ids is not None), [])
-        self.stop_tokens = frozenset([stop] if isinstance(stop, int) else stop)
+        stated = (ids for ids in (defaults.eos_token_id, tokenizer.eos_token_id) if ids is not None)
+        self.stop_tokens = frozenset(token for ids in stated for token in ([ids] if isinstance(ids, int) else ids))
         self.repetition_penalty = defaults.repetition_penalty or 1.0
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
@@ -140,30 +199,49 @@ class General(TransformersFamily):
         return self.codec.decode(list(tokens))
 
     def process_images(self, images: Sequence[Image.Image]) -> Visual:
-        return Visual({"images": list(images)})
+        return Visual({"images": [self.image_size.fitted(image) for image in images]})
+
+    def process_videos(self, videos: Sequence[Video]) -> Visual:
+        frames = [frame for video in videos for frame in video.frames]
+        return Visual({"images": frames, "videos": videos}, {"videos": len(videos)})
 
     def prompt(self, visual: Visual, text: str, system: str | None) -> Prompt:
-        prompt = Prompt([], visual, self.markup(len(visual.pixels.get("images", [])), text, system))
+        videos = visual.layout.get("videos")
+        count, kind = (videos, "video") if videos else (len(visual.pixels.get("images", [])), "image")
+        marked_up = self.markup(count, text, system, kind)
+        prompt = Prompt([], visual, marked_up, awaited_marker(marked_up) if self.template else "")
         prompt.ids = self._inputs([prompt]).get("input_ids", torch.empty(1, 0))[0].tolist()
         return prompt
 
-    def markup(self, images: int, text: str, system: str | None) -> str:
-        """The whole prompt, with one placeholder for each image."""
+    def markup(self, images: int, text: str, system: str | None, kind: str = "image") -> str:
+        """The whole prompt, with one placeholder for each image, or for each video if that is the `kind`."""
         text, system = (self.codec.escape(part or "", self.escape_mark) for part in (text, system))
-        if not getattr(self.processor, "chat_template", None):
-            placeholder = str(getattr(self.processor, "image_token", None) or "")
-            return placeholder * images + "\n".join(filter(None, [system, text]))
+        if self.template is None:
+            return self._bare_placeholder * images + "\n".join(filter(None, [system, text]))
         turns = [{"role": "system", "content": [{"type": "text", "text": system}]}] if system else []
-        turns += [{"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": text}]}]
         try:
-            marked_up = str(self.processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+            marked_up = self.template.render(
+                [*turns, user_turn(text, kind, images)], for_answer=True, think=self._think
+            )
         except Exception as error:
             raise UsageError(f"The model's chat template refuses this prompt: {describe(error)}") from error
         if system.strip() not in marked_up:
             raise UsageError(
                 "This model's chat template drops a system prompt. Put that text in -p instead of --system."
             )
-        return marked_up
+        return marked_up + self._opening
+
+    @cached_property
+    def _bare_placeholder(self) -> str:
+        """For a prompt without a template. It is empty where the processor adds its own, as BLIP-2's does."""
+        placeholder = str(getattr(self.processor, "image_token", None) or "")
+        if not placeholder or not callable(self.processor):
+            return placeholder
+        with self._processor_lock, suppress(ValueError):  # one that needs the placeholder may refuse to go without
+            ids = self.processor(text=["a"], images=[[Image.new("RGB", (64, 64))]])["input_ids"][0]
+            if self.tokenizer.convert_tokens_to_ids(placeholder) in ids:
+                return ""
+        return placeholder
 
     def lacks_start_token(self, marked_up: str) -> bool:
         start = self.tokenizer.bos_token
@@ -208,23 +286,21 @@ class General(TransformersFamily):
         )
 
     def _inputs(self, prompts: Sequence[Prompt]) -> Any:
-        texts = [prompt.text for prompt in prompts]
-        images = [prompt.visual.pixels["images"] for prompt in prompts if prompt.visual.pixels]
-        options = {"return_tensors": "pt", **(self.image_options if images else {})}
+        """The prompts are all about images, or all about videos."""
+        texts, options = [prompt.text for prompt in prompts], dict[str, Any](return_tensors="pt")
+        if videos := [video for prompt in prompts for video in prompt.visual.pixels.get("videos", ())]:
+            options |= video_arguments(self.processor, videos, self.image_size)
+        elif images := [prompt.visual.pixels["images"] for prompt in prompts if prompt.visual.pixels]:
+            options |= {"images": images, **self.image_size.options}
         if not self.lacks_start_token(texts[0]):
             options["add_special_tokens"] = False
-        if len(prompts) > 1:
-            options |= {"padding": True, "padding_side": "left"}
+        if len(prompts) > 1:  # an encoder counts its positions from the left
+            options |= {"padding": True, "padding_side": "right" if self.config.is_encoder_decoder else "left"}
         with self._processor_lock:
-            return self.processor(text=texts if any(texts) else None, images=images or None, **options)
+            return self.processor(text=texts if any(texts) else None, **options)
 
 
-def _one_view(image_processor: Any) -> dict[str, Any]:
-    """The image processor's options for `--detail low`."""
-    options: dict[str, Any] = {name: False for name in _TILING_SWITCHES if hasattr(image_processor, name)}
-    if hasattr(image_processor, "merge_size") and image_processor.size.get("longest_edge"):  # these count pixels
-        size = image_processor.size
-        options["size"] = {edge: min(size[edge], LOW_DETAIL_PIXELS) for edge in ("shortest_edge", "longest_edge")}
-    elif not options and any(hasattr(image_processor, name) for name in ("image_grid_pinpoints", "max_image_tiles")):
-        log.warning("This model's tiling cannot be switched off, so --detail low is the same as high.")
-    return options
+def _needs_timm(config: Mapping[str, Any]) -> bool:
+    return (
+        config.get("model_type") == "gemma3n" or (config.get("vision_config") or {}).get("model_type") == "timm_wrapper"
+    )

@@ -16,11 +16,14 @@ from mmtool.core.compute.layers import replace_linears
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import ItemError
 from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.loading.reasoning import awaited_marker
 from mmtool.core.loading.text_codec import BREAK
+from mmtool.core.media.video import Video
 from mmtool.core.registry.caption_family import Choose, KVCache, Prefilled, TunedFamily
 from mmtool.core.registry.inputs import Prompt, Visual
 from mmtool.core.storage import fs
 from mmtool.models.base.general import General
+from mmtool.models.base.video import video_arguments
 from mmtool.models.layers import decoder
 from mmtool.models.layers.towers import fuse_tower
 
@@ -45,7 +48,7 @@ _EXAMPLE_ANSWER = (
 
 
 class Tuned(General, TunedFamily):
-    """A visual's layout holds `blocks`: for each image, the text that takes its placeholder's place."""
+    """A visual's layout holds `blocks`: for each image or video, the text that takes its placeholder's place."""
 
     priority: ClassVar[int] = 1
     escape_mark: ClassVar[str] = BREAK
@@ -111,10 +114,29 @@ class Tuned(General, TunedFamily):
         return runtime.backend.ops(runtime.precision).cache_dtype(decoder.head_size(self.text_config))
 
     def process_images(self, images: Sequence[Image.Image]) -> Visual:
-        options = {**getattr(self.processor, "images_kwargs", {}), **self.image_options}
-        pixels = self.processor.image_processor([list(images)], return_tensors="pt", **options)
+        options = {**getattr(self.processor, "images_kwargs", {}), **self.image_size.options}
+        pixels = self.processor.image_processor(
+            [list(map(self.image_size.fitted, images))], return_tensors="pt", **options
+        )
         blocks = [self.processor.replace_image_token(pixels, image_idx=index) for index in range(len(images))]
         return Visual(dict(pixels), {"blocks": blocks})
+
+    def process_videos(self, videos: Sequence[Video]) -> Visual:
+        """From here on a video goes as images do: through the same tower, to positions that hold the image token."""
+        placeholder = str(self.processor.video_token)
+        arguments = video_arguments(self.processor, videos, self.image_size)
+        with self._processor_lock:
+            made = self.processor(
+                text=[placeholder * len(videos)], return_tensors="pt", return_text_replacement_offsets=True, **arguments
+            )
+        blocks = [
+            own["replacement"].replace(placeholder, self._image_token) for own in made["text_replacement_offsets"][0]
+        ]
+        return self.video_visual(made, {"blocks": blocks, "videos": len(videos)})
+
+    def video_visual(self, made: Mapping[str, Any], layout: Mapping[str, Any]) -> Visual:
+        """`made` is the processor's output."""
+        return Visual({name: value for name, value in made.items() if name.startswith("pixel_")}, layout)
 
     def positions(self, processed: Visual) -> int:
         return len(self.codec.encode("".join(processed.layout["blocks"])))
@@ -123,12 +145,17 @@ class Tuned(General, TunedFamily):
         return sum(block.count(self._image_token) for block in visual.layout["blocks"])
 
     def prompt(self, visual: Visual, text: str, system: str | None) -> Prompt:
-        blocks = visual.layout["blocks"]
-        first, *rest = self.markup(len(blocks), text, system).split(str(self.processor.image_token))
+        blocks, kind = visual.layout["blocks"], "video" if visual.layout.get("videos") else "image"
+        marked_up = self.markup(len(blocks), text, system, kind)
+        first, *rest = marked_up.split(str(getattr(self.processor, f"{kind}_token")))
         if len(rest) != len(blocks):
-            raise ItemError(f"the model's chat template has room for {len(rest)} images, and there are {len(blocks)}")
-        whole = first + "".join(block + after for block, after in zip(blocks, rest, strict=True))
-        return Prompt(self.codec.encode(whole, add_special_tokens=self.lacks_start_token(whole)), visual)
+            raise ItemError(f"the model's chat template has room for {len(rest)} {kind}s, and there are {len(blocks)}")
+        if kind == "video":  # Qwen3-VL's blocks also replace the tokens around the placeholder
+            (whole,), _ = self.processor.get_text_with_replacements([marked_up], videos_replacements=blocks)
+        else:
+            whole = first + "".join(block + after for block, after in zip(blocks, rest, strict=True))
+        ids = self.codec.encode(whole, add_special_tokens=self.lacks_start_token(whole))
+        return Prompt(ids, visual, awaited_marker=awaited_marker(whole))
 
     def encode(self, visuals: Sequence[Visual]) -> None:
         wanted = inspect.signature(self.model.model.get_image_features).parameters

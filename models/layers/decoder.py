@@ -1,16 +1,17 @@
 """A decoder of Llama's kind with fused projections: Llama, Mistral, Qwen2, Qwen3 and Gemma 3."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from mmtool.core.compute.backends.ops import ACTIVATIONS, Heads, Ops, Prologue
+from mmtool.core.compute.split import moved
 from mmtool.core.registry.caption_family import KVCache, LayerStates
 from mmtool.models.layers.norms import prologue_of
 
@@ -27,6 +28,7 @@ _MODEL_TYPES = (
 _UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 _CACHED_PREFIXES = 4
 
+T = TypeVar("T")
 Angles = tuple[Tensor, Tensor]
 """RoPE's cosines and sines, each (rows, positions, head size)."""
 
@@ -72,7 +74,7 @@ class _Layer(nn.Module):
             name: prologue_of(norm, ops.dtype) for name, norm in layer.named_children() if name.endswith("layernorm")
         }
         window = config.sliding_window if kind == "sliding_attention" else None
-        self.ops, self.kind = ops, kind
+        self.ops, self.kind, self.device = ops, kind, attention.q_proj.weight.device
         self.heads = heads = Heads(
             config.num_attention_heads, config.num_key_value_heads, head_size(config), attention.scaling, window
         )
@@ -94,6 +96,9 @@ class _Layer(nn.Module):
             norms["pre_feedforward_layernorm" if is_sandwich else "post_attention_layernorm"],
         )
         self.down = project([mlp.down_proj], Prologue(_activation(config), gated=True))
+
+    def received(self, hidden: Tensor) -> Tensor:
+        return hidden if hidden.device == self.device else hidden.to(self.device)
 
     def project(self, hidden: Tensor, angles: Angles) -> Tensor:
         mixed: Tensor = self.qkv(hidden)
@@ -162,9 +167,10 @@ class FusedDecoder(nn.Module):
 
     def step(self, tokens: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
         hidden, ops = self.embed(tokens[:, None]), self._ops
-        angles, mask_for = self._angles(hidden, positions[:, None]), functools.cache(partial(cache.mask, hidden.dtype))
+        angles_for, mask_for = self._angles(hidden, positions[:, None]), _by_device(partial(cache.mask, hidden.dtype))
         for index, layer in enumerate(self._layers):
-            mixed, heads = layer.project(hidden, angles[layer.kind]), layer.heads
+            hidden = layer.received(hidden)
+            mixed, heads = layer.project(hidden, angles_for(layer.device, layer.kind)), layer.heads
             if self._cache_dtype != ops.dtype and (stored := cache.storage(index)):
                 attended = ops.attend_in_cache(mixed, heads, *stored)
             else:
@@ -172,10 +178,10 @@ class FusedDecoder(nn.Module):
                 # GQA: fold each group's query heads into the sequence axis, so that each key is read once.
                 grouped = queries.reshape(len(tokens), heads.keys, -1, heads.size)
                 attended = ops.decode_attention(
-                    grouped, *cache.update(keys, values, index), mask_for(heads.window), heads.scale
+                    grouped, *cache.update(keys, values, index), mask_for(layer.device, heads.window), heads.scale
                 )
             hidden = layer.finish(hidden, attended.reshape(len(tokens), 1, -1))
-        logits: Tensor = self._head(hidden[:, 0])
+        logits: Tensor = self._head(hidden[:, 0].to(tokens.device))
         return logits
 
     def _through(
@@ -183,10 +189,11 @@ class FusedDecoder(nn.Module):
     ) -> Tensor:
         """Each layer's keys and values, the `past` ones included, are added to `states`."""
         hidden = batch.embeddings.clone(memory_format=torch.contiguous_format)
-        angles = self._angles(hidden, batch.positions)
-        mask_for = functools.cache(partial(_prompt_mask, batch, past[0][0].shape[2] if past else 0))
+        angles_for = self._angles(hidden, batch.positions)
+        mask_for = _by_device(partial(_prompt_mask, batch, past[0][0].shape[2] if past else 0))
         for index, layer in enumerate(self._layers):
-            queries, *new = layer.heads.split(layer.project(hidden, angles[layer.kind]))
+            hidden = layer.received(hidden)
+            queries, *new = layer.heads.split(layer.project(hidden, angles_for(layer.device, layer.kind)))
             if past:
                 new = [
                     torch.cat([old.expand(len(own), -1, -1, -1), own], dim=2)
@@ -194,7 +201,7 @@ class FusedDecoder(nn.Module):
                 ]
             keys, values = (own.contiguous() for own in new)
             states.append((self._stored(keys), self._stored(values)))
-            mask = mask_for(layer.heads.window)
+            mask = mask_for(layer.device, layer.heads.window)
             if last_only and layer is self._layers[-1] and index >= len(batch.deepstack):
                 queries, hidden = queries[:, :, -1:], hidden[:, -1:].contiguous()
                 mask = mask if mask is None else mask[..., -1:, :]
@@ -206,8 +213,8 @@ class FusedDecoder(nn.Module):
             )
             hidden = layer.finish(hidden, attended[:, :, -count:].transpose(1, 2).flatten(2))
             if index < len(batch.deepstack):
-                hidden += batch.deepstack[index]
-        return hidden
+                hidden += layer.received(batch.deepstack[index])
+        return hidden.to(batch.embeddings.device)
 
     def _stored(self, states: Tensor) -> Tensor:
         if states.dtype == self._cache_dtype:
@@ -215,11 +222,17 @@ class FusedDecoder(nn.Module):
         limits = torch.finfo(self._cache_dtype)
         return states.to(self._cache_dtype).clamp_(limits.min, limits.max)
 
-    def _angles(self, hidden: Tensor, positions: Tensor) -> dict[str, Angles]:
-        kinds = {layer.kind for layer in self._layers}
+    def _angles(self, hidden: Tensor, positions: Tensor) -> Callable[[torch.device, str], Angles]:
         if self._rope_by_kind:
-            return {kind: self._rotary(hidden, positions, kind) for kind in kinds}
-        return dict.fromkeys(kinds, self._rotary(hidden, positions))
+            return _by_device(partial(self._rotary, hidden, positions))
+        angles = self._rotary(hidden, positions)
+        return _by_device(lambda _: angles)
+
+
+def _by_device(make: Callable[[Any], T]) -> Callable[[torch.device, Any], T]:
+    """What layers share is made once, and copied once to each device that they are on."""
+    once = functools.cache(make)
+    return functools.cache(lambda device, argument: moved(once(argument), device))
 
 
 def _prompt_mask(batch: PromptBatch, past: int, window: int | None) -> Tensor | None:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mmtool.core.compute.backends.pooling import AdaptiveAveragePool
+
 
 class Pyramid(nn.Module):
     """Four maps of one size -> 4, 2, 1 and 1/2 times that size."""
@@ -48,7 +50,7 @@ class UperNet(nn.Module):
         self.values_per_patch = 16 * 8 * channels
         self.align_corners = align_corners
         self.psp_modules = nn.ModuleList(
-            nn.Sequential(nn.AdaptiveAvgPool2d(scale), _unit(widths[-1], channels, 1)) for scale in pool_scales
+            nn.Sequential(AdaptiveAveragePool(scale), _unit(widths[-1], channels, 1)) for scale in pool_scales
         )
         self.bottleneck = _unit(widths[-1] + len(pool_scales) * channels, channels, 3)
         self.lateral_convs = nn.ModuleList(_unit(width, channels, 1) for width in widths[:-1])

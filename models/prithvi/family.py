@@ -59,11 +59,12 @@ class Prithvi(TerraTorchTrained):
         del state
         encoder = self.network.requires_grad_(False).eval().encoder
         blocks, encoder.blocks = encoder.blocks, nn.ModuleList()  # these are converted as they are fused
-        for weight in self.network.parameters():
-            layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
-            converted = weight.to(runtime.device, runtime.dtype, copy=True, memory_format=layout)
-            host.release_pages(weight)
-            weight.data = converted
+        for module in self.network.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
+                converted = weight.to(runtime.device, runtime.dtype, copy=True, memory_format=layout)
+                host.release_pages(weight)
+                setattr(module, name, nn.Parameter(converted, requires_grad=False))
         self.network.to(runtime.device, runtime.dtype)  # the buffers
         encoder.blocks = blocks
         self._unchecked = runtime.precision == "int8"

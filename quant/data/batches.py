@@ -70,7 +70,7 @@ class Batcher:
     def _prompt(self, family: TransformersFamily, sample: Sample) -> Prompt:
         assert sample.image
         try:
-            visual, _ = decode_for(family, sample.image, self.options.frames)
+            visual, _ = decode_for(family, sample.image, self.options.frames, video=self.options.video)
             prompt = family.prompt(visual, sample.prompt, None)
             if family.context and len(prompt.ids) >= family.context:
                 raise ItemError(

@@ -7,19 +7,19 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from mmtool.core.errors import MmtoolError, require
 from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.loading.quantization import quantization_of
+from mmtool.core.loading.tensor_files import opened, tensor_files
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import hidden_beside
 from mmtool.quant.formats import FP8_LARGEST, Range, quantizers
 from mmtool.quant.output.tables import Ranges
 from mmtool.quant.settings import Scheme
-from mmtool.quant.streaming.weights import opened, tensor_files
 
 _SGLANG_READS = re.compile(r"llama|qwen[23]|glm4|opt|apertus|arcee|hunyuan\w*|mimo\w*|solar")
 _NOT_COPIED = re.compile(r"\..*|.*\.(safetensors|bin|pt|pth|ckpt|onnx|gguf|h5|msgpack)(\.index\.json)?", re.DOTALL)
@@ -42,8 +42,14 @@ def check_scheme(engines: Sequence[str], scheme: Scheme, ranks: int) -> None:
     )
 
 
-def check_model(engines: Sequence[str], config: Mapping[str, Any], heads: int, ranks: int) -> None:
+def check_model(engines: Sequence[str], checkpoint: Checkpoint, heads: int, ranks: int) -> None:
+    config = checkpoint.config
     kind = config.get("model_type")
+    if "vllm" in engines:
+        require(
+            not checkpoint.adapter, "--export vllm links to a model's files. Merge the adapter, and name the result."
+        )
+        require(not quantization_of(checkpoint), "--export vllm cannot add scales to weights that are quantized.")
     is_tarsier = "Tarsier" in str(config.get("architectures")) or "image_newline_idx" in config
     require("vllm" not in engines or not is_tarsier, "--export vllm: vLLM no longer runs Tarsier.")
     require(

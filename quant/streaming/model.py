@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mmtool.core.compute.backends.host import keep_freed_memory
 from mmtool.core.compute.runtime import Runtime
+from mmtool.core.compute.split import decoder_layers
 from mmtool.core.errors import MmtoolError
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.pretrained import empty_model
@@ -93,11 +94,9 @@ class StreamedModel:
             self.weights.unload(names)
 
     def _find_layers(self) -> nn.ModuleList:
-        depth = getattr(self.model.config.get_text_config(decoder=True), "num_hidden_layers", None)
-        lists = [m for m in self.model.get_decoder().modules() if isinstance(m, nn.ModuleList) and len(m) == depth]
-        if not lists:
+        if (layers := decoder_layers(self.model)) is None:
             raise refusal(self.checkpoint, "its decoder is not one list of layers")
-        return max(lists, key=lambda layers: sum(parameter.numel() for parameter in layers.parameters()))
+        return layers
 
     def _fetch_rows(self, embedding: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
         used, places = torch.unique(arguments[0], return_inverse=True)

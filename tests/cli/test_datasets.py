@@ -2,6 +2,7 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import tarfile
 import threading
 import zipfile
@@ -14,8 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from mmtool.core.sources.datasets import archives
-from tests.helpers import captions, finish, paint, rows, start, start_afresh
+from mmtool.core.sources.datasets import archives, hugging_face
+from tests.helpers import captions, cli, finish, footer, paint, rows, start, start_afresh
+from tests.models.test_weights import save_adapter
 
 
 def png(number):
@@ -165,3 +167,20 @@ def test_a_hub_dataset_of_loose_files(swatch, hub):
     paint("hub/a.png", 5)
     finish(start(*swatch.command("hf://datasets/me/set"), env=os.environ | hub))
     assert captions() == {"hf://datasets/me/set#train/0": "#000005"}
+
+
+@pytest.mark.parametrize("revision", ["v1", "refs/convert/parquet", "refs/pr/12"])
+def test_a_revision_with_slashes_is_kept_whole(revision):
+    match = hugging_face._HUB_NAME.fullmatch(f"hf://datasets/me/set@{revision}/default/train/*.parquet")
+    assert (match["revision"], match["files"]) == (revision, "default/train/*.parquet")
+
+
+def test_an_adapter_on_the_hub_finds_its_base_and_resumes_offline(hub, tiny_model, pictures):
+    save_adapter(tiny_model("llava"))
+    shutil.copytree("adapter", "hub", dirs_exist_ok=True)
+    job = "caption", pictures, "--precision", "float32", "--max-new-tokens", 8
+    finish(start_afresh(*job, "-m", "me/set", "--limit", 2, env=os.environ | hub), status=0)
+    assert footer()["revision"].startswith("a" * 40 + "+local-")
+    finish(start_afresh(*job, "-m", "me/set", env=os.environ | hub | {"HF_HUB_OFFLINE": "1"}))
+    cli(*job, "-m", "merged", "-o", "merged.parquet")
+    assert captions() == captions("merged.parquet")

@@ -44,18 +44,18 @@ def test_a_kept_column_keeps_its_name_and_values_against_a_new_one(swatch, monke
 def test_a_schemas_field_keeps_its_name_too(monkeypatch):
     add_column(monkeypatch)
     extra = columns.ExtraColumns([], [], {"Score": pa.string()})
-    assert (list(extra.answer_types), list(extra.added_types)) == (["Score"], ["mmtool_score"])
+    assert (list(extra.answer_types), list(extra.added_types)) == (["Score"], ["reasoning", "mmtool_score"])
 
 
 def test_an_absent_setting_has_its_declared_meaning(swatch, monkeypatch):
     expected, settings = paint_folder(2), GenerationOptions.settings
     swatch.caption("photos", "--limit", 1)
-    monkeypatch.setitem(columns.ADDED_SETTINGS, "think", False)
-    monkeypatch.setattr(GenerationOptions, "settings", lambda self: settings(self) | {"think": True})
-    assert "--think was false, now true" in swatch.caption("photos", status=2).stderr
-    monkeypatch.setattr(GenerationOptions, "settings", lambda self: settings(self) | {"think": False})
+    monkeypatch.setitem(columns.ADDED_SETTINGS, "polite", False)
+    monkeypatch.setattr(GenerationOptions, "settings", lambda self: settings(self) | {"polite": True})
+    assert "--polite was false, now true" in swatch.caption("photos", status=2).stderr
+    monkeypatch.setattr(GenerationOptions, "settings", lambda self: settings(self) | {"polite": False})
     swatch.caption("photos")
-    assert (captions(), footer()["think"], len(swatch.seen)) == (expected, False, 2)
+    assert (captions(), footer()["polite"], len(swatch.seen)) == (expected, False, 2)
 
 
 def test_every_byte_of_large_weights_counts_and_a_sampled_fingerprint_is_still_accepted(swatch, monkeypatch):

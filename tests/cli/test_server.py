@@ -12,11 +12,12 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from mmtool.core.tasks.caption import server as client
+from mmtool.core.tasks.caption.server import client
 from tests.helpers import MMTOOL, SAMPLES, captions, cli, paint_folder, rows, wait_until
 from tests.reference import Reference
 
 KEY = "sk-very-secret"
+PROBE = "#808000"
 
 
 class Mock(BaseHTTPRequestHandler):
@@ -26,12 +27,17 @@ class Mock(BaseHTTPRequestHandler):
         state, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         url = request["messages"][-1]["content"][0]["image_url"]["url"]
         colour = "#" + bytes(Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))).getpixel((0, 0))).hex()
+        if colour == PROBE and not state.fault(colour):
+            return self.answer(200, completion("Olive."), {})
         state.requests.append((time.monotonic(), self.path, self.headers["Authorization"], request))
         state.open.append(None)
         state.most_open = max(state.most_open, len(state.open))
         time.sleep(0.02)
         status, body, headers = state.fault(colour) or (200, completion(colour), {})
         state.open.pop()
+        self.answer(status, body, headers)
+
+    def answer(self, status, body, headers):
         with suppress(OSError):
             self.send_response(status)
             for name, value in headers.items():
@@ -125,9 +131,10 @@ def test_the_schema_is_passed_on_and_checked(mock):
     paint_folder(2)
     schema = {"type": "object", "properties": {"count": {"type": "integer", "minimum": 0}}, "required": ["count"]}
     Path("schema.json").write_text(json.dumps(schema))
-    mock.fault = lambda colour: (200, completion('{"count": 7}' if colour == "#000000" else '{"count": -1}'), {})
+    counts = {"#000000": '{"count": 7}', "#000001": '{"count": -1}'}
+    mock.fault = lambda colour: colour in counts and (200, completion(counts[colour]), {})
     mock.caption("--schema", "schema.json", status=3)
-    assert mock.requests[0][3]["response_format"]["json_schema"]["schema"] == schema
+    assert mock.requests[0][3]["response_format"]["json_schema"]["schema"] == schema | {"additionalProperties": False}
     assert [row["count"] for row in rows()] == [7, None]
 
 

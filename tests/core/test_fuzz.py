@@ -24,7 +24,7 @@ from mmtool.core.sources.stdin import paths_in
 from mmtool.core.storage.kinds import MEDIA
 from mmtool.core.table.journal import Journal
 from mmtool.core.tasks.caption.schema import AnswerSchema
-from mmtool.core.tasks.caption.server import _retry_after
+from mmtool.core.tasks.caption.server.client import _retry_after
 from mmtool.core.tasks.segment.options import SegmentOptions, band_list
 from mmtool.quant.data.records import Reader
 

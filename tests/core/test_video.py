@@ -1,4 +1,5 @@
 import io
+import json
 import struct
 import sys
 from fractions import Fraction
@@ -6,12 +7,14 @@ from pathlib import Path
 
 import av
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from mmtool.core import ItemError
 from mmtool.core.media.video import frame_numbers, read_video
 from mmtool.core.storage.kinds import VIDEOS
-from tests.helpers import cli, json_rows, paint, rows
+from tests.captioning import caption
+from tests.helpers import cli, footer, json_rows, paint, rows
 from tests.reference import Reference, answer_of
 
 
@@ -79,13 +82,73 @@ def test_without_the_extra_the_error_row_names_it(swatch, monkeypatch):
     assert "pip install '.[video]'" in rows()[0]["error"]
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "smolvlm", "llava_next"])
-def test_a_video_is_captioned_as_transformers_captions_its_frames(name, tiny_model):
+@pytest.mark.parametrize("name", ["gemma3", "llava_next"])
+def test_a_model_without_a_video_path_gets_the_frames_as_images(name, tiny_model):
     film("a.mp4")
     frames, reference = every_frame("a.mp4"), Reference(tiny_model(name))
     options = ["--frames", 3, "--max-new-tokens", 12, "--detail", "high", "--precision", "float32", "-p", "Go"]
     (row,) = json_rows(cli("caption", ".", "-m", tiny_model(name), "-o", "-", *options).stdout)
     assert answer_of(row) == reference.answer(reference.inputs([frames[0], frames[50], frames[99]], "Go"), 12)
+
+
+def video_answer(reference, path, numbers, limit, **options):
+    with av.open(path) as container:
+        rate = float(container.streams.video[0].average_rate)
+    frames = every_frame(path)
+    facts = {"total_num_frames": len(frames), "fps": rate, "duration": len(frames) / rate, "frames_indices": numbers}
+    turns = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "Go"}]}]
+    text = reference.processor.apply_chat_template(turns, add_generation_prompt=True)
+    inputs = reference.processor(
+        text=text,
+        videos=[np.stack([frames[number] for number in numbers])],
+        video_metadata=[facts],
+        do_sample_frames=False,
+        return_tensors="pt",
+        **options,
+    )
+    return reference.answer(inputs, limit)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "qwen3_5_plain", "smolvlm"])
+def test_a_video_takes_the_models_video_path_beside_images(name, tiny_model):
+    film("a.mp4", rate=1)
+    film("b.avi", 40, "mpeg4", rate=25)
+    paint("c.png", 99, (60, 60))
+    reference, limit = Reference(tiny_model(name)), 12
+    job = ".", "--frames", 3, "--max-new-tokens", limit, "--detail", "high", "-p", "Go"
+    found, _ = caption(tiny_model(name), *job)
+    assert found["a.mp4", "Go"] == video_answer(reference, "a.mp4", [0, 50, 99], limit)
+    assert found["b.avi", "Go"] == video_answer(reference, "b.avi", [0, 20, 39], limit)
+    assert found["c.png", "Go"] == caption(tiny_model(name), "c.png", *job[1:])[0]["c.png", "Go"]
+
+
+def test_frames_have_their_true_times_at_a_varying_rate():
+    video = read_video(io.BytesIO(film("a.mkv", 21, pace=lambda number: number**2)), 3)
+    assert video.times == pytest.approx([0, 100 / 5, 400 / 5])
+
+
+def test_a_videos_features_and_its_cap(tiny_model):
+    film("a.mp4")
+    model, job = tiny_model("qwen3_vl"), ("--frames", 4, "-p", "Go", "--max-new-tokens", 12)
+    found, _ = caption(model, "a.mp4", *job, "--max-pixels", 4096, "--save-features", "features.parquet")
+    size = {"shortest_edge": 56 * 56, "longest_edge": 4 * 4096}
+    assert found["a.mp4", "Go"] == video_answer(Reference(model), "a.mp4", [0, 33, 66, 99], 12, size=size)
+    assert caption(model, "features.parquet", *job)[0] == found
+
+
+def test_a_table_of_frames_as_images_resumes_that_way(tiny_model):
+    film("a.mp4", 3)
+    film("b.mp4")
+    job = "caption", "-m", tiny_model("qwen3_vl"), "--frames", 3, "-p", "Go", "--precision", "float32"
+    job += "--max-new-tokens", 12, "--detail", "high"
+    cli(*job, "a.mp4")
+    table, older = pq.read_table("captions.parquet"), footer()
+    assert older.pop("video") == "native"
+    pq.write_table(table.replace_schema_metadata({"mmtool": json.dumps(older)}), "captions.parquet")
+    cli(*job, "a.mp4", "b.mp4")
+    frames, reference = every_frame("b.mp4"), Reference(tiny_model("qwen3_vl"))
+    expected = reference.answer(reference.inputs([frames[0], frames[50], frames[99]], "Go"), 12)
+    assert answer_of(rows()[1]) == expected != video_answer(reference, "b.mp4", [0, 50, 99], 12)
 
 
 def test_too_many_frames_are_reported_with_the_numbers(tiny_model, swatch, monkeypatch):

@@ -4,7 +4,6 @@ import shutil
 import threading
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -16,6 +15,7 @@ from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.registry.registry import registry
 from mmtool.core.run.prefetch import Prefetcher
 from mmtool.models.idefics3 import _SideBySide
+from tests.captioning import SIZES, caption
 from tests.forcing import loaded_family
 from tests.helpers import cli, json_rows, needs_avx2
 from tests.reference import Reference, answer_of
@@ -23,21 +23,6 @@ from tests.reference import Reference, answer_of
 TUNED = ["llava", "qwen2_5_vl", "qwen3_vl", "gemma3", "smolvlm"]
 FALLING_BACK = ["llava_next", "llava_scaled_rope"]
 PROMPTS = ["What is this?", "Say much more about the picture, please."]
-SIZES = [(90, 60), (60, 130), (56, 56), (300, 170), (90, 60)]
-
-
-@pytest.fixture
-def pictures():
-    random = np.random.default_rng(0)
-    Path("pictures").mkdir()
-    for number, size in enumerate(SIZES):
-        Image.fromarray(random.integers(0, 256, (4, 4, 3), np.uint8)).resize(size).save(f"pictures/{number}.png")
-    return "pictures"
-
-
-def caption(model, *arguments):
-    result = cli("caption", "-m", model, "-o", "-", "--precision", "float32", "--max-new-tokens", 30, *arguments)
-    return {(row["path"], row["prompt"]): answer_of(row) for row in json_rows(result.stdout)}, result.stderr
 
 
 def family_of(model, detail):

@@ -66,7 +66,9 @@ def test_format_1_tables_resume_whole():
     cli("caption", "new.png", "-m", "swatch")
     cli("segment", write("new.tif", counts()), "-m", "mndwi", "--polygons", "polygons.parquet")
     for name, old in before.items():
-        assert rows(f"{name}.parquet")[: len(old)] == old != rows(f"{name}.parquet")
+        now = rows(f"{name}.parquet")
+        added = dict.fromkeys(now[0].keys() - old[0].keys())  # as nulls
+        assert now[: len(old)] == [row | added for row in old] != now
 
 
 @pytest.mark.usefixtures("stored")

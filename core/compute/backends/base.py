@@ -44,6 +44,8 @@ class Backend(ABC):
     """Whether a call costs more than its arithmetic, so that padding pays where it saves calls or new shapes."""
     has_int8 = False
     """Whether it can compute in int8 at all. `why_no_int8` says whether that pays."""
+    zeros_are_lazy = False
+    """Whether `zeros` takes memory only where it is written."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -51,6 +53,10 @@ class Backend(ABC):
     @abstractmethod
     def float_precision(self, *, prefers_bfloat16: bool) -> str:
         """The floating-point type that `--precision auto` means here."""
+
+    def wide_range_precision(self) -> str:
+        """For a model that overflows float16."""
+        return "float32"
 
     def why_no_int8(self) -> str | None:
         return "it is for CPUs"
@@ -74,9 +80,9 @@ class Backend(ABC):
     def send(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)
 
-    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """For a KV cache, most of which may never be written."""
-        return torch.zeros(shape, dtype=dtype, device=self.device)
+    def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        """For a KV cache, most of which may never be written. It has the type and the device of `like`."""
+        return like.new_zeros(shape)
 
     def discard(self, part: Tensor) -> None:  # noqa: B027
         """A contiguous part of one of `zeros` is no longer needed. Its values may become zeros again."""

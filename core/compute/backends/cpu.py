@@ -20,6 +20,7 @@ class CpuBackend(Backend):
     uses_host_cores = True
     is_launch_bound = False
     has_int8 = True
+    zeros_are_lazy = True
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -63,8 +64,8 @@ class CpuBackend(Backend):
                 done += pool.map(lambda piece: torch.inference_mode()(work)(piece), pieces[:spread])
         return torch.cat(done + [work(piece) for piece in pieces[spread:]])
 
-    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return host.zero_pages(shape, dtype)  # so that short answers do not pay for the token limit
+    def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return host.zero_pages(shape, like.dtype)  # so that short answers do not pay for the token limit
 
     def discard(self, part: Tensor) -> None:
         host.drop_pages(part)

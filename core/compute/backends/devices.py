@@ -15,26 +15,36 @@ if TYPE_CHECKING:
 
     from mmtool.core.compute.backends.base import Backend
 
-REMOTE_GPU_PRECISION = "bfloat16"
-"""What `--precision auto` means on a GPU that cannot be asked: a cluster's, or one that is only estimated for."""
+_BEFORE_AMPERE = re.compile(r"accelerator_type:(K80|M60|P4|P40|P100|V100|T4|.*(GTX|RTX-?20|TITAN).*)")
+"""As Ray names them among a node's resources."""
 MAX_CORES_PER_MODEL = 8
 """On a cluster. More cores run faster as several models."""
 
 
 def check_device_name(name: str) -> None:
     require(
-        re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name),
-        f"--device must be auto, cpu, mps, cuda or cuda:N, not {name!r}.",
+        re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,3}(,(cuda:)?\d{1,3})*)?", name),
+        f"--device must be auto, cpu, mps, cuda, cuda:N or a list such as cuda:0,1, not {name!r}.",
     )
+    require(len(set(device_names(name))) == len(device_names(name)), f"--device {name} names a device twice.")
+
+
+def device_names(name: str) -> list[str]:
+    return [f"cuda:{int(number)}" for number in re.findall(r"\d+", name)] or [name]
 
 
 def is_absent_gpu(name: str) -> bool:
     import torch
 
-    return name.startswith("cuda") and not torch.cuda.is_available()
+    indexes = (torch.device(own).index or 0 for own in device_names(name))
+    return name.startswith("cuda") and max(indexes) >= torch.cuda.device_count()
 
 
-def find_device(name: str) -> torch.device:
+def find_devices(name: str) -> list[torch.device]:
+    return [_find_device(own) for own in device_names(name)]
+
+
+def _find_device(name: str) -> torch.device:
     """This also holds torch to the cores that the process may use."""
     import torch
 
@@ -49,12 +59,13 @@ def find_device(name: str) -> torch.device:
     return device
 
 
-def backend_for(device: torch.device) -> Backend:
+def backend_for(device: torch.device, *others: torch.device) -> Backend:
     from mmtool.core.compute.backends.cpu import CpuBackend
     from mmtool.core.compute.backends.gpu import CudaBackend, MpsBackend
 
-    kinds: dict[str, type[Backend]] = {"cpu": CpuBackend, "cuda": CudaBackend, "mps": MpsBackend}
-    return kinds[device.type](device)
+    if device.type == "cuda":
+        return CudaBackend(device, *others)
+    return MpsBackend(device) if device.type == "mps" else CpuBackend(device)
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,7 @@ class Placement:
     cores: int
     gpus: int
     """Both for each replica."""
+    has_bfloat16: bool = True
 
     @property
     def device(self) -> str:
@@ -74,10 +86,12 @@ class Placement:
 
 def place_replicas(device: str, nodes: Mapping[str, Mapping[str, float]]) -> Placement:
     """A replica to each GPU, or else to each group of cores. `nodes` gives each one's `CPU` and `GPU` counts."""
+    require("," not in device, "--ray gives each GPU a model of its own, so --device cannot list several.")
     gpus = {name: int(own["GPU"]) for name, own in nodes.items() if own.get("GPU", 0) >= 1}
     if gpus and device != "cpu":
         cores = min(int(nodes[name].get("CPU", 0)) // count for name, count in gpus.items())
-        return Placement(list(gpus), sum(gpus.values()), min(cores, MAX_CORES_PER_MODEL), 1)
+        is_old = any(_BEFORE_AMPERE.fullmatch(resource) for name in gpus for resource in nodes[name])
+        return Placement(list(gpus), sum(gpus.values()), min(cores, MAX_CORES_PER_MODEL), 1, not is_old)
     cpus = {name: int(own["CPU"]) for name, own in nodes.items() if own.get("CPU", 0) >= 1}
     require(cpus and device in ("auto", "cpu"), f"The cluster has no node for --device {device}.")
     cores = min(MAX_CORES_PER_MODEL, *cpus.values())

@@ -9,38 +9,53 @@ from mmtool.core.compute.backends.base import Backend, Limits
 
 
 class CudaBackend(Backend):
+    """With several devices, each figure of memory is the worst one's."""
+
     limits = Limits(
         decode_batch=256, generate_batch=32, prefill_tokens=4096, prefetch=64, tiles=16, calibration_tokens=16384
     )
     uses_host_memory = False
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *others: torch.device) -> None:
         super().__init__(device)
+        self._devices = (device, *others)
         # cuDNN's attention builds a plan for every new shape, and each decoding step has a new length.
         torch.backends.cuda.enable_cudnn_sdp(False)
 
     def float_precision(self, *, prefers_bfloat16: bool) -> str:
-        return "bfloat16" if torch.cuda.get_device_capability(self.device) >= (8, 0) else "float16"
+        return "bfloat16" if self._has_bfloat16 else "float16"
+
+    def wide_range_precision(self) -> str:
+        return "bfloat16" if self._has_bfloat16 else "float32"
 
     def send(self, tensor: Tensor) -> Tensor:
         """Through pinned memory, so that the host does not wait for the copy."""
         return tensor.pin_memory().to(self.device, non_blocking=True) if tensor.is_cpu else tensor.to(self.device)
 
+    def synchronize(self) -> None:
+        for device in self._devices:
+            torch.cuda.synchronize(device)
+
     def used_memory(self) -> int:
-        return torch.cuda.memory_allocated(self.device)
+        return max(map(torch.cuda.memory_allocated, self._devices))
 
     def free_memory(self) -> int:
-        cached = torch.cuda.memory_reserved(self.device) - self.used_memory()
-        return torch.cuda.mem_get_info(self.device)[0] + cached
+        room = min(torch.cuda.mem_get_info(own)[0] + torch.cuda.memory_reserved(own) for own in self._devices)
+        return room - self.used_memory()
 
     def peak_memory(self) -> int:
-        return torch.cuda.max_memory_allocated(self.device)
+        return max(map(torch.cuda.max_memory_allocated, self._devices))
 
     def reset_peak_memory(self) -> None:
-        torch.cuda.reset_peak_memory_stats(self.device)
+        for device in self._devices:
+            torch.cuda.reset_peak_memory_stats(device)
 
     def release_cached_memory(self) -> None:
         torch.cuda.empty_cache()
+
+    @property
+    def _has_bfloat16(self) -> bool:
+        return min(map(torch.cuda.get_device_capability, self._devices)) >= (8, 0)
 
 
 class MpsBackend(Backend):
@@ -48,3 +63,13 @@ class MpsBackend(Backend):
 
     def float_precision(self, *, prefers_bfloat16: bool) -> str:
         return "float16"
+
+    def wide_range_precision(self) -> str:
+        return "bfloat16"
+
+    def free_memory(self) -> int:
+        """The GPU shares the machine's memory, but Metal lets it have only a part."""
+        return min(super().free_memory(), torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+
+    def release_cached_memory(self) -> None:
+        torch.mps.empty_cache()

@@ -17,7 +17,8 @@ from mmtool.core.storage import fs
 from mmtool.core.table.values import type_of_values
 
 HUB_PREFIX = "hf://"
-_HUB_NAME = re.compile(r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<files>.*))?")
+_REVISION = r"refs/convert/[\w.-]+|refs/pr/\d+|[^/]+"
+_HUB_NAME = re.compile(rf"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>{_REVISION}))?(?:/(?P<files>.*))?")
 
 
 def is_saved_dataset(folder: str) -> bool:

@@ -28,7 +28,8 @@ from mmtool.core.table.layout import layout_of
 from mmtool.core.tasks.caption.inputs import CaptionInputs
 from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.schema import AnswerSchema
-from mmtool.core.tasks.caption.server import Server
+from mmtool.core.tasks.caption.server.client import Server
+from mmtool.core.tasks.caption.server.dialect import parse_server_options
 from mmtool.core.tasks.caption.settings import CaptionSettings, DatasetOptions, open_kv_cache
 from mmtool.core.tasks.caption.sidecars import Sidecars
 from mmtool.core.tasks.caption.task import CaptionTask
@@ -44,7 +45,9 @@ def caption(
     prompt: str | Iterable[str] = DEFAULT_PROMPT,
     system: str | None = None,
     max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
+    think: bool = False,
     detail: str = "low",
+    max_pixels: int | None = None,
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
@@ -66,6 +69,7 @@ def caption(
     kv_cache: AnyPath | None = None,
     server: str | None = None,
     server_timeout: float = DEFAULT_SERVER_TIMEOUT,
+    server_option: Mapping[str, Any] | str | Iterable[str] = (),
     shard: str | None = None,
     ray: str | None = None,
     device: str = "auto",
@@ -95,6 +99,8 @@ def caption(
     options = RunOptions(outputs, limit, overwrite, on_row, on_progress, Shard.parse(shard), ray)
     require(not (report and shard), "--report covers a whole job. Add it to a last run without --shard.")
     require(not (server and ray), "--ray does not apply with --server.")
+    fields = parse_server_options(server_option)
+    require(server or not fields, "--server-option needs --server.")
     require(sidecar or not (prefix or suffix or overwrite_sidecars), "--prefix, --suffix and the like need --sidecar.")
     settings = CaptionSettings(
         model=ModelChoice(model, revision, trust_remote_code),
@@ -111,13 +117,15 @@ def caption(
             whole_sentences=whole_sentences,
             frames=frames,
             pad=pad,
+            think=think,
+            max_pixels=max_pixels,
         ),
         dataset=DatasetOptions(several(image_column), several(keep), split, subset),
         schema=None if schema is None else AnswerSchema(schema),
         kv_cache=open_kv_cache(kv_cache),
         saves_features=save_features is not None,
         sidecars=Sidecars(sidecar, prefix, suffix, overwrite or overwrite_sidecars) if sidecar else None,
-        server=None if server is None else Server(server, server_timeout),
+        server=None if server is None else Server(server, server_timeout, fields),
     )
     page = None if report is None else Report(report, overwrite)
     guard = OutputGuard([*outputs, report])

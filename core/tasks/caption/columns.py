@@ -22,9 +22,9 @@ CAPTIONS = {
     "sha256": pa.string(),
 }
 """Those of the first release. A new one goes into `ADDED_COLUMNS`."""
-ADDED_COLUMNS: dict[str, pa.DataType] = {}
+ADDED_COLUMNS: dict[str, pa.DataType] = {"reasoning": pa.string()}
 """Nullable columns that a stored table may lack."""
-ADDED_SETTINGS: dict[str, object] = {}
+ADDED_SETTINGS: dict[str, object] = {"think": False, "max_pixels": None, "video": "frames"}
 """Settings that a stored footer may lack, each with the value that its absence means."""
 
 

@@ -13,7 +13,7 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import Budget
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import ItemError, require
-from mmtool.core.registry.caption_family import CaptionFamily, fallback_reason
+from mmtool.core.registry.caption_family import CaptionFamily, apply_max_pixels, fallback_reason
 from mmtool.core.registry.resolving import ResolvedModel
 from mmtool.core.tasks.caption.results import RowMaker
 
@@ -43,7 +43,7 @@ class CaptionLoader:
 
         runtime, family = self.hardware.runtime(self.model.precision), self.new_family()
         budget = Budget.of(self.hardware, runtime.backend)
-        budget.check_weights(family.weight_bytes(runtime), "a smaller model or a lower --precision")
+        budget.check_weights(family.weight_bytes(runtime), _smaller_weights(runtime))
         self.load(family, runtime)
         memory = self.memory(family, runtime, runtime.backend.used_memory())
         with suppress(ItemError):  # real items may be larger, and then get smaller batches or error rows
@@ -56,11 +56,18 @@ class CaptionLoader:
         require(
             family.feature_width or not self.rows.saves_features, "--save-features needs a family on the tuned path."
         )
+        require(
+            family.splits_by_layers or "," not in self.hardware.device,
+            "This model's family cannot be split over devices. Name one --device.",
+        )
         family.needs_tower = self.needs_tower
+        apply_max_pixels(family, self.options.max_pixels)
+        if self.options.think and not family.enable_thinking(always=self.rows.schema is not None):
+            log.warning("--think changes nothing: this model's chat template has no switch for it.")
         return family
 
     def load(self, family: CaptionFamily, runtime: Runtime) -> None:
-        log.info("Loading %s (%s on %s).", self.model.checkpoint.name, runtime.precision, runtime.device)
+        log.info("Loading %s (%s on %s).", self.model.checkpoint.name, runtime.precision, runtime.device_names)
         family.load(runtime)
         if reason := fallback_reason(family):
             require(
@@ -72,4 +79,11 @@ class CaptionLoader:
         from mmtool.core.engine.memory import EngineMemory
 
         bits = self.cache_format.bits if self.cache_format else None
-        return EngineMemory(family, runtime, self.options.max_new_tokens, bits, resident)
+        memory = EngineMemory(family, runtime, self.options.max_new_tokens, bits, resident)
+        shares = family.device_shares(runtime)
+        return memory.holding(max(len(share.layers) for share in shares)) if shares else memory
+
+
+def _smaller_weights(runtime: Runtime) -> str:
+    more = "" if runtime.backend.uses_host_memory else ", or more GPUs, as in --device cuda:0,1"
+    return f"a smaller model or a lower --precision{more}"

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 from llguidance import LLMatcher
 
+from mmtool.core.engine.choices import JsonPath
 from mmtool.core.errors import ItemError, MmtoolError, UsageError, describe, require
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
@@ -44,12 +45,19 @@ class AnswerSchema:
             isinstance(self.document, dict) and _DESCRIBING & set(self.document),
             f'{name} describes nothing. A JSON schema looks like {{"type": "object", "properties": {{...}}}}.',
         )
-        self.grammar = _grammar(self.document, name)
+        # Closing an object would contradict the parts of a schema that is put together from several.
+        is_composed = any(f'"{word}"' in json.dumps(self.document) for word in ("allOf", "minProperties"))
+        self.closed = self.document if is_composed else _closed(self.document)
+        self.grammar = _grammar(self.closed, name)
+        self.choices: dict[JsonPath, list[Any]] = {}
+        """The values of each boolean and enum."""
         self._fields_seen = 0
         root, _ = self._resolved(self.document, ())
         self._is_record = bool(root.get("properties"))
         fields = root["properties"] if self._is_record else {"answer": self.document}
-        self._columns = {field: self._column(inner, ()) for field, inner in fields.items()}
+        self._columns = {
+            field: self._column(inner, (), (field,) if self._is_record else ()) for field, inner in fields.items()
+        }
 
     @property
     def types(self) -> dict[str, pa.DataType]:
@@ -78,12 +86,14 @@ class AnswerSchema:
         choices = [choice for choice in branches if choice != {"type": "null"}]
         return self._resolved(choices[0], trail) if len(choices) == 1 and "properties" not in node else (node, trail)
 
-    def _column(self, node: Any, trail: tuple[str, ...]) -> _Column:
+    def _column(self, node: Any, trail: tuple[str, ...], path: JsonPath) -> _Column:
         self._fields_seen += 1
         require(self._fields_seen <= MAX_FIELDS, f"The schema has more fields than the limit of {MAX_FIELDS:,}.")
         node, trail = self._resolved(node, trail)
         stated = node.get("type") or ("object" if "properties" in node else [])
         kinds = {stated} if isinstance(stated, str) else set(stated) - {"null"}
+        if choices := _choices(node):
+            self.choices[path] = choices
         if not kinds and (values := [node["const"]] if "const" in node else node.get("enum")):
             found = type_of_values(values)
             is_text = all(isinstance(value, str | None) for value in values)
@@ -92,13 +102,26 @@ class AnswerSchema:
         if kind in _SCALARS:
             return _Column(_SCALARS[kind], float) if kind == "number" else _Column(_SCALARS[kind])
         if kind == "array" and "prefixItems" not in node:
-            inner = self._column(node.get("items"), trail)
+            inner = self._column(node.get("items"), trail, (*path, None))
             return _Column(pa.list_(inner.type), lambda values: list(map(inner.value, values)))
         if kind == "object" and node.get("properties"):
-            fields = {name: self._column(field, trail) for name, field in node["properties"].items()}
+            fields = {name: self._column(field, trail, (*path, name)) for name, field in node["properties"].items()}
             struct = pa.struct({name: field.type for name, field in fields.items()})
             return _Column(struct, lambda value: {name: field.value(value.get(name)) for name, field in fields.items()})
         return _AS_JSON
+
+
+def _choices(node: Any) -> list[Any]:
+    """All of its values, if they are a few plain ones. Otherwise nothing."""
+    if not isinstance(node, dict):
+        return []
+    if branches := node.get("anyOf") or node.get("oneOf"):
+        each = list(map(_choices, branches))
+        return [value for own in each for value in own] if all(each) else []
+    if values := [node["const"]] if "const" in node else node.get("enum"):
+        return [] if any(isinstance(value, dict | list) for value in values) else list(values)
+    kinds = {stated} if isinstance(stated := node.get("type", []), str) else set(stated)
+    return [True, False] * ("boolean" in kinds) + [None] * ("null" in kinds) if kinds <= {"boolean", "null"} else []
 
 
 def _read(path: str, name: str) -> Any:
@@ -123,11 +146,9 @@ def _depths(node: Any, depth: int = 0) -> Iterator[int]:
 
 
 def _grammar(document: dict[str, Any], name: str) -> str:
-    # Closing an object would contradict the parts of a schema that is put together from several.
-    composed = any(f'"{word}"' in json.dumps(document) for word in ("allOf", "minProperties"))
     try:
         grammar = LLMatcher.grammar_from_json_schema(
-            json.dumps(document if composed else _closed(document)),
+            json.dumps(document),
             defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
         )
         problem = LLMatcher.validate_grammar(grammar)

@@ -12,7 +12,7 @@ from mmtool.core.errors import require
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.tasks.caption.schema import AnswerSchema
-from mmtool.core.tasks.caption.server import Server
+from mmtool.core.tasks.caption.server.client import Server
 from mmtool.core.tasks.caption.sidecars import Sidecars
 
 if TYPE_CHECKING:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.engine.options import GenerationOptions
@@ -27,10 +28,10 @@ from mmtool.core.tasks.caption.inputs import CaptionInputs
 from mmtool.core.tasks.caption.loader import CaptionLoader
 from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.results import RowMaker
-from mmtool.core.tasks.caption.server_worker import ServerWorker
+from mmtool.core.tasks.caption.server.job import ServerJob
 from mmtool.core.tasks.caption.settings import CaptionSettings
 
-_PIXEL_SETTINGS = ("detail", "frames", "pad")
+_PIXEL_SETTINGS = ("detail", "frames", "pad", "max_pixels", "video")
 _ON_A_SERVER = "server"
 """Stands in the footer for the revision and the precision, which only the server knows."""
 
@@ -45,13 +46,13 @@ class CaptionTask(Task):
         stored: Footer | None,
     ) -> None:
         self._settings, self._columns, self._report = settings, inputs.columns, report
-        self._options = options = _generation_options(settings, inputs)
+        self._options = options = _generation_options(settings, inputs, stored)
         rows = RowMaker(options.whole_sentences, settings.schema, inputs.columns, settings.saves_features)
+        self._server_settings: Footer = {}
         if settings.server:
             self._checkpoint, precision = Checkpoint(os.fspath(settings.model.model), _ON_A_SERVER), _ON_A_SERVER
-            self.start_worker = partial(
-                ServerWorker, settings.server, self._checkpoint.name, options, rows, hardware.batch_size
-            )
+            job = ServerJob(settings.server, self._checkpoint.name, options, rows, hardware.batch_size, stored)
+            self.start_worker, self._server_settings = job, job.settings()
         else:
             model = _resolved_model(settings, inputs, hardware, stored)
             self._checkpoint, precision = model.checkpoint, model.precision
@@ -63,7 +64,7 @@ class CaptionTask(Task):
             report.model = self._checkpoint.name
 
     def shared_paths(self) -> list[str]:
-        return [self._checkpoint.name] if self._checkpoint.is_local else []
+        return list({own.name for own in (self._checkpoint, self._checkpoint.base) if own.is_local})
 
     def question(self, item: Item) -> Question:
         if not item.variant:
@@ -123,6 +124,7 @@ class CaptionTask(Task):
         own = self._options.settings() | {
             "schema": settings.schema and settings.schema.document,
             "kv_cache": settings.kv_cache and settings.kv_cache.setting,
+            **self._server_settings,
         }
         aliases = model_aliases(self._checkpoint)
         types = columns.CAPTIONS | extra.added_types | extra.answer_types | extra.kept_types
@@ -130,17 +132,21 @@ class CaptionTask(Task):
         tables = [TableSpec(types, common | own, evolution=evolution, question_column="prompt")]
         if settings.saves_features:
             own = {"table": "features"} | {name: own[name] for name in _PIXEL_SETTINGS}
-            evolution = Evolution(aliases=aliases, widening=extra.kept_types)
+            evolution = Evolution(
+                (), {name: ADDED_SETTINGS[name] for name in own if name in ADDED_SETTINGS}, aliases, extra.kept_types
+            )
             tables.append(TableSpec(features.COLUMNS | extra.kept_types, common | own, evolution=evolution))
         return tables
 
 
-def _generation_options(settings: CaptionSettings, inputs: CaptionInputs) -> GenerationOptions:
-    """What shapes the pixels was decided when stored features were made."""
-    if inputs.needs_tower:
-        return settings.generation
-    made = inputs.stored_features[0].footer
-    return replace(settings.generation, **{name: made[name] for name in _PIXEL_SETTINGS})
+def _generation_options(settings: CaptionSettings, inputs: CaptionInputs, stored: Footer | None) -> GenerationOptions:
+    """What shapes the pixels was decided when stored features were made, and the way of videos when the table was."""
+    if not inputs.needs_tower:
+        made: dict[str, Any] = {**ADDED_SETTINGS, **inputs.stored_features[0].footer}
+        return replace(settings.generation, **{name: made[name] for name in _PIXEL_SETTINGS})
+    if stored is not None or settings.server:
+        return replace(settings.generation, video=(stored or {}).get("video", "frames"))
+    return settings.generation
 
 
 def _resolved_model(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import Budget
@@ -16,6 +16,7 @@ from mmtool.core.engine.sampling import Sampler
 from mmtool.core.engine.scheduler import Scheduler
 from mmtool.core.engine.sequence import Request, Sequence
 from mmtool.core.errors import ItemError
+from mmtool.core.loading.reasoning import split_reply
 from mmtool.core.media.features import ImageFeatures
 from mmtool.core.registry.decoding import decode_for
 from mmtool.core.registry.inputs import Visual
@@ -53,18 +54,18 @@ class CaptionWorker(Worker[PreparedItem]):
         self._batch_size = hardware.batch_size
         self.prefetch = memory.prefetch if memory.is_tuned else hardware.batch_size or memory.max_batch
         penalty = options.repetition_penalty or family.repetition_penalty
-        self._constraint = (
-            Constraint(rows.schema.grammar, family.tokenizer, family.stop_tokens) if rows.schema else None
+        stop, schema = family.stop_tokens, rows.schema
+        constraint = (
+            Constraint(schema.grammar, schema.choices, family.tokenizer, stop, family.detokenize) if schema else None
         )
-        sampler = Sampler(
-            family.stop_tokens, options.temperature, options.top_p, penalty, self._constraint, memory.runtime.backend
-        )
+        sampler = Sampler(stop, options.temperature, options.top_p, penalty, constraint, memory.runtime.backend)
         runner = Runner(family, memory.runtime, sampler, cache_format, on_timing)
         self._engine = Engine(Scheduler(continuous=memory.is_tuned, pads=memory.pads_prompts), runner)
 
     def prepare(self, job: Job) -> PreparedItem:
-        visual, decoded = decode_for(self._family, job.item, self._options.frames, pad=self._options.pad)
-        texts = [fill(prompt, job.item) for prompt in self._options.prompt]
+        options = self._options
+        visual, decoded = decode_for(self._family, job.item, options.frames, pad=options.pad, video=options.video)
+        texts = [fill(prompt, job.item) for prompt in options.prompt]
         sequences = [self._sequence(job, visual, text, decoded.images) for text in texts]
         longest = max((sequence.prompt for sequence in sequences), key=lambda prompt: len(prompt.ids))
         limits = self._memory.limits(longest, self._budget, self._batch_size)
@@ -105,5 +106,7 @@ class CaptionWorker(Worker[PreparedItem]):
     def _row(self, prepared: PreparedItem, sequence: Sequence) -> Row:
         if sequence.error:
             return {"error": sequence.error}
-        text = (self._constraint.text if self._constraint else self._family.detokenize)(sequence.tokens)
-        return self._rows.row(text, sequence.finish, len(sequence.tokens), prepared.width, prepared.height)
+        guide, awaited = sequence.guide, sequence.prompt.awaited_marker
+        reply = split_reply(self._family.detokenize(guide.thought if guide else sequence.tokens), awaited)
+        reply = replace(reply, answer=guide.text) if guide else reply
+        return self._rows.row(reply, sequence.finish, len(sequence.tokens), prepared.width, prepared.height)

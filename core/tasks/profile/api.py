@@ -10,7 +10,7 @@ from typing import Unpack
 
 import torch
 
-from mmtool.core.compute.backends.devices import is_absent_gpu
+from mmtool.core.compute.backends.devices import device_names, is_absent_gpu
 from mmtool.core.compute.memory import Budget
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import require
@@ -83,11 +83,12 @@ def profile(
         same = {"precision": footer["precision"]} if hardware.precision == "auto" else {}
         check_replaceable(stored and {**spec.evolution.upgraded(stored, footer), **same}, footer, layout)
         if hardware.on_remote_gpus:
-            runtime = Runtime(torch.device(hardware.device), resolved.precision)
+            first, *others = map(torch.device, device_names(hardware.device))
+            runtime = Runtime(first, resolved.precision, tuple(others))
         else:
             runtime = hardware.runtime(resolved.precision)
         budget = hardware.memory if estimate and hardware.memory else Budget.of(hardware, runtime.backend).total
-        found = Profile(resolved.checkpoint.name, runtime.precision, str(runtime.device), estimate, budget)
+        found = Profile(resolved.checkpoint.name, runtime.precision, runtime.device_names, estimate, budget)
         watch = Stopwatch(runtime.backend)
         with profiler.listing.items() if profiler.listing else nullcontext() as listed:
             profiler.run(listed and islice(listed, options.get("limit")), runtime, watch, found)

@@ -21,9 +21,10 @@ from mmtool.core.engine.sampling import Sampler
 from mmtool.core.engine.scheduler import Phase
 from mmtool.core.engine.sequence import Sequence
 from mmtool.core.errors import ItemError, MmtoolError
+from mmtool.core.media.video import Video
 from mmtool.core.registry.caption_family import Prefilled, TunedFamily
 from mmtool.core.registry.decoding import decode_for
-from mmtool.core.registry.inputs import Prompt
+from mmtool.core.registry.inputs import Prompt, Visual
 from mmtool.core.run.task import Job
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.items import Item, content_hash
@@ -98,11 +99,23 @@ class CaptionProfiler:
             self._measure(memory, prompt)
         else:
             profile.recommend(memory.max_batch)
+        for number, share in enumerate(family.device_shares(runtime)):
+            own = replace(memory.holding(len(share.layers)), resident=before + share.weights)
+            # Only the first device runs the vision tower, so the others get the prompt as if it were encoded.
+            seen = replace(prompt, visual=Visual(features=torch.empty(0))) if number else prompt
+            peak = own.model(seen).peak(profile.recommended or profile.rows[0]["batch_size"])
+            sizes = {"weights": share.weights, "kv_bytes_per_token": own.cached_bytes(own.cache_bits)}
+            profile.devices.append(
+                {"device": share.device, "layers": len(share.layers), **sizes, "predicted_peak_bytes": peak}
+            )
 
     def _largest_item(self) -> Item:
         if self._survey is None:
             name = "the worst-case dummy input" + (f" of {self._dummy_images} frames" if self._dummy_images > 1 else "")
-            return Item(name, "dummy", parts=(self._family.dummy_input(),) * self._dummy_images, content="dummy")
+            frames = (self._family.dummy_input(),) * self._dummy_images
+            is_video = self._family.takes_timed_video and len(frames) > 1
+            parts = (Video(frames, times=range(0, 600 * len(frames), 600)),) if is_video else frames
+            return Item(name, "dummy", parts=parts, content="dummy")
         sizes: dict[int, tuple[int, int, Item]] = {}
         for number, item in enumerate([*self._survey.extremes, *self._survey.sample]):
             if number < len(self._survey.extremes) or not sizes:

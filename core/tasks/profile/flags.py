@@ -34,7 +34,9 @@ class CaptionFlags(SharedFlags, total=False):
     prompt: str | Iterable[str]
     system: str | None
     max_new_tokens: int
+    think: bool
     detail: str
+    max_pixels: int | None
     temperature: float
     top_p: float
     seed: int
@@ -53,6 +55,7 @@ class CaptionFlags(SharedFlags, total=False):
     suffix: str
     overwrite_sidecars: bool
     server_timeout: float
+    server_option: Mapping[str, Any] | str | Iterable[str]
 
 
 class SegmentFlags(SharedFlags, total=False):
@@ -93,6 +96,7 @@ def hardware_of(flags: ProfileFlags) -> Hardware:
 def caption_settings(model: ModelChoice, hardware: Hardware, flags: CaptionFlags) -> CaptionSettings:
     sidecar_flags = flags.get("prefix") or flags.get("suffix") or flags.get("overwrite_sidecars")
     require(not sidecar_flags, "--prefix, --suffix and the like need --sidecar.")
+    require(not flags.get("server_option"), "--server-option needs --server.")
     usual, schema = GenerationOptions(), flags.get("schema")
     generation = GenerationOptions(
         prompt=several(flags.get("prompt", usual.prompt)),
@@ -106,6 +110,8 @@ def caption_settings(model: ModelChoice, hardware: Hardware, flags: CaptionFlags
         whole_sentences=flags.get("whole_sentences", usual.whole_sentences),
         frames=flags.get("frames", usual.frames),
         pad=flags.get("pad", usual.pad),
+        think=flags.get("think", usual.think),
+        max_pixels=flags.get("max_pixels"),
     )
     columns = several(flags.get("image_column", ())), several(flags.get("keep", ()))
     return CaptionSettings(

@@ -35,6 +35,11 @@ class Profile:
     """For the whole of the sources, loading included."""
     command: str | None = None
     """What to run, or None if nothing fits."""
+    devices: list[dict[str, Any]] = field(default_factory=list)
+    """For a split model, each one's `device`, `layers`, `weights`, `kv_bytes_per_token` and `predicted_peak_bytes`.
+
+    That peak is at the recommended batch size. All other figures are then an upper bound for any one device.
+    """
 
     @property
     def bottleneck(self) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from mmtool.core.compute.hardware import Hardware
+from mmtool.core.errors import require
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.sources.deliveries import grouped
 from mmtool.core.sources.guard import OutputGuard
@@ -24,6 +25,9 @@ class SegmentSettings:
     outputs: Outputs
     labels: Labels | None = None
     polygons: bool = False
+
+    def __post_init__(self) -> None:
+        require("," not in self.hardware.device, "segment takes one --device. For several, run a --shard on each.")
 
     def listing(self, named: Sequence[AnyPath], null: bool, guard: OutputGuard) -> Listing:
         return Listing(named, RASTERS, null=null, regroup=partial(grouped, skip_reason=self._skip_reason), guard=guard)

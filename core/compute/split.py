@@ -1,0 +1,74 @@
+"""Pipeline parallelism: a model's decoder layers in consecutive runs over several devices.
+
+All else stays on the first device: the vision tower, the embedding table and the head, and so the logits too.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from mmtool.core.compute.memory import DeviceShare
+from mmtool.core.errors import UsageError
+
+
+def decoder_layers(model: Any) -> nn.ModuleList | None:
+    """Of a transformers model."""
+    depth = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", None)
+    lists = [own for own in model.get_decoder().modules() if isinstance(own, nn.ModuleList) and len(own) == depth]
+    return max(lists, key=_size, default=None)
+
+
+def plan_split(model: Any, devices: Sequence[torch.device], itemsize: int) -> list[DeviceShare]:
+    """Equal shares of the weights, as nearly as whole layers allow. The model may be empty."""
+    layers = decoder_layers(model)
+    if layers is None or len(layers) < len(devices):
+        raise UsageError(f"This model's decoder is not a list of {len(devices)} or more layers. Name fewer devices.")
+    ends = list(accumulate(map(_size, layers), initial=_size(model) - _size(layers)))
+    shares, start = [], 0
+    for number, device in enumerate(devices):
+        held_before, left = ends[start] if number else 0, len(devices) - number
+        fair = held_before + (ends[-1] - held_before) / left
+        stops = range(start + bool(number), len(layers) - left + 2)  # each later device gets at least one
+        stop = min(stops, key=partial(_distance, ends, fair))
+        shares.append(DeviceShare(str(device), range(start, stop), (ends[stop] - held_before) * itemsize))
+        start = stop
+    return shares
+
+
+def place(model: Any, devices: Sequence[torch.device]) -> None:
+    """Move the model from the host. A layer on another device than the first takes its inputs there when called."""
+    if len(devices) == 1:
+        model.to(devices[0])
+        return
+    shares, layers = plan_split(model, devices, 1), decoder_layers(model)
+    assert layers is not None
+    detached = list(layers)
+    del layers[:]
+    model.to(devices[0])
+    for device, share in zip(devices, shares, strict=True):
+        for index in share.layers:
+            layers.append(detached[index].to(device))
+            layers[index].register_forward_pre_hook(partial(_moved_inputs, device), with_kwargs=True)
+    layers[-1].register_forward_hook(lambda _, __, output: moved(output, devices[0]))
+
+
+def moved(values: Any, device: torch.device) -> Any:
+    """The tensors in nested tuples, lists and dictionaries."""
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), values)
+
+
+def _moved_inputs(device: torch.device, _: nn.Module, arguments: Any, keywords: Any) -> Any:
+    return moved((arguments, keywords), device)
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _distance(ends: Sequence[int], fair: float, stop: int) -> float:
+    return abs(ends[stop] - fair)

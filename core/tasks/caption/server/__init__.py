@@ -1,0 +1,1 @@
+"""Captioning through an OpenAI-compatible server."""

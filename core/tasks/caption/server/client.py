@@ -1,0 +1,181 @@
+"""The connection to a server. The key is held here alone, and taken out of all that the server says."""
+
+import ipaddress
+import logging
+import math
+import os
+import random
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from mmtool.core.errors import ItemError, MmtoolError, UsageError, describe, require
+from mmtool.core.tasks.caption.server.window import Window
+
+if TYPE_CHECKING:
+    import httpx2
+    import openai
+
+log = logging.getLogger(__name__)
+
+OWN_KEY, OPENAI_KEY = "MMTOOL_API_KEY", "OPENAI_API_KEY"
+ATTEMPTS = 5
+FIRST_PAUSE = 0.5
+LONGEST_PAUSE = 600.0
+_BUSY = (429, 503)
+
+
+class Refusal(ItemError):
+    """The server understood the request, and will not take it."""
+
+    def __init__(self, message: str, field: str) -> None:
+        super().__init__(message)
+        self.field = field
+        """The one that the server blames, where it says."""
+
+
+class Server:
+    def __init__(self, url: str, timeout: float, options: Mapping[str, Any]) -> None:
+        try:
+            parts = urlsplit(url)
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError as error:
+            raise UsageError("--server must be a URL such as http://localhost:8000/v1.") from error
+        require(usable, "--server must be a URL such as http://localhost:8000/v1.")
+        require("@" not in parts.netloc and not parts.query, f"--server takes a bare URL. Put a key in {OWN_KEY}.")
+        require(0 < timeout < math.inf, "--server-timeout must be above 0.")
+        path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+        self.url, self._host = f"{parts.scheme}://{parts.netloc}{path}", parts.hostname or ""
+        self.options = options
+        """The user's own request fields."""
+        self._timeout, self._window = timeout, Window(timeout)
+        own_key, openai_key = (os.environ.get(name, "").strip() for name in (OWN_KEY, OPENAI_KEY))
+        self._key, self._quiet_until = own_key or openai_key, 0.0
+        require(self._key.isascii() and self._key.isprintable(), "The API key holds characters that HTTP cannot carry.")
+        if openai_key and not own_key and not self._is_openai and not _is_loopback(self._host):
+            log.warning(
+                "%s will be sent to %s, which is not OpenAI. To send another key, set %s.",
+                OPENAI_KEY,
+                self._host,
+                OWN_KEY,
+            )
+
+    def complete(self, request: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Raises `ItemError` for a failure that may be this request's own, and `MmtoolError` for the server's."""
+        import openai
+
+        for attempt in range(ATTEMPTS):
+            pause, status = FIRST_PAUSE * 2**attempt * random.uniform(0.5, 1), None
+            try:
+                return self._body(self._post(request))
+            except openai.APITimeoutError:
+                problem = f"no answer came in {self._timeout:g} s"
+            except openai.APIConnectionError as error:
+                problem = self._said(describe(error.__cause__ or error))
+            except openai.APIStatusError as error:
+                status, problem = error.status_code, f"HTTP {error.status_code}: {self._said(error.response.text)}"
+                self._check_status(status, problem, str(error.param or ""))
+                if (asked := _retry_after(error.response.headers.get("Retry-After"))) > LONGEST_PAUSE:
+                    wish = f"The server at {self.url} asks for a pause of {asked:.0f} s. Run again later."
+                    raise MmtoolError(wish) from None
+                self._quiet_until = max(self._quiet_until, time.monotonic() + asked)  # every thread waits
+            if attempt + 1 < ATTEMPTS:
+                time.sleep(pause)
+        if status in _BUSY:
+            raise MmtoolError(
+                f"The server at {self.url} stays busy ({problem}). Run again later, or lower --batch-size."
+            )
+        raise ItemError(problem)
+
+    def owners(self) -> set[str]:
+        """What its list of models says under `owned_by`, which is where most servers give their own name."""
+        import openai
+
+        with suppress(openai.OpenAIError, AttributeError, TypeError, ValueError):
+            return {str(model.owned_by) for model in self._client.models.list(extra_headers=self._headers).data}
+        return set()
+
+    def _post(self, request: Mapping[str, Any]) -> "httpx2.Response":
+        import openai
+
+        with self._window.place() as sent:
+            time.sleep(max(0.0, self._quiet_until - time.monotonic()))
+            start = time.monotonic()
+            try:
+                response = self._client.chat.completions.with_raw_response.create(
+                    model=request["model"],
+                    messages=request["messages"],
+                    extra_body=request,
+                    extra_headers=self._headers,
+                )
+            except (openai.APITimeoutError, openai.RateLimitError):
+                self._window.overloaded(sent)
+                raise
+            self._window.answered(sent, time.monotonic() - start)
+        return response.http_response
+
+    @cached_property
+    def _client(self) -> "openai.OpenAI":
+        import httpx2
+        import openai
+
+        return openai.OpenAI(
+            base_url=self.url,
+            api_key=self._key or "none",
+            max_retries=0,  # a retry must wait for its place in the window, and for every thread's Retry-After
+            timeout=httpx2.Timeout(self._timeout, connect=min(10, self._timeout)),
+            http_client=openai.DefaultHttpxClient(follow_redirects=False, trust_env=not _is_loopback(self._host)),
+        )
+
+    @property
+    def _headers(self) -> dict[str, Any]:
+        """Those that the library would add from OpenAI's variables, and that are not for this server."""
+        import openai
+
+        account = [] if self._is_openai else ["OpenAI-Organization", "OpenAI-Project"]
+        return dict.fromkeys([*account, *([] if self._key else ["Authorization"])], openai.omit)
+
+    @property
+    def _is_openai(self) -> bool:
+        return self.url.startswith("https://") and f".{self._host}".endswith(".openai.com")
+
+    def _check_status(self, status: int, problem: str, field: str) -> None:
+        if status in (401, 403):
+            raise MmtoolError(f"The server at {self.url} refuses the key ({problem}). Set {OWN_KEY}.") from None
+        if status < 400 or status in (404, 405):
+            advice = "Check the URL, and the model's name in -m."
+            raise MmtoolError(f"The server at {self.url} answers {problem}. {advice}") from None
+        if status < 500 and status not in (408, 409, 429):
+            raise Refusal(problem, field) from None  # the library's error could show the key in a traceback
+
+    def _body(self, response: "httpx2.Response") -> Mapping[str, Any]:
+        try:
+            return dict(response.json())
+        except (ValueError, TypeError) as error:
+            raise ItemError(f"the answer is not JSON: {self._said(response.text)}") from error
+
+    def _said(self, text: str) -> str:
+        return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:300]
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        address = ipaddress.ip_address(host)
+        return address.is_loopback or address.is_unspecified
+    return host == "localhost"
+
+
+def _retry_after(header: str | None) -> float:
+    """Seconds, from either of the header's forms."""
+    try:
+        return (
+            float(header)
+            if header and header.replace(".", "").isdecimal()
+            else parsedate_to_datetime(header or "").timestamp() - time.time()
+        )
+    except (ValueError, OverflowError):
+        return 0.0

@@ -1,0 +1,145 @@
+"""Finding out, from a plain picture, which request fields a server takes, and so which settings it applies."""
+
+import json
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from PIL import Image
+
+from mmtool.core.engine.options import GenerationOptions, several
+from mmtool.core.errors import ItemError, MmtoolError, UsageError, require
+from mmtool.core.tasks.caption.schema import AnswerSchema
+from mmtool.core.tasks.caption.server.client import Refusal, Server
+from mmtool.core.tasks.caption.server.payload import image_part, lossless
+from mmtool.core.tasks.caption.server.replies import Completion, parse_completion
+
+log = logging.getLogger(__name__)
+
+_LIMITS = ("max_completion_tokens", "max_tokens")
+"""OpenAI's reasoning models take only the first, and Ollama reads only the second."""
+_PENALTIES = {"repetition_penalty": {"vllm", "sglang"}, "repeat_penalty": {"llamacpp", "organization_owner"}}
+"""Who reads each name, by `owned_by`. The last is LM Studio."""
+_THINKING = "chat_template_kwargs"
+_SAMPLING = ("temperature", "top_p", "seed")
+_HAS_A_FLAG = {
+    **dict.fromkeys(_LIMITS, "--max-new-tokens"),
+    **{name: "--" + name.replace("_", "-") for name in _SAMPLING},
+    "response_format": "--schema",
+    "model": "-m",
+    "messages": "-p",
+}
+
+
+def parse_server_options(given: Mapping[str, Any] | str | Iterable[str]) -> dict[str, Any]:
+    options = dict(given) if isinstance(given, Mapping) else dict(map(_option, several(given)))
+    for name in options:
+        require(name not in _HAS_A_FLAG, f"--server-option cannot set {name}. Use {_HAS_A_FLAG.get(name)}.")
+        require(name not in ("stream", "n"), f"--server-option cannot set {name}: mmtool reads one whole answer.")
+    try:
+        return dict(json.loads(json.dumps(options, allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"--server-option takes JSON values: {error}.") from error
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    with suppress(ValueError, RecursionError):
+        if name.strip():
+            return name.strip(), json.loads(value)
+    raise UsageError(f"""--server-option takes KEY=JSON, such as top_k=20 or 'reasoning_effort="low"', not {text!r}.""")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    server: Server
+    options: GenerationOptions
+    fields: Mapping[str, Any]
+    unconfirmed: frozenset[str] = frozenset()
+    """The settings that the server refuses, or is not known to apply."""
+    awaited_marker: str = ""
+
+    def ask(self, images: list[object], text: str, seed: int) -> Completion:
+        system = [{"role": "system", "content": self.options.system}] if self.options.system else []
+        turns = [*system, {"role": "user", "content": [*images, {"type": "text", "text": text}]}]
+        seeded = {"seed": seed % 2**31} if "seed" in self.fields else {}
+        request = {**self.fields, **seeded, "messages": turns, **self.server.options}
+        return parse_completion(self.server.complete(request), self.awaited_marker)
+
+    def probe(self) -> Completion:
+        picture = image_part(lossless(Image.new("RGB", (64, 64), "olive")), self.options.detail)
+        return self.ask([picture], "Name the colour in one word.", 0)
+
+    def failure(self, error: ItemError) -> MmtoolError:
+        causes = "the model's name in -m" + (" and each --server-option" if self.server.options else "")
+        return MmtoolError(
+            f"The server at {self.server.url} is down, or refuses every request: {error}.\n"
+            f"Finished work is saved. Check it, {causes}, then run the same command."
+        )
+
+
+def negotiate(server: Server, model: str, options: GenerationOptions, schema: AnswerSchema | None) -> Dialect:
+    """Begin with all that might help, and leave out what is refused."""
+    owners = server.owners() if options.repetition_penalty else set()
+    penalties = [name for name, readers in _PENALTIES.items() if owners & readers] or list(_PENALTIES)
+    wanted = _wanted_fields(model, options, schema, penalties)
+    dialect, tried = Dialect(server, options, wanted), [wanted]
+    while True:
+        try:
+            answer = dialect.probe()
+            break
+        except ItemError as error:
+            remedies = _remedies(error, dialect.fields) if isinstance(error, Refusal) else []
+            if (fields := next((own for own in remedies if own not in tried), None)) is None:
+                raise dialect.failure(error) from error
+            log.debug("The server refuses a field (%s).", error)
+            dialect, tried = replace(dialect, fields=fields), [*tried, fields]
+    if answer.has_thought and not options.think and "reasoning_effort" not in server.options:
+        with suppress(Refusal):  # Ollama's switch, and OpenAI's
+            quieter = replace(dialect, fields={**dialect.fields, "reasoning_effort": "none"})
+            answer, dialect = quieter.probe(), quieter
+    doubts = {name: "refuses" for name in _SAMPLING if name in wanted and name not in dialect.fields}
+    # A server that refuses one name checks its fields, so it reads the other.
+    taken = [name for name in penalties if name in dialect.fields]
+    if options.repetition_penalty not in (None, 1) and len(taken) != 1:
+        doubts["repetition_penalty"] = "may ignore" if taken else "refuses"
+    for name, verb in doubts.items():
+        flag, value = "--" + name.replace("_", "-"), getattr(options, name)
+        log.warning("The server %s %s %s, so the table does not record it as applied.", verb, flag, value)
+    if answer.has_thought != options.think:
+        doubts["think"] = "ignores"
+        log.warning("The server's model %s.", "shows no reasoning" if options.think else "thinks, and has no switch")
+    return replace(dialect, unconfirmed=frozenset(doubts), awaited_marker=answer.awaited_marker)
+
+
+def _wanted_fields(
+    model: str, options: GenerationOptions, schema: AnswerSchema | None, penalties: list[str]
+) -> dict[str, Any]:
+    fields = {"model": model, **dict.fromkeys(_LIMITS, options.max_new_tokens), "temperature": options.temperature}
+    fields[_THINKING] = dict.fromkeys(("enable_thinking", "thinking"), options.think)
+    if options.temperature:
+        fields |= {"top_p": options.top_p, "seed": 0}
+    if options.repetition_penalty:
+        fields |= dict.fromkeys(penalties, options.repetition_penalty)
+    if schema:
+        described = {"name": "answer", "schema": schema.closed, "strict": True}
+        fields["response_format"] = {"type": "json_schema", "json_schema": described}
+    return fields
+
+
+def _remedies(refusal: Refusal, fields: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Other fields to try: without the one that is blamed or named first, or else without one that is only a hint."""
+    names = "|".join([*_LIMITS, *_SAMPLING, *_PENALTIES, _THINKING, "response_format"])
+    blamed = [name for name in re.findall(rf"\b({names})\b", f"{refusal.field} {refusal}") if name in fields]
+    remedies = []
+    for name in blamed[:1] or [own for own in (_THINKING, _LIMITS[0], "response_format") if own in fields]:
+        rest = {own: value for own, value in fields.items() if own != name}
+        if name in _LIMITS:
+            rest |= {other: fields[name] for other in _LIMITS if other != name}
+        elif name == "response_format":  # OpenAI's strict mode takes only some schemas
+            rest[name] = {**fields[name], "json_schema": {**fields[name]["json_schema"], "strict": False}}
+        remedies.append(rest)
+    return remedies

@@ -1,0 +1,97 @@
+"""An item's images as a server gets them: upright, in sRGB, without metadata, and no larger than they need be."""
+
+import base64
+import io
+from contextlib import suppress
+
+from PIL import Image, ImageChops
+
+from mmtool.core.engine.options import GenerationOptions
+from mmtool.core.errors import ItemError
+from mmtool.core.media.images import padded, within_area
+from mmtool.core.media.jpeg_segments import without_metadata
+from mmtool.core.registry.decoding import Decoded
+from mmtool.core.registry.registry import registry
+from mmtool.core.sources.items import Item
+from mmtool.core.storage.content import File, open_content
+
+MAX_SIDE = 2048
+USEFUL_SIDE = {"low": 768, "high": MAX_SIDE}
+_JPEG = b"\xff\xd8\xff"
+_LOSSLESS = (b"\x89PNG", b"GIF8", b"BM", b"II*\0", b"MM\0*", b"P")
+_QUALITIES = (90, 80, 70, 60, 45, 30, 15)
+
+
+def image_parts(item: Item, decoded: Decoded, options: GenerationOptions) -> list[object]:
+    parts = []
+    for part, value in zip(item.parts, decoded.inputs, strict=True):
+        original = _original(part) if isinstance(value, Image.Image) else None
+        for image in registry.as_images([value]):
+            if not isinstance(image, Image.Image):
+                raise ItemError("a server takes images, not features or tensors")
+            parts.append(image_part(_encoded(_fitted(image, options), original), options.detail))
+    return parts
+
+
+def image_part(data: bytes, detail: str) -> object:
+    url = f"data:image/{'jpeg' if data.startswith(_JPEG) else 'png'};base64,{base64.b64encode(data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
+def lossless(image: Image.Image) -> bytes:
+    return _saved(image, "PNG")
+
+
+def _original(part: object) -> bytes:
+    """All of a JPEG's bytes, and the first of any other file's. An image in memory counts as lossless."""
+    if not isinstance(part, File | bytes):
+        return _LOSSLESS[0]
+    with open_content(part) as file:
+        start = file.read(4)
+        return start + file.read() if start.startswith(_JPEG) else start
+
+
+def _fitted(image: Image.Image, options: GenerationOptions) -> Image.Image:
+    image = padded(image, (127, 127, 127)) if options.pad else image.copy()
+    image.thumbnail((MAX_SIDE, MAX_SIDE))
+    return within_area(image, options.max_pixels) if options.max_pixels else image
+
+
+def _encoded(image: Image.Image, original: bytes | None) -> bytes:
+    """`original` is None for a video's frame."""
+    if original and original.startswith(_JPEG):
+        return _unchanged(original, image) or _jpeg_within(image, len(original))
+    if original and original.startswith(_LOSSLESS) and max(image.size) < MAX_SIDE:
+        return lossless(image)
+    return _saved(image, "JPEG", quality=_QUALITIES[0])
+
+
+def _unchanged(jpeg: bytes, image: Image.Image) -> bytes | None:
+    """The file less its metadata, if that alone shows the image. An sRGB profile can move a value by one."""
+    with suppress(OSError):
+        if (bare := without_metadata(jpeg)) and (shown := Image.open(io.BytesIO(bare), formats=["JPEG"])):
+            is_alike = shown.mode in ("RGB", "L") and shown.size == image.size
+            if is_alike and not ImageChops.difference(shown.convert("RGB"), image).point(_past_one).getbbox():
+                return bare
+    return None
+
+
+def _past_one(difference: int) -> int:
+    return int(difference > 1)
+
+
+def _jpeg_within(image: Image.Image, size: int) -> bytes:
+    while True:
+        for quality in _QUALITIES:
+            if len(data := _saved(image, "JPEG", quality=quality, optimize=True)) <= size:
+                return data
+        if min(image.size) < 32:  # the headers alone are larger
+            return data
+        image = within_area(image, image.width * image.height // 2)
+
+
+def _saved(image: Image.Image, kind: str, **options: int) -> bytes:
+    bare, file = image.copy(), io.BytesIO()
+    bare.info = {}  # Pillow would write the profile and the comment again
+    bare.save(file, kind, **options)
+    return file.getvalue()

@@ -1,0 +1,52 @@
+"""Reading a chat completion, as the servers in use give it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mmtool.core.errors import ItemError
+from mmtool.core.loading.reasoning import MARKERS, Reply, split_reply
+from mmtool.core.storage.names import printable
+
+_BROKEN_OFF = ("content_filter", "abort", "error", "server_interrupted", "tool_calls", "function_call")
+
+
+@dataclass(frozen=True)
+class Completion:
+    reply: Reply
+    finish: str | None
+    """As the server names it."""
+    tokens: int | None
+    has_thought: bool
+    awaited_marker: str
+    """What closed reasoning that the reply did not open. So the server's template opens it, for every reply."""
+    problem: str | None
+
+
+def parse_completion(body: Mapping[str, Any], awaited: str = "") -> Completion:
+    try:
+        choice, usage = body["choices"][0], body.get("usage") or {}
+        message, finish, tokens = choice["message"], choice.get("finish_reason"), usage.get("completion_tokens")
+        text, thought = _texts(message.get("content"))
+        thought = thought or message.get("reasoning_content") or message.get("reasoning") or ""
+        is_hidden = bool((usage.get("completion_tokens_details") or {}).get("reasoning_tokens"))
+        text, thought, finish = printable(text), printable(thought).strip(), finish and printable(finish)[:40]
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ItemError("its answer is not a chat completion") from error
+    closing = next((end for start, end in MARKERS.items() if end in text and start not in text), "")
+    reply = split_reply(text, closing or (awaited if finish == "length" else ""))
+    if thought or is_hidden:
+        reply = replace(reply, reasoning=thought or None, is_thinking=finish == "length" and not reply.answer.strip())
+    problem = f"the server gave no whole answer ({finish})" if finish in _BROKEN_OFF else None
+    if refusal := message.get("refusal"):
+        problem = f"the model refused: {printable(str(refusal))[:300]}"
+    has_thought = bool(reply.reasoning or reply.is_thinking or is_hidden)
+    return Completion(reply, finish or None, tokens if type(tokens) is int else None, has_thought, closing, problem)
+
+
+def _texts(content: Any) -> tuple[str, str]:
+    """The answer and the reasoning. Mistral gives a list of parts."""
+    if content is None or isinstance(content, str):
+        return content or "", ""
+    thoughts = (_texts(part["thinking"])[0] for part in content if "thinking" in part)
+    return "".join(part.get("text", "") for part in content), "".join(thoughts)

@@ -1,0 +1,305 @@
+"""What vLLM, SGLang, Ollama, llama.cpp, LM Studio and OpenAI accept and return, on a mock that can play each."""
+
+import base64
+import io
+import json
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms, ImageOps
+
+from mmtool.core.tasks.caption.server.client import Server
+from mmtool.core.tasks.caption.server.window import Window
+from tests.helpers import SAMPLES, cli, footer, paint, paint_folder, rows
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.answer(200, {"data": [{"id": "m", "owned_by": self.server.owner}]})
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
+        self.server.headers = self.headers
+        if refusal := self.server.refuse(request):
+            return self.answer(400, {"error": refusal})
+        message, finish, *usage = self.server.reply(request)
+        self.answer(200, {"choices": [{"message": message, "finish_reason": finish}], "usage": dict(*usage)})
+
+    def answer(self, status, body):
+        with suppress(OSError):
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class Mock(ThreadingHTTPServer):
+    request_queue_size, owner = 64, "someone"
+
+    def refuse(self, request):
+        return None
+
+    def reply(self, request):
+        return {"content": "A cat."}, "stop"
+
+    def caption(self, *arguments, status=0):
+        result = cli(
+            "caption", *arguments, "--server", f"http://127.0.0.1:{self.server_port}", "-m", "m", status=status
+        )
+        return " ".join(result.stderr.split())
+
+    def sent(self):
+        url = self.requests[-1]["messages"][-1]["content"][0]["image_url"]["url"]
+        return base64.b64decode(url.partition(",")[2])
+
+
+@pytest.fixture
+def mock(monkeypatch):
+    for name in "MMTOOL_API_KEY", "OPENAI_API_KEY":
+        monkeypatch.delenv(name, raising=False)
+    paint("a.png", 1)
+    with Mock(("127.0.0.1", 0), Handler) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def refusing(*names, with_param=True):
+    def refuse(request):
+        for name in filter(request.__contains__, names):
+            return {"message": f"Unsupported parameter: '{name}'.", "param": name if with_param else None}
+
+    return refuse
+
+
+def test_openais_reasoning_models(mock):
+    mock.refuse = refusing("max_tokens", "temperature", "chat_template_kwargs", "repeat_penalty", "repetition_penalty")
+    job = "--repetition-penalty", 1.2, "--max-new-tokens", 99
+    messages = mock.caption("a.png", *job)
+    assert set(mock.requests[-1]) == {"model", "messages", "max_completion_tokens"}
+    assert "refuses --temperature 0.0" in messages
+    assert "refuses --repetition-penalty 1.2" in messages
+    assert [footer()[name] for name in ("temperature", "repetition_penalty", "max_new_tokens")] == [None, None, 99]
+    assert footer()["server_unconfirmed"] == {"temperature": 0, "repetition_penalty": 1.2}
+    mock.requests.clear()
+    assert "Nothing to do" in mock.caption("a.png", *job)
+    assert not mock.requests
+    paint("b.png", 2)
+    mock.caption("a.png", "b.png", *job)
+    mock.refuse = refusing()
+    paint("c.png", 3)
+    assert "differ on temperature" in mock.caption(".", *job, status=2)
+    assert len(rows()) == 2
+
+
+@pytest.mark.parametrize("refused", ["max_tokens", "max_completion_tokens"])
+def test_either_name_of_the_limit_whether_or_not_the_refusal_names_it(mock, refused):
+    mock.refuse = lambda request: refused in request and {"message": f"Bad field in {{'{refused}'}}"}
+    mock.caption("a.png")
+    assert [name for name in mock.requests[-1] if "max" in name] != [refused]
+    assert footer()["server_unconfirmed"] == {}
+    mock.refuse = lambda request: "chat_template_kwargs" in request and {"message": "Bad request."}
+    mock.caption("a.png", "--overwrite")
+    mock.refuse = lambda request: {"message": "'max_tokens' or 'max_completion_tokens' is too large"}
+    assert "is too large" in mock.caption("a.png", "--overwrite", status=1)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        ("vllm", "repetition_penalty"),
+        ("llamacpp", "repeat_penalty"),
+        ("organization_owner", "repeat_penalty"),
+        ("library", None),
+    ],
+)
+def test_the_penalty_is_recorded_only_where_it_is_read(mock, owner, name):
+    mock.owner = owner
+    assert ("may ignore --repetition-penalty" in mock.caption("a.png", "--repetition-penalty", 1.2)) == (name is None)
+    assert footer()["repetition_penalty"] == (name and 1.2)
+    assert not name or mock.requests[-1][name] == 1.2
+
+
+def test_a_schema_goes_strict_where_that_is_taken(mock):
+    Path("schema.json").write_text('{"properties": {"a": {"type": "boolean"}}}')
+    mock.reply = lambda _: ({"content": '{"a": true}'}, "stop")
+    mock.caption("a.png", "--schema", "schema.json")
+    described = mock.requests[-1]["response_format"]["json_schema"]
+    assert (described["strict"], described["schema"]["type"], described["schema"]["additionalProperties"]) == (
+        True,
+        "object",
+        False,
+    )
+    mock.refuse = lambda request: request["response_format"]["json_schema"]["strict"] and {"param": "response_format"}
+    mock.caption("a.png", "--schema", "schema.json", "--overwrite")
+    assert rows()[0]["a"] is True
+
+
+HIDDEN = {"completion_tokens_details": {"reasoning_tokens": 256}}
+PARTS = [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, {"type": "text", "text": "A cat."}]
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (({"content": "<think>\nHm.\n</think>\n\nA cat."}, "stop"), ("A cat.", "Hm.", "stop")),
+        (({"content": "Hm.</think>A cat."}, "stop"), ("A cat.", "Hm.", "stop")),
+        (({"content": "<think></think><answer>A cat.</answer>"}, "stop"), ("A cat.", None, "stop")),
+        (({"content": "A cat.", "reasoning_content": "Hm."}, "stop"), ("A cat.", "Hm.", "stop")),
+        (({"content": "A c", "reasoning": "Hm."}, "length"), ("A c", "Hm.", "length")),
+        (({"content": PARTS}, "stop"), ("A cat.", "Hm.", "stop")),
+        (({"content": "a a a"}, "repetition"), ("a a a", None, "repetition")),
+        (({"content": "A cat."}, None), ("A cat.", None, None)),
+        (({"content": "<think>Hm"}, "length"), "still thinking"),
+        (({"content": "", "reasoning": "Hm"}, "length"), "still thinking"),
+        (({"content": None, "reasoning_content": "Hm"}, "length"), "still thinking"),
+        (({"content": ""}, "length", HIDDEN), "still thinking"),
+        (({"content": "<think>Hm.</think>"}, "stop"), "reasoning and no answer"),
+        (({"content": " "}, "stop"), "empty"),
+        (({"content": None}, "stop"), "empty"),
+        (({"content": None, "refusal": "I cannot."}, "stop"), "refused: I cannot."),
+        (({"content": "A"}, "content_filter"), "content_filter"),
+        (({"content": "A"}, "server_interrupted"), "server_interrupted"),
+    ],
+)
+def test_replies(mock, reply, expected):
+    mock.reply, fails = lambda _: reply, isinstance(expected, str)
+    mock.caption("a.png", "--sidecar", ".txt", status=3 * fails)
+    (row,) = rows()
+    assert expected in row["error"] if fails else (row["caption"], row["reasoning"], row["finish"]) == expected
+    assert Path("a.txt").exists() != fails
+
+
+def test_reasoning_that_the_servers_template_opened_is_no_caption_when_it_is_cut(mock):
+    mock.reply = lambda _: (
+        ({"content": "Hm.</think>Olive"}, "stop") if len(mock.requests) < 3 else ({"content": "Hm"}, "length")
+    )
+    assert "thinks, and has no switch" in mock.caption("a.png", status=3)
+    assert "still thinking" in rows()[0]["error"]
+    assert footer()["think"] is None
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        lambda request: request["chat_template_kwargs"]["enable_thinking"],
+        lambda request: request.get("reasoning_effort") != "none",
+    ],
+)
+def test_thinking_is_off_unless_it_is_asked_for(mock, switch):
+    mock.reply = lambda request: ({"content": "A cat.", "reasoning": "Hm." * switch(request)}, "stop")
+    for flags, reasoning in ([], None), (["--think"], "Hm."):
+        mock.caption("a.png", "--overwrite", *flags)
+        assert (rows()[0]["reasoning"], footer()["think"]) == (reasoning, bool(flags))
+
+
+def test_server_options_are_sent_and_recorded(mock):
+    mock.caption("a.png", "--server-option", "top_k=20", "--server-option", 'extra={"a": "b=c"}')
+    assert footer()["server_option"] == {"top_k": 20, "extra": {"a": "b=c"}}
+    assert footer()["server_option"].items() <= mock.requests[-1].items()
+    assert "--server-option was" in mock.caption("a.png", status=2)
+    assert "KEY=JSON" in mock.caption("a.png", "--server-option", "effort=low", status=2)
+    assert "Use --temperature" in mock.caption("a.png", "--server-option", "temperature=1", status=2)
+    mock.refuse = refusing("top_k")
+    assert "each --server-option" in mock.caption("a.png", "--server-option", "top_k=20", "--overwrite", status=1)
+
+
+def pixels(data):
+    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"), int)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_that_needs_no_change_goes_as_it_is_less_its_metadata(mock, progressive):
+    exif, srgb = Image.Exif(), ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    exif[0x010F] = "secret camera"
+    metadata = {"exif": exif, "comment": "secret note", "icc_profile": srgb, "xmp": b"secret place"}
+    Image.open(SAMPLES / "rocket.jpg").save("a.jpg", progressive=progressive, **metadata)
+    original = Path("a.jpg").read_bytes()
+    Path("a.jpg").write_bytes(original + b"secret clip \xff\xd9")
+    mock.caption("a.jpg")
+    assert b"secret" not in mock.sent()
+    assert original.endswith(mock.sent()[2:])
+    assert np.array_equal(pixels(mock.sent()), pixels(original))
+
+
+@pytest.mark.parametrize(("size", "quality"), [((640, 427), 20), ((3000, 2000), 20), ((640, 427), 95)])
+def test_any_other_jpeg_is_upright_and_no_larger(mock, size, quality):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.open(SAMPLES / "rocket.jpg").resize(size).save("a.jpg", exif=exif, quality=quality, icc_profile=None)
+    mock.caption("a.jpg", "--detail", "high")
+    sent = Image.open(io.BytesIO(mock.sent()))
+    assert len(mock.sent()) <= Path("a.jpg").stat().st_size
+    assert (sent.height, dict(sent.getexif())) == (min(size[0], 2048), {})
+    upright = ImageOps.exif_transpose(Image.open("a.jpg")).resize(sent.size)
+    assert np.abs(pixels(mock.sent()) - np.asarray(upright)).mean() < 6
+
+
+def test_a_png_stays_exact_unless_it_is_capped(mock):
+    mock.caption(SAMPLES / "coffee.png")
+    assert np.array_equal(pixels(mock.sent()), pixels((SAMPLES / "coffee.png").read_bytes()))
+    mock.caption(SAMPLES / "coffee.png", "--max-pixels", 60_000, "--overwrite")
+    assert pixels(mock.sent()).shape == (200, 300, 3)
+
+
+@pytest.mark.parametrize(
+    ("url", "own_key", "warns"),
+    [
+        ("http://gpu.example:8000", "", True),
+        ("https://api.openai.com.example/v1", "", True),
+        ("http://gpu.example:8000", "mine", False),
+        ("https://api.openai.com/v1", "", False),
+        ("http://127.0.0.2", "", False),
+        ("http://[::1]", "", False),
+    ],
+)
+def test_openais_key_is_not_sent_elsewhere_without_a_warning(url, own_key, warns, monkeypatch, caplog):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    monkeypatch.setenv("MMTOOL_API_KEY", own_key)
+    Server(url, 1, {})  # which connects to nothing
+    assert ("MMTOOL_API_KEY" in caplog.text, "sk-secret" in caplog.text) == (warns, False)
+
+
+def test_only_the_key_is_taken_from_openais_variables(mock, monkeypatch):
+    mock.caption("a.png")
+    assert "Authorization" not in mock.headers
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-secret")
+    mock.caption("a.png", "--overwrite")
+    assert [value for value in mock.headers.values() if "secret" in value] == ["Bearer sk-secret"]
+
+
+def test_a_server_that_answers_one_at_a_time_gets_each_request_once(mock):
+    turn = threading.Lock()
+
+    def reply(_):
+        with turn:
+            time.sleep(0.1)
+        return {"content": "A cat."}, "stop"
+
+    mock.reply = reply
+    paint_folder(32)
+    mock.caption("photos", "--server-timeout", 2.5)
+    assert (len(rows()), len(mock.requests)) == (32, 1 + 32)
+
+
+@pytest.mark.parametrize(
+    ("latency", "sizes"), [(lambda _: 90, range(32, 999)), (lambda count: 20 * count, range(2, 8))]
+)
+def test_the_window_follows_the_servers_latency(latency, sizes):
+    window = Window(timeout=300)
+    for _ in range(50):
+        count = min(window.size, 32)
+        assert latency(count) < 300
+        window.answered(count, latency(count))
+    assert window.size in sizes
