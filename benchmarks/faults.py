@@ -94,7 +94,8 @@ def campaign(command, kills, chance):
     words = [*command.format("table/").split(), "-q"]
     preload(words)
     start = time.monotonic()
-    assert (usual := wait(fork(app, words))) in FINISHED
+    usual = wait(fork(app, words))
+    assert usual in FINISHED
     seconds, expected = time.monotonic() - start, outcome()
     landed = jobs = wrong = 0
     while landed < kills:

@@ -30,7 +30,7 @@ TOWER = {
     "image_size": 56,
     "patch_size": 14,
 }
-SEEDS = {"llava": 5, "llava_scaled_rope": 5, "qwen3_vl": 6, "smolvlm": 2, "llava_next": 1}
+SEEDS = {"llava": 5, "llava_scaled_rope": 5, "qwen3_vl": 6, "smolvlm": 4, "llava_next": 1}
 """Where seed 0 gives captions that are empty, or too alike to test with."""
 QWEN_IDS = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": BOI, "vision_end_token_id": EOI}
 

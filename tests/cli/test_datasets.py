@@ -178,9 +178,10 @@ def test_a_revision_with_slashes_is_kept_whole(revision):
 def test_an_adapter_on_the_hub_finds_its_base_and_resumes_offline(hub, tiny_model, pictures):
     save_adapter(tiny_model("llava"))
     shutil.copytree("adapter", "hub", dirs_exist_ok=True)
-    job = "caption", pictures, "--precision", "float32", "--max-new-tokens", 8
-    finish(start_afresh(*job, "-m", "me/set", "--limit", 2, env=os.environ | hub), status=0)
-    assert footer()["revision"].startswith("a" * 40 + "+local-")
+    Path("schema.json").write_text('{"type": "string", "maxLength": 6}')  # so that no answer is empty
+    job = "caption", pictures, "--precision", "float32", "--schema", "schema.json"
+    finish(start_afresh(*job, "-m", "me/set", "--limit", 2, env=os.environ | hub))
+    assert footer()["revision"].startswith("0" * 40 + "+local-")
     finish(start_afresh(*job, "-m", "me/set", env=os.environ | hub | {"HF_HUB_OFFLINE": "1"}))
     cli(*job, "-m", "merged", "-o", "merged.parquet")
     assert captions() == captions("merged.parquet")

@@ -141,6 +141,8 @@ def test_a_larger_item_shrinks_only_its_own_batch_and_an_outsize_one_fails_alone
     for number, side in enumerate([56, 56, 130, 56, 160, 56, 56, 56, 56]):
         paint(f"in/{number}.png", number * 40, (side, side))
     command = ("caption", "in", "-m", tiny_model("qwen3_vl"), "-p", "", "--max-new-tokens", 8, "--temperature", 1)
+    command += ("--schema", "schema.json")
+    Path("schema.json").write_text('{"type": "string", "maxLength": 1}')  # so that no answer is empty
     cli(*command, "-o", "free.parquet")
     slots, admit = [], SlotCache.admit
     budget = host.used_memory() + (1 << 30)

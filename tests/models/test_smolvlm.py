@@ -1,7 +1,8 @@
-"""SmolVLM-256M with its real weights."""
+"""SmolVLM with its real weights."""
 
 from pathlib import Path
 
+import av
 import pytest
 import torch
 from PIL import Image
@@ -10,6 +11,7 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.registry.defaults import DEFAULT_PROMPT
 from mmtool.models.idefics3 import Idefics3
+from tests.core.test_video import video_answer
 from tests.helpers import SAMPLES, SMOLVLM, cli, footer, needs_avx2, rows
 from tests.reference import Reference, answer_of
 
@@ -36,6 +38,25 @@ def test_high_detail_is_the_models_own_tiling(reference):
     assert visual.pixels["pixel_values"].shape[1] == 13
     assert visual.pixels["pixel_values"].equal(expected["pixel_values"])
     assert family.prompt(visual, "Hi", None).ids == expected["input_ids"][0].tolist()
+
+
+def test_a_video_in_float32_equals_transformers():
+    model = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+    with av.open("a.mp4", "w") as container:
+        stream = container.add_stream("libx264", rate=1, width=320, height=240)
+        for name in ["chelsea.png"] * 35 + ["rocket.jpg"] * 35:
+            container.mux(stream.encode(av.VideoFrame.from_image(Image.open(SAMPLES / name).resize((320, 240)))))
+        container.mux(stream.encode())
+    cli("caption", "a.mp4", "-m", model, "--precision", "float32", "--frames", 2, "-p", "Go", "--max-new-tokens", 12)
+    assert answer_of(rows()[0]) == video_answer(Reference(model), "a.mp4", [0, 69], 12)
+
+
+@needs_avx2
+def test_a_boolean_schema_keeps_the_plain_answer():
+    Path("schema.json").write_text('{"type": "boolean"}')
+    job = "-m", SMOLVLM, "-p", "Is there an animal in this photo?", "--schema", "schema.json"
+    cli("caption", SAMPLES / "chelsea.png", SAMPLES / "coffee.png", *job)
+    assert [row["answer"] for row in rows()] == [True, False]
 
 
 @needs_avx2
