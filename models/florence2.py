@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mmtool.core.errors import ItemError, MmtoolError, require
+from mmtool.core.errors import ItemError, MmtoolError, UsageError, require
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.defaults import DEFAULT_PROMPT
 from mmtool.models.base.general import General
@@ -38,7 +38,10 @@ class Florence2(General):
         text = "<CAPTION>" if text in (DEFAULT_PROMPT, "") else text.strip()
         if alone := [task for task in self.processor.task_prompts_without_inputs if task in text and task != text]:
             raise ItemError(f"Florence-2's task {alone[0]} must be the whole prompt")
-        if not re.match(r"<\w+>", text) and not self._has_warned:
+        tasks = (*self.processor.task_prompts_without_inputs, *self.processor.task_prompts_with_input)
+        if re.fullmatch(r"<\w+>", text) and text not in tasks:
+            raise UsageError(f"Florence-2 has no task {text}. It knows {', '.join(tasks)}.")
+        if not text.startswith(tasks) and not self._has_warned:
             self._has_warned = True
             log.warning("Florence-2 knows tasks, not instructions. Try -p '<CAPTION>' or '<MORE_DETAILED_CAPTION>'.")
         return self.codec.escape(text, self.escape_mark)

@@ -17,7 +17,14 @@ from mmtool.core.storage import fs
 
 _KEY = re.compile(r"(?P<module>.+?)\.(?P<part>lora_\w+?)(?:\.default)?(?P<ending>\.weight|\.bias)?")
 _PARTS = ({"lora_A", "lora_B"}, {"lora_A", "lora_B", "lora_magnitude_vector"}, {"lora_embedding_A", "lora_embedding_B"})
-_UNSUPPORTED = ("layer_replication", "alora_invocation_tokens", "target_parameters", "use_qalora", "use_bdlora")
+_UNSUPPORTED = (
+    "layer_replication",
+    "alora_invocation_tokens",
+    "target_parameters",
+    "use_qalora",
+    "use_bdlora",
+    "trainable_token_indices",
+)
 _CHANGES_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|lora_ga")
 """Ways to start training that subtract from the base weights, which the adapter's files do not hold."""
 

@@ -27,10 +27,19 @@ def awaited_marker(prompt: str) -> str:
     return next((closing for opening, closing in MARKERS.items() if prompt.rstrip().endswith(opening)), "")
 
 
+def is_marker(marker: str, text: str) -> bool:
+    """One that stands between two words is text that the model quotes."""
+    return re.search(rf"(?<!\w ){re.escape(marker)}|{re.escape(marker)}(?! \w)", text) is not None
+
+
 def split_reply(text: str, awaited: str = "") -> Reply:
     for opening, closing in MARKERS.items():
-        if closing == awaited or text.lstrip().startswith(opening):
-            reasoning, closed, answer = text.lstrip().removeprefix(opening).partition(closing)
+        is_opened = closing == awaited or text.lstrip().startswith(opening)
+        if is_opened or (opening in text and is_marker(closing, text.partition(opening)[2])):
+            before, _, rest = ("", "", text.lstrip().removeprefix(opening)) if is_opened else text.partition(opening)
+            reasoning, closed, answer = rest.partition(closing)
             wrapped = _WRAPPED_ANSWER.fullmatch(answer)  # as GLM gives it
-            return Reply(wrapped[1] if wrapped else answer, reasoning.strip() or None, not closed)
+            later = split_reply(wrapped[1] if wrapped else answer)  # a model may think twice
+            thoughts = "\n".join(filter(None, [reasoning.strip(), later.reasoning]))
+            return Reply(before + later.answer, thoughts or None, later.is_thinking or not closed)
     return Reply(text)

@@ -116,7 +116,8 @@ class Registry:
         images = self.as_images(inputs)
         if family.input_limit is not None and len(images) > family.input_limit:
             raise ItemError(
-                f"the item has {len(images)} images or frames, and the model takes at most {family.input_limit}"
+                f"the item has {len(images)} images or frames, and the model takes at most {family.input_limit}; "
+                "for a video, lower --frames"
             )
         for form in (inputs, images):
             modality, *others = map(self.modality_of, form)

@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from PIL import Image
@@ -33,6 +33,8 @@ class ImageSize:
     """In pixels, for a processor that follows the image's size and has no option to limit it."""
     frame_pixels: int | None = None
     """For a video's frames."""
+    grids: tuple[tuple[int, int], ...] = ()
+    """For LLaVA-NeXT's kind, which takes the smallest grid that holds the image: the heights and widths to keep to."""
 
     @classmethod
     def for_detail(cls, processor: Any, detail: str) -> "ImageSize":
@@ -52,6 +54,8 @@ class ImageSize:
         return self._capped_if_smaller(processor, pixels)
 
     def fitted(self, image: Image.Image) -> Image.Image:
+        if self.grids and (factor := max(min(h / image.height, w / image.width) for h, w in self.grids)) < 1:
+            return image.resize((max(1, int(image.width * factor)), max(1, int(image.height * factor))))
         return within_area(image, self.shrink_to) if self.shrink_to else image
 
     def video_options(self, processor: Any, frames: int) -> dict[str, Any]:
@@ -67,6 +71,9 @@ class ImageSize:
         limits = _count_options(processor, pixels)
         frame_pixels = min(pixels, self.frame_pixels or pixels)
         capped = ImageSize({**limits, **self.options}, None if limits else pixels, frame_pixels)
+        if grids := [(height, width) for height, width in getattr(processor, "image_grid_pinpoints", None) or ()]:
+            largest = max(pixels, min(map(math.prod, grids)))
+            capped = replace(capped, shrink_to=None, grids=tuple(one for one in grids if math.prod(one) <= largest))
         is_smaller = any(capped._values(processor, size) < self._values(processor, size) for size in _LARGE_SIZES)
         return capped if is_smaller else None
 

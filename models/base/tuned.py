@@ -149,7 +149,10 @@ class Tuned(General, TunedFamily):
         marked_up = self.markup(len(blocks), text, system, kind)
         first, *rest = marked_up.split(str(getattr(self.processor, f"{kind}_token")))
         if len(rest) != len(blocks):
-            raise ItemError(f"the model's chat template has room for {len(rest)} {kind}s, and there are {len(blocks)}")
+            raise ItemError(
+                f"the model's chat template has room for {len(rest)} of the {len(blocks)} {kind}s; "
+                "for a video, lower --frames"
+            )
         if kind == "video":  # Qwen3-VL's blocks also replace the tokens around the placeholder
             (whole,), _ = self.processor.get_text_with_replacements([marked_up], videos_replacements=blocks)
         else:

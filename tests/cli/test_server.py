@@ -160,21 +160,12 @@ def test_a_real_server(tiny_model):
     with open("log", "w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:
             wait_until(is_up)
-            cli(
-                "caption",
-                photo,
-                "-m",
-                model,
-                "-p",
-                "What is this?",
-                "--server",
-                f"http://127.0.0.1:{port}",
-                "--max-new-tokens",
-                12,
-            )
+            job = "caption", photo, "-m", model, "-p", "What is this?", "--max-new-tokens", 12
+            cli(*job, "--server", url := f"http://127.0.0.1:{port}")
+            cli(*job, "--server", url, "--temperature", 30, "-o", "sampled.parquet")
         finally:
             server.kill()
     reference = Reference(model)
     expected = reference.answer(reference.inputs([Image.open(photo)], "What is this?"), 12)[0]
     assert len(expected) > 3
-    assert rows()[0]["caption"] == expected
+    assert rows()[0]["caption"] == expected != rows("sampled.parquet")[0]["caption"]

@@ -303,3 +303,36 @@ def test_the_window_follows_the_servers_latency(latency, sizes):
         assert latency(count) < 300
         window.answered(count, latency(count))
     assert window.size in sizes
+
+
+@pytest.mark.parametrize(
+    ("text", "caption", "reasoning"),
+    [
+        ("<think>a</think><think>b</think>Cat", "Cat", "a\nb"),
+        ("Sure. <think>b</think>Cat", "Sure. Cat", "b"),
+        ("A sign reading </think> here", "A sign reading </think> here", None),
+    ],
+)
+def test_reasoning_anywhere_in_a_reply(mock, text, caption, reasoning):
+    mock.reply = lambda _: ({"content": text}, "stop")
+    mock.caption("a.png")
+    assert (rows()[0]["caption"], rows()[0]["reasoning"]) == (caption, reasoning)
+
+
+def test_reasoning_that_the_template_opens_and_every_reply_cuts(mock):
+    mock.reply = lambda asked: (
+        ({"content": "Let me look.</think>Olive"}, "stop")
+        if asked["max_tokens"] > 500
+        else ({"content": "Let me"}, "length")
+    )
+    mock.caption("a.png", "--sidecar", ".txt", status=3)
+    assert "still thinking" in rows()[0]["error"]
+    assert not Path("a.txt").exists()
+
+
+def test_a_server_option_overrides_no_flag_unseen(mock):
+    mock.caption("a.png", "--server-option", 'chat_template_kwargs={"own": 1}', "--temperature", 0.5)
+    assert mock.requests[-1]["chat_template_kwargs"] == {"own": 1, "enable_thinking": False, "thinking": False}
+    assert json.loads(mock.requests[-1]["generation_config"]) == {"do_sample": True}
+    twice = "--repetition-penalty", 1.1, "--server-option", "repetition_penalty=1.5"
+    assert "once" in mock.caption("a.png", "-o", "other.parquet", *twice, status=2)

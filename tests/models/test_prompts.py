@@ -78,7 +78,10 @@ def test_reasoning_has_its_own_column_and_no_answer_is_an_error(name, flags, tin
             assert sidecar.exists() == bool(answer)
             sidecar.unlink(missing_ok=True)
             outcomes.add(row["error"] or bool(row["reasoning"]))
-    assert {True, "the model was still thinking at the token limit; raise --max-new-tokens"} <= outcomes
+    assert {
+        True,
+        "the model was still thinking at the token limit; raise --max-new-tokens, with another output or --overwrite",
+    } <= outcomes
 
 
 def test_thinking_is_off_unless_it_is_asked_for(tiny_model, pictures):
@@ -105,10 +108,13 @@ def test_a_schema_binds_only_after_the_reasoning(tiny_model, pictures):
 def test_the_tokenizers_stop_token_counts_beside_the_generation_configs(tiny_model, pictures):
     model = shutil.copytree(tiny_model("llava"), Path("model"))
     stated = json.loads((model / "generation_config.json").read_text())
-    expected, letter = caption(model, pictures, "-p", "?")[0], stated["eos_token_id"].pop(1)
+    plain, tokenizer = caption(model, pictures, "-p", "?")[0], AutoTokenizer.from_pretrained(model)
+    letter = tokenizer.convert_tokens_to_ids(max((text for text, *_ in plain.values()), key=len)[-1])
+    (model / "generation_config.json").write_text(
+        json.dumps(stated | {"eos_token_id": [*stated["eos_token_id"], letter]})
+    )
+    assert (expected := caption(model, pictures, "-p", "?")[0]) != plain, "that token should end some answer"
     (model / "generation_config.json").write_text(json.dumps(stated))
-    assert caption(model, pictures, "-p", "?")[0] != expected, "that token should end some answer"
-    tokenizer = AutoTokenizer.from_pretrained(model)
     words = json.loads((model / "tokenizer_config.json").read_text())
     words["eos_token"] = tokenizer.convert_ids_to_tokens(letter)
     (model / "tokenizer_config.json").write_text(json.dumps(words))

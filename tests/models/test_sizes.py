@@ -41,7 +41,7 @@ def pixels_seen(processor, size):
 @pytest.mark.parametrize("name", VARYING)
 def test_max_pixels_caps_every_processor_that_can_vary(name):
     processor = processor_of(name, **VARYING[name])
-    capped = ImageSize().capped(processor, CAP // 4 if name == "LlavaNext" else CAP)
+    capped = ImageSize().capped(processor, CAP)
     assert pixels_seen(processor, capped) < pixels_seen(processor, ImageSize())
     assert pixels_seen(processor, capped) <= CAP + 512 * 512  # a thumbnail may come on top
 

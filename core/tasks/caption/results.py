@@ -9,6 +9,8 @@ from mmtool.core.tasks.caption.columns import ExtraColumns
 from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.caption.sentences import whole_sentences
 
+_ANEW = "with another output or --overwrite"
+
 
 @dataclass(frozen=True)
 class RowMaker:
@@ -25,7 +27,7 @@ class RowMaker:
         if self.schema is None:
             return row | {"caption": whole_sentences(text)} if finish == "length" and self.trims else row
         if finish == "length":
-            remedy = "raise --max-new-tokens, or bound the schema with maxLength and maxItems"
+            remedy = f"raise --max-new-tokens, or bound the schema with maxLength and maxItems, {_ANEW}"
             return {"error": f"the answer was cut at the limit of {tokens} tokens; {remedy}"}
         try:
             return row | self.columns.answers(self.schema.fields(text))
@@ -37,7 +39,7 @@ def _why_no_answer(reply: Reply, finish: str | None) -> str:
     has_thought = reply.is_thinking or reply.reasoning
     if finish == "length":
         cause = "the model was still thinking" if has_thought else "the answer was still empty"
-        return f"{cause} at the token limit; raise --max-new-tokens"
+        return f"{cause} at the token limit; raise --max-new-tokens, {_ANEW}"
     return (
         "the model gave reasoning and no answer" if has_thought else "the model's answer is empty; try another prompt"
     )

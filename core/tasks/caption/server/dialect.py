@@ -24,6 +24,9 @@ _LIMITS = ("max_completion_tokens", "max_tokens")
 _PENALTIES = {"repetition_penalty": {"vllm", "sglang"}, "repeat_penalty": {"llamacpp", "organization_owner"}}
 """Who reads each name, by `owned_by`. The last is LM Studio."""
 _THINKING = "chat_template_kwargs"
+_DO_SAMPLE = "generation_config"
+"""Without it, `transformers serve` decodes greedily at any temperature."""
+_PROBE, _PATIENT_TOKENS = "Name the colour in one word.", 1024
 _SAMPLING = ("temperature", "top_p", "seed")
 _HAS_A_FLAG = {
     **dict.fromkeys(_LIMITS, "--max-new-tokens"),
@@ -67,14 +70,23 @@ class Dialect:
         turns = [*system, {"role": "user", "content": [*images, {"type": "text", "text": text}]}]
         seeded = {"seed": seed % 2**31} if "seed" in self.fields else {}
         request = {**self.fields, **seeded, "messages": turns, **self.server.options}
+        if _THINKING in self.fields and isinstance(request[_THINKING], dict):
+            request[_THINKING] = self.fields[_THINKING] | request[_THINKING]
         return parse_completion(self.server.complete(request), self.awaited_marker)
 
     def probe(self) -> Completion:
         picture = image_part(lossless(Image.new("RGB", (64, 64), "olive")), self.options.detail)
-        return self.ask([picture], "Name the colour in one word.", 0)
+        answer = self.ask([picture], _PROBE, 0)
+        if answer.finish == "length" and not answer.has_thought and self.options.max_new_tokens < _PATIENT_TOKENS:
+            limits = dict.fromkeys(self.fields.keys() & set(_LIMITS), _PATIENT_TOKENS)
+            with suppress(ItemError):  # where the template opens the reasoning, only its end shows that it is one
+                return replace(self, fields={**self.fields, **limits}).ask([picture], _PROBE, 0)
+        return answer
 
     def failure(self, error: ItemError) -> MmtoolError:
         causes = "the model's name in -m" + (" and each --server-option" if self.server.options else "")
+        if "response_format" in self.fields:
+            causes += ", and whether it takes --schema"
         return MmtoolError(
             f"The server at {self.server.url} is down, or refuses every request: {error}.\n"
             f"Finished work is saved. Check it, {causes}, then run the same command."
@@ -83,6 +95,8 @@ class Dialect:
 
 def negotiate(server: Server, model: str, options: GenerationOptions, schema: AnswerSchema | None) -> Dialect:
     """Begin with all that might help, and leave out what is refused."""
+    both = options.repetition_penalty and server.options.keys() & _PENALTIES
+    require(not both, "Give the repetition penalty once: with --repetition-penalty, or with --server-option.")
     owners = server.owners() if options.repetition_penalty else set()
     penalties = [name for name, readers in _PENALTIES.items() if owners & readers] or list(_PENALTIES)
     wanted = _wanted_fields(model, options, schema, penalties)
@@ -97,7 +111,9 @@ def negotiate(server: Server, model: str, options: GenerationOptions, schema: An
                 raise dialect.failure(error) from error
             log.debug("The server refuses a field (%s).", error)
             dialect, tried = replace(dialect, fields=fields), [*tried, fields]
-    if answer.has_thought and not options.think and "reasoning_effort" not in server.options:
+    own_switch = server.options.get(_THINKING)
+    is_left_to_options = "reasoning_effort" in server.options or "thinking" in str(own_switch)
+    if answer.has_thought and not options.think and not is_left_to_options:
         with suppress(Refusal):  # Ollama's switch, and OpenAI's
             quieter = replace(dialect, fields={**dialect.fields, "reasoning_effort": "none"})
             answer, dialect = quieter.probe(), quieter
@@ -111,7 +127,10 @@ def negotiate(server: Server, model: str, options: GenerationOptions, schema: An
         log.warning("The server %s %s %s, so the table does not record it as applied.", verb, flag, value)
     if answer.has_thought != options.think:
         doubts["think"] = "ignores"
-        log.warning("The server's model %s.", "shows no reasoning" if options.think else "thinks, and has no switch")
+        if options.think or not is_left_to_options:
+            log.warning(
+                "The server's model %s.", "shows no reasoning" if options.think else "thinks, and has no switch"
+            )
     return replace(dialect, unconfirmed=frozenset(doubts), awaited_marker=answer.awaited_marker)
 
 
@@ -121,7 +140,7 @@ def _wanted_fields(
     fields = {"model": model, **dict.fromkeys(_LIMITS, options.max_new_tokens), "temperature": options.temperature}
     fields[_THINKING] = dict.fromkeys(("enable_thinking", "thinking"), options.think)
     if options.temperature:
-        fields |= {"top_p": options.top_p, "seed": 0}
+        fields |= {"top_p": options.top_p, "seed": 0, _DO_SAMPLE: '{"do_sample": true}'}
     if options.repetition_penalty:
         fields |= dict.fromkeys(penalties, options.repetition_penalty)
     if schema:
@@ -132,10 +151,10 @@ def _wanted_fields(
 
 def _remedies(refusal: Refusal, fields: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Other fields to try: without the one that is blamed or named first, or else without one that is only a hint."""
-    names = "|".join([*_LIMITS, *_SAMPLING, *_PENALTIES, _THINKING, "response_format"])
+    names = "|".join([*_LIMITS, *_SAMPLING, *_PENALTIES, _THINKING, _DO_SAMPLE, "response_format"])
     blamed = [name for name in re.findall(rf"\b({names})\b", f"{refusal.field} {refusal}") if name in fields]
     remedies = []
-    for name in blamed[:1] or [own for own in (_THINKING, _LIMITS[0], "response_format") if own in fields]:
+    for name in blamed[:1] or [own for own in (_DO_SAMPLE, _THINKING, _LIMITS[0], "response_format") if own in fields]:
         rest = {own: value for own, value in fields.items() if own != name}
         if name in _LIMITS:
             rest |= {other: fields[name] for other in _LIMITS if other != name}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mmtool.core.errors import ItemError
-from mmtool.core.loading.reasoning import MARKERS, Reply, split_reply
+from mmtool.core.loading.reasoning import MARKERS, Reply, is_marker, split_reply
 from mmtool.core.storage.names import printable
 
 _BROKEN_OFF = ("content_filter", "abort", "error", "server_interrupted", "tool_calls", "function_call")
@@ -33,8 +33,8 @@ def parse_completion(body: Mapping[str, Any], awaited: str = "") -> Completion:
         text, thought, finish = printable(text), printable(thought).strip(), finish and printable(finish)[:40]
     except (LookupError, TypeError, AttributeError) as error:
         raise ItemError("its answer is not a chat completion") from error
-    closing = next((end for start, end in MARKERS.items() if end in text and start not in text), "")
-    reply = split_reply(text, closing or (awaited if finish == "length" else ""))
+    closing = next((end for start, end in MARKERS.items() if is_marker(end, text) and start not in text), "")
+    reply = split_reply(text, closing or (awaited if finish == "length" or awaited in text else ""))
     if thought or is_hidden:
         reply = replace(reply, reasoning=thought or None, is_thinking=finish == "length" and not reply.answer.strip())
     problem = f"the server gave no whole answer ({finish})" if finish in _BROKEN_OFF else None
