@@ -62,6 +62,12 @@ Tile = Annotated[int, flag("--tile", panel="Input", metavar="N", help="A tile's 
 Overlap = Annotated[
     int | None, flag("--overlap", panel="Input", metavar="N", help="Pixels that tiles share. Default: an eighth.")
 ]
+Aoi = Annotated[
+    str | None, flag("--aoi", panel="Input", metavar="FILE|W,S,E,N", help="Map only this area: polygons, or degrees.")
+]
+AllowRemoteVrt = Annotated[
+    bool, flag("--allow-remote-vrt", panel="Input", help="Let a VRT name more than local files.")
+]
 
 Prompt = Annotated[
     list[str] | None,

@@ -10,7 +10,9 @@ from mmtool.core.run.summary import Summary, Tally
 SHOWN_ERRORS = 5
 
 
-def summarise(summary: Summary, verb: str, unit: str, output: str) -> None:
+def summarise(
+    summary: Summary, verb: str, unit: str, output: str, reused: str = "reused the results of the same content"
+) -> None:
     from mmtool.core.sources.source import tally
 
     parts = []
@@ -20,7 +22,7 @@ def summarise(summary: Summary, verb: str, unit: str, output: str) -> None:
     elif not summary.reused and not summary.failed:
         parts.append("Nothing to do.")
     if summary.reused:
-        parts.append(f"{summary.reused:,} reused the results of the same content.")
+        parts.append(f"{summary.reused:,} {reused}.")
     if summary.already_done:
         parts.append(f"{summary.already_done:,} already done.")
     if output != "-" and not summary.counts[Tally.OLD_TABLE_KEPT]:

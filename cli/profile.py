@@ -71,6 +71,8 @@ def profile(
     offset: shared.Offset = None,
     tile: shared.Tile = DEFAULT_TILE,
     overlap: shared.Overlap = None,
+    aoi: shared.Aoi = None,
+    allow_remote_vrt: shared.AllowRemoteVrt = False,
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
     batch_size: shared.BatchSize = "auto",

@@ -1,19 +1,18 @@
 """`mmtool segment`."""
 
 import sys
-from collections import Counter
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.table import Table
-from rich.text import Text
 
 from mmtool.cli import options as shared
-from mmtool.cli.console import console, count, plain, print_json, say
+from mmtool.cli.console import count, plain, print_json, say
 from mmtool.cli.options import flag
 from mmtool.cli.outcome import exit_if_errors, summarise
 from mmtool.cli.progress import progress
+from mmtool.cli.scene_tally import SceneTally
 from mmtool.cli.session import command
+from mmtool.core.errors import require
 from mmtool.core.registry.defaults import DEFAULT_SEGMENT_MODEL, DEFAULT_TILE
 from mmtool.core.run.summary import Tally
 
@@ -22,13 +21,15 @@ EXAMPLES = """Examples:
 `mmtool segment scenes/ -o floods.parquet --masks masks/`
 
 `mmtool segment samples/scenes -m mndwi --preview`
+
+`mmtool segment product.SAFE.zip --aoi valley.geojson --baseline usual.tif --zones districts.gpkg --report floods.html`
 """
-SHOWN_SCENES = 5
 
 
 def segment(
     sources: Annotated[
-        list[str], typer.Argument(metavar="SOURCE...", help="GeoTIFFs, folders, globs, or - for stdin.")
+        list[str],
+        typer.Argument(metavar="SOURCE...", help="GeoTIFFs, products, photos, folders, globs, or - for stdin."),
     ],
     output: shared.Output = "segments.parquet",
     model: Annotated[
@@ -48,6 +49,22 @@ def segment(
     offset: shared.Offset = None,
     tile: shared.Tile = DEFAULT_TILE,
     overlap: shared.Overlap = None,
+    aoi: shared.Aoi = None,
+    allow_remote_vrt: shared.AllowRemoteVrt = False,
+    cloud_mask: Annotated[
+        str | None, flag("--cloud-mask", panel="Mask", metavar="FILE", help="A quality layer. Default: the product's.")
+    ] = None,
+    no_cloud_mask: Annotated[bool, flag("--no-cloud-mask", panel="Mask", help="Give clouds a class too.")] = False,
+    threshold: Annotated[
+        str | None,
+        flag("--threshold", panel="Mask", metavar="X|otsu", help="For an index or a probability; or CLASS=X."),
+    ] = None,
+    min_area: Annotated[
+        float | None, flag("--min-area", panel="Mask", metavar="M2", help="Remove regions under this many m2.")
+    ] = None,
+    baseline: Annotated[
+        str | None, flag("--baseline", panel="Mask", metavar="RASTER", help="A mask of usual water, to tell new water.")
+    ] = None,
     labels: Annotated[
         str | None, flag("--labels", panel="Input", metavar="PATH", help="Reference masks, for IoU and F1.")
     ] = None,
@@ -56,7 +73,15 @@ def segment(
         bool, flag("--probabilities", panel="Output", help="Also write each class's probability.")
     ] = False,
     polygons: Annotated[
-        str | None, flag("--polygons", panel="Output", metavar="FILE", help="Also write the regions as GeoParquet.")
+        str | None,
+        flag("--polygons", panel="Output", metavar="FILE", help="The regions, as .parquet, .gpkg or .geojson."),
+    ] = None,
+    zones: Annotated[
+        str | None, flag("--zones", panel="Output", metavar="FILE", help="Polygons to give each class's area for.")
+    ] = None,
+    report: Annotated[
+        str | None,
+        flag("--report", panel="Output", metavar="FILE", help="An HTML page of previews, areas and warnings."),
     ] = None,
     preview: Annotated[bool, flag("--preview", panel="Output", help="Also write the mask over true colour.")] = False,
     shard: shared.Shard = None,
@@ -73,10 +98,11 @@ def segment(
 ) -> None:
     """Map floods, burn scars or other classes in GeoTIFFs of any size. Run it again to finish an interrupted job."""
     streams = output == "-"
-    seen = _Seen()
+    seen = SceneTally()
     with command(quiet=quiet, debug=debug, resumable=not streams):
         from mmtool import core
 
+        require(not (cloud_mask and no_cloud_mask), "Give --cloud-mask or --no-cloud-mask, not both.")
         with progress("scene", quiet=quiet or (streams and sys.stdout.isatty())) as on_progress:
             summary = core.segment(
                 sources,
@@ -93,6 +119,14 @@ def segment(
                 tile=tile,
                 overlap=overlap,
                 coords=coords,
+                cloud_mask=False if no_cloud_mask else cloud_mask,
+                aoi=aoi,
+                baseline=baseline,
+                threshold=threshold,
+                min_area=min_area,
+                allow_remote_vrt=allow_remote_vrt,
+                zones=zones,
+                report=report,
                 probabilities=probabilities,
                 polygons=polygons,
                 preview=preview,
@@ -111,52 +145,26 @@ def segment(
             )
         if not quiet:
             seen.show()
-            summarise(summary, "Segmented", "scene", output)
+            summarise(summary, "Segmented", seen.unit, output, "reused a stored mask")
             if summary.processed:
-                empty = summary.counts[Tally.EMPTY_TILES]
-                tiles = count(summary.counts[Tally.TILES], "tile") + (f", {empty:,} with no data" if empty else "")
-                say(f"Masks: {plain(masks)} ({tiles})")
+                empty, total = summary.counts[Tally.EMPTY_TILES], summary.counts[Tally.TILES]
+                tiles = count(total, "tile") + (f", {empty:,} with no data" if empty else "")
+                say(f"Masks: {plain(masks)}" + (f" ({tiles})" if total else ""))
+            if summary.settled > summary.failed:
+                _name_outputs({"Zones": zones and _zones_path(output), "Polygons": polygons, "Report": report})
             if warnings := summary.counts[Tally.WARNINGS]:
                 say(f"{count(warnings, 'warning')}; see the `warnings` column.", "yellow")
-        exit_if_errors(summary, "scene")
+        exit_if_errors(summary, seen.unit)
 
 
-class _Seen:
-    """The first few rows, and the scores of all."""
+def _zones_path(output: str) -> str:
+    from mmtool.core.table.layout import layout_of
+    from mmtool.core.tasks.segment.zones import zones_output
 
-    def __init__(self) -> None:
-        self._rows: list[dict[str, Any]] = []
-        self._hits: Counter[str] = Counter()
-        self._errors: Counter[str] = Counter()
-
-    def add(self, row: dict[str, Any]) -> None:
-        if len(self._rows) < SHOWN_SCENES and row["error"] is None:
-            self._rows.append(row)
-        for own in row["scores"] or []:
-            self._hits[own["name"]] += own["true_positives"]
-            self._errors[own["name"]] += own["false_positives"] + own["false_negatives"]
-
-    def show(self) -> None:
-        from mmtool.core.tasks.segment.labels import overlap
-
-        table = Table(box=None, pad_edge=False, show_header=False)
-        table.add_column(style="cyan", overflow="fold", max_width=44)
-        table.add_column(overflow="fold")
-        for row in self._rows:
-            table.add_row(Text(plain(row["path"])), Text(plain(_shares(row["classes"]))))
-        if self._rows:
-            console.print(table)
-        for name, hits in self._hits.items():
-            if (scores := overlap(hits, self._errors[name]))["iou"] is not None:
-                say(f"Against the labels, {plain(name)}: IoU {scores['iou']:.3f}, F1 {scores['f1']:.3f}")
+    return str(zones_output(layout_of(output), in_parts=False).shown)
 
 
-def _shares(classes: list[dict[str, Any]]) -> str:
-    if not (total := sum(own["pixels"] for own in classes)):
-        return "no data"
-    shown = classes[1:] if len(classes) == 2 else sorted(classes, key=lambda own: -own["pixels"])[:3]
-    return "; ".join(
-        f"{own['name']} {own['pixels'] / total:.1%}"
-        + ("" if own["area_km2"] is None else f", {own['area_km2']:,.2f} km2")
-        for own in shown
-    )
+def _name_outputs(paths: dict[str, str | None]) -> None:
+    for name, path in paths.items():
+        if path:
+            say(f"{name}: {plain(path)}")

@@ -13,6 +13,10 @@ class ItemError(MmtoolError):
     """One item cannot be processed. It gets an error row and the run goes on."""
 
 
+class WriteFailure(MmtoolError):
+    """An output cannot be written. That is no item's fault."""
+
+
 def describe(error: BaseException) -> str:
     """One line about any exception, fit for an error row or a message."""
     if isinstance(error, MmtoolError):

@@ -18,6 +18,7 @@ class WaterIndex(SegmentFamily):
     }
     class_names = ("no water", "water")
     per_pixel = True
+    is_index = True
 
     @classmethod
     def accepts(cls, config: Mapping[str, Any]) -> bool:
@@ -32,5 +33,6 @@ class WaterIndex(SegmentFamily):
 
     def predict(self, tiles: Sequence[TileInput]) -> Tensor:
         green, infrared = torch.stack([tile.pixels[:, 0] for tile in tiles], dim=1)
-        index = ((green - infrared) / (green + infrared)).nan_to_num_(0).clamp_(-1, 1)
+        # Over dark water, surface reflectance can be below 0. A negative sum would turn the sign over.
+        index = ((green - infrared) / (green.abs() + infrared.abs())).nan_to_num_(0)
         return torch.stack([torch.zeros_like(index), index], dim=1)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import rasterio
 from rasterio.transform import from_origin
+from scipy import ndimage
 
 from tests.helpers import ROOT, SHARED, cli, rows
 
@@ -51,3 +52,26 @@ def segment_one(*arguments, **options):
     Path("segments.parquet").unlink(missing_ok=True)  # --overwrite would keep it if the scene fails
     (row,) = segment(*arguments, **options).values()
     return row
+
+
+BANDS = ["B01", "B02", "B03", "B04", "B05", "B06", "B07", "B08", "B8A", "B09", "B10", "B11", "B12"]
+_WATER = [1300, 1000, 900, 600, 500, 450, 420, 350, 300, 120, 10, 150, 80]
+_PLANTS = [1300, 1000, 950, 700, 1100, 2200, 2700, 2600, 3000, 800, 12, 1700, 800]
+SIX = ["B02", "B03", "B04", "B8A", "B11", "B12"]
+
+
+def ground(water, names=SIX):
+    """Sentinel-2 counts of these bands: water where `water` is true, and plants elsewhere."""
+    places = [BANDS.index(name) for name in names]
+    return np.array([np.where(water, _WATER[n], _PLANTS[n]) for n in places], np.uint16)
+
+
+def lakes(height=60, width=80, seed=0, share=0.4):
+    """Patches of many sizes."""
+    field = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=(height, width)), 1.5)
+    return field > np.quantile(field, 1 - share)
+
+
+def at(metres):
+    """The corner of `UTM`, with pixels of this size."""
+    return {"transform": from_origin(500_000, 5_000_000, metres, metres)}

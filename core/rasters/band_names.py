@@ -1,5 +1,6 @@
 """What satellites, catalogues and people call their bands. The common names here are TerraTorch's."""
 
+import os
 import re
 from collections.abc import Sequence
 
@@ -20,13 +21,18 @@ LANDSAT_7 = _numbered("1=BLUE 2=GREEN 3=RED 4=NIR_BROAD 5=SWIR_1 6=THERMAL_INFRA
 OPTICAL = frozenset([*SENTINEL_2.values(), "PAN"])
 SIX_BANDS = ("BLUE", "GREEN", "RED", "NIR_NARROW", "SWIR_1", "SWIR_2")
 STAND_INS = {"NIR_NARROW": "NIR_BROAD", "NIR_BROAD": "NIR_NARROW"}
-LAYOUTS = {
-    13: ("13-band Sentinel-2 L1C", tuple(SENTINEL_2.values())),
-    12: ("12-band Sentinel-2 L2A", tuple(name for name in SENTINEL_2.values() if name != "CIRRUS")),
+PLANET = {
+    4: ("BLUE", "GREEN", "RED", "NIR_BROAD"),
+    5: ("BLUE", "GREEN", "RED", "RED_EDGE_1", "NIR_BROAD"),
+    8: ("COASTAL_AEROSOL", "BLUE", "GREEN_1", "GREEN", "YELLOW", "RED", "RED_EDGE_1", "NIR_BROAD"),
 }
+"""The bands of its analytic products, by their number."""
 
 _WORDS = {name.replace("_", "").lower(): name for name in [*SENTINEL_2.values(), *LANDSAT_8.values()]} | {
     "coastal": "COASTAL_AEROSOL",
+    "coastalblue": "COASTAL_AEROSOL",
+    "greeni": "GREEN_1",
+    "greenii": "GREEN",
     "nir": "NIR_BROAD",
     "nearinfrared": "NIR_BROAD",
     "nir08": "NIR_NARROW",
@@ -38,9 +44,12 @@ _WORDS = {name.replace("_", "").lower(): name for name in [*SENTINEL_2.values(),
     "rededge4": "NIR_NARROW",
 }
 _SENSORS = [
-    (re.compile(r"(?<![A-Z0-9])(L[CO]0[89]_|HLS\.L30\.)", re.IGNORECASE), LANDSAT_8),
-    (re.compile(r"(?<![A-Z0-9])L[ET]0[457]_", re.IGNORECASE), LANDSAT_7),
-    (re.compile(r"(?<![A-Z0-9])(S2[A-D]_|HLS\.S30\.|T\d\d[A-Z]{3}_)", re.IGNORECASE), SENTINEL_2),
+    (re.compile(rf"(?<![A-Z0-9])(?:{pattern})", re.IGNORECASE), sensor)
+    for pattern, sensor in [
+        (r"L[CO]0[89]_|HLS\.?L30\.|L0[89]\.\d{3}_|Landsat[_ -]?[89]", LANDSAT_8),
+        (r"L[ET]0[457]_|L0[457]\.\d{3}_|Landsat[_ -]?[457]", LANDSAT_7),
+        (r"S2[A-D]_|HLS\.?S30\.|T\d\d[A-Z]{3}_|Sentinel[_ -]?2", SENTINEL_2),
+    ]
 ]
 
 
@@ -57,11 +66,19 @@ def label_of(text: str) -> str | None:
     return None
 
 
+def sensor_of(file_name: str) -> dict[str, str] | None:
+    """The file's own name counts before its folder's."""
+    texts = os.path.basename(file_name), file_name
+    return next((sensor for text in texts for pattern, sensor in _SENSORS if pattern.search(text)), None)
+
+
 def common_names(descriptions: Sequence[str], file_name: str) -> list[str | None]:
     """Raises ValueError where the same numbers would mean other bands on another satellite."""
     labels = [label_of(text) for text in descriptions]
     numbers = set(labels) & set(SENTINEL_2)
-    sensor = next((sensor for pattern, sensor in _SENSORS if pattern.search(file_name)), None)
+    if labels.count("GREEN") == 2 and len(labels) == len(PLANET[8]) and labels[2:4] == ["GREEN"] * 2:
+        labels[2] = "GREEN_1"  # Planet's two, in any other spelling
+    sensor = sensor_of(file_name)
     if numbers & {"B8A", "B12"}:
         sensor = SENTINEL_2
     elif sensor is None and any(re.match(r"SR_B\d", text, re.IGNORECASE) for text in descriptions):

@@ -1,10 +1,18 @@
 """Finding a model's bands among a scene's. A guess would give a plausible, wrong map, so doubt is an error."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
 
 from mmtool.core.errors import ItemError
-from mmtool.core.rasters.band_names import LAYOUTS, SIX_BANDS, STAND_INS, common_names
+from mmtool.core.rasters.band_names import PLANET, SIX_BANDS, STAND_INS, common_names
+from mmtool.core.rasters.band_order import READINGS, Doubt, Reading, likeliest
+
+Sampler = Callable[[Sequence[int]], NDArray[Any]]
+"""Gives (bands, pixels) of the bands with these indexes."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +32,18 @@ class BandMatch:
     """From 0: the model's bands for the first date, then for the next."""
     how: str
     warnings: list[str]
+    names: Sequence[str | None] = ()
+    """The common name of each of the scene's bands, where they are known."""
 
 
-def match_bands(descriptions: Sequence[str], file_name: str, needs: BandNeeds, given: Sequence[str] = ()) -> BandMatch:
+def match_bands(
+    descriptions: Sequence[str],
+    file_name: str,
+    needs: BandNeeds,
+    given: Sequence[str] = (),
+    sample: Sampler | None = None,
+) -> BandMatch:
+    """With `sample`, the order of unnamed bands is checked against their values."""
     if given:
         return _as_given(descriptions, file_name, needs, given)
     try:
@@ -36,12 +53,36 @@ def match_bands(descriptions: Sequence[str], file_name: str, needs: BandNeeds, g
     if any(names):
         return _by_name(names, descriptions, needs, "descriptions")
     per_date, rest = divmod(len(descriptions), needs.frames)
-    layouts = LAYOUTS | {len(needs.layout): (f"{len(needs.layout)}-band", needs.layout)}
-    if rest or per_date not in layouts:
+    if rest or not (readings := _readings(per_date, file_name, needs)):
         raise _stop(f"the scene has {len(descriptions)} unnamed band{'s' * (len(descriptions) != 1)}", needs)
-    title, layout = layouts[per_date]
+    first_date = range(0, len(descriptions), needs.frames) if needs.band_major else range(per_date)
+    try:
+        reading = likeliest(readings, sample(first_date), needs.names) if sample and readings[1:] else readings[0]
+    except Doubt as doubt:
+        both = " or as ".join(f"{one.title}{_flag_for(one, needs)}" for one in doubt.readings)
+        raise ItemError(f"the values do not show whether the unnamed bands are ordered as {both}. Say which") from None
+    return _in_order(reading, needs)
+
+
+def _readings(count: int, file_name: str, needs: BandNeeds) -> list[Reading]:
+    if "analytic" in os.path.basename(file_name).lower() and count in PLANET:
+        return [Reading(f"{count}-band Planet", PLANET[count])]
+    if count == len(needs.layout) and needs.layout not in [one.names for one in READINGS.get(count, [])[:1]]:
+        return [Reading(f"{count}-band", needs.layout)]
+    return READINGS.get(count, [])
+
+
+def _in_order(reading: Reading, needs: BandNeeds) -> BandMatch:
+    layout = reading.names
     ordered = [name for name in layout for _ in range(needs.frames)] if needs.band_major else [*layout] * needs.frames
-    return _by_name(ordered, ordered, needs, f"the {title} layout")
+    return _by_name(ordered, ordered, needs, f"the {reading.title} layout")
+
+
+def _flag_for(reading: Reading, needs: BandNeeds) -> str:
+    try:
+        return f" (--bands {','.join(str(index + 1) for index in _in_order(reading, needs).indexes)})"
+    except ItemError:
+        return ", which lacks a band that the model needs"
 
 
 def _names(descriptions: Sequence[str], file_name: str, needs: BandNeeds) -> list[str | None]:
@@ -63,7 +104,7 @@ def _by_name(names: Sequence[str | None], shown: Sequence[str], needs: BandNeeds
         if used == "NIR_BROAD" != wanted:
             warnings.append("the broad near-infrared band stands in for the narrow one (B8A)")
         columns.append(found)
-    return BandMatch([found[date] for date in range(needs.frames) for found in columns], how, warnings)
+    return BandMatch([found[date] for date in range(needs.frames) for found in columns], how, warnings, names)
 
 
 def _as_given(descriptions: Sequence[str], file_name: str, needs: BandNeeds, given: Sequence[str]) -> BandMatch:

@@ -11,7 +11,7 @@ import rasterio.shutil
 from numpy.typing import NDArray
 from rasterio.windows import Window
 
-from mmtool.core.errors import MmtoolError
+from mmtool.core.errors import WriteFailure
 from mmtool.core.rasters.gdal import gdal_reason
 from mmtool.core.rasters.grid import Grid
 from mmtool.core.storage import fs
@@ -34,7 +34,8 @@ class CogWriter:
         self._path = path
         self._draft_path = hidden_beside(path, "draft")
         self._is_classes = colours is not None
-        self._checksum = 0
+        self._nodata_checksum = _checksum(np.array([nodata], dtype))
+        self._checksum = self._nodata_checksum * grid.width * grid.height * len(descriptions)
         layout = {"tiled": True, "interleave": "band", "bigtiff": "if_safer", "sparse_ok": True}
         with self._explained():
             fs.make_folder(path.parent)
@@ -55,8 +56,8 @@ class CogWriter:
                 self._draft.write_colormap(1, colours)
 
     def write(self, top: int, left: int, values: NDArray[Any]) -> None:
-        """(bands, height, width). Each pixel is written once."""
-        self._checksum += _checksum(values)
+        """(bands, height, width). Each pixel is written once at most, and is else no data."""
+        self._checksum += _checksum(values) - values.size * self._nodata_checksum
         with self._explained():
             self._draft.write(values, window=Window(left, top, values.shape[2], values.shape[1]))
 
@@ -87,9 +88,9 @@ class CogWriter:
         except Exception as error:  # GDAL's error classes are private
             folder = self._path.parent
             full = fs.is_folder(folder) and fs.free_bytes(folder) < 1 << 20
-            raise MmtoolError(
+            raise WriteFailure(
                 f"Cannot write {self._path}: {'No space left on device' if full else gdal_reason(error)}.\n"
-                "Finished scenes are kept. Put that right and run the same command to finish."
+                "Finished work is kept. Put that right and run the same command to finish."
             ) from error
 
 

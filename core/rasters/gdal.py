@@ -9,10 +9,13 @@ import rasterio
 from rasterio.errors import NotGeoreferencedWarning
 
 from mmtool.core.errors import ItemError, describe
-from mmtool.core.storage import fs
+from mmtool.core.rasters import vrt
+from mmtool.core.storage import archived, fs
 
 CACHE_BYTES = 96 << 20
 """GDAL's own default is 5% of the machine's memory."""
+_TAR_NAME_CHARACTERS = 98
+"""A longer name may be in a PAX header, which GDAL does not read."""
 
 warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 
@@ -20,22 +23,59 @@ warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 @contextmanager
 def gdal_settings() -> Iterator[None]:
     # Listing a folder of a million files for each one's side files would take longer than reading it.
-    with rasterio.Env(GDAL_CACHEMAX=CACHE_BYTES, GDAL_DISABLE_READDIR_ON_OPEN="TRUE"):
+    unlisted = {"GDAL_DISABLE_READDIR_ON_OPEN": "TRUE", "CPL_VSIL_GZIP_WRITE_PROPERTIES": "NO"}
+    with rasterio.Env(GDAL_CACHEMAX=CACHE_BYTES, GDAL_VRT_ENABLE_PYTHON="NO", **unlisted):
         yield
 
 
-def open_raster(path: str) -> Any:
-    """The driver is named, so that a VRT under a TIFF's name cannot read other files or the network."""
+def open_raster(path: str, *, allow_remote: bool = False) -> Any:
+    """The path may lead into an archive. The driver is named, so that no other format can pass under a TIFF's name."""
     try:
-        start = fs.read_bytes(path, 12)
-        driver = "GTiff" if start[:2] in (b"II", b"MM") else "JP2OpenJPEG"
-        if driver != "GTiff" and start[4:8] != b"jP  ":
-            raise ItemError("not a GeoTIFF or JPEG 2000 file" if start else "the file is empty")
+        driver = _driver(path)
+        if driver == "VRT":
+            _check_sources(path, allow_remote)
+        if inside := archived.split(path):
+            return rasterio.open(_in_archive(*inside), driver=driver)
         with fs.utf8_local_path(path) as name:
             return rasterio.open(name, driver=driver)
+    except UnicodeEncodeError as error:
+        raise ItemError("GDAL cannot read in an archive whose path is not UTF-8; rename it") from error
     except OSError as error:
         action = "read the file" if error.errno else "open the raster, which may be damaged or cut short"
         raise ItemError(f"cannot {action}: {gdal_reason(error)}") from error
+
+
+def _in_archive(archive: str, member: str) -> str:
+    path = fs.local_path(archive)
+    if path.lower().endswith(".zip"):
+        return f"/vsizip/{path}/{member}"
+    if len(member) <= _TAR_NAME_CHARACTERS and member.isascii():
+        return f"/vsitar/{path}/{member}"
+    start, size = archived.span_in_tar(archive, member)
+    return f"/vsisubfile/{start}_{size},{'/vsigzip/' * path.lower().endswith('gz')}{path}"
+
+
+def _driver(path: str) -> str:
+    start = archived.read_bytes(path, 12)
+    if start[:4] in (b"II*\0", b"II+\0", b"MM\0*", b"MM\0+"):
+        return "GTiff"
+    if start[4:8] == b"jP  ":
+        return "JP2OpenJPEG"
+    if start and vrt.is_vrt(path):
+        return "VRT"
+    raise ItemError("not a GeoTIFF or JPEG 2000 file" if start else "the file is empty")
+
+
+def _check_sources(path: str, allow_remote: bool) -> None:
+    """A local file of another format may itself describe a web service."""
+    for source in vrt.local_sources(path, allow_remote=allow_remote):
+        try:
+            _driver(source)
+        except OSError as error:
+            raise ItemError(f"cannot read {source}, which the VRT names: {describe(error)}") from error
+        except ItemError as error:
+            if not allow_remote:
+                raise vrt.refusal(f"names {source}, which is not a GeoTIFF or JPEG 2000 file") from error
 
 
 def gdal_reason(error: BaseException) -> str:

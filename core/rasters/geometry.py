@@ -1,6 +1,7 @@
 """Shapes in longitude and latitude, as GeoParquet stores them."""
 
 import json
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -28,20 +29,68 @@ def footprint(grid: Grid) -> Any:
 
 def on_earth(polygon: Any, grid: Grid) -> Any:
     """From pixel coordinates. A shape that crosses the antimeridian is cut in two there."""
-    polygon = shapely.segmentize(polygon, grid.node_step)
-    shell, *holes = (_ring(shapely.get_coordinates(ring), grid) for ring in shapely.get_rings(polygon))
-    if shell.is_empty:
-        return None
-    whole = shapely.difference(shell, shapely.union_all(holes)) if holes else shell
-    return shapely.orient_polygons(whole)
+    rings = map(shapely.get_coordinates, shapely.get_rings(shapely.segmentize(polygon, grid.node_step)))
+    whole = _with_holes(*(_ring(*grid.lon_lat(corners[:, 0], corners[:, 1])) for corners in rings))
+    return None if whole.is_empty else shapely.orient_polygons(whole)
+
+
+def all_on_earth(polygons: Any, grid: Grid) -> tuple[Any, Doubles]:
+    """As `on_earth` and `area_km2` for an array, many times faster. None stands for one that is off the Earth."""
+    placed = shapely.transform(shapely.segmentize(polygons, grid.node_step), grid.lon_lat, interleaved=False)
+    west, south, east, north = shapely.bounds(placed).T
+    with np.errstate(invalid="ignore"):
+        is_plain = (east - west < 90) & (west >= -180) & (east <= 180) & (south > -85) & (north < 85)
+    is_plain[is_plain] = shapely.is_valid(placed[is_plain])
+    areas = np.zeros(len(placed))
+    areas[is_plain] = shapely.area(reprojected(placed[is_plain], _to_equal_area())) / 1e6
+    for index in np.flatnonzero(~is_plain):
+        placed[index] = on_earth(polygons[index], grid) or None
+        areas[index] = area_km2(placed[index]) if placed[index] else 0
+    return shapely.orient_polygons(placed), areas
+
+
+def to_lon_lat(shapes: Any, crs: pyproj.CRS) -> Any:
+    """An array of polygons in any coordinate system, cut at the antimeridian."""
+    step = 5000 / crs.axis_info[0].unit_conversion_factor  # 5 km
+    to_earth = pyproj.Transformer.from_crs(crs, 4326, always_xy=True)
+    placed = reprojected(shapes if crs.is_geographic else shapely.segmentize(shapes, step), to_earth)
+    west, _, east, _ = shapely.bounds(placed).T
+    is_wrapped = (west < -180) | (east > 180) if crs.is_geographic else east - west > 180
+    for index in np.flatnonzero(is_wrapped):
+        placed[index] = shapely.union_all([_cut(part) for part in shapely.get_parts(placed[index])])
+    return shapely.orient_polygons(placed)
+
+
+def reprojected(shapes: Any, transformer: pyproj.Transformer) -> Any:
+    return shapely.transform(shapes, transformer.transform, interleaved=False)
+
+
+def near_longitude(polygon: Any, grid: Grid) -> list[Any]:
+    """For a grid in degrees, which may run past 180: the polygon at each turn of the globe where it meets that."""
+    corners = [(grid.transform @ (column, row))[0] for column in (0, grid.width) for row in (0, grid.height)]
+    west, _, east, _ = polygon.bounds
+    turns = (turn for turn in (-360, 0, 360) if west + turn < max(corners) and east + turn > min(corners))
+    return [affinity.translate(polygon, turn) if turn else polygon for turn in turns]
+
+
+@cache
+def _to_equal_area() -> pyproj.Transformer:
+    return pyproj.Transformer.from_crs(4326, 6933, always_xy=True)
 
 
 def area_km2(shape: Any) -> float:
     return abs(pyproj.Geod(ellps="WGS84").geometry_area_perimeter(shapely.segmentize(shape, 0.05))[0]) / 1e6
 
 
-def _ring(corners: Doubles, grid: Grid) -> Any:
-    lon, lat = grid.lon_lat(corners[:, 0], corners[:, 1])
+def _cut(polygon: Any) -> Any:
+    return _with_holes(*(_ring(*shapely.get_coordinates(ring).T) for ring in shapely.get_rings(polygon)))
+
+
+def _with_holes(shell: Any, *holes: Any) -> Any:
+    return shapely.difference(shell, shapely.union_all(holes)) if holes else shell
+
+
+def _ring(lon: Doubles, lat: Doubles) -> Any:
     known = np.isfinite(lon) & np.isfinite(lat)
     if known.sum() < 4:
         return shapely.Polygon()

@@ -1,20 +1,41 @@
 """Where a raster's pixels lie on the Earth."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyproj
+from affine import Affine
 from numpy.typing import NDArray
 from rasterio.transform import GCPTransformer
+from rasterio.windows import Window
 
 Doubles = NDArray[np.float64]
 
 _NODE_METRES = 10_000
 _MAX_NODES = 721
+STRIP_PIXELS = 1 << 20
+
+
+class Box(NamedTuple):
+    """A rectangle of pixels."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+    @property
+    def window(self) -> Window:
+        return Window(self.left, self.top, self.width, self.height)
+
+    def strips(self, multiple: int = 1) -> Iterator["Box"]:
+        """Its rows, a `multiple` at a time, in pieces that are cheap to hold."""
+        rows, bottom = multiple * max(1, STRIP_PIXELS // self.width // multiple), self.top + self.height
+        return (Box(top, self.left, min(rows, bottom - top), self.width) for top in range(self.top, bottom, rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +58,14 @@ class Grid:
     @property
     def shape(self) -> tuple[int, int]:
         return self.height, self.width
+
+    @property
+    def box(self) -> Box:
+        return Box(0, 0, self.height, self.width)
+
+    def cropped(self, box: Box) -> "Grid":
+        """For a grid that has a transform."""
+        return Grid(box.width, box.height, self.crs, self.transform @ Affine.translation(box.left, box.top))
 
     def matches(self, other: "Grid") -> bool:
         """To a hundredth of a pixel."""
@@ -81,6 +110,19 @@ class Grid:
         longitudes, latitudes = self._to_wgs84.transform(x, y)
         return longitudes, latitudes
 
+    def pixels_at(self, x: Doubles, y: Doubles) -> tuple[Doubles, Doubles]:
+        """Columns and rows, from coordinates in the grid's own system."""
+        if self.gcps:
+            with GCPTransformer(self.gcps) as points:
+                rows, columns = points.rowcol(x, y, op=float)
+            return np.asarray(columns, float), np.asarray(rows, float)
+        columns, rows = ~self.transform @ (x, y)
+        return columns, rows
+
+    @cached_property
+    def system(self) -> pyproj.CRS:
+        return pyproj.CRS(self.crs.to_wkt(version="WKT2_2019"))
+
     @cached_property
     def node_step(self) -> float:
         """Pixels within which the Earth is as good as flat."""
@@ -95,7 +137,7 @@ class Grid:
 
     @cached_property
     def _to_wgs84(self) -> pyproj.Transformer:
-        return pyproj.Transformer.from_crs(self.crs.to_wkt(version="WKT2_2019"), 4326, always_xy=True)
+        return pyproj.Transformer.from_crs(self.system, 4326, always_xy=True)
 
     @cached_property
     def _area_nodes(self) -> Doubles:

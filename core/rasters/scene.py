@@ -1,6 +1,6 @@
 """A scene's bands on one grid, read by windows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby
@@ -13,6 +13,7 @@ from rasterio.vrt import WarpedVRT
 from rasterio.windows import Window
 
 from mmtool.core.errors import ItemError
+from mmtool.core.rasters.acquisition import Acquisition
 from mmtool.core.rasters.gdal import gdal_reason, gdal_settings, open_raster
 from mmtool.core.rasters.grid import Grid
 
@@ -24,16 +25,16 @@ _FILL = -9999
 
 def band_count(path: str) -> int | None:
     try:
-        with open_raster(path) as dataset:
+        with gdal_settings(), open_raster(path) as dataset:
             return int(dataset.count)
     except ItemError:
         return None
 
 
-def read_through(paths: Iterable[str]) -> None:
+def read_through(acquisition: Acquisition) -> None:
     """Decode every block of the files."""
-    for path in paths:
-        with gdal_settings(), open_raster(path) as dataset:
+    for path in filter(None, [*acquisition.rasters, acquisition.clouds]):
+        with gdal_settings(), open_raster(path, allow_remote=acquisition.allow_remote) as dataset:
             _check_readable(dataset)
             for _, window in dataset.block_windows(1):
                 dataset.read(window=window)
@@ -62,9 +63,10 @@ class Pixels:
     def columns(self, start: int, count: int) -> "Pixels":
         return Pixels(self.values[:, :, start : start + count], self.covered[:, start : start + count], self.nodata)
 
-    def valid(self) -> NDArray[np.bool_]:
-        """(bands, height, width)."""
-        valid = np.repeat((self.covered & self.values.any(axis=0))[None], len(self.values), axis=0)
+    def valid(self, dates: int = 1) -> NDArray[np.bool_]:
+        """(bands, height, width). Fill is 0 in all the bands of any one of the dates."""
+        has_data = self.values.reshape(dates, -1, *self.covered.shape).any(axis=1)
+        valid = np.repeat(self.covered & has_data, len(self.values) // dates, axis=0)
         for own, values, nodata in zip(valid, self.values, self.nodata, strict=True):
             if values.dtype.kind != "u":
                 own &= (values > _FILL) & (values < 1e30)  # false for NaN too
@@ -76,22 +78,29 @@ class Pixels:
 class Scene:
     """Call `choose` before reading. One thread at a time may use it."""
 
-    def __init__(self, paths: Sequence[str], labels: Sequence[str] = ()) -> None:
-        """With `labels`, each file is the one band of that name."""
+    def __init__(self, acquisitions: Sequence[Acquisition], grid: Grid | None = None) -> None:
+        self._given_grid = grid
+        self.bands: list[Band] = []
+        """Those of the first date, then those of the next."""
         with ExitStack() as stack:
-            self.datasets = [stack.enter_context(open_raster(path)) for path in paths]
-            for dataset in self.datasets:
-                _check_readable(dataset)
+            for own in acquisitions:
+                datasets = [
+                    stack.enter_context(open_raster(path, allow_remote=own.allow_remote)) for path in own.rasters
+                ]
+                for dataset in datasets:
+                    _check_readable(dataset)
+                if len(datasets) > 1:
+                    self.bands += [Band(dataset, 1, label) for dataset, label in zip(datasets, own.labels, strict=True)]
+                else:
+                    self.bands += _bands_of(datasets[0], own.labels)
             self._open = stack.pop_all()
-        single = [Band(dataset, 1, label) for dataset, label in zip(self.datasets, labels, strict=False)]
-        self.bands = single or _bands_of(self.datasets[0])
 
     def choose(self, indexes: Sequence[int]) -> None:
-        """Read these bands from now on, resampled to the finest grid among them."""
+        """Read these bands from now on, resampled to the given grid, or else to the finest one among them."""
         self.chosen = [self.bands[index] for index in indexes]
         finest = min((band.dataset for band in self.chosen), key=lambda dataset: abs(dataset.transform.determinant))
-        self.grid = Grid.of(finest)
-        self._readers = {band.dataset: self._on_grid(band.dataset) for band in self.chosen}
+        self.grid = self._given_grid or Grid.of(finest)
+        self._readers = {dataset: self._on_grid(dataset) for dataset in {band.dataset for band in self.chosen}}
         self.dtype = np.result_type(*(band.own("dtypes") for band in self.chosen))
 
     def read(self, top: int, left: int, height: int, width: int) -> Pixels:
@@ -145,10 +154,10 @@ def _alpha_band(dataset: Any) -> int | None:
     return None
 
 
-def _bands_of(dataset: Any) -> list[Band]:
+def _bands_of(dataset: Any, labels: Sequence[str]) -> list[Band]:
     alpha = _alpha_band(dataset)
     indexes = [index for index in dataset.indexes if index != alpha or index < dataset.count]
-    texts = [dataset.descriptions[index - 1] or "" for index in indexes]
+    texts = [dataset.descriptions[index - 1] or (labels[index - 1] if labels else "") for index in indexes]
     if len(indexes) == 3 and not any(texts) and dataset.colorinterp[0] == ColorInterp.red:
         texts = [colour.name for colour in dataset.colorinterp[:3]]
     return [Band(dataset, index, text) for index, text in zip(indexes, texts, strict=True)]

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from mmtool.core.storage import fs
+from mmtool.core.storage import archived, fs
 from mmtool.core.storage.content import file_sha256
 from mmtool.core.storage.names import digest
+from mmtool.core.storage.text import decode_text
 
 LANDSAT_PRODUCT = re.compile(r"(L[COET]0[4-9])_L([12])\w\w_\d{6}_\d{8}_\d{8}_02_\w\w")
 _STATISTICS = re.compile(rb'<MDI key="STATISTICS_\w+">[^<]*</MDI>|<Histograms>.*?</Histograms>', re.DOTALL)
@@ -26,20 +27,35 @@ def sentinel_metadata(path: str) -> Iterator[Path]:
         yield from (folder / name for name in ("MTD_MSIL2A.xml", "MTD_MSIL1C.xml"))
 
 
+def tile_baseline(path: str) -> tuple[Path, int] | None:
+    """A Sentinel-2 tile's own metadata, and the processing baseline in it. It serves where the product's is missing."""
+    for folder in list(Path(path).absolute().parents)[:3]:
+        for file in folder / "metadata.xml", folder / "MTD_TL.xml":
+            if found := re.search(r"<TILE_ID[^>]*>\s*S2\w+_N(\d\d)\.\d\d", metadata_text(file)):
+                return file, int(found[1])
+    return None
+
+
+def metadata_text(path: Path | None) -> str:
+    with suppress(OSError):
+        return decode_text(archived.read_bytes(path, 1 << 20)) if path else ""
+    return ""
+
+
 def side_files(rasters: Iterable[str], name: str) -> list[str]:
     """Those that exist. `rasters` are the files that GDAL opens, and `name` is the scene as the user names it."""
-    candidates = [
-        landsat_metadata(name),
-        *sentinel_metadata(name),
-        *(one for path in rasters for one in _of_gdal(path)),
-    ]
+    product = list(filter(fs.is_file, sentinel_metadata(name)))
+    if not product and (tile := tile_baseline(name)):
+        product = [tile[0]]
+    candidates = [landsat_metadata(name), *product, *(one for path in rasters for one in _of_gdal(path))]
     return [os.fspath(path) for path in candidates if path and fs.is_file(path)]
 
 
 def path_to_open(name: str, real: str) -> str:
     """GDAL looks for side files beside the path that it is given. git-annex and DVC keep them beside a link."""
     path = os.path.abspath(name)
-    return path if path != real and fs.real_path(path) == real and any(map(fs.is_file, _of_gdal(path))) else real
+    is_needed = path != real and (path.lower().endswith(".vrt") or any(map(fs.is_file, _of_gdal(path))))
+    return path if is_needed and fs.real_path(path) == real else real
 
 
 def fingerprint(paths: Iterable[str]) -> str:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from mmtool.core.rasters.grid import Box
+
 Floats = NDArray[np.float32]
 
 
@@ -18,12 +20,16 @@ class Tile:
     height: int
     width: int
 
+    @property
+    def box(self) -> Box:
+        return Box(self.top, self.left, self.height, self.width)
+
 
 class Axis:
     """Tiles of one length, spread evenly, so that none hangs over the edge."""
 
-    def __init__(self, size: int, tile: int, overlap: int) -> None:
-        self.size = size
+    def __init__(self, size: int, tile: int, overlap: int, wanted: range) -> None:
+        """Only the tiles that reach into `wanted` are kept. They lie and weigh as they would among all."""
         self.length = min(size, tile)
         gaps = -(-(size - self.length) // (tile - overlap))
         self.starts = [(size - self.length) * index // max(gaps, 1) for index in range(gaps + 1)]
@@ -32,6 +38,8 @@ class Axis:
         self._total = np.zeros(size)
         for start in self.starts:
             self._total[start : start + self.length] += self._ramp
+        self.starts = [start for start in self.starts if wanted.start - self.length < start < wanted.stop]
+        self.extent = self.starts[-1] + self.length - self.starts[0]
 
     def weights(self, index: int) -> Floats:
         """At each pixel, those of all tiles add up to 1."""
@@ -44,9 +52,12 @@ class Axis:
 
 
 class Tiling:
-    def __init__(self, height: int, width: int, tile: int, overlap: int) -> None:
-        self.rows = Axis(height, tile, overlap)
-        self.columns = Axis(width, tile, overlap)
+    def __init__(self, height: int, width: int, tile: int, overlap: int, wanted: Box | None = None) -> None:
+        top, left, tall, wide = wanted or Box(0, 0, height, width)
+        self.rows = Axis(height, tile, overlap, range(top, top + tall))
+        self.columns = Axis(width, tile, overlap, range(left, left + wide))
+        self.box = Box(self.rows.starts[0], self.columns.starts[0], self.rows.extent, self.columns.extent)
+        """What the tiles cover."""
 
     def __len__(self) -> int:
         return len(self.rows.starts) * len(self.columns.starts)
@@ -63,7 +74,16 @@ class Blender:
     def __init__(self, tiling: Tiling, channels: int) -> None:
         self._rows, self._columns = tiling.rows, tiling.columns
         self._channels = channels
-        self._left = self._above = self._below = np.zeros((channels, 0, tiling.columns.size), np.float32)
+        self._left = self._above = self._below = np.zeros((channels, 0, tiling.columns.extent), np.float32)
+
+    @property
+    def overlaps(self) -> list[Floats]:
+        """All of its state. Setting it lets another blender go on from the same tile."""
+        return [self._left, self._above, self._below]
+
+    @overlaps.setter
+    def overlaps(self, arrays: list[Floats]) -> None:
+        self._left, self._above, self._below = arrays
 
     def add(self, tile: Tile, scores: Floats) -> Floats:
         """Returns the part at the tile's top left that is now final: (channels, height, width)."""
@@ -71,11 +91,12 @@ class Blender:
         total = scores * np.outer(self._rows.weights(tile.row), self._columns.weights(tile.column))
         if tile.column == 0:
             self._above = self._below
-            self._below = np.empty((self._channels, tile.height - height, self._columns.size), np.float32)
+            self._below = np.zeros((self._channels, tile.height - height, self._columns.extent), np.float32)
         else:
             total[:, :, : self._left.shape[2]] += self._left
         total, self._left = total[:, :, :width], total[:, :, width:]
-        span = slice(tile.left, tile.left + width)
+        start = tile.left - self._columns.starts[0]
+        span = slice(start, start + width)
         total[:, : self._above.shape[1]] += self._above[:, :, span]
         self._below[:, :, span] = total[:, height:]
         return total[:, :height]

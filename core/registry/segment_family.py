@@ -3,10 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
 from mmtool.core.loading.checkpoint import Checkpoint
@@ -31,14 +33,37 @@ class TileInput:
         return self.pixels.shape, self.dates is None, self.location is None
 
 
-class SegmentFamily(Family):
-    """The constructor sets `bands` and `class_names`, and whichever other attributes differ."""
+class Segmenter(Family):
+    """A model that `mmtool segment` runs: on scenes, or on photos."""
 
     command: ClassVar[str] = "segment"
 
+    class_names: tuple[str, ...]
+    per_pixel = False
+    """Whether a pixel's class depends on that pixel alone, so that tiles need no overlap."""
+
+    def __init__(self, checkpoint: Checkpoint, trained_with: tuple[int, ...] | None = None) -> None:
+        """`trained_with` is the TerraTorch version, where the user names one."""
+        self.checkpoint = checkpoint
+
+
+class PhotoFamily(Segmenter):
+    """It sees a whole photo at once. The constructor sets `class_names`."""
+
+    @abstractmethod
+    def process_images(self, images: Sequence[Image.Image]) -> Any:
+        """One upright RGB image to the network's input. Runs in several threads."""
+
+    @abstractmethod
+    def classify(self, processed: Any, size: tuple[int, int]) -> NDArray[np.uint8]:
+        """Each pixel's class, for a photo of this height and width."""
+
+
+class SegmentFamily(Segmenter):
+    """For scenes. The constructor sets `bands` and `class_names`, and whichever other attributes differ."""
+
     bands: tuple[str, ...]
     """Common names, such as GREEN and SWIR_1, in the order that the model reads them."""
-    class_names: tuple[str, ...]
     frames = 1
     layout: tuple[str, ...] = SIX_BANDS
     """The order that is assumed for a file with as many unnamed bands."""
@@ -49,16 +74,12 @@ class SegmentFamily(Family):
     """Of each band's reflectance in training. None for a rule that depends only on the bands' ratios."""
     raw_scale: float | None = None
     """For a model whose input is not reflectance: what the file's values are multiplied by."""
-    per_pixel = False
-    """Whether a pixel's class depends on that pixel alone, so that tiles need no overlap."""
+    is_index = False
+    """Whether its logits are 0 and an index from -1 to 1, which `--threshold` then applies to."""
     takes_coords = False
     trained_with_coords = False
     tile = DEFAULT_TILE
     """Set before `load`."""
-
-    def __init__(self, checkpoint: Checkpoint, trained_with: tuple[int, ...] | None = None) -> None:
-        """`trained_with` is the TerraTorch version, where the user names one."""
-        self.checkpoint = checkpoint
 
     @abstractmethod
     def predict(self, tiles: Sequence[TileInput]) -> Tensor:

@@ -70,7 +70,7 @@ class CrashGuard:
                 os.pwrite(self._file.fileno(), key, len(self._left) + slot * _KEY_BYTES)
 
     def _try_apart(self, item: Item) -> None:
-        work = pickle.dumps((self._decoder, Item(item.path, item.key, parts=item.parts, name=item.name)))
+        work = pickle.dumps((self._decoder, item))
         # In a session of its own, so that Ctrl-C does not pass for a crash.
         child = subprocess.run(
             [sys.executable, "-P", "-m", __name__], input=work, capture_output=True, start_new_session=True

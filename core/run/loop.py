@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from itertools import chain
 from typing import Any
 
 from mmtool.core.compute.hardware import Hardware
-from mmtool.core.errors import ItemError, describe, missing_extra, require
+from mmtool.core.errors import ItemError, WriteFailure, describe, missing_extra, require
 from mmtool.core.run.crash_guard import CrashGuard, DecoderCrash
 from mmtool.core.run.matching import Matcher
 from mmtool.core.run.plan import Plan
@@ -20,7 +20,6 @@ from mmtool.core.run.prefetch import Prefetcher, Step
 from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import MAX_LISTED_ERRORS, Summary, Tally
 from mmtool.core.run.task import Job, P, Results, Task, TaskFactory, Worker, WorkerFactory
-from mmtool.core.sources.items import content_hash
 from mmtool.core.sources.listing import Listing
 from mmtool.core.storage.names import printable
 from mmtool.core.table.layout import Folder, Layout
@@ -68,6 +67,7 @@ def run(build_task: TaskFactory, hardware: Hardware, listing: Listing, options: 
             remote = replace(hardware, on_remote_gpus=placement.gpus > 0, remote_bfloat16=placement.has_bfloat16)
             task = build_task(replace(remote, device=placement.device), stored)
             start = partial(ClusterWorker, task, placement)
+        task.narrow(listing)
         with ExitStack() as saving:
             guard = saving.enter_context(closing(CrashGuard(stores[0].side_file("decoding"), task.decoder)))
             tables = [saving.enter_context(closing(Table(*pair))) for pair in zip(stores, task.tables, strict=True)]
@@ -81,6 +81,7 @@ def run(build_task: TaskFactory, hardware: Hardware, listing: Listing, options: 
             _Run(task, tables, matcher, guard, summary, options).finish(jobs, start)
         for store in stores:
             store.completed()
+        task.completed()
         if stores[0].keeps_old_table:
             summary.counts[Tally.OLD_TABLE_KEPT] = 1
     return summary
@@ -141,33 +142,44 @@ class _Run:
         try:
             if job.item.problem:
                 raise ItemError(job.item.problem)
-            job.content = content_hash(job.item)
-            job.work = self._task.work(job.item, job.content)
-            with self._duplicates_lock:
-                if job.work in self._duplicates:
-                    self._duplicates[job.work].append(job)
-                    return lambda: None
-                stored = [table.same_work(job.work) for table in self._tables]
-                if all(stored) and self._task.can_reuse(stored[0]):
-                    return partial(self._record, job, stored, reused=True)
-                self._duplicates[job.work] = []
+            earlier = cache(partial(self._rows_in_its_place, job))
+            job.content = self._task.content(job.item, earlier)
+            if job.content and (step := self._without_the_model(job, job.content, earlier)):
+                return step
             self._guard.enter(job.item, self._tables[0].entry(job.stored_key or job.item.key))
             prepared = decode(job)
             if not self._marks_until_done:
                 self._guard.leave(job.item)
+        except WriteFailure:
+            raise
         except Exception as error:
             log.debug("%s failed", job.item.path, exc_info=True)
             job.crashes_decoder = isinstance(error, DecoderCrash)
             return partial(self._record_with_duplicates, job, self._task.failure(job, printable(describe(error))))
         return partial(self._hand_over, job, prepared)
 
+    def _without_the_model(self, job: Job, content: str, earlier: Callable[[], list[Row]]) -> Callable[[], None] | None:
+        job.work = self._task.work(job.item, content)
+        with self._duplicates_lock:
+            if job.work in self._duplicates:
+                self._duplicates[job.work].append(job)
+                return lambda: None
+            stored = [table.same_work(job.work) for table in self._tables]
+            if all(stored) and self._task.can_reuse(stored[0]):
+                return partial(self._record, job, stored, reused=True)
+            self._duplicates[job.work] = []
+        results = self._task.rederive(job, earlier)
+        return partial(self._record_with_duplicates, job, results, reused=True) if results else None
+
     def _hand_over(self, job: Job, prepared: P) -> tuple[Job, P]:
         self._summary.in_flight += 1
         return job, prepared
 
-    def _record_with_duplicates(self, job: Job, results: Results) -> None:
+    def _record_with_duplicates(self, job: Job, results: Results, *, reused: bool = False) -> None:
         self._guard.leave(job.item)
-        self._record(job, results, reused=False)
+        if job.content is None and (content := results[0][0].get("sha256")):
+            job.content, job.work = content, self._task.work(job.item, content)
+        self._record(job, results, reused=reused)
         with self._duplicates_lock:
             duplicates = self._duplicates.pop(job.work or "", [])
         for duplicate in duplicates:
@@ -203,6 +215,13 @@ class _Run:
     def _stored_rows(self, job: Job) -> list[Row]:
         entry = self._tables[0].entry(job.stored_key) if job.stored_key else None
         return self._tables[0].rows(entry) if entry else []
+
+    def _rows_in_its_place(self, job: Job) -> list[Row]:
+        """Its own, or else those under its path, which may be its own from before a move."""
+        table = self._tables[0]
+        if job.stored_key or not table.had_rows:
+            return self._stored_rows(job)
+        return [row for entry in table.at_path(job.item.path, "") for row in table.rows(entry)]
 
     def _check_tables(self) -> None:
         for table in self._tables:

@@ -43,7 +43,7 @@ class Plan:
 
     def _is_done(self, item: Item, first: Entry) -> bool:
         entries = [first, *(table.entry(first.key) for table in self._tables[1:])]
-        if any(entry is None or entry.error is not None for entry in entries):
+        if any(entry is None or entry.error is not None or entry.work != first.work for entry in entries):
             return False
         if not item.stamp:  # a file that has gone keeps the rows that it earned
             return True

@@ -8,7 +8,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.run.summary import Summary
-from mmtool.core.sources.items import Item
+from mmtool.core.sources.items import Item, content_hash
+from mmtool.core.sources.listing import Listing
 from mmtool.core.table.spec import Footer, Row, TableSpec
 
 Results = list[list[Row]]
@@ -89,6 +90,13 @@ class Task(ABC):
     def question(self, item: Item) -> Question:
         return Question(item.key)
 
+    def narrow(self, listing: Listing) -> None:  # noqa: B027
+        """Say which files the model takes, where that was not known before it was found."""
+
+    def content(self, item: Item, earlier: Callable[[], list[Row]]) -> str | None:
+        """The item's hash. With None, the worker gives it in the first row's `sha256`, so that work starts sooner."""
+        return content_hash(item)
+
     @abstractmethod
     def work(self, item: Item, content: str) -> str:
         """A digest of all about this item that decides its results."""
@@ -105,8 +113,15 @@ class Task(ABC):
         return results
 
     def can_reuse(self, rows: list[Row]) -> bool:
-        """Whether what the first table's rows promise, such as a file, is there."""
+        """Whether these rows of the first table can be copied as they are."""
         return True
+
+    def rederive(self, job: Job, earlier: Callable[[], list[Row]]) -> Results | None:
+        """Its results without the model, if what the `earlier` rows point to is enough. Runs in several threads."""
+        return None
+
+    def completed(self) -> None:  # noqa: B027
+        """All rows are published."""
 
     def still_done(self, item: Item, rows: list[Row], summary: Summary) -> bool:
         """Called for an item that is unchanged since its rows were stored."""

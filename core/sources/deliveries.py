@@ -2,90 +2,89 @@
 
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from functools import lru_cache
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
 
+from mmtool.core.rasters.acquisition import Acquisition
+from mmtool.core.rasters.file_names import Layer, is_resolution_folder, layer_of
 from mmtool.core.rasters.scene import band_count
-from mmtool.core.sources.items import Item, file_item
-from mmtool.core.storage import fs
-from mmtool.core.storage.names import digest, printable
+from mmtool.core.storage import archived
 
-_END = r"(?:_(?P<metres>\d+)m)?\.(?:tiff?|jp2)"
-_BAND = re.compile(
-    r"(?P<scene>(?:.*?[._-])??)(?P<band>(?:SR_)?B(?:0?[1-9]|1[0-2]|8A)|coastal|blue|green|red|rededge[1-3]"
-    rf"|nir|nir0[89]|swir[12]|swir16|swir22){_END}",
-    re.IGNORECASE | re.DOTALL,
-)
-_COMPANION = re.compile(
-    r"(?:(?:.*[._-])?(?:Fmask|[SV][AZ]A|SCL|TCI|AOT|WVP|PVI|visual|QA_[A-Z]+|ATMOS_OPACITY|CLOUD_QA|VCID_[12]"
-    rf"|ST_[A-Z0-9]+)|MSK_[A-Z]{{6}}(?:_B..)?){_END}",
-    re.IGNORECASE | re.DOTALL,
-)
-_RESOLUTION_FOLDER = re.compile(r"R\d+m")
+_L1C_CLOUDS = os.path.join("QI_DATA", "MSK_CLASSI_B00.jp2")
 
 
-def band_label(path: str) -> str:
-    match = _BAND.fullmatch(os.path.basename(path))
-    return match["band"] if match else ""
+@dataclass(frozen=True)
+class _LayerFile:
+    layer: Layer
+    path: str
 
 
-def grouped(items: Iterator[Item], skipped: Counter[str], skip_reason: Callable[[str], str | None]) -> Iterator[Item]:
-    """Any one band file brings in the rest of its scene, so the order of the listing does not matter.
+class Delivery:
+    """The band files and quality layers in one folder, which may lie in an archive."""
 
-    `skip_reason` says why to skip a file that is no scene, if there is one.
-    """
-    scenes_in = lru_cache(8)(_scenes_in)
-    seen: set[str] = set()
-    for item in items:
-        folder, name = os.path.split(item.name)
-        if _RESOLUTION_FOLDER.fullmatch(os.path.basename(folder)):
-            folder = os.path.dirname(folder)
-        if reason := item.name and skip_reason(item.name):
-            skipped[reason] += 1
-        elif _COMPANION.fullmatch(name) and (".SAFE" in os.path.abspath(folder) or _belongs(name, scenes_in(folder))):
-            skipped["quality or preview layer"] += 1
-        elif (match := _BAND.fullmatch(name)) and (paths := scenes_in(folder).get(match["scene"])):
-            scene = _scene_item(os.path.join(folder, match["scene"]) + "*", paths)
-            if scene.key not in seen:
-                seen.add(scene.key)
-                yield scene
-        else:
-            yield item
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._bands: dict[tuple[str, str], dict[str, _LayerFile]] = defaultdict(dict)
+        self._clouds: dict[str, list[_LayerFile]] = defaultdict(list)
+        self._stems: set[str] = set()
+        self._scenes: dict[tuple[str, str], Acquisition | None] = {}
+        for path in _files_in(folder):
+            layer = layer_of(path)
+            if layer and layer.kind == "clouds":
+                self._clouds[layer.prefix.rstrip("._-")].append(_LayerFile(layer, path))
+            elif layer and layer.kind == "band":
+                bands, own = self._bands[layer.prefix, layer.suffix], _LayerFile(layer, path)
+                bands[layer.name.upper()] = min(own, bands.get(layer.name.upper(), own), key=_finest_first)
+            elif not layer and path.lower().endswith((".tif", ".tiff", ".jp2", ".vrt")):
+                self._stems.update(_shortenings(os.path.splitext(os.path.basename(path))[0]))
+        self._stems.update(short for prefix, _ in self._bands for short in _shortenings(prefix.rstrip("._-")))
+
+    def scene_of(self, layer: Layer) -> Acquisition | None:
+        """The one that a band file belongs to, with the finest file of each band."""
+        key = layer.prefix, layer.suffix
+        if key not in self._scenes:
+            files = [file for _, file in sorted(self._bands.get(key, {}).items())]
+            # tile_b1.tif and tile_b2.tif may be two whole scenes. The Copernicus Browser can add a mask as band 2.
+            is_scene = len(files) > 1 and (band_count(files[0].path) or 1) <= 1 + ("(Raw)" in layer.suffix)
+            name = os.path.join(self._folder, f"{layer.prefix}*{layer.suffix}")
+            paths, labels = tuple(file.path for file in files), tuple(file.layer.name for file in files)
+            self._scenes[key] = Acquisition(name, paths, labels, self.clouds_of(*key)) if is_scene else None
+        return self._scenes[key]
+
+    def clouds_of(self, stem: str, suffix: str = "") -> str | None:
+        """The quality layer whose name agrees in all but a last word, such as `_stack`."""
+        for short in _shortenings(stem.rstrip("._-")):
+            files = self._clouds.get(short, [])
+            alike = [file for file in files if file.layer.suffix == suffix]
+            if found := alike or [file for file in files if not re.search(r"\d", file.layer.suffix + suffix)]:
+                return min(found, key=_finest_first).path
+        beside = os.path.join(os.path.dirname(self._folder), _L1C_CLOUDS)
+        return beside if os.path.basename(self._folder) == "IMG_DATA" and archived.is_file(beside) else None
+
+    def accompanies(self, layer: Layer) -> bool:
+        """Whether a layer that is no band belongs to a scene, and so is none itself."""
+        if ".SAFE" in os.path.abspath(self._folder):
+            return True
+        starts = (layer.prefix[:length] for length in range(len(layer.prefix) + 1))
+        beside_bands = any(self.scene_of(layer._replace(prefix=start, suffix="")) for start in starts)
+        beside_stack = layer.prefix != "" and layer.prefix.rstrip("._-") in self._stems
+        return beside_bands or beside_stack or (layer.prefix, layer.suffix) in self._bands
 
 
-def _belongs(name: str, scenes: dict[str, list[str]]) -> bool:
-    return any(name[:length] in scenes for length in range(len(name)))
+def _files_in(folder: str) -> list[str]:
+    with suppress(OSError):
+        names = archived.list_folder(folder)
+        for inner in list(filter(is_resolution_folder, names)):
+            names += [os.path.join(inner, name) for name in archived.list_folder(os.path.join(folder, inner))]
+        return [os.path.join(folder, name) for name in names if not os.path.basename(name).startswith(".")]
+    return []
 
 
-def _scenes_in(folder: str) -> dict[str, list[str]]:
-    """Each scene's band files by their common prefix, and of each band the finest."""
-    found: dict[str, dict[str, tuple[int, str]]] = defaultdict(dict)
-    try:
-        names = fs.list_folder(folder)
-        for inner in [name for name in names if _RESOLUTION_FOLDER.fullmatch(name)]:
-            names += [os.path.join(inner, name) for name in fs.list_folder(os.path.join(folder, inner))]
-    except OSError:
-        return {}
-    for name in names:
-        base = os.path.basename(name)
-        if (match := _BAND.fullmatch(base)) and not _COMPANION.fullmatch(base) and not base.startswith("."):
-            bands, candidate = found[match["scene"]], (int(match["metres"] or 0), os.path.join(folder, name))
-            bands[match["band"].upper()] = min(candidate, bands.get(match["band"].upper(), candidate))
-    scenes = {scene: [path for _, (_, path) in sorted(bands.items())] for scene, bands in found.items()}
-    # tile_b1.tif and tile_b2.tif may be two whole scenes.
-    return {scene: paths for scene, paths in scenes.items() if len(paths) > 1 and (band_count(paths[0]) or 1) == 1}
+def _shortenings(stem: str) -> list[str]:
+    """Itself, and itself without a last word of letters. Digits may be a date, which makes it another scene."""
+    return [stem, found[1]] if (found := re.fullmatch(r"(.*\d.*)[._-][A-Za-z]+", stem, re.DOTALL)) else [stem]
 
 
-def _scene_item(pattern: str, paths: list[str]) -> Item:
-    files = [file_item(path) for path in paths]
-    folder, prefix = os.path.split(pattern)
-    return Item(
-        printable(pattern),
-        digest(fs.real_path(folder), prefix),
-        digest(*(file.key + file.stamp for file in files)),
-        tuple(part for file in files for part in file.parts),
-        pattern,
-        fields={"files": paths},
-        problem=next((f"{file.path}: {file.problem}" for file in files if file.problem), None),
-    )
+def _finest_first(file: _LayerFile) -> tuple[int, str]:
+    return file.layer.metres, file.path

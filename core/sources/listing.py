@@ -60,14 +60,13 @@ class Listing:
         *,
         null: bool = False,
         opener: Opener = lambda _: [],
-        regroup: Regroup | None = None,
         guard: OutputGuard | None = None,
     ) -> None:
         guard = guard or OutputGuard()
         require(named, "Name at least one source: a file, a folder, a glob, or - for paths on stdin.")
         require(not null or "-" in named, "-0 applies to paths on stdin. Add - as a source.")
         self._kind = kind
-        self._regroup = regroup
+        self._regroup: Regroup | None = None
         self._stopped = False
         self.read_whole: set[str] = set()
         """The real paths of all datasets and folders, once the listing has reached its end."""
@@ -85,6 +84,18 @@ class Listing:
                 self.sources += opener(path) or [self._checked(Files(path))]
         guard.check(*(source.location for source in self.sources))
         guard.check_kind(kind)
+        self._check_strangers()
+
+    def narrow(self, kind: FileKind, regroup: Regroup) -> None:
+        """Before the first item: take only this part of the kind that it began with."""
+        self._kind, self._regroup = kind, regroup
+        for source in self.sources:
+            if isinstance(source, Files):
+                self._checked(source)
+        self._check_strangers()
+
+    def _check_strangers(self) -> None:
+        kind = self._kind
         strangers = [s.path for s in self.sources if isinstance(s, Files) and self._is_stranger(s.path)]
         empty = [source.reason for source in self.sources if isinstance(source, Nothing)]
         require(not empty or len(empty) + len(strangers) < len(self.sources), "".join(empty[:1]))

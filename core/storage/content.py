@@ -23,6 +23,10 @@ class File:
     path: str
     stamp: str
 
+    @property
+    def size(self) -> int:
+        return int(self.stamp.partition("-")[0])
+
     def check_unchanged(self) -> None:
         if stamp_of(fs.status(self.path)) != self.stamp:
             raise ItemError("the file changed during the run; run the command again")

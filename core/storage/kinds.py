@@ -31,7 +31,7 @@ class FileKind:
 
     def includes(self, path: str) -> bool:
         """Whether a folder's listing takes this file in."""
-        extension = extension_of(path)
+        extension = ".tgz" if path.lower().endswith(".tar.gz") else extension_of(path)
         if extension in self.extensions or extension in self.lookalikes:
             return extension in self.extensions
         try:
@@ -78,4 +78,7 @@ RASTERS = FileKind(
     extensions("tif tiff geotiff gtiff jp2"),
     rb"II[*+]\0|MM\0[*+]",
     lookalikes=IMAGES.lookalikes | extensions("msk aux rrd"),  # overviews and masks beside a scene are TIFFs too
+)
+SCENES = FileKind(
+    RASTERS.noun, RASTERS.extensions | extensions("vrt zip tar tgz"), RASTERS.signature, RASTERS.lookalikes
 )

@@ -29,6 +29,7 @@ class Entry(NamedTuple):
     key: str
     stamp: Stamp
     error: str | None
+    work: str | None
     path: str
     question: str
     """For a dataset's row that has columns, `question_of` its prompts."""
@@ -107,7 +108,7 @@ class ItemIndex:
         if index not in self._indexed:  # built on first use: sorting once beats inserting into a tree
             self._database.execute(f"CREATE INDEX index{len(self._indexed)} ON items ({index})")
             self._indexed.add(index)
-        query = f"SELECT key, stamp, error, path, question, file, chunk FROM items WHERE {condition}"
+        query = f"SELECT key, stamp, error, work, path, question, file, chunk FROM items WHERE {condition}"
         return [Entry(key, Stamp.parse(stamp), *rest) for key, stamp, *rest in self._database.execute(query, values)]
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ import os
 import struct
 import uuid
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -84,6 +84,22 @@ class Journal:
         batch = pa.RecordBatch.from_arrays(arrays, schema=schema)
         offset, self.size = self.size, _write_frame(self._file, self.size, batch.serialize())
         return offset, batch
+
+    def append_together(self, batches: Iterable[list[dict[str, object]]]) -> tuple[int, pa.RecordBatch]:
+        """Several frames, of which a crash leaves all or none. Returns the first, as `append` does.
+
+        A reader stops at a length of 0. So the first frame gets its header only when the others are on disk.
+        """
+        rest = (pa.RecordBatch.from_pylist(rows, self._schema) for rows in batches)
+        first = next(rest)
+        start, payload = self.size, first.serialize()
+        end = start + _HEADER.size + len(payload)
+        for batch in rest:
+            end = _write_frame(self._file, end, batch.serialize())
+        self.sync()
+        _write_frame(self._file, start, payload)
+        self.size = end
+        return start, first
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())

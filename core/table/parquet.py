@@ -86,7 +86,7 @@ def widened(schema: pa.Schema, names: Collection[str], files: Sequence[Path], jo
 def replaced_ids(journal: Journal) -> Ids:
     """The sorted ids of the stored items that the journal's rows replace."""
     groups = _joined(pa.table(batch).select(["item_id", "_replaces"]) for batch in journal.batches())
-    found = [_ids(column.drop_null()) for group in groups for column in group.columns]
+    found = [_ids(column.drop_null().unique()) for group in groups for column in group.columns]
     ids = np.concatenate(found) if found else np.empty(0, "S32")
     ids.sort()
     return ids

@@ -19,6 +19,10 @@ RESUME_COLUMNS = ("item_id", "item_stamp", "work_id")
 _WAY_OUT = "Use the same settings, another output, or --overwrite to start again."
 
 
+class OtherSettings(UsageError):
+    """The stored table was made in another way than this run's rows would be."""
+
+
 @dataclass(frozen=True)
 class Evolution:
     """Schema evolution: how a table that an earlier release wrote may differ, and still be resumed."""
@@ -55,6 +59,8 @@ class TableSpec:
     evolution: Evolution = field(default_factory=Evolution)
     question_column: str | None = None
     """Its values tell apart the items that a dataset makes of one file."""
+    is_derived: bool = False
+    """Whether its rows are cheaply made from another table's. One that has other settings is then made again."""
 
     @property
     def schema(self) -> pa.Schema:
@@ -92,7 +98,7 @@ def check_resumable(stored: pa.Schema, spec: TableSpec, path: Path) -> None:
     added = set(spec.evolution.added_columns) - set(old)
     free = added | (set(spec.evolution.widening) & set(old))
     if odd := [name for name in old | new if old.get(name) != new.get(name) and name not in free]:
-        raise UsageError(f"{path} has other columns than this run writes: {', '.join(sorted(odd))}.\n{_WAY_OUT}")
+        raise OtherSettings(f"{path} has other columns than this run writes: {', '.join(sorted(odd))}.\n{_WAY_OUT}")
 
 
 def check_settings(old: Footer, new: Footer, path: Path) -> None:
@@ -105,7 +111,7 @@ def check_settings(old: Footer, new: Footer, path: Path) -> None:
         changes = "; ".join(
             f"{_label(name)} was {_brief(old.get(name))}, now {_brief(new.get(name))}" for name in names
         )
-        raise UsageError(f"{path} was made with other settings: {changes}.\n{_WAY_OUT}")
+        raise OtherSettings(f"{path} was made with other settings: {changes}.\n{_WAY_OUT}")
 
 
 def _label(name: str) -> str:

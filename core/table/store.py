@@ -17,7 +17,15 @@ from mmtool.core.table import parquet
 from mmtool.core.table.compaction import next_compaction
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.layout import Folder, Layout
-from mmtool.core.table.spec import FOOTER_KEY, Footer, TableSpec, check_resumable, footer_metadata, read_footer
+from mmtool.core.table.spec import (
+    FOOTER_KEY,
+    Footer,
+    OtherSettings,
+    TableSpec,
+    check_resumable,
+    footer_metadata,
+    read_footer,
+)
 from mmtool.core.table.writers import Writers
 
 log = logging.getLogger(__name__)
@@ -104,8 +112,17 @@ class DiskStore(Store):
                 return []
             self._overwrite = False
         with self._writing():
-            for stored in self._stored_schemas(self._layout.files()):
-                check_resumable(stored, spec, self._layout.shown)
+            try:
+                for stored in self._stored_schemas(self._layout.files()):
+                    check_resumable(stored, spec, self._layout.shown)
+            except OtherSettings:
+                is_same_kind = (read_footer(stored, self._layout.shown) or {}).get("table") == spec.settings.get(
+                    "table"
+                )
+                if not (spec.is_derived and is_same_kind) or self._writers.is_shard:
+                    raise
+                self._overwrite, self._restart_note = True, self._note_for(spec.settings)
+                return []
             self._writers.announce(schema)
             for path, journal in self._left_journals():
                 self._publish(journal, path)

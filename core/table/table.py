@@ -13,6 +13,7 @@ from mmtool.core.table.identity import Identity
 from mmtool.core.table.index import Entry, ItemIndex
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.spec import Row, TableSpec
+from mmtool.core.table.spill import SPILL, unspilled
 from mmtool.core.table.store import Store
 
 SAVE_SECONDS = 0.5
@@ -76,7 +77,7 @@ class Table:
             last = page[-1].key
 
     def rows(self, entry: Entry) -> list[Row]:
-        """The entry's rows; none if they have been replaced since."""
+        """The entry's rows; none if they have been replaced since. Of rows that were spilled, only some."""
         with self._lock:
             place = (entry.file, entry.chunk)
             if self._cached[0] != place:
@@ -104,7 +105,8 @@ class Table:
         names = self.schema.names
         rows = [{name: own[name] if name in own else result.get(name) for name in names} for result in results]
         with self._lock:
-            self._enqueue([row | {"_order": order, "_replaces": item.replaces} for row in rows])
+            notes = {"_order": order, "_replaces": item.replaces, SPILL: results[0].get(SPILL) if results else None}
+            self._enqueue([row | notes for row in rows])
             self._has_result |= succeeded
             if work and all(row["error"] is None for row in rows):
                 self._recent[work] = rows
@@ -163,9 +165,12 @@ class Table:
             if self._journal is None:
                 self._journal = self._store.new_journal(self.schema)
                 self._files.append(self._journal)
-            offset, batch = self._journal.append(rows, self._widening)
-            self._item_index.add(batch, self._files.index(self._journal), offset)
-            self._journal_rows += len(rows)
+            appended = [self._journal.append_together(unspilled(row)) for row in rows if row.get(SPILL)]
+            if plain := [row for row in rows if not row.get(SPILL)]:
+                appended.append(self._journal.append(plain, self._widening))
+            for offset, batch in appended:
+                self._item_index.add(batch, self._files.index(self._journal), offset)
+                self._journal_rows += len(batch)
             self._unsaved, self._recent = [], {}
             self._lock.notify_all()
         self._journal.sync()

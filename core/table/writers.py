@@ -18,6 +18,7 @@ class Writers:
     def __init__(self, layout: Layout, tag: str) -> None:
         self._layout = layout
         self._tag = tag
+        self.is_shard = bool(tag)
 
     def side_file(self, ending: str) -> Path:
         return self._layout.side_file(f"{self._tag}.{ending}" if self._tag else ending)

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from mmtool.core.errors import MmtoolError
 from mmtool.core.rasters.band_names import SIX_BANDS
+from mmtool.models.prithvi.transforms import Normalisation, UnknownTransform, in_transforms, on_batches
 
 # The flood model's config names its data module, and the module holds these.
 _FLOOD_STATISTICS = {
@@ -80,16 +83,26 @@ class TaskConfig:
         return tuple(map(str, names)) if len(names) == count else tuple(f"class {n}" for n in range(count))
 
     def statistics(self, model: str) -> tuple[list[float], list[float]]:
-        """Each band's mean and deviation, after the config's `constant_scale`."""
-        means, stds = self.data.get("means"), self.data.get("stds")
+        """Each band's mean and deviation, after `constant_scale`: the transforms', and then the data module's."""
+        means, stds, count = self.data.get("means"), self.data.get("stds"), len(self.bands)
         if not (means and stds) and self.is_flood and set(self.bands) <= set(_FLOOD_STATISTICS):
             means, stds = zip(*(_FLOOD_STATISTICS[band] for band in self.bands), strict=True)
-        if not all(isinstance(values, list | tuple) and len(values) == len(self.bands) for values in (means, stds)):
+        is_listed = all(isinstance(values, list | tuple) and len(values) == count for values in (means, stds))
+        try:
+            first = in_transforms(self.data)
+            last = on_batches(self.data) or (Normalisation.of(means, stds) if is_listed else None)
+        except UnknownTransform as error:
             raise MmtoolError(
-                f"The config of {model} does not list a mean and a deviation for each of its {len(self.bands)} bands.\n"
+                f"{model} was trained with the transform {error}, whose effect is not known.\n"
+                "Pass --config without it, and with the `means` and `stds` that it stands for."
+            ) from error
+        total = first.then(last) if first and last else last or (None if means or stds else first)
+        if total is None or any(len(values) not in (1, count) for values in total):
+            raise MmtoolError(
+                f"The config of {model} does not list a mean and a deviation for each of its {count} bands.\n"
                 "Pass --config with `means` and `stds` under data.init_args, as they were in training."
             )
-        return [float(mean) for mean in means or ()], [float(std) for std in stds or ()]
+        return np.broadcast_to(total.mean, count).tolist(), np.broadcast_to(total.std, count).tolist()
 
 
 def _names(bands: Any) -> tuple[str, ...]:

@@ -40,7 +40,8 @@ class TerraTorchTrained(SegmentFamily):
         self.band_major = bool(config.data.get("temporal_channel_major", old))
         self.trained_with_coords = bool(config.data.get("use_metadata"))
         # The means show the scale of training. Between the two ranges lie 8-bit pictures, which are not reflectance.
-        unit = 1 if 0 < max(means) <= 1.5 else 10000 if max(means) > 300 else None
+        typical = max(means) or (max(stds) if max(stds) > 300 else 0)  # a transform may only divide by 10000
+        unit = 1 if 0 < typical <= 1.5 else 10000 if typical > 300 else None
         if unit is None or not set(self.bands) <= OPTICAL:
             unit, self.raw_scale = 1, scale
         self.means, self.stds = [mean / unit for mean in means], [std / unit for std in stds]

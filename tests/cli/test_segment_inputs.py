@@ -25,8 +25,6 @@ def spread(total, places):
 
 
 FORMS = {
-    "l1c": (spread(13, [1, 2, 3, 8, 11, 12]), {}, []),
-    "l2a": (spread(12, [1, 2, 3, 8, 10, 11]), {}, []),
     "numbers": (SIX[::-1], {"names": S2[::-1]}, []),
     "stac": (SIX[::-1], {"names": ["swir22", "swir16", "nir08", "Red", "GREEN", "blue"]}, []),
     "gdal": (SIX, {"names": [f"{name}, central wavelength 490 nm" for name in S2]}, []),
@@ -144,8 +142,9 @@ def test_a_sentinel_product_with_one_file_a_band():
 )
 def test_other_deliveries(pattern, green, infrared, scale):
     lift = 8000 if scale != 1e-4 else 0
-    for band, values in (green, SIX[1]), (infrared, SIX[4]), ("B01", SIX[0]), ("Fmask", SIX[0]):
+    for band, values in (green, SIX[1]), (infrared, SIX[4]), ("B01", SIX[0]):
         write("in/" + pattern.format(band), values + lift)
+    write("in/" + pattern.format("Fmask"), np.full(WATER.shape, 64, np.uint8))
     row = segment_one("in")
     assert (row["mask"] == WATER).all()
     assert row["scale"] == [scale, scale]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mmtool.core.tasks.caption import report
+from mmtool.core.tasks import page as page_module
 from tests.helpers import paint, paint_folder
 
 
@@ -61,7 +61,7 @@ NAME = "photos/<img src=x onerror=alert(1)>$facts.png"
 
 @pytest.fixture
 def page(swatch, monkeypatch):
-    monkeypatch.setattr(report, "MAX_ITEMS", 3)
+    monkeypatch.setattr(page_module, "MAX_ITEMS", 3)
     paint_folder(2)
     paint(NAME, 7)
     paint("photos/y.png", 8)

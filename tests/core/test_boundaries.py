@@ -12,7 +12,7 @@ FILE_ACCESS = re.compile(
     r"open|(io|os|gzip|lzma|bz2)\.open|shutil\.\w+|glob\.i?glob"
     r"|os\.(listdir|scandir|walk|l?stat|access|mkdir|makedirs|remove|unlink|rmdir|rename|replace|link|symlink|chmod)"
     r"|os\.path\.(l?exists|isfile|isdir|islink|realpath|getsize|getmtime)"
-    r"|(?!fs\.).*\.((read|write)_(text|bytes)|exists|is_(file|dir|symlink)|iterdir|rglob|mkdir|unlink|rmdir|touch|resolve)"
+    r"|(?!(fs|archived)\.).*\.((read|write)_(text|bytes)|exists|is_(file|dir|symlink)|iterdir|rglob|mkdir|unlink|rmdir|touch|resolve)"
 )
 DEVICE_CHECK = re.compile(
     r"device\.type|\.is_(cpu|cuda|mps)\b|torch\.(cuda|mps|cpu|accelerator)\b|[=!]= \"(cpu|cuda|mps)\""
@@ -30,8 +30,8 @@ def test_only_storage_opens_paths():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call) and FILE_ACCESS.fullmatch(called := ast.unparse(node.func))
     }
-    packaged_page = "files(__package__).joinpath('report.html').read_text"
-    assert found == {("report.py", packaged_page), ("members.py", "info.is_dir"), ("session.py", "os.open")}
+    packaged_page = "files(__package__).joinpath('page.html').read_text"
+    assert found == {("page.py", packaged_page), ("members.py", "info.is_dir"), ("session.py", "os.open")}
 
 
 @pytest.mark.parametrize(

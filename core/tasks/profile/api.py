@@ -18,7 +18,7 @@ from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.registry.defaults import DEFAULT_CAPTION_MODEL
 from mmtool.core.registry.family import Family
 from mmtool.core.registry.registry import registry
-from mmtool.core.registry.segment_family import SegmentFamily
+from mmtool.core.registry.segment_family import Segmenter
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.source import Files
 from mmtool.core.storage.fs import AnyPath
@@ -103,5 +103,5 @@ def profile(
 
 def _command_for(choice: ModelChoice) -> str:
     checkpoint = registry.find(choice, Family)  # type: ignore[type-abstract]
-    config, families = checkpoint.config, registry.families(SegmentFamily)  # type: ignore[type-abstract]
+    config, families = checkpoint.config, registry.families(Segmenter)  # type: ignore[type-abstract]
     return "segment" if any(family.accepts(config) for family in families.values()) else "caption"

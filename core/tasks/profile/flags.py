@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from mmtool.core.compute.hardware import Hardware
@@ -16,6 +16,7 @@ from mmtool.core.tasks.caption.settings import CaptionSettings, DatasetOptions, 
 from mmtool.core.tasks.segment.labels import Labels
 from mmtool.core.tasks.segment.options import SegmentOptions, band_list
 from mmtool.core.tasks.segment.outputs import Outputs
+from mmtool.core.tasks.segment.refinements import Refinements
 from mmtool.core.tasks.segment.settings import SegmentSettings
 
 
@@ -72,6 +73,13 @@ class SegmentFlags(SharedFlags, total=False):
     polygons: AnyPath | None
     preview: bool
     labels: AnyPath | None
+    cloud_mask: AnyPath | bool | None
+    aoi: AnyPath | Sequence[float] | None
+    baseline: AnyPath | None
+    threshold: str | float | None
+    min_area: float | None
+    allow_remote_vrt: bool
+    zones: AnyPath | None
 
 
 class ProfileFlags(CaptionFlags, SegmentFlags, total=False):
@@ -141,6 +149,14 @@ def segment_settings(model: ModelChoice, hardware: Hardware, flags: SegmentFlags
         hardware,
         options,
         Outputs(os.path.expanduser(flags.get("masks", "masks"))),
+        Refinements.parse(
+            flags.get("cloud_mask"),
+            flags.get("aoi"),
+            flags.get("baseline"),
+            flags.get("threshold"),
+            flags.get("min_area"),
+            flags.get("allow_remote_vrt", False),
+        ),
         labels=None if labels is None else Labels(os.path.expanduser(labels)),
     )
 
@@ -150,6 +166,10 @@ def command_line(command: str, sources: list[str], flags: Mapping[str, object]) 
     for name, value in flags.items():
         if name == "bands" and isinstance(value, Iterable):
             value = ",".join(band_list(value))
+        if name == "aoi" and isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
+        if name == "cloud_mask" and isinstance(value, bool):
+            name, value = "no_cloud_mask", not value
         for one in value if isinstance(value, list | tuple) else [value]:
             if one is not None and one is not False:
                 words += [_spelled(name)] if one is True else [_spelled(name), str(one)]

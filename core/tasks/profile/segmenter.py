@@ -4,22 +4,28 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from mmtool.core.compute.runtime import Runtime
-from mmtool.core.errors import ItemError, MmtoolError
+from mmtool.core.errors import ItemError, MmtoolError, UsageError
 from mmtool.core.rasters.gdal import gdal_settings
+from mmtool.core.rasters.tiling import Tiling
 from mmtool.core.registry.registry import registry
+from mmtool.core.registry.segment_family import SegmentFamily
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.items import Item
 from mmtool.core.tasks.profile.meters import Stopwatch, item_seconds
 from mmtool.core.tasks.profile.result import LOADING_MARGIN, NEARLY_BEST, Profile, batch_sizes
 from mmtool.core.tasks.segment.mask import MaskWriter
 from mmtool.core.tasks.segment.memory import LARGE_SCENE, segment_memory
-from mmtool.core.tasks.segment.reading import ScenePlan, plan_scene, raster_of, read_runs
+from mmtool.core.tasks.segment.planning import ScenePlan, plan_scene
+from mmtool.core.tasks.segment.publishing import publish
+from mmtool.core.tasks.segment.reading import is_wanted, raster_of, read_runs
+from mmtool.core.tasks.segment.refinements import Refinements
 from mmtool.core.tasks.segment.settings import SegmentSettings
 from mmtool.core.tasks.segment.task import SegmentTask
 
@@ -31,11 +37,16 @@ class SegmentProfiler:
         self.listing = settings.listing(named, null, guard) if named else None
         self.task = SegmentTask(settings, settings.hardware, None)
         self.model = self.task.model
+        if not isinstance(self.task.family, SegmentFamily):
+            raise UsageError("`profile` does not cover models for photos. Time one with `segment --limit 10`.")
+        self._family = self.task.family
+        if self.listing:
+            self.task.narrow(self.listing)
 
     @torch.inference_mode()
     def run(self, items: Iterator[Item] | None, runtime: Runtime, watch: Stopwatch, profile: Profile) -> None:
         self._runtime, self._watch, self._profile = runtime, watch, profile
-        family, backend = self.task.family, runtime.backend
+        family, backend = self._family, runtime.backend
         plan, tiles = self._survey(items) if items else (None, None)
         scene = plan.grid.shape if plan else LARGE_SCENE
         family.tile = min(family.tile, max(scene))
@@ -70,11 +81,11 @@ class SegmentProfiler:
             try:
                 if item.problem:
                     raise ItemError(item.problem)
-                plan = plan_scene(item, self.task.family, self.task.settings.options)
+                plan = plan_scene(item, self._family, self.task.settings.options, self.task.settings.refinements)
             except ItemError as error:
                 problem = f"{item.path}: {error}"
                 continue
-            tiles += len(plan.tiling)
+            tiles += sum(is_wanted(plan, tile) for tile in plan.tiling)
             widest = max([plan, widest or plan], key=lambda plan: plan.grid.shape[::-1])
         if widest is None:
             raise MmtoolError(f"No scene of the sources can be used. {problem}.")
@@ -83,7 +94,7 @@ class SegmentProfiler:
         return widest, tiles
 
     def _measure(self, plan: ScenePlan | None, loading_peak: int) -> None:
-        family, profile, backend = self.task.family, self._profile, self._runtime.backend
+        family, profile, backend = self._family, self._profile, self._runtime.backend
         with self._watch.stage("decode"):
             tile = registry.process(family, [family.dummy_input()])
         profile.stages = {"read": 0.0, "decode": self._watch.laps["decode"][0], "vision": 0.0, "write": 0.0}
@@ -104,19 +115,19 @@ class SegmentProfiler:
                 break
 
     def _around_the_model(self, plan: ScenePlan) -> dict[str, float]:
-        """Seconds a tile, over the scene's first run of tiles."""
-        family, laps = self.task.family, self._watch.laps
+        """Seconds a tile, from the scene's first run of tiles."""
+        family, laps = self._family, self._watch.laps
         with gdal_settings(), tempfile.TemporaryDirectory() as folder, closing(read_runs(plan)) as runs:
             with self._watch.stage("read"):
-                ((run, pixels),) = islice(runs, 1)
-            mask = MaskWriter(plan, family.class_names, {"mask_path": f"{folder}/mask.tif"})
-            for tile in run:
+                run = next(run for run in runs if run.pixels)
+            plan = replace(plan, tiling=Tiling(run.tiles[0].height, run.tiles[0].width, family.tile, 0))
+            with closing(
+                MaskWriter(plan, len(family.class_names), None, False, Path(folder, "draft"), resumes=False)
+            ) as draft:
                 with self._watch.stage("decode tile"):
-                    _, valid = raster_of(plan, tile, pixels.columns(tile.left - run[0].left, tile.width), family.frames)
+                    _, views = raster_of(plan, run, run.tiles[0], family.frames)
                 with self._watch.stage("write"):
-                    mask.add(tile, None, valid)
-            if len(run) == len(plan.tiling):
-                with self._watch.stage("write"):
-                    mask.finish()
-            mask.discard()
-        return {name.split()[0]: sum(laps[name]) / len(run) for name in ("read", "decode tile", "write")}
+                    draft.add(tile := next(iter(plan.tiling)), None, views)
+                    small = replace(plan, grid=plan.grid.cropped(tile.box))
+                    publish(small, draft, family.class_names, Refinements(), {"mask_path": f"{folder}/mask.tif"})
+        return {"read": laps["read"][0] / len(run.tiles), "decode": laps["decode tile"][0], "write": laps["write"][0]}

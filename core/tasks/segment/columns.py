@@ -1,6 +1,12 @@
-"""The columns of the segments and polygons tables."""
+"""The columns of the segments, polygons and zones tables."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
+from numpy.typing import NDArray
+
+from mmtool.core.table.spec import Row
 
 _CLASS = [("id", pa.int32()), ("name", pa.string())]
 _COUNTS = [(name, pa.int64()) for name in ("true_positives", "false_positives", "false_negatives")]
@@ -27,6 +33,16 @@ SEGMENTS = {
     "scores": pa.list_(pa.struct([*_CLASS, *_COUNTS, ("iou", pa.float64()), ("f1", pa.float64())])),
     "sha256": pa.string(),
 }
+ADDED_COLUMNS = {"cloud_pixels": pa.int64(), "cloud_layer": pa.string(), "threshold": pa.float64()}
+"""Those that a stored table of segments may lack."""
+ZONES = {
+    "zone_index": pa.int64(),
+    "classes": SEGMENTS["classes"],
+    "nodata_pixels": pa.int64(),
+    "zone_area_km2": pa.float64(),
+    "seen_share": pa.float64(),
+    "geometry": pa.binary(),
+}
 POLYGONS = {
     "class_id": pa.int32(),
     "class_name": pa.string(),
@@ -34,3 +50,15 @@ POLYGONS = {
     "area_km2": pa.float64(),
     "geometry": pa.binary(),
 }
+
+
+def class_totals(names: Sequence[str], pixels: NDArray[Any], areas: NDArray[Any] | None) -> list[Row]:
+    """The `classes` column."""
+    return [
+        {"id": n, "name": name, "pixels": int(pixels[n]), "area_km2": None if areas is None else float(areas[n])}
+        for n, name in enumerate(names)
+    ]
+
+
+def class_names_of(row: Row) -> list[str]:
+    return [own["name"] for own in row["classes"]]

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import Budget
@@ -10,9 +11,12 @@ from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.rasters.reflectance import LARGEST_REFLECTANCE
 from mmtool.core.registry.registry import registry
 from mmtool.core.registry.resolving import ResolvedModel
-from mmtool.core.registry.segment_family import SegmentFamily
+from mmtool.core.registry.segment_family import PhotoFamily, Segmenter, SegmentFamily
+from mmtool.core.run.task import Worker
+from mmtool.core.tasks.segment.extras import Extras
 from mmtool.core.tasks.segment.memory import REMEDY, segment_memory
 from mmtool.core.tasks.segment.options import NODATA, SegmentOptions
+from mmtool.core.tasks.segment.photo_worker import PhotoWorker
 from mmtool.core.tasks.segment.predicting import Predictor
 from mmtool.core.tasks.segment.results import SceneResults
 from mmtool.core.tasks.segment.settings import SegmentSettings
@@ -21,12 +25,21 @@ from mmtool.core.tasks.segment.worker import SegmentWorker
 log = logging.getLogger(__name__)
 
 
-def segment_family(checkpoint: Checkpoint, options: SegmentOptions) -> SegmentFamily:
-    """Not yet loaded, and checked against the options."""
-    family = registry.family_for(checkpoint, SegmentFamily)(checkpoint, options.trained_with)  # type: ignore[type-abstract]
-    family.tile = options.tile
+def segment_family(checkpoint: Checkpoint, settings: SegmentSettings) -> Segmenter:
+    """Not yet loaded, and checked against the flags."""
+    family = registry.family_for(checkpoint, Segmenter)(checkpoint, settings.options.trained_with)  # type: ignore[type-abstract]
     require(len(family.class_names) <= NODATA, f"A mask holds at most {NODATA} classes.")
-    require(family.takes_coords or not options.coords, f"--coords: {checkpoint.name} takes no time or location.")
+    if isinstance(family, SegmentFamily):
+        family.tile = settings.options.tile
+        _check_for_scenes(family, settings)
+    else:
+        _check_for_photos(checkpoint.name, settings)
+    return family
+
+
+def _check_for_scenes(family: SegmentFamily, settings: SegmentSettings) -> None:
+    options, refinements, name = settings.options, settings.refinements, family.checkpoint.name
+    require(family.takes_coords or not options.coords, f"--coords: {name} takes no time or location.")
     if family.raw_scale is None:
         require((options.scale or 1) <= 100, "--scale multiplies the values. For 0..10000, write --scale 0.0001.")
         require(
@@ -38,29 +51,50 @@ def segment_family(checkpoint: Checkpoint, options: SegmentOptions) -> SegmentFa
             len(options.bands) in (len(family.bands), len(family.bands) * family.frames),
             f"--bands has {len(options.bands)} numbers, and the model needs {', '.join(family.bands)}.",
         )
-    return family
+    count = len(family.class_names)
+    require(count == 2 or not refinements.baseline, f"--baseline needs a model of two classes, and {name} has {count}.")
+    if refinements.threshold:
+        refinements.threshold.bound(family.class_names, family.is_index)
+
+
+def _check_for_photos(name: str, settings: SegmentSettings) -> None:
+    usual, refinements = SegmentOptions().settings(), settings.refinements
+    given = {
+        **{flag: value != usual[flag] for flag, value in settings.options.settings().items()},
+        **{flag: getattr(refinements, flag) for flag in ("cloud_mask", "aoi", "baseline", "threshold", "min_area")},
+        "probabilities": settings.outputs.probabilities,
+        "polygons": settings.polygons or settings.exports_polygons,
+        "zones": settings.zones,
+    }
+    for flag, value in given.items():
+        require(not value, f"--{flag.replace('_', '-')} is for scenes, and {name} is a model for photos.")
 
 
 @dataclass(frozen=True)
 class SegmentLoader:
     settings: SegmentSettings
-    model: ResolvedModel[SegmentFamily]
+    model: ResolvedModel[Segmenter]
     hardware: Hardware
     mask_key: str
     """A digest of all that changes a mask."""
 
-    def __call__(self) -> SegmentWorker:
+    def __call__(self) -> Worker[Any]:
         settings, checkpoint = self.settings, self.model.checkpoint
-        runtime, family = self.hardware.runtime(self.model.precision), segment_family(checkpoint, settings.options)
+        runtime, family = self.hardware.runtime(self.model.precision), segment_family(checkpoint, settings)
         budget, weights = Budget.of(self.hardware, runtime.backend), family.weight_bytes(runtime)
         budget.check_weights(weights, "a smaller model or a lower --precision")
-        memory = segment_memory(family, runtime, budget.used + weights.resident)
-        batch = budget.batch(memory, self.hardware.batch_size, runtime.backend.limits.tiles, REMEDY)
+        worker: Worker[Any]
+        if isinstance(family, SegmentFamily):
+            memory = segment_memory(family, runtime, budget.used + weights.resident)
+            batch = budget.batch(memory, self.hardware.batch_size, runtime.backend.limits.tiles, REMEDY)
+            worker = SegmentWorker(
+                SceneResults(settings, family, self.mask_key), Predictor(family, runtime.backend, batch)
+            )
+        else:
+            assert isinstance(family, PhotoFamily)
+            worker = PhotoWorker(family, runtime.backend, Extras(settings, family), self.mask_key)
         settings.outputs.create_folder()
         if not family.per_pixel:
             log.info("Loading %s (%s on %s).", checkpoint.name, runtime.precision, runtime.device)
         family.load(runtime)
-        results = SceneResults(
-            family, settings.outputs, self.mask_key, settings.options.bands, settings.labels, settings.polygons
-        )
-        return SegmentWorker(family, settings.options, results, Predictor(family, runtime.backend, batch))
+        return worker

@@ -1,85 +1,88 @@
-"""One scene's logits, tile by tile, into its mask and its class totals."""
+"""One scene's logits, tile by tile, into a draft of its mask."""
 
 import json
-import math
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from mmtool.core.errors import ItemError
-from mmtool.core.rasters.cog import CogWriter
-from mmtool.core.rasters.geometry import footprint
+from mmtool.core.errors import ItemError, WriteFailure, describe
+from mmtool.core.rasters.scratch import ScratchPlane
+from mmtool.core.rasters.side_files import fingerprint
 from mmtool.core.rasters.tiling import Blender, Floats, Tile
-from mmtool.core.table.spec import Row
-from mmtool.core.tasks.segment.colours import class_colours
-from mmtool.core.tasks.segment.options import NODATA
-from mmtool.core.tasks.segment.reading import ScenePlan
+from mmtool.core.storage.names import digest
+from mmtool.core.tasks.segment.outputs import side_files_of
+from mmtool.core.tasks.segment.planning import ScenePlan
+from mmtool.core.tasks.segment.progress import Progress
+from mmtool.core.tasks.segment.reading import View, Views
+from mmtool.core.tasks.segment.threshold import Cut, first_largest, softmax
 
 
 class MaskWriter:
-    def __init__(self, plan: ScenePlan, class_names: Sequence[str], paths: Mapping[str, str]) -> None:
-        self.paths = paths
-        self._grid = plan.grid
-        self._names = class_names
-        self._blender = Blender(plan.tiling, len(class_names))
-        self._pixels, self._areas = np.zeros(256, np.int64), np.zeros(256)
-        tags = {f"CLASS_{number}": name for number, name in enumerate(class_names)}
-        tags["CLASS_NAMES"] = json.dumps(list(class_names), ensure_ascii=False)
-        colours: dict[int, tuple[int, ...]] = {n: (*colour, 255) for n, colour in enumerate(class_colours(class_names))}
-        self._writers = [CogWriter(Path(paths["mask_path"]), plan.grid, "uint8", NODATA, ["class"], tags, colours)]
-        if path := paths.get("probabilities_path"):
-            self._writers.append(CogWriter(Path(path), plan.grid, "float32", math.nan, class_names, tags))
+    """The draft has a plane of `View`s and one of classes. It may also have each pixel's value for the threshold, and
+    each class's probability. They cover the tiling's box."""
 
-    def add(self, tile: Tile, logits: Floats | None, valid: NDArray[np.bool_]) -> None:
-        """A tile without data has no logits. None of its pixels is valid, so its share of the blend is never seen."""
+    def __init__(
+        self, plan: ScenePlan, class_count: int, cut: Cut | None, probabilities: bool, folder: Path, *, resumes: bool
+    ) -> None:
+        """With `resumes`, the draft lies in the folder, and what an earlier run left there is taken up."""
+        self.cut, self._class_count, self._folder = cut, class_count, folder
+        self._blender, self._tile_count = Blender(plan.tiling, class_count), len(plan.tiling)
+        with self._explained():
+            self._progress = Progress(folder, _identity(plan, probabilities)) if resumes else None
+            self._file = self._progress.planes if self._progress else tempfile.TemporaryFile(dir=folder.parent)  # noqa: SIM115
+        self.tiles_done = self._progress.tiles_done if self._progress else 0
+        if self._progress and self.tiles_done:
+            self._blender.overlaps = self._progress.overlaps
+        planes: list[ScratchPlane] = []
+        for dtype in [np.uint8] * 2 + [np.float32] * (1 + class_count * probabilities):
+            planes.append(ScratchPlane(self._file, planes[-1].end if planes else 0, plan.tiling.box, dtype))
+        self.views, self.classes, self.values, *self.probabilities = planes
+
+    def add(self, tile: Tile, logits: Floats | None, views: Views, ends_batch: bool = False) -> None:
+        """A tile in which no pixel gets a class has no logits, and its share of the blend is never seen."""
         if logits is None:
-            logits = np.zeros((len(self._names), *valid.shape), np.float32)
+            logits = np.zeros((self._class_count, *views.shape), np.float32)
         elif not np.isfinite(logits).all():
             raise ItemError("the model's output is not finite; check --scale, or try --precision float32")
         scores = self._blender.add(tile, logits)
-        _, height, width = scores.shape
-        hidden = ~valid[:height, :width]
-        classes = _first_largest(scores)
-        classes[hidden] = NODATA
-        self._writers[0].write(tile.top, tile.left, classes[None])
-        self._pixels += np.bincount(classes.ravel(), minlength=256)
-        if self._grid.is_placed:
-            self._areas += np.bincount(
-                classes.ravel(), self._grid.areas(tile.top, tile.left, height, width).ravel(), 256
-            )
-        if len(self._writers) > 1:
-            odds = np.exp(scores - scores.max(axis=0))
-            self._writers[1].write(tile.top, tile.left, np.where(hidden, np.float32("nan"), odds / odds.sum(axis=0)))
+        views = views[: scores.shape[1], : scores.shape[2]]
+        self.tiles_done += 1
+        with self._explained():
+            if views.any():
+                self.views.write(tile.top, tile.left, views)
+            if (views >= View.CLEAR).any():
+                self._store(tile, scores)
+            # The last bit of a logit can depend on its batch, so a resumed scene must form the same batches.
+            if self._progress and ends_batch:
+                self._progress.note(
+                    self.tiles_done, self._blender.overlaps, is_last=self.tiles_done == self._tile_count
+                )
 
-    def finish(self) -> Row:
-        for writer in self._writers:
-            writer.finish()
-        grid = self._grid
-        outline = footprint(grid) if grid.is_placed else None
-        areas = self._areas.tolist() if grid.is_placed else [None] * 256
-        return {
-            "width": grid.width,
-            "height": grid.height,
-            "crs": grid.crs.to_string() if grid.crs else None,
-            "geometry": outline and outline.wkb,
-            "classes": [
-                {"id": number, "name": name, "pixels": int(self._pixels[number]), "area_km2": areas[number]}
-                for number, name in enumerate(self._names)
-            ],
-            "nodata_pixels": int(self._pixels[NODATA]),
-        }
+    def close(self) -> None:
+        (self._progress or self._file).close()
 
-    def discard(self) -> None:
-        for writer in self._writers:
-            writer.discard()
+    def _store(self, tile: Tile, scores: Floats) -> None:
+        values, classes = self.cut.split(scores) if self.cut else (None, first_largest(scores))
+        self.classes.write(tile.top, tile.left, classes)
+        if values is not None:
+            self.values.write(tile.top, tile.left, values)
+        for plane, own in zip(self.probabilities, softmax(scores) if self.probabilities else (), strict=True):
+            plane.write(tile.top, tile.left, own)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise WriteFailure(
+                f"Cannot write in {self._folder.parent}: {describe(error)}.\n"
+                "Finished work is kept. Put that right and run the same command to finish."
+            ) from error
 
 
-def _first_largest(scores: Floats) -> NDArray[np.uint8]:
-    """argmax over the first axis, where numpy's own is several times slower."""
-    best, classes = scores[0], np.zeros(scores.shape[1:], np.uint8)
-    for number in range(1, len(scores)):
-        np.putmask(classes, scores[number] > best, number)
-        best = np.maximum(best, scores[number])
-    return classes
+def _identity(plan: ScenePlan, probabilities: bool) -> str:
+    decisions = json.dumps([plan.facts, plan.indexes, plan.dates, plan.tiling.box, probabilities])
+    return digest(plan.item.stamp, fingerprint(side_files_of(plan.item)), decisions)

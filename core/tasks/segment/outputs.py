@@ -5,34 +5,43 @@ import re
 from dataclasses import dataclass
 
 from mmtool.core.errors import UsageError, describe, require
-from mmtool.core.rasters.side_files import fingerprint, path_to_open, side_files
+from mmtool.core.rasters.side_files import fingerprint, side_files
 from mmtool.core.sources.items import Item
-from mmtool.core.storage import fs
+from mmtool.core.sources.scenes import acquisitions_of
+from mmtool.core.storage import archived, fs
 from mmtool.core.storage.names import digest, printable
 from mmtool.core.table.spec import Row
 
 _ENDINGS = {"mask_path": "mask.tif", "probabilities_path": "probabilities.tif", "preview_path": "preview.png"}
-_OWN_NAME = re.compile(r".*\.[0-9a-f]{12}\.(mask\.tif|probabilities\.tif)", re.DOTALL)
+_OWN_NAME = re.compile(r".*\.[0-9a-f]{12}\.(mask\.(tif|png)|probabilities\.tif|preview\.png)", re.DOTALL)
 
 
 def is_own_output(path: str) -> bool:
     return _OWN_NAME.fullmatch(path) is not None
 
 
-def rasters_of(item: Item) -> list[str]:
-    names = item.fields.get("files", [item.name])
-    return [path_to_open(name, part.path) for name, part in zip(names, item.parts, strict=False)]
+def is_photo(item: Item) -> bool:
+    return "acquisitions" not in item.fields
 
 
 def side_files_of(item: Item) -> list[str]:
-    return side_files(rasters_of(item), item.name)
+    dates = () if is_photo(item) else acquisitions_of(item)
+    return [path for own in dates for path in side_files(own.rasters, own.name)]
 
 
 def scene_stem(item: Item) -> str:
     folder, name = os.path.split(os.path.abspath(item.name))
-    if "files" not in item.fields:
+    if archived.is_archive(name):
+        inner = os.path.basename(acquisitions_of(item)[0].name) if not item.path.endswith(printable(name)) else ""
+        name = inner or archived.without_ending(name).removesuffix(".SAFE") + "*"
+    if "*" not in name or fs.is_file(os.path.join(folder, name)):
         return os.path.splitext(name)[0]
-    return name.rstrip("*._-") or os.path.basename(folder)
+    prefix, _, suffix = name.rpartition("*")
+    return prefix.rstrip("._-") + suffix or os.path.basename(folder)
+
+
+def preview_beside(mask_path: str) -> str:
+    return f"{mask_path.rpartition('.mask.')[0]}.{_ENDINGS['preview_path']}"
 
 
 @dataclass(frozen=True)
@@ -58,16 +67,25 @@ class Outputs:
         stem = re.sub(r"[\x00-\x1f\\]|^\.", "_", printable(scene_stem(item))).encode()[:150].decode(errors="ignore")
         name = digest(item.key, os.path.abspath(item.name), content, fingerprint(side_files_of(item)), settings)
         start = os.path.join(self.folder, f"{stem}.{name[:12]}")
-        return {column: f"{start}.{_ENDINGS[column]}" for column in self._columns}
+        if is_photo(item):
+            return {"mask_path": f"{start}.mask.png"}
+        return {column: f"{start}.{_ENDINGS[column]}" for column in self._from_the_model}
 
-    def are_there(self, row: Row) -> bool:
-        names = [os.path.basename(row[column] or "") for column in self._columns]
-        return all(fs.is_file(os.path.join(self.folder, name)) for name in names)
+    def here(self, stored: str) -> str:
+        """Where a stored path is now. The run that wrote it may have started elsewhere."""
+        return os.path.join(self.folder, os.path.basename(stored))
+
+    def has_mask(self, row: Row) -> bool:
+        """With all else that only the model can give."""
+        return all(row[column] and fs.is_file(self.here(row[column])) for column in self._from_the_model)
+
+    def lacks_preview(self, row: Row) -> bool:
+        return self.preview and not (row.get("preview_path") and fs.is_file(self.here(row["preview_path"])))
 
     def is_newer_than(self, row: Row, paths: list[str]) -> bool:
-        made = fs.status(os.path.join(self.folder, os.path.basename(row["mask_path"]))).st_mtime_ns
+        made = fs.status(self.here(row["mask_path"])).st_mtime_ns
         return all(fs.status(path).st_mtime_ns <= made for path in paths)
 
     @property
-    def _columns(self) -> list[str]:
-        return [name for name, asked in zip(_ENDINGS, (True, self.probabilities, self.preview), strict=True) if asked]
+    def _from_the_model(self) -> list[str]:
+        return ["mask_path", "probabilities_path"][: 1 + self.probabilities]

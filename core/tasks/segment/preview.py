@@ -1,70 +1,104 @@
-"""A PNG of the mask over true colour."""
+"""A PNG of the mask over true colour. Clouds are hatched in white, and where there is no data it is transparent."""
 
-from collections.abc import Sequence
+import io
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mmtool.core.errors import ItemError, MmtoolError, describe
-from mmtool.core.rasters.bands import BandNeeds, match_bands
+from mmtool.core.errors import ItemError, WriteFailure, describe
+from mmtool.core.rasters.clouds import Clouds
+from mmtool.core.rasters.gdal import open_raster
+from mmtool.core.rasters.grid import Box
+from mmtool.core.rasters.placing import box_around, pixels_in
 from mmtool.core.rasters.scene import Scene
 from mmtool.core.registry.segment_family import SegmentFamily
+from mmtool.core.sources.scenes import acquisitions_of
 from mmtool.core.storage import fs
-from mmtool.core.storage.atomic import replacing
-from mmtool.core.tasks.segment.colours import class_colours, has_background
+from mmtool.core.storage.atomic import write_atomically
+from mmtool.core.tasks.segment.colours import CLOUD, class_colours, has_background
 from mmtool.core.tasks.segment.options import NODATA
-from mmtool.core.tasks.segment.reading import ScenePlan, open_scene
+from mmtool.core.tasks.segment.planning import ScenePlan, bands_of, needs_of
+from mmtool.core.tasks.segment.reading import open_scene
 
 LONGEST_SIDE = 1600
 _OPACITY = 0.55
 _RGB = ("RED", "GREEN", "BLUE")
+_HATCH = (150, 150, 150)
+
+Bytes = NDArray[np.uint8]
 
 
-def write_preview(plan: ScenePlan, family: SegmentFamily, given: Sequence[str], mask_path: str, path: str) -> None:
-    step = -(-max(plan.grid.width, plan.grid.height) // LONGEST_SIDE)
-    with closing(Scene([mask_path])) as masks:
-        masks.choose([0])
-        mask = _thinned(masks, step)[0].astype(np.uint8)
-    with closing(open_scene(plan.item)) as scene:
+def scene_preview(
+    plan: ScenePlan, family: SegmentFamily, given: Sequence[str], mask_path: str, class_names: Sequence[str]
+) -> Image.Image:
+    """Of the area of interest alone, where there is one."""
+    box = (plan.area and box_around(plan.area, plan.grid)) or plan.grid.box
+    with open_raster(mask_path) as file:
+        if file.shape != plan.grid.shape:
+            raise ItemError("the stored mask has another size than the scene; remove it to have it made again")
+        mask = _thinned(lambda strip: file.read(1, window=strip.window), box)
+    with closing(open_scene(plan)) as scene, closing(Clouds(plan.clouds, plan.grid)) as layers:
         scene.choose(_colour_bands(scene, plan, family, given))
-        image = Image.fromarray(_stretched(_thinned(scene, step), scene.grid.shape == plan.grid.shape, mask))
-    ground = np.asarray(image.resize(mask.shape[::-1]), np.float32)
-    palette = np.zeros((256, 4), np.float32)
-    for number, colour in list(enumerate(class_colours(family.class_names)))[has_background(family.class_names) :]:
-        palette[number] = (*colour, _OPACITY)
-    paint, share = palette[mask][..., :3], palette[mask][..., 3:]
-    shown = np.dstack([ground * (1 - share) + paint * share, 255 * (mask != NODATA)]).round().astype(np.uint8)
+        values = _thinned(lambda strip: scene.read(*strip).values, box)
+        clouds = _thinned(layers.read, box) & (mask == NODATA) & values.any(axis=0)
+    if plan.area is not None:
+        clouds &= _thinned(lambda strip: pixels_in(plan.area, strip), box)
+    shown = np.dstack([_painted(_stretched(values, mask), mask, class_names), np.uint8(255) * (mask != NODATA)])
+    rows, columns = np.nonzero(clouds)
+    shown[rows, columns] = np.where(((rows + columns) % 8 < 2)[:, None], (*_HATCH, 255), (*CLOUD, 255))
+    return Image.fromarray(shown)
+
+
+def photo_preview(photo: Image.Image, mask_path: str, class_names: Sequence[str]) -> Image.Image:
+    photo.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    with fs.open_file(mask_path) as file:
+        mask = np.asarray(Image.open(file, formats=["PNG"]).resize(photo.size, Image.Resampling.NEAREST))
+    return Image.fromarray(_painted(np.asarray(photo), mask, class_names))
+
+
+def write_png(image: Image.Image, path: str) -> None:
+    image.save(data := io.BytesIO(), "PNG")
     try:
-        with replacing(Path(path)) as target, fs.open_file(target, "wb") as file:
-            Image.fromarray(shown).save(file, "PNG")
+        write_atomically(Path(path), data.getvalue())
     except OSError as error:
-        raise MmtoolError(f"Cannot write {path}: {describe(error)}.") from error
+        raise WriteFailure(f"Cannot write {path}: {describe(error)}.") from error
+
+
+def _painted(ground: Bytes, mask: Bytes, class_names: Sequence[str]) -> Bytes:
+    shown = ground.copy()
+    for number, colour in list(enumerate(class_colours(class_names)))[has_background(class_names) :]:
+        inside = mask == number
+        shown[inside] = (ground[inside] * np.float32(1 - _OPACITY) + np.array(colour, np.float32) * _OPACITY).round()
+    return shown
 
 
 def _colour_bands(scene: Scene, plan: ScenePlan, family: SegmentFamily, given: Sequence[str]) -> list[int]:
-    """Grey, from the model's first band, where the scene does not say which are red, green and blue."""
+    """Of the last date. Grey, from the model's first band, where red, green and blue are not known."""
+    last = plan.indexes[-len(family.bands) :]
     if set(_RGB) <= set(family.bands):
-        return [plan.bands.indexes[family.bands.index(name)] for name in _RGB]
+        return [last[family.bands.index(name)] for name in _RGB]
     with suppress(ItemError):
-        needs = BandNeeds(_RGB, family.frames, family.layout, family.band_major)
-        return match_bands([band.description for band in scene.bands], plan.item.name, needs, given).indexes[:3]
-    return plan.bands.indexes[:1] * 3
+        needs, name = replace(needs_of(family), names=_RGB), acquisitions_of(plan.item)[0].name
+        return bands_of(scene, name, needs, given, plan.tiling.box).indexes[-3:]
+    return last[:1] * 3
 
 
-def _thinned(scene: Scene, step: int) -> NDArray[np.float32]:
-    height, width = scene.grid.shape
-    rows = step * max(1, (4 << 20) // width // step)
-    strips = (scene.read(top, 0, min(rows, height - top), width).values for top in range(0, height, rows))
-    with np.errstate(over="ignore"):
-        return np.concatenate([strip[:, ::step, ::step].astype(np.float32) for strip in strips], axis=1)
+def _thinned(read: Callable[[Box], NDArray[Any]], box: Box) -> NDArray[Any]:
+    step = -(-max(box.width, box.height) // LONGEST_SIDE)
+    return np.concatenate([read(strip)[..., ::step, ::step].copy() for strip in box.strips(step)], axis=-2)
 
 
-def _stretched(values: NDArray[np.float32], same_grid: bool, mask: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    values = np.nan_to_num(values).clip(-1e6, 1e6)
-    known = values[:, mask != NODATA] if same_grid else values.reshape(3, -1)
-    low, high = np.percentile(known, [1, 99], axis=1)[..., None, None] if known.size else (0, 1)
-    shares = ((values - low) / np.maximum(high - low, 1e-9)).clip(0, 1) ** 0.8
-    return np.asarray(255 * shares, np.uint8).transpose(1, 2, 0).copy()
+def _stretched(values: NDArray[Any], mask: Bytes) -> Bytes:
+    channels = []
+    for band in values:
+        with np.errstate(over="ignore"):
+            band = np.nan_to_num(band.astype(np.float32)).clip(-1e6, 1e6)
+        low, high = np.percentile(known, [1, 99]).tolist() if (known := band[mask != NODATA]).size else (0, 1)
+        channels.append((255 * ((band - low) / max(high - low, 1e-9)).clip(0, 1) ** 0.8).astype(np.uint8))
+    return np.dstack(channels)

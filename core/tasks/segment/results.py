@@ -1,61 +1,43 @@
-"""From a finished mask to the scene's other files and its rows."""
+"""A scene's draft, and its way from there to its files and rows."""
 
 from dataclasses import dataclass
-from statistics import fmean
 
 from mmtool.core.errors import ItemError
 from mmtool.core.registry.segment_family import SegmentFamily
 from mmtool.core.run.task import Job, Results
-from mmtool.core.table.spec import Row
-from mmtool.core.tasks.segment.colours import has_background
-from mmtool.core.tasks.segment.labels import Labels, score
+from mmtool.core.sources.items import content_hash
+from mmtool.core.storage.names import printable
+from mmtool.core.tasks.segment.extras import Extras
 from mmtool.core.tasks.segment.mask import MaskWriter
-from mmtool.core.tasks.segment.outputs import Outputs
-from mmtool.core.tasks.segment.polygons import polygon_rows
-from mmtool.core.tasks.segment.preview import write_preview
-from mmtool.core.tasks.segment.reading import ScenePlan
-
-
-def error_rows(message: str, polygons: bool) -> Results:
-    return [[{"error": message}]] * (1 + polygons)
+from mmtool.core.tasks.segment.planning import ScenePlan
+from mmtool.core.tasks.segment.progress import progress_folder
+from mmtool.core.tasks.segment.publishing import publish
+from mmtool.core.tasks.segment.reading import check_unchanged
+from mmtool.core.tasks.segment.settings import SegmentSettings
 
 
 @dataclass(frozen=True)
 class SceneResults:
+    settings: SegmentSettings
     family: SegmentFamily
-    outputs: Outputs
-    settings: str
+    mask_key: str
     """A digest of all that changes a mask."""
-    given_bands: tuple[str, ...]
-    labels: Labels | None
-    polygons: bool
 
-    def paths(self, job: Job) -> dict[str, str]:
-        return self.outputs.paths(job.item, job.content or "", self.settings)
+    def draft(self, plan: ScenePlan, *, resumes: bool) -> MaskWriter:
+        names, outputs, threshold = self.family.class_names, self.settings.outputs, self.settings.refinements.threshold
+        folder = progress_folder(outputs.folder, self.mask_key, plan.item)
+        cut = threshold.bound(names, self.family.is_index) if threshold else None
+        return MaskWriter(plan, len(names), cut, outputs.probabilities, folder, resumes=resumes)
 
-    def of(self, job: Job, plan: ScenePlan, mask: MaskWriter) -> Results:
-        paths = mask.paths
-        row = {**mask.finish(), **plan.facts, **paths}
+    def of(self, job: Job, plan: ScenePlan, draft: MaskWriter) -> Results:
         try:
-            if "preview_path" in paths:
-                write_preview(plan, self.family, self.given_bands, paths["mask_path"], paths["preview_path"])
-            if self.labels:
-                row |= self._scores(job, self.labels, row)
+            content = job.content or content_hash(job.item)
+            check_unchanged(job.item)
+            paths = self.settings.outputs.paths(job.item, content, self.mask_key)
+            row = publish(plan, draft, self.family.class_names, self.settings.refinements, paths)
         except ItemError as error:
             return self.failure(str(error))
-        return (
-            [[row], polygon_rows(paths["mask_path"], plan.grid, self.family.class_names)] if self.polygons else [[row]]
-        )
+        return Extras(self.settings, self.family).added_to({**row, **paths, "sha256": content}, job.item, plan)
 
     def failure(self, message: str) -> Results:
-        return error_rows(message, self.polygons)
-
-    def _scores(self, job: Job, labels: Labels, row: Row) -> Row:
-        label, names = labels.of(job.item), self.family.class_names
-        scores = label and score(row["mask_path"], label.parts[0], names)
-        if not label or not scores:
-            why = f"no label in {label.path} falls on the scene" if label else "no one file in --labels has its name"
-            return {"warnings": [*row["warnings"], f"not scored: {why}"]}
-        present = [own for own in scores[has_background(names) :] if own["iou"] is not None]
-        means = {name: fmean(own[name] for own in present) for name in ("iou", "f1") if present}
-        return {"labels_path": label.path, "scores": scores, **means}
+        return Extras(self.settings, self.family).failure(printable(message))

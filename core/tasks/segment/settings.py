@@ -1,20 +1,20 @@
 """The flags of `mmtool segment`, parsed and checked."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.errors import require
 from mmtool.core.loading.checkpoint import ModelChoice
-from mmtool.core.sources.deliveries import grouped
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.listing import Listing
 from mmtool.core.storage.fs import AnyPath
-from mmtool.core.storage.kinds import RASTERS
+from mmtool.core.storage.kinds import IMAGES, SCENES
 from mmtool.core.tasks.segment.labels import Labels
 from mmtool.core.tasks.segment.options import SegmentOptions
-from mmtool.core.tasks.segment.outputs import Outputs, is_own_output
+from mmtool.core.tasks.segment.outputs import Outputs
+from mmtool.core.tasks.segment.refinements import Refinements
+from mmtool.core.tasks.segment.zones import Zones
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,21 @@ class SegmentSettings:
     hardware: Hardware
     options: SegmentOptions
     outputs: Outputs
+    refinements: Refinements = field(default_factory=Refinements)
     labels: Labels | None = None
     polygons: bool = False
+    """Whether the run keeps a table of them."""
+    exports_polygons: bool = False
+    zones: Zones | None = None
 
     def __post_init__(self) -> None:
         require("," not in self.hardware.device, "segment takes one --device. For several, run a --shard on each.")
 
-    def listing(self, named: Sequence[AnyPath], null: bool, guard: OutputGuard) -> Listing:
-        return Listing(named, RASTERS, null=null, regroup=partial(grouped, skip_reason=self._skip_reason), guard=guard)
+    @property
+    def table_count(self) -> int:
+        return 1 + self.polygons + bool(self.zones)
 
-    def _skip_reason(self, path: str) -> str | None:
-        return "mask" if is_own_output(path) else "label" if self.labels and self.labels.includes(path) else None
+    def listing(self, named: Sequence[AnyPath], null: bool, guard: OutputGuard) -> Listing:
+        """The task narrows it to scenes or to photos, once the model is known."""
+        guard.check(*self.refinements.files, self.zones.path if self.zones else None)
+        return Listing(named, SCENES | IMAGES, null=null, guard=guard)

@@ -3,73 +3,120 @@
 import json
 import logging
 import os
+import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.loading.checkpoint import model_aliases, model_settings
+from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.rasters.geometry import GEO_FOOTER
-from mmtool.core.rasters.side_files import fingerprint
 from mmtool.core.registry.resolving import find_checkpoint, resolve_model
-from mmtool.core.registry.segment_family import SegmentFamily
+from mmtool.core.registry.segment_family import Segmenter, SegmentFamily
 from mmtool.core.run.summary import Summary, Tally
 from mmtool.core.run.task import Job, Results, Task
-from mmtool.core.sources.items import Item
+from mmtool.core.sources.items import Item, content_hash
+from mmtool.core.sources.listing import Listing
+from mmtool.core.storage import fs
+from mmtool.core.storage.kinds import IMAGES, SCENES
 from mmtool.core.storage.names import digest
 from mmtool.core.table.identity import Stamp
 from mmtool.core.table.spec import Evolution, Footer, Row, TableSpec
-from mmtool.core.tasks.segment.columns import POLYGONS, SEGMENTS
-from mmtool.core.tasks.segment.decoding import read_whole
+from mmtool.core.tasks.segment.columns import ADDED_COLUMNS, POLYGONS, SEGMENTS
+from mmtool.core.tasks.segment.extras import Extras
+from mmtool.core.tasks.segment.listing import SceneLister, photos
 from mmtool.core.tasks.segment.loader import SegmentLoader, segment_family
-from mmtool.core.tasks.segment.outputs import side_files_of
-from mmtool.core.tasks.segment.reading import plan_scene
-from mmtool.core.tasks.segment.results import error_rows
+from mmtool.core.tasks.segment.outputs import is_photo
+from mmtool.core.tasks.segment.photos import read_photo
+from mmtool.core.tasks.segment.planning import plan_scene
+from mmtool.core.tasks.segment.progress import progress_folder, read_suspect
+from mmtool.core.tasks.segment.refinements import SETTINGS
+from mmtool.core.tasks.segment.report import Report
 from mmtool.core.tasks.segment.settings import SegmentSettings
+from mmtool.core.tasks.segment.stored import StoredWork
 
 log = logging.getLogger(__name__)
 
+HASHED_FIRST_BYTES = 32 << 20
+"""A larger scene that is new is hashed after its tiles, so that the first starts at once."""
 _SHOWN_WARNINGS = 10
+_SURELY_SAVED_SECONDS = 30
+_WITHOUT_CLOUDS = (
+    "This table was begun before mmtool masked clouds, and goes on without. "
+    "To have them masked, use another output, or --overwrite."
+)
 
 
 class SegmentTask(Task):
-    decodes_while_running = True
-
-    def __init__(self, settings: SegmentSettings, hardware: Hardware, stored: Footer | None) -> None:
-        self.settings = settings
-        checkpoint = find_checkpoint(settings.model, SegmentFamily, stored)  # type: ignore[type-abstract]
-        self.family = segment_family(checkpoint, settings.options)
+    def __init__(
+        self, settings: SegmentSettings, hardware: Hardware, stored: Footer | None, report: Report | None = None
+    ) -> None:
+        checkpoint = find_checkpoint(settings.model, Segmenter, stored)  # type: ignore[type-abstract]
+        self.family = segment_family(checkpoint, settings)
         """Not loaded."""
-        model = resolve_model(checkpoint, SegmentFamily, hardware, stored)  # type: ignore[type-abstract]
+        self.decodes_while_running = on_scenes = isinstance(self.family, SegmentFamily)
+        model = resolve_model(checkpoint, Segmenter, hardware, stored)  # type: ignore[type-abstract]
         self.model = replace(model, precision="float32") if self.family.per_pixel else model
         footer = {"command": "segment", **model_settings(checkpoint, stored), "precision": self.model.precision}
+        refinements, added = settings.refinements, settings.refinements.settings(stored) if on_scenes else {}
+        if on_scenes and added["cloud_mask"] is None and refinements.masks_clouds is None:
+            log.warning(_WITHOUT_CLOUDS)
         footer |= settings.options.settings()
-        evolution = Evolution(aliases=model_aliases(checkpoint))
-        self.tables = [TableSpec(SEGMENTS, footer, GEO_FOOTER, evolution)]
-        if settings.polygons:
-            self.tables.append(TableSpec(POLYGONS, footer | {"table": "polygons"}, GEO_FOOTER, evolution))
-        self._mask_settings = digest(json.dumps(footer | {"model": None}))
-        self.start_worker = SegmentLoader(settings, self.model, hardware, self._mask_settings)
-        self.decoder = read_whole
+        self._mask_key = digest(
+            json.dumps(footer | {"model": None} | {k: v for k, v in added.items() if v is not None})
+        )
+        refinements = replace(refinements, masks_clouds=refinements.uses_own_layers(stored))
+        self.settings = settings = replace(settings, refinements=refinements)
+        self.tables = _tables(
+            settings, footer | added, Evolution(ADDED_COLUMNS, dict.fromkeys(SETTINGS), model_aliases(checkpoint))
+        )
+        self.start_worker = SegmentLoader(settings, self.model, hardware, self._mask_key)
+        self.decoder = partial(read_suspect, settings.outputs.folder, self._mask_key) if on_scenes else read_photo
+        self._stored, self._extras = StoredWork(settings, self._mask_key), Extras(settings, self.family)
+        self._report = report
+        self._checkpoints: deque[tuple[float, Path]] = deque()
+        """Those of finished scenes. Each is removed once its row is surely on disk."""
+        if report:
+            report.model = checkpoint.name
+
+    def narrow(self, listing: Listing) -> None:
+        if isinstance(self.family, SegmentFamily):
+            named = {source.location for source in listing.sources if source.location}
+            listing.narrow(SCENES, SceneLister(self.settings, self.family, named))
+        else:
+            listing.narrow(IMAGES, partial(photos, self.settings))
+
+    def content(self, item: Item, earlier: Callable[[], list[Row]]) -> str | None:
+        rows = [row for row in earlier() if row["mask_path"]]
+        for row in rows:
+            if row["item_id"] == item.key and Stamp.parse(row["item_stamp"]).content == item.stamp:
+                return str(row["sha256"])
+        is_large = not is_photo(item) and sum(part.size for part in item.parts) > HASHED_FIRST_BYTES
+        return None if is_large and not rows else content_hash(item)
 
     def work(self, item: Item, content: str) -> str:
-        return self._work(item, content, item.path, fingerprint(side_files_of(item)))
-
-    def _work(self, item: Item, content: str, path: str, beside: str) -> str:
-        # The path counts because each scene gets a mask of its own, and because a name can say what the bands are.
-        labels = self.settings.labels.stamp(item) if self.settings.labels else ""
-        return digest(content, path, labels, *filter(None, [beside]))
+        return self._stored.work_id(item, content)
 
     def check(self, item: Item) -> None:
-        plan_scene(item, self.family, self.settings.options)
+        if isinstance(self.family, SegmentFamily):
+            plan_scene(item, self.family, self.settings.options, self.settings.refinements)
+        else:
+            read_photo(item)
 
     def shared_paths(self) -> list[str]:
         self.settings.outputs.create_folder()
-        checkpoint = self.model.checkpoint
-        return [os.path.abspath(self.settings.outputs.folder), *([checkpoint.name] if checkpoint.is_local else [])]
+        checkpoint, rasters = (
+            self.model.checkpoint,
+            [self.settings.refinements.baseline, self.settings.refinements.cloud_mask],
+        )
+        paths = [self.settings.outputs.folder, *(own.path for own in rasters if own)]
+        return [*map(os.path.abspath, paths), *([checkpoint.name] if checkpoint.is_local else [])]
 
     def failure(self, job: Job, message: str) -> Results:
-        return error_rows(message, self.settings.polygons)
+        return self._extras.failure(message)
 
     def finish(self, job: Job, results: Results, summary: Summary, earlier: Callable[[], list[Row]]) -> Results:
         row = results[0][0]
@@ -77,28 +124,55 @@ class SegmentTask(Task):
             summary.counts[Tally.WARNINGS] += 1
             if summary.counts[Tally.WARNINGS] <= _SHOWN_WARNINGS:
                 log.warning("%s: %s.", job.item.path.replace("\n", "\\n"), warning)
+        if self._report:
+            self._report.add(job.item.path, row, self.settings.outputs)
+        if row.get("mask_path") and fs.exists(folder := self._progress_folder(job.item)):
+            self._checkpoints.append((time.monotonic(), folder))
+        self._remove_checkpoints(time.monotonic() - _SURELY_SAVED_SECONDS)
         return [[row | {"sha256": job.content}], *results[1:]]
+
+    def completed(self) -> None:
+        self._remove_checkpoints(time.monotonic())
 
     @property
     def revisits(self) -> bool:
         return True
 
     def can_reuse(self, rows: list[Row]) -> bool:
-        return self.settings.outputs.are_there(rows[0])
+        """Rows point to files, which `rederive` checks."""
+        return False
+
+    def rederive(self, job: Job, earlier: Callable[[], list[Row]]) -> Results | None:
+        for row in earlier():
+            if row["sha256"] == job.content and self._stored.has_mask(job.item, row):
+                with gdal_settings():
+                    return self._extras.added_to(row | {"error": None}, job.item)
+        return None
 
     def still_done(self, item: Item, rows: list[Row], summary: Summary) -> bool:
-        if not rows or not self.can_reuse(rows):
+        row = rows[0] if rows else None
+        if not row or self.settings.outputs.lacks_preview(row):
             return False
-        row, beside = rows[0], side_files_of(item)
-        stamp, work = Stamp.parse(row["item_stamp"]), partial(self._work, item, row["sha256"], row["path"])
-        if row["work_id"] == work(fingerprint(beside)):
-            return True
-        if not stamp.origin:  # the first release did not record side files
-            same_labels = not self.settings.labels or row["work_id"] == work("")
-            return same_labels and self.settings.outputs.is_newer_than(row, beside)
-        # A run without --labels leaves the scores of an earlier one as they are.
-        return not self.settings.labels and self._names_own_mask(item, row)
+        if not (self._stored.has_mask(item, row) and self._stored.has_scores(item, row)):
+            return False
+        if self._report:
+            self._report.add(item.path, row, self.settings.outputs)
+        fs.remove_tree(self._progress_folder(item))  # a run may have been killed between the row and this
+        return True
 
-    def _names_own_mask(self, item: Item, row: Row) -> bool:
-        path = self.settings.outputs.paths(item, row["sha256"], self._mask_settings)["mask_path"]
-        return os.path.basename(path) == os.path.basename(str(row["mask_path"]))
+    def _progress_folder(self, item: Item) -> Path:
+        return progress_folder(self.settings.outputs.folder, self._mask_key, item)
+
+    def _remove_checkpoints(self, until: float) -> None:
+        while self._checkpoints and self._checkpoints[0][0] <= until:
+            fs.remove_tree(self._checkpoints.popleft()[1])
+
+
+def _tables(settings: SegmentSettings, footer: Footer, evolution: Evolution) -> list[TableSpec]:
+    tables = [TableSpec({**SEGMENTS, **ADDED_COLUMNS}, footer, GEO_FOOTER, evolution)]
+    if settings.polygons:
+        tables.append(TableSpec(POLYGONS, {**footer, "table": "polygons"}, GEO_FOOTER, evolution))
+    if zones := settings.zones:
+        own = {**footer, "table": "zones", "zones": zones.setting}
+        tables.append(TableSpec(zones.columns, own, GEO_FOOTER, evolution, is_derived=True))
+    return tables

@@ -1,29 +1,31 @@
 """A loaded segmentation model: tiles from a stream of scenes, in batches that run on across scenes."""
 
+import logging
 from collections import Counter
 from collections.abc import Generator, Iterator
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from typing import TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from mmtool.core.compute.threads import single_core_threads
 from mmtool.core.errors import ItemError
 from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.rasters.tiling import Tile
 from mmtool.core.registry.registry import registry
-from mmtool.core.registry.segment_family import SegmentFamily, TileInput
+from mmtool.core.registry.segment_family import TileInput
 from mmtool.core.run.summary import Tally
 from mmtool.core.run.task import Job, Jobs, Outcome, Worker
-from mmtool.core.tasks.segment.options import SegmentOptions
+from mmtool.core.tasks.segment.planning import ScenePlan, plan_scene
 from mmtool.core.tasks.segment.predicting import Predictor
-from mmtool.core.tasks.segment.reading import ScenePlan, plan_scene, raster_of, read_runs
+from mmtool.core.tasks.segment.reading import Views, is_wanted, raster_of, read_runs
 from mmtool.core.tasks.segment.results import SceneResults
 from mmtool.core.tasks.segment.writing import OpenScene, SceneWriter
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -32,16 +34,14 @@ T = TypeVar("T")
 class _QueuedTile:
     scene: OpenScene
     tile: Tile
-    valid: NDArray[np.bool_]
+    views: Views
     input: TileInput | None
+    is_wanted: bool
 
 
 class SegmentWorker(Worker[ScenePlan]):
-    def __init__(
-        self, family: SegmentFamily, options: SegmentOptions, results: SceneResults, predictor: Predictor
-    ) -> None:
-        self._family = family
-        self._options = options
+    def __init__(self, results: SceneResults, predictor: Predictor) -> None:
+        self._family, self._settings = results.family, results.settings
         self._results = results
         self._predictor = predictor
         self._waiting: list[_QueuedTile] = []
@@ -49,13 +49,13 @@ class SegmentWorker(Worker[ScenePlan]):
         self.prefetch = max(4, min(predictor.batch, 32))
 
     def prepare(self, job: Job) -> ScenePlan:
-        return plan_scene(job.item, self._family, self._options)
+        return plan_scene(job.item, self._family, self._settings.options, self._settings.refinements)
 
     @torch.inference_mode()
     def run(self, jobs: Jobs[ScenePlan], counts: Counter[str]) -> Iterator[Outcome]:
         self._counts = counts
         self._waiting, self._open = [], []
-        self._writer = writer = SceneWriter(self._results, self._family.class_names, self._predictor.batch + 1)
+        self._writer = writer = SceneWriter(self._results, self._predictor.batch + 1)
         with gdal_settings(), closing(writer), single_core_threads(1) as reader:
             while True:
                 if taken := jobs.take(1, wait=not self._waiting and not writer.is_finishing):
@@ -68,19 +68,30 @@ class SegmentWorker(Worker[ScenePlan]):
                     return
 
     def _take_in(self, job: Job, plan: ScenePlan, reader: Executor) -> Iterator[Outcome]:
-        scene = self._writer.open(job, plan)
+        # A scene that can be resumed has batches of its own, which then are the same in every run.
+        if is_large := len(plan.tiling) > self._predictor.batch:
+            yield from self._flush()
+        try:
+            scene = self._writer.open(job, plan, resumes=is_large)
+        except ItemError as error:
+            yield job, self._results.failure(str(error))
+            return
+        if start := scene.mask.tiles_done:
+            log.info("%s goes on after tile %d of %d.", job.item.path, start, len(plan.tiling))
         self._open.append(scene)
-        self._counts[Tally.TILES_LISTED] += scene.tiles_left
+        scene.tiles_to_count = sum(is_wanted(plan, tile) for tile in islice(plan.tiling, start, None))
+        self._counts[Tally.TILES_LISTED] += scene.tiles_to_count
         self._counts[Tally.SCENES_LISTED] += 1
         try:
-            for run, pixels in _prefetched(read_runs(plan), reader):
-                for tile in run:
-                    own = pixels.columns(tile.left - run[0].left, tile.width)
-                    raster, valid = raster_of(plan, tile, own, self._family.frames)
+            for run in _prefetched(read_runs(plan, start), reader):
+                for tile in run.tiles:
+                    raster, views = raster_of(plan, run, tile, self._family.frames)
                     processed = None if raster is None else registry.process(self._family, [raster])
-                    yield from self._queue(_QueuedTile(scene, tile, valid, processed))
+                    yield from self._queue(_QueuedTile(scene, tile, views, processed, run.pixels is not None))
                     if scene.error:
                         raise ItemError(scene.error)
+            if is_large:
+                yield from self._flush(reading=True)
         except ItemError as error:
             scene.error = str(error)
         # The scene may end only now: the reader checks last that its files did not change.
@@ -104,16 +115,17 @@ class SegmentWorker(Worker[ScenePlan]):
             if isinstance(logits, ItemError):
                 entry.scene.error = str(logits)
             else:
-                self._writer.add(entry.scene, entry.tile, logits, entry.valid)
+                self._writer.add(entry.scene, entry.tile, logits, entry.views, entry is entries[-1])
             entry.scene.tiles_left -= 1
-            self._counts[Tally.TILES] += 1
-            self._counts[Tally.EMPTY_TILES] += logits is None
+            entry.scene.tiles_to_count -= entry.is_wanted
+            self._counts[Tally.TILES] += entry.is_wanted
+            self._counts[Tally.EMPTY_TILES] += entry.is_wanted and logits is None
         yield from self._finished(read_through=not reading)
 
     def _finished(self, *, read_through: bool) -> Iterator[Outcome]:
         for scene in self._open[: None if read_through else -1]:
             if scene.error or not scene.tiles_left:
-                self._counts[Tally.TILES_LISTED] -= scene.tiles_left
+                self._counts[Tally.TILES_LISTED] -= scene.tiles_to_count
                 self._waiting = [entry for entry in self._waiting if entry.scene is not scene]
                 self._open.remove(scene)
                 self._writer.finish(scene)

@@ -1,13 +1,11 @@
 """Writing masks beside the model: one thread blends and stores tiles, and another finishes whole scenes."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from concurrent import futures
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
 
 from mmtool.core.compute.threads import single_core_threads
 from mmtool.core.errors import ItemError
@@ -15,10 +13,12 @@ from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.rasters.tiling import Floats, Tile
 from mmtool.core.run.task import Job, Outcome, Results
 from mmtool.core.tasks.segment.mask import MaskWriter
-from mmtool.core.tasks.segment.reading import ScenePlan
+from mmtool.core.tasks.segment.planning import ScenePlan
+from mmtool.core.tasks.segment.reading import Views
 from mmtool.core.tasks.segment.results import SceneResults
 
 _QUEUED_SCENES = 2
+_POLL_SECONDS = 0.02
 
 
 @dataclass(eq=False)
@@ -29,6 +29,8 @@ class OpenScene:
     plan: ScenePlan
     mask: MaskWriter
     tiles_left: int
+    tiles_to_count: int = 0
+    """Those of them that touch the area of interest."""
     error: str | None = None
     """Why it gets an error row."""
     failure: Exception | None = None
@@ -38,8 +40,8 @@ class OpenScene:
 class SceneWriter:
     """Both queues are bounded, so a slow disk holds the model up instead of filling memory."""
 
-    def __init__(self, results: SceneResults, class_names: Sequence[str], queued_tiles: int) -> None:
-        self._results, self._class_names, self._queued_tiles = results, class_names, queued_tiles
+    def __init__(self, results: SceneResults, queued_tiles: int) -> None:
+        self._results, self._queued_tiles = results, queued_tiles
         self._masks: list[MaskWriter] = []
         self._tiles: deque[Future[None]] = deque()
         self._scenes: deque[tuple[OpenScene, Future[Results]]] = deque()
@@ -50,37 +52,40 @@ class SceneWriter:
     def is_finishing(self) -> bool:
         return bool(self._scenes)
 
-    def open(self, job: Job, plan: ScenePlan) -> OpenScene:
-        self._masks.append(MaskWriter(plan, self._class_names, self._results.paths(job)))
-        return OpenScene(job, plan, self._masks[-1], len(plan.tiling))
+    def open(self, job: Job, plan: ScenePlan, *, resumes: bool) -> OpenScene:
+        self._masks.append(mask := self._results.draft(plan, resumes=resumes))
+        return OpenScene(job, plan, mask, len(plan.tiling) - mask.tiles_done)
 
-    def add(self, scene: OpenScene, tile: Tile, logits: Floats | None, valid: NDArray[np.bool_]) -> None:
-        scene.last_write = self._blender.submit(self._add, scene, tile, logits, valid)
+    def add(self, scene: OpenScene, tile: Tile, logits: Floats | None, views: Views, ends_batch: bool) -> None:
+        scene.last_write = self._blender.submit(self._add, scene, tile, logits, views, ends_batch)
         self._tiles.append(scene.last_write)
         while len(self._tiles) > self._queued_tiles:
             self._tiles.popleft().result()
 
     def finish(self, scene: OpenScene) -> None:
-        """After its last `add`: the COGs, the preview, the scores and the polygons."""
+        """After its last `add`: the COGs, and all that is made from them."""
         self._scenes.append((scene, self._finisher.submit(self._finish, scene)))
 
     def outcomes(self, *, wait: bool = False) -> Iterator[Outcome]:
-        """Those that are ready, in order. With `wait`, at least one if any is on its way."""
-        while self._scenes and (wait or self._scenes[0][1].done() or len(self._scenes) > _QUEUED_SCENES):
-            (scene, future), wait = self._scenes.popleft(), False
+        """Those that are ready, in order. A `wait` is short, since the next scene may be ready first."""
+        if wait and self._scenes:
+            futures.wait([self._scenes[0][1]], _POLL_SECONDS)
+        while self._scenes and (self._scenes[0][1].done() or len(self._scenes) > _QUEUED_SCENES):
+            scene, future = self._scenes.popleft()
             results = future.result()
             self._masks.remove(scene.mask)
+            scene.mask.close()
             yield scene.job, results
 
     def close(self) -> None:
         self._threads.close()
         for mask in self._masks:
-            mask.discard()
+            mask.close()
 
-    def _add(self, scene: OpenScene, tile: Tile, logits: Floats | None, valid: NDArray[np.bool_]) -> None:
+    def _add(self, scene: OpenScene, tile: Tile, logits: Floats | None, views: Views, ends_batch: bool) -> None:
         try:
-            if not scene.error:
-                scene.mask.add(tile, logits, valid)
+            if not scene.error and not scene.failure:
+                scene.mask.add(tile, logits, views, ends_batch)
         except ItemError as error:
             scene.error = str(error)
         except Exception as error:  # such as a full disk, which ends the run. The mask must not be published meanwhile.
@@ -93,10 +98,6 @@ class SceneWriter:
         if scene.failure:
             raise scene.failure
         with gdal_settings():
-            results = (
-                self._results.failure(scene.error)
-                if scene.error
-                else self._results.of(scene.job, scene.plan, scene.mask)
-            )
-        scene.mask.discard()
-        return results
+            if scene.error:
+                return self._results.failure(scene.error)
+            return self._results.of(scene.job, scene.plan, scene.mask)

@@ -1,0 +1,51 @@
+"""An item's rows that are too many to hold. They wait in an Arrow file, and one row that names it stands for them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+
+from mmtool.core.storage import fs
+from mmtool.core.table.spec import Row
+
+SPILL = "_spill"
+BATCH_ROWS = 2048
+_BATCH_BYTES = 8 << 20
+
+
+def spilled(rows: Iterable[Row], columns: Mapping[str, pa.DataType], path: Path) -> list[Row]:
+    """The rows themselves, if they are few. A table that takes in the file removes it."""
+    batches, schema = batched(rows), pa.schema(columns.items())
+    first, second = next(batches, []), next(batches, None)
+    if second is None:
+        return first
+    try:
+        with fs.open_file(path, "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+            for batch in chain([first, second], batches):
+                writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
+    except BaseException:
+        fs.remove(path)
+        raise
+    return [{SPILL: str(path)}]
+
+
+def unspilled(stand_in: Row) -> Iterator[list[Row]]:
+    """In batches, each row with the other values of the one that stood for it."""
+    with fs.open_file(stand_in[SPILL]) as file:
+        for batch in pa.ipc.open_stream(file):
+            yield [stand_in | row for row in batch.to_pylist()]
+    fs.remove(stand_in[SPILL])
+
+
+def batched(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    batch: list[Row] = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += len(row.get("geometry") or b"")
+        if len(batch) >= BATCH_ROWS or size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

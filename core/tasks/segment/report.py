@@ -1,0 +1,56 @@
+"""The report's cards for `segment`: a preview, each class's area, and the warnings."""
+
+from contextlib import suppress
+from functools import partial
+from html import escape
+
+from PIL import Image
+
+from mmtool.core.storage import fs
+from mmtool.core.table.spec import Row
+from mmtool.core.tasks.page import Page, thumbnail
+from mmtool.core.tasks.segment.colours import CLOUD, class_colours
+from mmtool.core.tasks.segment.columns import class_names_of
+from mmtool.core.tasks.segment.outputs import Outputs
+
+_SIDE = 400
+_MAX_CLASSES = 8
+
+
+class Report(Page):
+    title, verb = "Segments", "segmented"
+
+    def add(self, path: str, row: Row, outputs: Outputs) -> None:
+        self.add_card(path, row.get("error") is not None, partial(_card, path, row, outputs))
+
+
+def _card(path: str, row: Row, outputs: Outputs) -> str:
+    lines = [f"<h2>{escape(path)}</h2>"]
+    if row.get("preview_path"):
+        with suppress(OSError), fs.open_file(outputs.here(row["preview_path"])) as file:
+            lines.insert(0, thumbnail(Image.open(file, formats=["PNG"]), _SIDE))
+    if row.get("error"):
+        lines.append(f"<p>{escape(row['error'])}</p>")
+    if row.get("classes"):
+        lines.append(f"<table>{''.join(_totals(row))}</table>")
+    if row.get("iou") is not None:
+        lines.append(f"<p>Against the labels: IoU {row['iou']:.3f}, F1 {row['f1']:.3f}</p>")
+    return "".join([*lines, *(f'<p class="warning">{escape(text)}</p>' for text in row.get("warnings") or ())])
+
+
+def _totals(row: Row) -> list[str]:
+    """Shares are of all pixels, those without data included."""
+    classes, colours, clouds = row["classes"], class_colours(class_names_of(row)), row.get("cloud_pixels") or 0
+    total = max(1, sum(own["pixels"] for own in classes) + row["nodata_pixels"])
+    if len(classes) > _MAX_CLASSES:
+        classes = sorted((own for own in classes if own["pixels"]), key=lambda own: -own["pixels"])[:_MAX_CLASSES]
+    lines = [(f"rgb{colours[own['id']]}", own["name"], own["pixels"], own["area_km2"]) for own in classes]
+    lines += (
+        [(f"rgb{CLOUD}", f"cloud and shadow ({row['cloud_layer']})", clouds, None)] if row.get("cloud_layer") else []
+    )
+    lines += [("none", "no data", row["nodata_pixels"] - clouds, None)] if row["nodata_pixels"] > clouds else []
+    return [
+        f'<tr><td><i style="background:{colour}"></i>{escape(name)}</td><td>{pixels / total:.1%}</td>'
+        f"<td>{'' if area is None else f'{area:,.2f} km²'}</td></tr>"
+        for colour, name, pixels, area in lines
+    ]

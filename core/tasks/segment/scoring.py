@@ -1,0 +1,100 @@
+"""Scoring a mask against its labels."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from statistics import fmean
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from mmtool.core.errors import ItemError, describe
+from mmtool.core.rasters.gdal import open_raster
+from mmtool.core.rasters.grid import Grid
+from mmtool.core.rasters.overlay import Overlay
+from mmtool.core.sources.items import Item
+from mmtool.core.storage import fs
+from mmtool.core.table.spec import Row
+from mmtool.core.tasks.segment.colours import has_background
+from mmtool.core.tasks.segment.options import NODATA
+
+COLUMNS = ("labels_path", "scores", "iou", "f1")
+WARNINGS = ("not scored", "the labels")
+"""How those about labels begin."""
+_LARGE_SHARE = 0.05
+"""Of the labels that are not background."""
+
+Pair = tuple[NDArray[np.uint8], NDArray[np.float32]]
+"""A piece of the mask and of its labels, with NaN where those do not reach."""
+
+
+def scores(mask_path: str, label: Item, class_names: Sequence[str]) -> tuple[Row, list[str]]:
+    """The columns, and warnings. `class_names` are the model's, so a baseline's kinds of water count as one."""
+    if mask_path.endswith(".png"):
+        found, wanted = _photo_pair(mask_path, label.parts[0].path)
+        return _scored(
+            [(found, wanted)], label, class_names, 255 in wanted and bool(np.isin(wanted, [0, 255]).all()), None
+        )
+    with open_raster(mask_path) as mask, closing(Overlay(label.parts[0].path, Grid.of(mask), "the labels")) as truth:
+        pairs = ((mask.read(1, window=strip.window), truth.read(strip)) for strip in Grid.of(mask).box.strips())
+        return _scored(pairs, label, class_names, truth.marks_with_255, truth.nodata)
+
+
+def overlap(hits: int, errors: int) -> dict[str, float | None]:
+    if not hits + errors:
+        return {"iou": None, "f1": None}
+    return {"iou": hits / (hits + errors), "f1": 2 * hits / (2 * hits + errors)}
+
+
+def _scored(
+    pairs: Iterable[Pair], label: Item, names: Sequence[str], marks_with_255: bool, nodata: float | None
+) -> tuple[Row, list[str]]:
+    count, reads_255 = len(names), marks_with_255 and len(names) == 2
+    confusion, others = np.zeros(count * count, np.int64), Counter[float]()
+    for found, wanted in pairs:
+        is_paired = (found != NODATA) & ~np.isnan(wanted)
+        found, wanted = np.minimum(found[is_paired], count - 1), wanted[is_paired]
+        wanted = np.where(wanted == 255, 1, wanted) if reads_255 else wanted
+        is_class = (wanted >= 0) & (wanted < count) & (wanted == np.floor(wanted))
+        if nodata:  # a declared 0 is a class all the same
+            is_class &= wanted != nodata
+        confusion += np.bincount(wanted[is_class].astype(int) * count + found[is_class], minlength=count * count)
+        values, times = np.unique(wanted[~is_class].round(1), return_counts=True)
+        others.update(dict(zip(values.tolist(), times.tolist(), strict=True)))
+    table, left_out = confusion.reshape(count, count), others.total()
+    warnings = [f"the labels hold only 0 and 255, so 255 is read as {names[1]}"] if reads_255 else []
+    if left_out > _LARGE_SHARE * table[has_background(names) :].sum():
+        listed, share = (
+            ", ".join(f"{value:g}" for value, _ in others.most_common(3)),
+            left_out / (left_out + table.sum()),
+        )
+        warnings.append(
+            f"the labels are outside the classes ({listed}) in {share:.1%} of the pixels, which are not scored"
+        )
+    if not table.any():
+        return {}, [*warnings, f"not scored: no label in {label.path} falls on the scene"]
+    rows = list(_class_rows(table, names))
+    present = [own for own in rows[has_background(names) :] if own["iou"] is not None]
+    means = {name: fmean(own[name] for own in present) for name in ("iou", "f1") if present}
+    return {"labels_path": label.path, "scores": rows, **means}, warnings
+
+
+def _class_rows(table: NDArray[np.int64], names: Sequence[str]) -> Iterator[Row]:
+    for number, name in enumerate(names):
+        hits = int(table[number, number])
+        extra, missed = int(table[:, number].sum()) - hits, int(table[number].sum()) - hits
+        counts = {"true_positives": hits, "false_positives": extra, "false_negatives": missed}
+        yield {"id": number, "name": name, **counts, **overlap(hits, extra + missed)}
+
+
+def _photo_pair(mask_path: str, label_path: str) -> Pair:
+    try:
+        with fs.open_file(mask_path) as mask, fs.open_file(label_path) as label:
+            found = np.asarray(Image.open(mask, formats=["PNG"]))
+            wanted = np.asarray(Image.open(label, formats=["PNG", "TIFF"])).astype(np.float32)
+    except OSError as error:
+        raise ItemError(f"cannot use the labels {label_path}: {describe(error)}") from error
+    if found.shape != wanted.shape:
+        raise ItemError(f"cannot use the labels {label_path}: they have another size than the upright photo")
+    return found, wanted

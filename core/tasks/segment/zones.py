@@ -1,0 +1,109 @@
+"""`--zones`: zonal statistics of a finished mask."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import shapely
+
+from mmtool.core.errors import ItemError
+from mmtool.core.rasters.gdal import open_raster
+from mmtool.core.rasters.geometry import area_km2, to_lon_lat
+from mmtool.core.rasters.grid import Grid
+from mmtool.core.rasters.placing import Placer, box_around, pixels_in
+from mmtool.core.rasters.vectors import read_features, vector_file
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.names import digest
+from mmtool.core.table.layout import Layout, layout_of
+from mmtool.core.table.spec import RESUME_COLUMNS, Row
+from mmtool.core.table.values import widest
+from mmtool.core.tasks.segment.columns import ZONES, class_totals
+from mmtool.core.tasks.segment.options import NODATA
+
+MAX_REPEATED_BYTES = 1 << 20
+"""Where all outlines together are larger, a zone that misses a scene has none in that scene's row."""
+
+
+def zones_output(output: Layout, *, in_parts: bool) -> Layout:
+    shown = output.shown if output.shown.name not in ("", "..") else output.path
+    stem = shown.name[: -len(".parquet")] if shown.suffix.lower() == ".parquet" else shown.name
+    name = "zones.parquet" if shown.name == "segments.parquet" else f"{stem}.zones.parquet"
+    return layout_of(os.fspath(Path(shown).with_name(name)) + os.sep * in_parts)
+
+
+class Zones:
+    def __init__(self, named: AnyPath) -> None:
+        self.path = vector_file(os.fspath(named))[0]
+        self._features = features = read_features(os.fspath(named), "--zones")
+        self._placer = Placer(features)
+        taken, names = {"path", "error", *RESUME_COLUMNS, *ZONES}, []
+        for name in features.attributes.column_names:
+            while name.casefold() in taken or name.startswith("_"):
+                name = f"zone_{name}"
+            taken.add(name.casefold())
+            names.append(name)
+        self._attributes = features.attributes.rename_columns(names)
+        own = {
+            field.name: widest([getattr(field.type, "storage_type", field.type)]) for field in self._attributes.schema
+        }
+        self.columns: dict[str, pa.DataType] = {**own, **ZONES}
+        values = json.dumps(self._attributes.to_pydict(), default=str)
+        self.setting = f"file {digest(features.fingerprint, values)[:12]}"
+
+    def rows(self, mask_path: str, class_names: Sequence[str]) -> Iterator[Row]:
+        outlines, totals = self._outlines
+        repeats_outlines = sum(map(len, outlines)) <= MAX_REPEATED_BYTES
+        with open_raster(mask_path) as mask:
+            if not (grid := Grid.of(mask)).is_placed:
+                raise ItemError("the scene has no place on the Earth, so --zones cannot apply")
+            placed = self._placer.on(grid)
+            upcoming = next(placed, None)
+            for number, attributes in enumerate(self._attribute_rows()):
+                shape = None
+                if upcoming and upcoming[0] == number:
+                    shape, upcoming = upcoming[1], next(placed, None)
+                pixels, areas = _totals(mask, grid, shape)
+                yield attributes | {
+                    "zone_index": number,
+                    "classes": class_totals(class_names, pixels, areas),
+                    "nodata_pixels": int(pixels[NODATA]),
+                    "zone_area_km2": totals[number],
+                    "seen_share": _seen_share(shape, grid, pixels, areas, totals[number]),
+                    "geometry": outlines[number] if totals[number] and (shape or repeats_outlines) else None,
+                }
+
+    @cached_property
+    def _outlines(self) -> tuple[list[bytes], list[float]]:
+        """In longitude and latitude, with their areas."""
+        shapes = to_lon_lat(self._features.shapes, self._features.crs)
+        return list(shapely.to_wkb(shapes)), [0.0 if shape.is_empty else area_km2(shape) for shape in shapes]
+
+    def _attribute_rows(self) -> Iterator[Row]:
+        if not self._attributes.num_columns:
+            return ({} for _ in self._features.shapes)
+        return (row for batch in self._attributes.to_batches(1024) for row in batch.to_pylist())
+
+
+def _totals(mask: Any, grid: Grid, shape: Any) -> tuple[Any, Any]:
+    """Pixels and km2, by the mask's value."""
+    pixels, areas = np.zeros(256, np.int64), np.zeros(256)
+    box = shape and box_around(shape, grid)
+    for strip in box.strips() if box else ():
+        if (inside := pixels_in(shape, strip)).any():
+            classes = mask.read(1, window=strip.window)[inside]
+            pixels += np.bincount(classes, minlength=256)
+            areas += np.bincount(classes, grid.areas(*strip)[inside], 256)
+    return pixels, areas
+
+
+def _seen_share(shape: Any, grid: Grid, pixels: Any, areas: Any, total: float) -> float:
+    """Of the zone's pixels, the share that has a class; times the share of the zone that lies on the scene."""
+    if not areas.any():
+        return 0.0
+    on_scene = shapely.clip_by_rect(shape, 0, 0, grid.width, grid.height).area * areas.sum() / pixels.sum() / total
+    return float((1 - areas[NODATA] / areas.sum()) * (1 if on_scene > 0.999 else on_scene))
