@@ -1,13 +1,16 @@
 """Full-size Prithvi beside TerraTorch, and the memory that a large scene takes."""
 
 import argparse
+import itertools
 import json
 import os
 import tempfile
 from pathlib import Path
 
+import geopandas
 import numpy as np
 import rasterio
+import shapely
 from harness import (
     AVX2_CAP,
     MMTOOL,
@@ -25,10 +28,12 @@ from prithvi_model import CHIPS, full_size_model
 from rasterio.windows import Window
 from turns import in_turns
 
+from mmtool.core import segment
+
 TILES = 4
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", default=["tile", "chips", "memory"])
+parser.add_argument("parts", nargs="*", default=["tile", "chips", "memory", "area"])
 parser.add_argument("--batches", type=int, nargs="+", default=[1], help="batch sizes to try for TerraTorch")
 parser.add_argument("--avx2", action="store_true", help="cap all contenders to AVX2")
 arguments = parser.parse_args()
@@ -86,21 +91,63 @@ def write_scene(path, side):
             scene.write(strip[:, : side - top], window=Window(0, top, side, min(512, side - top)))
 
 
+def write_surroundings(folder, side):
+    """A cloud layer at half the resolution, a baseline on another grid, 100 zones, and areas of 99% and of 1%."""
+    with rasterio.open(folder / "scene.tif") as scene:
+        crs, transform, (west, south, east, north) = scene.crs, scene.transform, scene.bounds
+    patches = np.random.default_rng(0).random((side // 100 + 1,) * 2)
+    for name, step, values in ("scene_SCL", 2, np.where(patches < 0.1, 9, 4)), ("usual", 3, patches > 0.7):
+        grown = np.kron(values.astype(np.uint8), np.ones((100 // step + 1,) * 2, np.uint8))[
+            : -(-side // step), : -(-side // step)
+        ]
+        place = {"crs": crs, "transform": transform @ rasterio.Affine.scale(step), "compress": "deflate", "tiled": True}
+        with rasterio.open(folder / f"{name}.tif", "w", "GTiff", *grown.shape, 1, dtype="uint8", **place) as file:
+            file.write(grown, 1)
+    whole = shapely.box(west, south, east, north)
+    seeds = shapely.MultiPoint(np.random.default_rng(0).uniform((west, south), (east, north), (100, 2)))
+    layers = {
+        "zones": [cell & whole for cell in shapely.voronoi_polygons(seeds, extend_to=whole).geoms],
+        "most": [shapely.affinity.scale(whole, 0.995, 0.995)],
+        "little": [shapely.affinity.scale(whole, 0.1, 0.1)],
+    }
+    for name, shapes in layers.items():
+        geopandas.GeoDataFrame(geometry=shapes, crs=crs).to_crs(3857).to_file(folder / f"{name}.gpkg")
+
+
 def memory(folder):
-    print_header("Scene size", "Model", "Side", "Seconds", "Peak GB")
+    print_header("Scene size", "Model", "Options", "Side", "Seconds", "Peak GB")
+    models = {"mndwi": "mndwi", "Tiny Prithvi": SHARED / "checkpoints/prithvi/a-flood-upernet"}
     for side in (1024, 10980):
-        write_scene(folder / f"{side}.tif", side)
+        write_scene(folder / "scene.tif", side), write_surroundings(folder, side)
+        every = ["--aoi", folder / "most.gpkg", "--baseline", folder / "usual.tif", "--zones", folder / "zones.gpkg"]
+        every += ["--threshold", "otsu", "--min-area", 1000, "--probabilities", "--report", folder / "report.html"]
+        options = {
+            "none": ["--no-cloud-mask"],
+            "all, polygons as GeoParquet": [*every, "--polygons", folder / "polygons.parquet"],
+            "all, polygons as GeoPackage": [*every, "--polygons", folder / "polygons.gpkg"],
+        }
+        for (name, model), (title, flags) in itertools.product(models.items(), options.items()):
+            output = "-qo", folder / "out.parquet", "--masks", folder / "m", "--overwrite"
+            run = measure(MMTOOL, "segment", folder / "scene.tif", "-m", model, *flags, *output)
+            print_row(name, title, side, f"{run.seconds:.1f}", run.gigabytes)
+
+
+def area(folder):
+    """The full-size model would take an hour over all of the scene, so its share is counted in tiles."""
+    write_scene(folder / "scene.tif", 10980), write_surroundings(folder, 10980)
+    print_header("An area of 1%", "Model", "Area", "Tiles", "Seconds")
     tiny = SHARED / "checkpoints/prithvi/a-flood-upernet"
-    for name, flags in {
-        "mndwi": ["mndwi"],
-        "Tiny Prithvi, all outputs": [tiny, "--probabilities", "--preview"],
-    }.items():
-        for side in (1024, 10980):
-            run = measure(MMTOOL, "segment", folder / f"{side}.tif", "-m", *flags, "-qo", "-", "--masks", folder / "m")
-            print_row(name, side, f"{run.seconds:.1f}", run.gigabytes)
+    for name, model, aoi in [
+        ("Tiny", tiny, None),
+        ("Tiny", tiny, "little"),
+        ("Full size", full_size_model(), "little"),
+    ]:
+        options = {"model": model, "masks": folder / "m", "cloud_mask": False, "aoi": aoi and folder / f"{aoi}.gpkg"}
+        summary = segment(folder / "scene.tif", None, **options)
+        print_row(name, "1%" if aoi else "all", summary.counts["tiles"], f"{summary.seconds:.1f}")
 
 
 print_machine()
 for part in arguments.parts:
     with tempfile.TemporaryDirectory() as scratch:
-        {"tile": tile, "chips": chips, "memory": memory}[part](Path(scratch))
+        {"tile": tile, "chips": chips, "memory": memory, "area": area}[part](Path(scratch))

@@ -62,7 +62,8 @@ class CogWriter:
             self._draft.write(values, window=Window(left, top, values.shape[2], values.shape[1]))
 
     def finish(self) -> None:
-        options = {"resampling": "mode"} if self._is_classes else {"resampling": "average", "predictor": "yes"}
+        floats = {"resampling": "average", "predictor": "yes", "level": "1"}  # they hardly compress at any level
+        options = {"resampling": "mode"} if self._is_classes else floats
         with self._explained(), replacing(self._path) as target, rasterio.Env(GDAL_PAM_ENABLED="NO"):
             self._draft.close()
             fs.remove(target)

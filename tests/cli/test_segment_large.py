@@ -11,9 +11,9 @@ import pytest
 
 from mmtool.core.sources import items
 from mmtool.core.table.journal import Journal
-from mmtool.core.tasks.segment import progress, task
+from mmtool.core.tasks.segment import progress, results, task
+from mmtool.core.tasks.segment.extras import Extras
 from mmtool.core.tasks.segment.predicting import Predictor
-from mmtool.core.tasks.segment.results import SceneResults
 from tests.helpers import cli, finish, needs_shared, rows, start
 from tests.scenes import FLOOD, ground, lakes, read, segment, segment_one, write
 
@@ -60,12 +60,14 @@ def test_a_checkpoint_serves_only_the_same_scene(change, monkeypatch):
     write("a.tif", ground(water := lakes()))
     with monkeypatch.context() as patch:
         patch.setattr(progress, "SAVE_SECONDS", 0)
-        patch.setattr(SceneResults, "of", lambda *_: 1 / 0)
+        patch.setattr(Extras, "added_to", lambda *_: 1 / 0)
         cli("segment", "a.tif", "-m", "mndwi", *TILES, status=1)
     if change == "the scene":
         write("a.tif", ground(water := ~water))
     elif change != "nothing":
         os.truncate(next(Path("masks").glob(".*/state.npz" if change == "the checkpoint" else ".*/planes")), 100)
+    else:
+        monkeypatch.setattr(results, "publish", lambda *_: pytest.fail("the mask was written again"))
     assert ("after tile 9 of 9" in cli("segment", "a.tif", "-m", "mndwi", *TILES).stderr) == (change == "nothing")
     assert (read(rows("segments.parquet")[0]["mask_path"]) == water).all()
     assert len(os.listdir("masks")) == 1

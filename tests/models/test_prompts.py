@@ -109,7 +109,7 @@ def test_the_tokenizers_stop_token_counts_beside_the_generation_configs(tiny_mod
     model = shutil.copytree(tiny_model("llava"), Path("model"))
     stated = json.loads((model / "generation_config.json").read_text())
     plain, tokenizer = caption(model, pictures, "-p", "?")[0], AutoTokenizer.from_pretrained(model)
-    letter = tokenizer.convert_tokens_to_ids(max((text for text, *_ in plain.values()), key=len)[-1])
+    letter = tokenizer.convert_tokens_to_ids(max((text or "" for text, *_ in plain.values()), key=len)[-1])
     (model / "generation_config.json").write_text(
         json.dumps(stated | {"eos_token_id": [*stated["eos_token_id"], letter]})
     )

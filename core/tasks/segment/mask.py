@@ -31,11 +31,11 @@ class MaskWriter:
         self.cut, self._class_count, self._folder = cut, class_count, folder
         self._blender, self._tile_count = Blender(plan.tiling, class_count), len(plan.tiling)
         with self._explained():
-            self._progress = Progress(folder, _identity(plan, probabilities)) if resumes else None
-            self._file = self._progress.planes if self._progress else tempfile.TemporaryFile(dir=folder.parent)  # noqa: SIM115
-        self.tiles_done = self._progress.tiles_done if self._progress else 0
-        if self._progress and self.tiles_done:
-            self._blender.overlaps = self._progress.overlaps
+            self.progress = Progress(folder, _identity(plan, probabilities)) if resumes else None
+            self._file = self.progress.planes if self.progress else tempfile.TemporaryFile(dir=folder.parent)  # noqa: SIM115
+        self.tiles_done = self.progress.tiles_done if self.progress else 0
+        if self.progress and self.tiles_done:
+            self._blender.overlaps = self.progress.overlaps
         planes: list[ScratchPlane] = []
         for dtype in [np.uint8] * 2 + [np.float32] * (1 + class_count * probabilities):
             planes.append(ScratchPlane(self._file, planes[-1].end if planes else 0, plan.tiling.box, dtype))
@@ -56,13 +56,11 @@ class MaskWriter:
             if (views >= View.CLEAR).any():
                 self._store(tile, scores)
             # The last bit of a logit can depend on its batch, so a resumed scene must form the same batches.
-            if self._progress and ends_batch:
-                self._progress.note(
-                    self.tiles_done, self._blender.overlaps, is_last=self.tiles_done == self._tile_count
-                )
+            if self.progress and ends_batch:
+                self.progress.note(self.tiles_done, self._blender.overlaps, is_last=self.tiles_done == self._tile_count)
 
     def close(self) -> None:
-        (self._progress or self._file).close()
+        (self.progress or self._file).close()
 
     def _store(self, tile: Tile, scores: Floats) -> None:
         values, classes = self.cut.split(scores) if self.cut else (None, first_largest(scores))

@@ -1,6 +1,7 @@
 """Checkpoints within a scene, so that an interrupted one goes on where it stopped. Nothing here imports torch."""
 
 import io
+import json
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -18,9 +19,10 @@ from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import write_atomically
 from mmtool.core.storage.lock import locked
 from mmtool.core.storage.names import digest
+from mmtool.core.table.spec import Row
 
 SAVE_SECONDS = 10.0
-_PLANES, _STATE, _ADVANCED, _LOCK = "planes", "state.npz", "advanced", "lock"
+_PLANES, _STATE, _ROW, _ADVANCED, _LOCK = "planes", "state.npz", "row.json", "advanced", "lock"
 
 
 def progress_folder(masks: str, mask_key: str, item: Item) -> Path:
@@ -49,6 +51,7 @@ class Progress:
             fs.remove(folder / _ADVANCED)
             self.tiles_done, self.overlaps = self._restored()
             if not self.tiles_done:
+                fs.remove(folder / _ROW)
                 fs.remove(folder / _STATE)
             self.planes: BinaryIO = stack.enter_context(
                 fs.open_file(folder / _PLANES, "r+b" if self.tiles_done else "w+b")
@@ -65,6 +68,18 @@ class Progress:
         write_atomically(self._folder / _STATE, state.getvalue())
         fs.write_bytes(self._folder / _ADVANCED, b"")
         self.tiles_done, self._saved_at = tiles_done, time.monotonic()
+
+    def note_published(self, row: Row) -> None:
+        """The COGs are written, and this is their row."""
+        if self.tiles_done:
+            text = json.dumps(row | {"geometry": row["geometry"] and row["geometry"].hex()})
+            write_atomically(self._folder / _ROW, text.encode())
+
+    def published(self) -> Row | None:
+        with suppress(OSError, ValueError):
+            row: Row = json.loads(fs.read_bytes(self._folder / _ROW))
+            return row | {"geometry": row["geometry"] and bytes.fromhex(row["geometry"])}
+        return None
 
     def close(self) -> None:
         """A checkpoint stays until the scene's row is stored."""
