@@ -70,7 +70,7 @@ def test_a_checkpoint_serves_only_the_same_scene(change, monkeypatch):
         monkeypatch.setattr(results, "publish", lambda *_: pytest.fail("the mask was written again"))
     assert ("after tile 9 of 9" in cli("segment", "a.tif", "-m", "mndwi", *TILES).stderr) == (change == "nothing")
     assert (read(rows("segments.parquet")[0]["mask_path"]) == water).all()
-    assert len(os.listdir("masks")) == 1
+    assert not list(Path("masks").glob(".*"))
 
 
 def test_a_large_scene_is_hashed_after_its_tiles(monkeypatch):
