@@ -97,6 +97,10 @@ def _by_name(names: Sequence[str | None], shown: Sequence[str], needs: BandNeeds
     for wanted in needs.names:
         used = wanted if wanted in names else STAND_INS.get(wanted, wanted)
         found = [index for index, name in enumerate(names) if name == used]
+        if not found and tuple(needs.names) == ("GREEN", "SWIR_1") and "GREEN" in names and set(names) & set(STAND_INS):
+            raise ItemError(
+                "the scene's bands lack SWIR_1. Use -m ndwi, which needs none, or give its number with --bands"
+            )
         if not found:
             raise _stop(f"the scene's bands ({', '.join(text or '?' for text in shown)[:200]}) lack {wanted}", needs)
         if len(found) != needs.frames:

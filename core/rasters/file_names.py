@@ -9,7 +9,7 @@ _WORDED = r"coastal|blue|green|red|rededge[1-3]|nir|nir0[89]|swir[12]|swir16|swi
 _CLOUDS = r"Fmask|SCL|QA_PIXEL"
 _OTHERS = (
     r"[SV][AZ]A|TCI|AOT|WVP|PVI|visual|QA_[A-Z]+|ATMOS_OPACITY|CLOUD_QA|VCID_[12]|ST_[A-Z0-9]+|MSK_[A-Z]{6}(?:_B..)?"
-    r"|(?:True|False)_colou?r|Scene_classification_map"
+    r"|(?:True|False)_colou?r|Scene_classification_map|udm2?"
 )
 _RESOLUTION_FOLDER = re.compile(r"R\d+m")
 

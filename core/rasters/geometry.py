@@ -79,7 +79,7 @@ def _to_equal_area() -> pyproj.Transformer:
 
 
 def area_km2(shape: Any) -> float:
-    return abs(pyproj.Geod(ellps="WGS84").geometry_area_perimeter(shapely.segmentize(shape, 0.05))[0]) / 1e6
+    return float(reprojected(shapely.segmentize(shape, 0.01), _to_equal_area()).area) / 1e6
 
 
 def _cut(polygon: Any) -> Any:

@@ -13,6 +13,8 @@ from mmtool.core.rasters.gdal import gdal_reason, open_raster
 from mmtool.core.rasters.geometry import footprint
 from mmtool.core.rasters.grid import Box, Grid
 
+OUTSIDE = -(2.0**127)
+"""What is read where the raster does not reach."""
 _SURVEY_SIDE = 2048
 _TOLERANCE = 0.001
 """In pixels, for the approximation of a change of coordinate system."""
@@ -29,7 +31,7 @@ class Overlay:
                 own = Grid.of(self.dataset)
                 if not own.matches(grid) and grid.crs and own.crs and not grid.gcps:
                     place = {"crs": grid.crs, "transform": grid.transform, "width": grid.width, "height": grid.height}
-                    values = {"dtype": "float32", "src_nodata": None, "nodata": np.nan, "tolerance": _TOLERANCE}
+                    values = {"dtype": "float32", "src_nodata": None, "nodata": OUTSIDE, "tolerance": _TOLERANCE}
                     self._reader = stack.enter_context(WarpedVRT(self.dataset, **place, **values))
                 elif own.shape != grid.shape:
                     raise ItemError("it has another size than the scene, and no coordinate system to line them up by")
@@ -39,7 +41,7 @@ class Overlay:
         self.nodata: float | None = self.dataset.nodatavals[band - 1]
 
     def read(self, box: Box) -> NDArray[np.float32]:
-        """NaN where the raster does not reach, or is masked. Its nodata value is left for the caller to judge."""
+        """NaN where the raster is masked. Its nodata value is left for the caller to judge."""
         try:
             values: NDArray[np.float32] = self._reader.read(self._band, window=box.window, out_dtype="float32")
             if self._reader is self.dataset and MaskFlags.per_dataset in self.dataset.mask_flag_enums[self._band - 1]:
@@ -57,7 +59,7 @@ class Overlay:
         except OSError as error:
             raise self.failure(gdal_reason(error)) from error
         found = np.unique(sample).astype(np.float32)
-        return frozenset(found[np.isfinite(found)].tolist())
+        return frozenset(found[np.isfinite(found) & (found != OUTSIDE)].tolist())
 
     def covered_share(self, box: Box) -> float:
         """By their outlines."""
@@ -68,7 +70,11 @@ class Overlay:
 
     def is_nodata(self, values: NDArray[np.float32]) -> NDArray[np.bool_]:
         with np.errstate(over="ignore"):
-            return np.asarray(np.isnan(values) | (values == np.float32(np.nan if self.nodata is None else self.nodata)))
+            return np.asarray(
+                np.isnan(values)
+                | (values == OUTSIDE)
+                | (values == np.float32(np.nan if self.nodata is None else self.nodata))
+            )
 
     @property
     def marks_with_255(self) -> bool:

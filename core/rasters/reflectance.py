@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmtool.core.errors import ItemError
+from mmtool.core.rasters.evidence import Evidence
 from mmtool.core.rasters.scene import Scene
-from mmtool.core.rasters.sentinel_offset import could_hold_offset, sentinel_offset
+from mmtool.core.rasters.sentinel_offset import TOO_LOW, could_hold_offset, sentinel_offset
 from mmtool.core.rasters.side_files import LANDSAT_PRODUCT, landsat_metadata, metadata_text
 
 LARGEST_REFLECTANCE = 2.0
@@ -37,17 +38,6 @@ class Scaling:
         with np.errstate(over="ignore", invalid="ignore"):  # fill values
             scaled = values.astype(np.float32) * np.array(self.scale, np.float32).reshape(shape)
             return scaled + np.array(self.offset, np.float32).reshape(shape)
-
-
-@dataclass(frozen=True)
-class Evidence:
-    scene: Scene
-    """One date, with the model's bands chosen."""
-    path: str
-    sample: NDArray[Any]
-    """Of those bands."""
-    cirrus: NDArray[Any] | None = None
-    """A sample of that band, where the scene has it."""
 
 
 def to_reflectance(evidence: Evidence, scale: float | None, offset: float | None, *, ratios_only: bool) -> Scaling:
@@ -158,11 +148,11 @@ def _settle_sentinel_offset(scaling: Scaling, evidence: Evidence) -> None:
     count = len(scaling.offset)
     if not np.allclose(scaling.scale, 1e-4):
         return
-    if np.allclose(scaling.offset, -0.1) and not could_hold_offset(evidence.sample, evidence.cirrus):
+    if np.allclose(scaling.offset, -0.1) and not could_hold_offset(evidence):
         scaling.offset = [0.0] * count
-        scaling.warnings.append("the tags show an offset of 1000, but the values are too low to still hold it")
+        scaling.warnings.append(f"the file's tag {TOO_LOW}")
     elif not any(scaling.offset):
-        source, warning = sentinel_offset(evidence.scene, evidence.path, evidence.sample, evidence.cirrus)
+        source, warning = sentinel_offset(evidence)
         scaling.warnings += filter(None, [warning])
         if source:
             scaling.offset = [-0.1] * count

@@ -2,44 +2,47 @@
 
 import os
 import re
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mmtool.core.rasters.band_names import SENTINEL_2, label_of, sensor_of
 from mmtool.core.rasters.dates import dates_of
+from mmtool.core.rasters.evidence import Evidence
 from mmtool.core.rasters.scene import Scene
 from mmtool.core.rasters.side_files import metadata_text, sentinel_metadata, tile_baseline
 
 _FIRST_DAY = (2022, 25)
 """Of baseline 04.00. Older dates have since been processed again, and may have the offset too."""
-_BLACK = (950, 1100)
+_BLACK = (950, 1250)
 """What clear water in the infrared, and the cirrus band, read with the offset."""
 
 
-def could_hold_offset(sample: NDArray[Any], cirrus: NDArray[Any] | None) -> bool:
-    """Reflectance is never much below 0."""
-    return all((values < 800).mean() <= 0.01 for values in (sample, cirrus) if values is not None and values.size)
+TOO_LOW = "shows an offset of 1000, but the values seem too low to still hold it; if they do, add --offset -1000"
 
 
-def sentinel_offset(
-    scene: Scene, path: str, sample: NDArray[Any], cirrus: NDArray[Any] | None
-) -> tuple[str | None, str | None]:
+def could_hold_offset(evidence: Evidence) -> bool:
+    """Reflectance is never much below 0. Over dark water, a correction for the air can take the infrared to -0.04."""
+    floors, cirrus = np.where(evidence.is_visible, 800, 500)[:, None], evidence.cirrus
+    has_dark_cirrus = cirrus is not None and cirrus.size and np.median(cirrus) < 800
+    return not has_dark_cirrus and (evidence.sample < floors).mean() <= 0.005
+
+
+def sentinel_offset(evidence: Evidence) -> tuple[str | None, str | None]:
     """What shows that the offset is to be removed, and a warning."""
+    scene, path, cirrus = evidence.scene, evidence.path, evidence.cirrus
     if re.search(r"HLS\.?[SL]30|\(Raw\)", os.path.basename(path)):  # harmonised, though the tags may say otherwise
         return None, None
     source, has_offset = _stated(scene, path) or ("", False)
-    if not could_hold_offset(sample, cirrus):
-        too_low = f"{source} shows an offset of 1000, but the values are too low to still hold it"
-        return None, too_low if has_offset else None
+    if not could_hold_offset(evidence):
+        return None, f"{source} {TOO_LOW}" if has_offset else None
     if cirrus is not None and cirrus.size and _BLACK[0] <= np.percentile(cirrus, 5) <= _BLACK[1]:
         return source if has_offset else "the cirrus band", None
     if source or not _is_sentinel(scene, path):
         return source if has_offset else None, None
     if (dates := dates_of(scene, path, 1)) and dates[0] >= _FIRST_DAY:
         return "its date", "by its date and values it has the offset of 1000, which is removed; if not, add --offset 0"
-    if _BLACK[0] <= np.percentile(sample, 1, axis=1).min() <= _BLACK[1]:
+    infrared = evidence.sample[~evidence.is_visible]
+    if infrared.size and _BLACK[0] <= np.percentile(infrared, 1, axis=1).min() <= _BLACK[1]:
         return None, "no value is far below 1000; if they hold Sentinel-2's offset, add --offset -1000"
     return None, None
 

@@ -64,7 +64,7 @@ class Delivery:
 
     def accompanies(self, layer: Layer) -> bool:
         """Whether a layer that is no band belongs to a scene, and so is none itself."""
-        if ".SAFE" in os.path.abspath(self._folder):
+        if ".SAFE" in os.path.abspath(self._folder) or layer.name.lower().startswith("udm"):  # Planet's
             return True
         starts = (layer.prefix[:length] for length in range(len(layer.prefix) + 1))
         beside_bands = any(self.scene_of(layer._replace(prefix=start, suffix="")) for start in starts)

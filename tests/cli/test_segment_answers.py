@@ -118,6 +118,7 @@ def test_a_baseline_from_an_earlier_run_on_another_grid():
     assert (row["mask"] == WATER * known).all()
     assert [own["name"] for own in row["classes"]] == ["no water", "new water", "usual water", "baseline unknown"]
     assert row["iou"] == 1
+    assert "one mask" in cli("segment", "a.tif", "-m", "mndwi", "--baseline", *Path("masks").iterdir(), status=2).stderr
     assert (segment_one("a.tif", "--baseline", row["mask_path"])["mask"] == WATER * 2).all()
 
 
@@ -158,6 +159,13 @@ def test_zones(name, crs, monkeypatch):
     assert "Nothing to do" in cli("segment", "a.tif", "-m", "mndwi", "--zones", name).stderr
     segment("a.tif", "--zones", save(name, [half_off], crs, district=["new"]))
     assert [row["district"] for row in rows("zones.parquet")] == ["new"]
+
+
+def test_a_zone_of_the_whole_world():
+    geopandas.GeoDataFrame(geometry=[shapely.box(-180, -90, 180, 90)], crs=4326).to_file("world.gpkg")
+    segment("a.tif", "--zones", "world.gpkg")
+    (zone,) = rows("zones.parquet")
+    assert (zone["zone_area_km2"], zone["seen_share"]) == pytest.approx((510_065_622, 0.48 / 510e6), rel=1e-2)
 
 
 def test_the_zones_tables_name_and_shards():

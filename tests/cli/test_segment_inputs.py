@@ -119,7 +119,7 @@ def test_a_sentinel_product_with_one_file_a_band():
     root = Path("S2A_MSIL2A_20240101T100000_N0510_R122_T33UUP_20240101T120000.SAFE")
     fine = counts(1, 40, 60)[0] + 1000
     coarse = np.full((20, 30), 3000, np.uint16)
-    for folder, band, values in (10, "B03", fine), (20, "B03", coarse), (20, "SCL", coarse), (20, "B11", coarse):
+    for folder, band, values in (10, "B03", fine), (20, "B03", coarse), (20, "SCL", coarse // 750), (20, "B11", coarse):
         path = root / f"GRANULE/L2A/IMG_DATA/R{folder}m/T33UUP_20240101T100000_{band}_{folder}m.jp2"
         place = from_origin(500_000, 5_000_000, folder, folder)
         write(path, values, driver="JP2OpenJPEG", transform=place, reversible=True, quality=100)

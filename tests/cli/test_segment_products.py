@@ -82,6 +82,8 @@ def test_a_layer_inside_a_stack_or_beside_it_and_not_another_dates():
         ("a", LAYERS["SCL"]),
         ("a", LAYERS["QA_PIXEL"]),
         ("Fmask", LAYERS["Fmask"]),
+        ("Fmask", codes([2, 4], [0, 1, 3], np.uint8)),
+        ("a", codes([1024, 2048], [0], np.uint16)),
     ],
 )
 def test_a_named_cloud_mask(name, values):
@@ -92,6 +94,8 @@ def test_a_named_cloud_mask(name, values):
 def test_a_cloud_mask_that_cannot_be_used():
     write("a.tif", ground(WATER)), write("odd.tif", LAYERS["Fmask"], **at(20))
     assert "put SCL, Fmask or QA_PIXEL" in segment_one("a.tif", "--cloud-mask", "odd.tif", status=3)["error"]
+    scaled = np.concatenate([ground(WATER), np.full((1, 60, 80), 4)]) / 1e4
+    assert "scaled with the bands" in segment_one(write("b.tif", scaled, [*SIX, "SCL"]), status=3)["error"]
     write("far.tif", CLOUDS.astype(np.uint8), crs="EPSG:32611")
     assert "lies elsewhere" in segment_one("a.tif", "--cloud-mask", "far.tif", status=3)["error"]
     write("part.tif", CLOUDS.astype(np.uint8))
@@ -105,7 +109,7 @@ def test_the_cloudy_landsat_scene():
     hidden = read(next((SCENES / "landsat").glob("*QA_PIXEL.TIF"))) & 0b11000 > 0
     row = segment_one(SCENES / "landsat", "--preview")
     assert (row["mask"][hidden] == 255).all()
-    assert 100 < row["classes"][1]["area_km2"] < 150
+    assert row["classes"][1]["pixels"] == 13  # the bright rim, which the layer has as fill, is not among them
     alpha = np.asarray(Image.open(row["preview_path"]))[..., 3]
     assert (alpha == 0).sum() == row["nodata_pixels"] - row["cloud_pixels"] > 0
     row = segment_one(SCENES / "landsat", "--no-cloud-mask")
@@ -173,6 +177,10 @@ def test_sentinels_offset_follows_the_evidence_and_the_values():
         deliver("tags/{}.tif", lift=lift, scales=[1e-4], offsets=[-0.1])
         assert offset_of("tags") == expected
     assert offset_of(write("stack.tif", ground(WATER, BANDS) + np.uint16(1000))) == (-0.1, 0)
+    dark = ground(WATER) + np.uint16(1000)
+    dark[4, WATER] = 700
+    assert offset_of(write("lake.tif", dark, tags={"BOA_ADD_OFFSET": "-1000"})) == (-0.1, 0)
+    assert offset_of(write("undated.tif", ground(WATER, L2A) + np.uint16(1000))) == (0, 1)
     write("scaled.tif", (ground(WATER) / 1e4).astype(np.float32), scales=[1e-4] * 6, offsets=[-0.1] * 6)
     assert offset_of("scaled.tif") == (0, 1)
 
@@ -348,3 +356,5 @@ def test_labels_of_0_and_255(nodata, iou, words):
 def test_labels_of_1_and_2_are_not_scored_without_a_word():
     row = segment_one(write("a.tif", ground(WATER)), "--labels", write("truth.tif", (WATER + 1).astype(np.uint8)))
     assert "outside the classes (2)" in row["warnings"][0]
+    row = segment_one("a.tif", "--labels", write("truth.tif", np.where(WATER, 1, np.nan)))
+    assert "outside the classes (nan) in 60.0%" in row["warnings"][0]

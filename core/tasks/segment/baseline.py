@@ -28,6 +28,8 @@ class Baseline:
     def __init__(self, path: str, grid: Grid, allow_remote: bool) -> None:
         self._overlay = overlay = Overlay(path, grid, "the baseline", allow_remote=allow_remote)
         self.warnings: list[str] = []
+        self.class_name: str | None = None
+        """What it is a mask of, where it says."""
         self._compared = self._unknown = 0
         try:
             if overlay.dataset.count > 1:
@@ -63,8 +65,9 @@ class Baseline:
         self._overlay.close()
 
     def _wet_values(self) -> list[int]:
-        with suppress(KeyError, ValueError, TypeError):
+        with suppress(LookupError, ValueError, TypeError):
             names = json.loads(self._overlay.dataset.tags()["CLASS_NAMES"])
+            self.class_name = str(names[1])
             if has_baseline(names):
                 return [NEW, USUAL, UNKNOWN]
             if len(names) > 2:
@@ -76,8 +79,14 @@ class Baseline:
         is_known = ~self._overlay.is_nodata(values)
         is_wet, is_dry = is_known & np.isin(values, self._wet), is_known & (values == 0)
         if (strange := values[is_known & ~is_wet & ~is_dry & (values >= 0) & (values != 255)]).size:
-            raise self._overlay.failure(
-                f"it holds the value {strange.max():g}. Make it 1 for usual water and 0 for land, as "
-                "gdal_calc --calc 'A>50' does for an occurrence map"
+            largest = max(float(strange.max()), *(self._overlay.values - {self._overlay.nodata, 255}))
+            rule = (
+                "'A>0.5'"
+                if largest <= 1
+                else "'A>50'"
+                if largest > 50
+                else "'A==N', with the class of usual water for N"
             )
+            advice = f"Make it 1 for usual water and 0 for land, as with gdal_calc --calc {rule}"
+            raise self._overlay.failure(f"it holds the value {strange.max():g}. {advice}")
         return is_wet, is_dry

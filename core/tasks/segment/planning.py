@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 
 from mmtool.core.errors import ItemError
 from mmtool.core.rasters.acquisition import Acquisition
+from mmtool.core.rasters.band_names import VISIBLE
 from mmtool.core.rasters.bands import BandMatch, BandNeeds, match_bands
 from mmtool.core.rasters.clouds import CloudLayer, Clouds, given_layer, kind_named
 from mmtool.core.rasters.dates import dates_of
+from mmtool.core.rasters.evidence import Evidence
 from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.rasters.grid import Box, Grid
 from mmtool.core.rasters.placing import box_around
-from mmtool.core.rasters.reflectance import UNKNOWN_SCALE, Evidence, Scaling, to_reflectance
+from mmtool.core.rasters.reflectance import UNKNOWN_SCALE, Scaling, to_reflectance
 from mmtool.core.rasters.sampling import sample_of
 from mmtool.core.rasters.scene import Scene
 from mmtool.core.rasters.tiling import Tiling
@@ -30,7 +32,6 @@ from mmtool.core.tasks.segment.options import SegmentOptions
 from mmtool.core.tasks.segment.refinements import Refinements
 
 FAR_DEVIATIONS = 5
-_VISIBLE = ("BLUE", "GREEN", "RED")
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class ScenePlan:
     area: Any
     """The area of interest in pixel coordinates, or None for all of the scene."""
     visible: list[int]
-    """Which of the chosen bands show whether a pixel is too bright for water, where that must be watched."""
+    """Which of the chosen bands show whether a pixel is too bright for water."""
     facts: Row
     """The columns that record these decisions."""
 
@@ -128,7 +129,7 @@ def plan_scene(item: Item, family: SegmentFamily, options: SegmentOptions, refin
         "warnings": list(dict.fromkeys(warnings)),
     }
     is_reflectance = family.raw_scale is None and UNKNOWN_SCALE not in scaling.how
-    visible = [n for n, name in enumerate(family.bands) if name in _VISIBLE and is_reflectance and not clouds]
+    visible = [n for n, name in enumerate(family.bands) if name in VISIBLE and is_reflectance]
     known_dates, located = dates if len(dates) == family.frames else None, coords and grid.is_placed
     return ScenePlan(item, grid, tiling, indexes, scaling, known_dates, located, clouds, area, visible, facts)
 
@@ -152,7 +153,7 @@ def _plan_date(
             scene.choose([bands.names.index("CIRRUS")])
             cirrus = sample_of(scene, box)
         scene.choose(bands.indexes)
-        evidence = Evidence(scene, acquisition.name, sample_of(scene, box), cirrus)
+        evidence = Evidence(scene, acquisition.name, needs.names * needs.frames, sample_of(scene, box), cirrus)
         scaling = _scaling(evidence, family, options)
         names = [band.description or str(index + 1) for band, index in zip(scene.chosen, bands.indexes, strict=True)]
         dates, sample = dates_of(scene, acquisition.name, needs.frames), scaling.apply(evidence.sample)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from mmtool.core.errors import ItemError, WriteFailure, describe
+from mmtool.core.rasters.clouds import CLOUD as IS_CLOUD
 from mmtool.core.rasters.clouds import Clouds
 from mmtool.core.rasters.gdal import open_raster
 from mmtool.core.rasters.grid import Box
@@ -46,7 +47,7 @@ def scene_preview(
     with closing(open_scene(plan)) as scene, closing(Clouds(plan.clouds, plan.grid)) as layers:
         scene.choose(_colour_bands(scene, plan, family, given))
         values = _thinned(lambda strip: scene.read(*strip).values, box)
-        clouds = _thinned(layers.read, box) & (mask == NODATA) & values.any(axis=0)
+        clouds = (_thinned(layers.read, box) == IS_CLOUD) & (mask == NODATA) & values.any(axis=0)
     if plan.area is not None:
         clouds &= _thinned(lambda strip: pixels_in(plan.area, strip), box)
     shown = np.dstack([_painted(_stretched(values, mask), mask, class_names), np.uint8(255) * (mask != NODATA)])

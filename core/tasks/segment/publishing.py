@@ -60,10 +60,13 @@ def publish(
         for writer in reversed(writers):
             writer.finish()
         warnings += baseline.doubts() if baseline else []
-    if bright[0] > _MUCH_IS_BRIGHT * bright[1]:
+        if baseline and baseline.class_name and _is_water(baseline.class_name) != _is_water(class_names[1]):
+            warnings.append(f"the baseline is a mask of {baseline.class_name}, and the model maps {class_names[1]}")
+    if bright[0] > _MUCH_IS_BRIGHT * bright[1] and not view_counts[View.CLOUD]:
+        why = "the quality layer shows no cloud" if plan.clouds else "no quality layer was used"
+        share = bright[0] / bright[1]
         warnings.append(
-            f"{bright[0] / bright[1]:.0%} of the water is as bright as cloud or snow, and no quality layer was used; "
-            "name one with --cloud-mask"
+            f"{share:.0%} of the water is as bright as cloud or snow, and {why}; name one with --cloud-mask"
         )
     outline = footprint(grid) if grid.is_placed else None
     return {

@@ -11,7 +11,7 @@ import shapely
 from numpy.typing import NDArray
 
 from mmtool.core.errors import ItemError
-from mmtool.core.rasters.clouds import Clouds
+from mmtool.core.rasters.clouds import CLOUD, FILL, Clouds
 from mmtool.core.rasters.grid import Box
 from mmtool.core.rasters.placing import pixels_in
 from mmtool.core.rasters.scene import Pixels, Scene
@@ -46,7 +46,7 @@ class Run:
 
     tiles: list[Tile]
     pixels: Pixels | None = None
-    clouds: NDArray[np.bool_] | None = None
+    clouds: NDArray[np.uint8] | None = None
 
 
 def open_scene(plan: ScenePlan) -> Scene:
@@ -89,7 +89,9 @@ def raster_of(plan: ScenePlan, run: Run, tile: Tile, frames: int) -> tuple[Raste
     valid = pixels.valid(len(acquisitions_of(plan.item)))
     views = np.logical_and.reduce(valid) * np.uint8(View.CLEAR - View.NO_DATA) + np.uint8(View.NO_DATA)
     if run.clouds is not None:
-        views[run.clouds[:, start : start + tile.width] & (views == View.CLEAR)] = View.CLOUD
+        flags = run.clouds[:, start : start + tile.width]
+        views[(flags == CLOUD) & (views == View.CLEAR)] = View.CLOUD
+        views[flags == FILL] = View.NO_DATA
     if plan.area is not None:
         views *= pixels_in(plan.area, tile.box)
     if not (is_clear := views == View.CLEAR).any():

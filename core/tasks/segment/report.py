@@ -33,6 +33,8 @@ def _card(path: str, row: Row, outputs: Outputs) -> str:
         lines.append(f"<p>{escape(row['error'])}</p>")
     if row.get("classes"):
         lines.append(f"<table>{''.join(_totals(row))}</table>")
+    if (row.get("mask_path") or "").endswith(".tif") and not row.get("cloud_layer"):
+        lines.append("<p>Clouds are not masked.</p>")
     if row.get("iou") is not None:
         lines.append(f"<p>Against the labels: IoU {row['iou']:.3f}, F1 {row['f1']:.3f}</p>")
     return "".join([*lines, *(f'<p class="warning">{escape(text)}</p>' for text in row.get("warnings") or ())])

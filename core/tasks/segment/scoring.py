@@ -12,7 +12,7 @@ from PIL import Image
 from mmtool.core.errors import ItemError, describe
 from mmtool.core.rasters.gdal import open_raster
 from mmtool.core.rasters.grid import Grid
-from mmtool.core.rasters.overlay import Overlay
+from mmtool.core.rasters.overlay import OUTSIDE, Overlay
 from mmtool.core.sources.items import Item
 from mmtool.core.storage import fs
 from mmtool.core.table.spec import Row
@@ -26,7 +26,7 @@ _LARGE_SHARE = 0.05
 """Of the labels that are not background."""
 
 Pair = tuple[NDArray[np.uint8], NDArray[np.float32]]
-"""A piece of the mask and of its labels, with NaN where those do not reach."""
+"""A piece of the mask and of its labels, with `OUTSIDE` where those do not reach."""
 
 
 def scores(mask_path: str, label: Item, class_names: Sequence[str]) -> tuple[Row, list[str]]:
@@ -51,9 +51,9 @@ def _scored(
     pairs: Iterable[Pair], label: Item, names: Sequence[str], marks_with_255: bool, nodata: float | None
 ) -> tuple[Row, list[str]]:
     count, reads_255 = len(names), marks_with_255 and len(names) == 2
-    confusion, others = np.zeros(count * count, np.int64), Counter[float]()
+    confusion, others = np.zeros(count * count, np.int64), Counter[str]()
     for found, wanted in pairs:
-        is_paired = (found != NODATA) & ~np.isnan(wanted)
+        is_paired = (found != NODATA) & (wanted != OUTSIDE)
         found, wanted = np.minimum(found[is_paired], count - 1), wanted[is_paired]
         wanted = np.where(wanted == 255, 1, wanted) if reads_255 else wanted
         is_class = (wanted >= 0) & (wanted < count) & (wanted == np.floor(wanted))
@@ -61,12 +61,12 @@ def _scored(
             is_class &= wanted != nodata
         confusion += np.bincount(wanted[is_class].astype(int) * count + found[is_class], minlength=count * count)
         values, times = np.unique(wanted[~is_class].round(1), return_counts=True)
-        others.update(dict(zip(values.tolist(), times.tolist(), strict=True)))
+        others.update({f"{value:g}": n for value, n in zip(values.tolist(), times.tolist(), strict=True)})
     table, left_out = confusion.reshape(count, count), others.total()
     warnings = [f"the labels hold only 0 and 255, so 255 is read as {names[1]}"] if reads_255 else []
     if left_out > _LARGE_SHARE * table[has_background(names) :].sum():
         listed, share = (
-            ", ".join(f"{value:g}" for value, _ in others.most_common(3)),
+            ", ".join(value for value, _ in others.most_common(3)),
             left_out / (left_out + table.sum()),
         )
         warnings.append(

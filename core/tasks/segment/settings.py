@@ -1,10 +1,11 @@
 """The flags of `mmtool segment`, parsed and checked."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mmtool.core.compute.hardware import Hardware
-from mmtool.core.errors import require
+from mmtool.core.errors import UsageError, require
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.listing import Listing
@@ -12,7 +13,7 @@ from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.kinds import IMAGES, SCENES
 from mmtool.core.tasks.segment.labels import Labels
 from mmtool.core.tasks.segment.options import SegmentOptions
-from mmtool.core.tasks.segment.outputs import Outputs
+from mmtool.core.tasks.segment.outputs import Outputs, is_own_output
 from mmtool.core.tasks.segment.refinements import Refinements
 from mmtool.core.tasks.segment.zones import Zones
 
@@ -39,5 +40,13 @@ class SegmentSettings:
 
     def listing(self, named: Sequence[AnyPath], null: bool, guard: OutputGuard) -> Listing:
         """The task narrows it to scenes or to photos, once the model is known."""
+        if baseline := self.refinements.baseline:
+            folder = os.path.dirname(baseline.path)
+            for path in (
+                path for path in map(str, named) if folder and is_own_output(path) and os.path.dirname(path) == folder
+            ):
+                raise UsageError(
+                    f"--baseline takes one mask, and {path} follows it. Name the one in its table's mask_path."
+                )
         guard.check(*self.refinements.files, self.zones.path if self.zones else None)
         return Listing(named, SCENES | IMAGES, null=null, guard=guard)

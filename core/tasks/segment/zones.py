@@ -1,6 +1,7 @@
 """`--zones`: zonal statistics of a finished mask."""
 
 import json
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -25,6 +26,8 @@ from mmtool.core.table.values import widest
 from mmtool.core.tasks.segment.columns import ZONES, class_totals
 from mmtool.core.tasks.segment.options import NODATA
 
+log = logging.getLogger(__name__)
+
 MAX_REPEATED_BYTES = 1 << 20
 """Where all outlines together are larger, a zone that misses a scene has none in that scene's row."""
 
@@ -40,7 +43,7 @@ class Zones:
     def __init__(self, named: AnyPath) -> None:
         self.path = vector_file(os.fspath(named))[0]
         self._features = features = read_features(os.fspath(named), "--zones")
-        self._placer = Placer(features)
+        self._placer, self._has_warned = Placer(features), False
         taken, names = {"path", "error", *RESUME_COLUMNS, *ZONES}, []
         for name in features.attributes.column_names:
             while name.casefold() in taken or name.startswith("_"):
@@ -62,7 +65,9 @@ class Zones:
             if not (grid := Grid.of(mask)).is_placed:
                 raise ItemError("the scene has no place on the Earth, so --zones cannot apply")
             placed = self._placer.on(grid)
-            upcoming = next(placed, None)
+            if not (upcoming := next(placed, None)) and not self._has_warned:
+                self._has_warned = True
+                log.warning("No zone of %s touches %s. Check the file's coordinate system.", self.path, mask_path)
             for number, attributes in enumerate(self._attribute_rows()):
                 shape = None
                 if upcoming and upcoming[0] == number:
