@@ -1,26 +1,33 @@
 """`mmtool calibrate-kv`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.table import Table
 
 from mmtool.cli import options as shared
-from mmtool.cli.console import console, count, plain, say
+from mmtool.cli.console import count, plain, say
+from mmtool.cli.kv_scores import show_evaluation, warn_of_damage
 from mmtool.cli.options import flag
 from mmtool.cli.outcome import SHOWN_ERRORS
 from mmtool.cli.progress import step_progress
 from mmtool.cli.session import SOME_ERRORS, command
 from mmtool.core.registry.defaults import DEFAULT_CAPTION_MODEL, DEFAULT_FRAMES, DEFAULT_PROMPT
-from mmtool.quant.settings import DEFAULT_ANSWER_TOKENS, DEFAULT_EVAL_SAMPLES, DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, Scheme
+from mmtool.quant.settings import (
+    DEFAULT_ANSWER_TOKENS,
+    DEFAULT_EVAL_SAMPLES,
+    DEFAULT_MAX_KL,
+    DEFAULT_SAMPLES,
+    DEFAULT_SEQ_LEN,
+)
 
 EXAMPLES = """Examples:
 
 `mmtool calibrate-kv chats.jsonl -m HuggingFaceTB/SmolLM2-135M-Instruct --export vllm`
 
 `mmtool calibrate-kv photos/ --format int4 -o kv-int4/`
+
+`mmtool calibrate-kv articles.txt -m HuggingFaceTB/SmolLM2-135M-Instruct --compare --max-kl 0.02`
 """
-_LARGE_KL = 0.05
 
 
 def calibrate_kv(
@@ -41,11 +48,11 @@ def calibrate_kv(
             "--granularity",
             panel="Scales",
             metavar="tensor|head|channel",
-            help="Default: tensor for fp8, else channel.",
+            help="Of static scales. Default: tensor for fp8; integers are rotated.",
         ),
     ] = None,
     symmetric: Annotated[
-        bool | None, flag("--symmetric/--asymmetric", panel="Scales", help="Default: asymmetric for integers.")
+        bool | None, flag("--symmetric/--asymmetric", panel="Scales", help="For static integer scales.")
     ] = None,
     samples: Annotated[
         int, flag("--samples", "--limit", panel="Input", metavar="N", help="To calibrate on.")
@@ -74,6 +81,12 @@ def calibrate_kv(
     eval_samples: Annotated[
         int, flag("--eval-samples", panel="Evaluation", metavar="N", help="To score.")
     ] = DEFAULT_EVAL_SAMPLES,
+    compare: Annotated[
+        bool, flag("--compare", panel="Evaluation", help="Score fp8, int8 and int4, and recommend one.")
+    ] = False,
+    max_kl: Annotated[
+        float, flag("--max-kl", panel="Evaluation", metavar="KL", help="What a recommended format must stay under.")
+    ] = DEFAULT_MAX_KL,
     export: Annotated[
         list[str] | None,
         flag("--export", panel="Output", metavar="vllm|sglang|aphrodite", help="Also write its files."),
@@ -109,6 +122,8 @@ def calibrate_kv(
                 eval=held_out or (),
                 no_eval=no_eval,
                 eval_samples=eval_samples,
+                compare=compare,
+                max_kl=max_kl,
                 prompt=prompt or DEFAULT_PROMPT,
                 max_new_tokens=max_new_tokens,
                 detail=detail,
@@ -130,47 +145,14 @@ def calibrate_kv(
             )
         if not quiet:
             if "kl" in report:
-                _show_evaluation(report)
+                show_evaluation(report, output)
             seen = report["calibration"]
             layers = count(len(report["attention_modules"]), "layer")
             data = f"{count(seen['samples'], 'sample')} ({seen['tokens']:,} tokens)"
             say(f"Calibrated {layers} on {data}. Output: {plain(output)}")
+        warn_of_damage(report)
         if report["skipped"]:
             say(f"Left out {count(len(report['skipped']), 'bad input')}; see `skipped` in report.json.", "yellow")
             for problem in report["skipped"][:SHOWN_ERRORS]:
                 say(f"  {plain(problem['path'])}: {plain(problem['error'])}")
             raise typer.Exit(SOME_ERRORS)
-
-
-def _show_evaluation(report: dict[str, Any]) -> None:
-    def perplexity(value: float | None) -> str:
-        return "" if value is None else f"{value:.2f}"
-
-    table = Table("Cache", "KL", "Top-1", "Perplexity", "Most clipped", "Bytes/token", box=None, pad_edge=False)
-    table.add_row(
-        "unquantized",
-        "",
-        "",
-        perplexity(report["exact_perplexity"]),
-        "",
-        f"{report['cache_bytes_per_token_16_bit']:,} (16-bit)",
-    )
-    scheme = Scheme(report["format"], report["granularity"], report["symmetric"])
-    for name, scores in (str(scheme), report), ("fp8, scale 1.0", report.get("scale_one")):
-        if scores:
-            share, layer = max((max(own["keys"], own["values"]), own["layer"]) for own in scores["clipped"])
-            figures = (f"{scores['kl']:.4f}", f"{scores['top1_agreement']:.1%}", perplexity(scores["perplexity"]))
-            table.add_row(
-                name,
-                *figures,
-                f"{share:.3%}, layer {layer}" if share else "none",
-                f"{report['cache_bytes_per_token']:,}",
-            )
-    console.print(table)
-    say(f"Over {report['scored_positions']:,} positions of {count(report['held_out']['samples'], 'unseen sample')}.")
-    if report.get("calibration_helps") is False:
-        say("Calibration gains nothing here: plain fp8, at scale 1.0, does about as well.")
-    if report["kl"] > _LARGE_KL:
-        say(
-            f"A KL above {_LARGE_KL} changes answers noticeably. Consider more bits or a finer --granularity.", "yellow"
-        )

@@ -7,6 +7,7 @@ from rich.table import Column, Table
 
 from mmtool.cli import options as shared
 from mmtool.cli.console import console, count, plain, print_json, say
+from mmtool.cli.deployment import show_deployment
 from mmtool.cli.options import flag
 from mmtool.cli.progress import duration
 from mmtool.cli.session import command
@@ -21,6 +22,8 @@ EXAMPLES = """Examples:
 `mmtool profile photos/ --memory 8GiB`
 
 `mmtool profile --estimate -m omni-research/Tarsier-7b --frames 6 --device cuda --memory 24GiB`
+
+`mmtool profile --estimate -m Qwen/Qwen3-8B --context 8192 --concurrency 32 --device cuda --memory 80GiB`
 """
 _PARTS = {
     "process": "Before the model",
@@ -28,11 +31,13 @@ _PARTS = {
     "loading": "Peak while loading",
     "vision": "Vision peak",
     "prefill": "Prefill peak",
+    "cache": "KV cache",
+    "activations": "Activations",
 }
 
 
 def profile(
-    context: typer.Context,
+    invocation: typer.Context,
     sources: Annotated[
         list[str] | None,
         typer.Argument(metavar="[SOURCE...]", help="The job's sources. Default: worst-case dummy input."),
@@ -58,7 +63,20 @@ def profile(
     seed: shared.Seed = 0,
     repetition_penalty: shared.RepetitionPenalty = None,
     schema: shared.Schema = None,
-    kv_cache: shared.KvCache = None,
+    context: Annotated[
+        int | None,
+        flag("--context", panel="Deployment", metavar="N", help="Tokens in a sequence. Default: up to 4096."),
+    ] = None,
+    concurrency: Annotated[
+        int | None, flag("--concurrency", panel="Deployment", metavar="N", help="Sequences at once. Default: 1.")
+    ] = None,
+    tensor_parallel: Annotated[
+        int | None, flag("--tensor-parallel", panel="Deployment", metavar="N", help="GPUs, each of --memory.")
+    ] = None,
+    kv_cache: Annotated[
+        str | None,
+        flag("--kv-cache", panel="Deployment", metavar="FOLDER|FORMAT", help="A calibration; fp8, int8, int4."),
+    ] = None,
     frames: Annotated[
         int | None, flag("--frames", panel="Input", metavar="N", help="Of a video. With no source, profile one.")
     ] = None,
@@ -85,8 +103,8 @@ def profile(
 ) -> None:
     """Find out whether a job fits, how long it takes, and which batch size to use."""
     own = {"sources", "output", "estimate", "trace", "model", "overwrite", "quiet", "debug"}
-    defaults = {parameter.name: parameter.default for parameter in context.command.params}
-    given = {k: v for k, v in context.params.items() if k not in own and v not in (defaults[k], None, (), [])}
+    defaults = {parameter.name: parameter.default for parameter in invocation.command.params}
+    given = {k: v for k, v in invocation.params.items() if k not in own and v not in (defaults[k], None, (), [])}
     with command(quiet=quiet, debug=debug, resumable=False):
         from mmtool import core
 
@@ -103,14 +121,16 @@ def profile(
 
 
 def _show(found: "Profile") -> None:
-    budget = size_text(found.budget) + (" each" if found.devices else "")
+    budget = size_text(found.budget) + (
+        " each" if found.devices or found.deployment.get("tensor_parallel", 1) > 1 else ""
+    )
     kind = "Estimate, from the config alone" if found.is_estimate else "Profile"
     say(f"{kind}: {plain(found.model)} ({found.precision} on {found.device}), in {budget}", "bold")
     say(f"For {plain(found.largest)}.\n")
     parts = Table(box=None, pad_edge=False, show_header=False)
     for name, size in found.memory.items():
         parts.add_row(_PARTS[name], size_text(size))
-    for name, size in found.kv_bytes_per_token.items():
+    for name, size in () if found.deployment else found.kv_bytes_per_token.items():
         parts.add_row(
             f"KV cache in {name}", f"{size_text(size)} a token; {found.kv_tokens_that_fit[name]:,} tokens fit"
         )
@@ -134,12 +154,14 @@ def _show(found: "Profile") -> None:
         sizes.add_row(
             str(row["batch_size"]),
             *figures,
-            "recommended" if row["recommended"] else "" if row["fits"] else "does not fit",
+            "recommended" if row["recommended"] and not found.deployment else "" if row["fits"] else "does not fit",
         )
     console.print(sizes, "")
     if found.items and found.job_seconds:
         say(f"The whole job, {count(found.items, found.unit)}, should take {duration(found.job_seconds)}.")
-    if found.command:
+    if found.deployment:
+        show_deployment(found)
+    elif found.command:
         say(f"It fits. Run: {plain(found.command)}")
     else:
         needed = size_text(found.rows[0]["predicted_peak_bytes"])

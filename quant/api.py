@@ -22,6 +22,7 @@ from mmtool.quant.output.folder import check_apart, output_folder
 from mmtool.quant.settings import (
     DEFAULT_ANSWER_TOKENS,
     DEFAULT_EVAL_SAMPLES,
+    DEFAULT_MAX_KL,
     DEFAULT_SAMPLES,
     DEFAULT_SEQ_LEN,
     CalibrationSettings,
@@ -45,6 +46,8 @@ def calibrate_kv(
     eval: AnyPath | Iterable[AnyPath] = (),
     no_eval: bool = False,
     eval_samples: int = DEFAULT_EVAL_SAMPLES,
+    compare: bool = False,
+    max_kl: float = DEFAULT_MAX_KL,
     prompt: str | Iterable[str] = DEFAULT_PROMPT,
     max_new_tokens: int = DEFAULT_ANSWER_TOKENS,
     detail: str = "low",
@@ -91,6 +94,8 @@ def calibrate_kv(
         null=null,
         engines=engines,
         tensor_parallel=tensor_parallel,
+        compare=compare,
+        max_kl=max_kl,
     )
     path = Path(output).expanduser()
     check_apart(path, [*settings.sources, *held_out], model)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.resources import files
@@ -11,21 +12,26 @@ from typing import Any
 import torch
 
 from mmtool.core.compute.precision import PrecisionTraits, overflows_float16, resolve_precision
+from mmtool.core.errors import MmtoolError
 from mmtool.core.loading.checkpoint import model_aliases, model_settings
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.resolving import find_checkpoint
 from mmtool.core.storage.names import digest
-from mmtool.core.table.spec import FORMAT_VERSION, Evolution, check_settings
+from mmtool.core.table.spec import FORMAT_VERSION, ROTATED_CACHE_VERSION, Evolution, check_settings
+from mmtool.quant import findings
 from mmtool.quant.data.batches import Batcher
+from mmtool.quant.data.joining import joined_length
 from mmtool.quant.data.records import Reader
 from mmtool.quant.data.samples import Collector, Sample
 from mmtool.quant.evaluation import evaluate
 from mmtool.quant.output import exports
 from mmtool.quant.output.folder import OutputFolder
 from mmtool.quant.output.plot import write_plot
-from mmtool.quant.output.tables import Ranges, read_ranges, write_tables
-from mmtool.quant.settings import ADDED_SETTINGS, CalibrationSettings
-from mmtool.quant.streaming.layers import LayerByLayer, begin, ranges_of
+from mmtool.quant.output.tables import compared_scales, read_ranges, write_scales, write_stats
+from mmtool.quant.rope import UNKNOWN
+from mmtool.quant.settings import ADDED_SETTINGS, CalibrationSettings, Scheme
+from mmtool.quant.statistics import LayerStatistics
+from mmtool.quant.streaming.layers import CHOSEN, SCALE_ONE, LayerByLayer, begin, statistics_of
 from mmtool.quant.streaming.model import StreamedModel
 from mmtool.quant.streaming.replay import Replayer
 from mmtool.quant.streaming.sizing import Sizing
@@ -34,28 +40,28 @@ from mmtool.quant.target_model import TargetModel
 
 log = logging.getLogger(__name__)
 
+Report = dict[str, Any]
 
-def calibrate_into(
-    folder: OutputFolder, settings: CalibrationSettings, on_layer: Callable[[int, int], None]
-) -> dict[str, Any]:
-    """Returns the report. A calibration that is already finished is only exported."""
+
+def calibrate_into(folder: OutputFolder, settings: CalibrationSettings, on_layer: Callable[[int, int], None]) -> Report:
+    """A calibration that is already finished is only exported."""
     checkpoint = find_checkpoint(settings.model, CaptionFamily, folder.stored)  # type: ignore[type-abstract]
     if folder.stored is not None:
-        settings = replace(settings, data=replace(settings.data, video=folder.stored.get("video", "frames")))
+        settings = _as_begun(settings, folder.stored)
     target = TargetModel(checkpoint, settings.data.detail, settings.data.max_pixels)
-    heads = getattr(target.text_config, "num_key_value_heads", None) or target.text_config.num_attention_heads
-    exports.check_model(settings.engines, checkpoint, heads, settings.tensor_parallel)
+    exports.check_model(settings.engines, target, settings.scheme, settings.tensor_parallel)
     reader = Reader(settings.selection, settings.data.text_column, target.family is not None, settings.null)
     collector = Collector(target, reader, settings.data)
     chosen, unseen = collector.split(settings.sources or _packaged(target), settings.held_out)
     traits = PrecisionTraits(overflows_float16=overflows_float16(checkpoint.config))
-    footer: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
+    footer: Report = {
+        "format_version": _version(settings.scheme),
         "command": "calibrate-kv",
         **model_settings(checkpoint, folder.stored),
         "precision": resolve_precision(settings.hardware, (folder.stored or {}).get("precision"), lambda: traits),
         **asdict(settings.scheme),
         **settings.data.settings(),
+        "compare": settings.compare,
         "sources": digest(*(sample.identity for sample in chosen)),
         "eval": None if settings.held_out is None else digest(*(sample.identity for sample in unseen)),
     }
@@ -63,61 +69,132 @@ def calibrate_into(
         Evolution(added_settings=ADDED_SETTINGS, aliases=model_aliases(checkpoint)).upgraded, wanted=footer
     )
     if folder.stored is not None:
-        check_settings({name: upgraded(folder.stored).get(name) for name in footer}, footer, folder.path)
-    report: dict[str, Any] | None = folder.report
+        flags = {name: value for name, value in footer.items() if name != "format_version"}
+        check_settings({name: upgraded(folder.stored).get(name) for name in flags}, flags, folder.path)
+    report: Report | None = folder.report
     if report is None:
         progress = folder.progress if folder.progress and upgraded(folder.progress.settings) == footer else None
-        splits = {"calibration": chosen, "held-out": unseen}
-        ranges, findings = _calibrate(target, settings, footer, folder.path, splits, progress, on_layer)
-        report = {**footer, "packaged_samples": not settings.sources, "skipped": collector.problems, **findings}
+        progress, measured, variants = _calibrate(
+            target, settings, footer, folder.path, (chosen, unseen), progress, on_layer
+        )
         folder.discard_results()
-        write_tables(folder.path, footer, settings.scheme, ranges)
-        write_plot(folder.path / "ranges.png", ranges)
-        folder.write_report(report)
+        report = {**footer, "packaged_samples": not settings.sources, "skipped": collector.problems, **measured}
+        report |= _write_results(folder.path, footer, target, settings, progress, variants)
     else:
         log.info("This calibration is already finished.")
+    if settings.compare:
+        report = report | findings.recommendation(report, settings.max_kl)
+    if report != folder.report:
+        folder.write_report(report)
     Workspace(folder.path).clear()
-    prefixes = {int(layer): name for layer, name in report["attention_modules"].items()}
-    finished = exports.Export(checkpoint, settings.scheme, read_ranges(folder.path), prefixes, settings.tensor_parallel)
     for engine in settings.engines:
-        log.info("Exported and checked %s.", finished.write(engine, folder.path))
+        log.info("Exported and checked %s.", _export(report, target, settings, folder.path).write(engine, folder.path))
     return report
+
+
+def _as_begun(settings: CalibrationSettings, stored: Mapping[str, Any]) -> CalibrationSettings:
+    """`--format int8` and `int4` once meant a range for each channel. Such a folder goes on in that scheme."""
+    settings = replace(settings, data=replace(settings.data, video=stored.get("video", "frames")))
+    older = Scheme(settings.scheme.format, "channel", symmetric=False) if settings.scheme.is_rotated else None
+    if older and "compare" not in stored and all(stored.get(name) == value for name, value in asdict(older).items()):
+        log.warning(
+            "This folder is in a scheme that does not hold past its calibration length. --overwrite replaces it."
+        )
+        return replace(settings, scheme=older)
+    return settings
+
+
+def _version(scheme: Scheme) -> int:
+    return ROTATED_CACHE_VERSION if scheme.is_rotated else FORMAT_VERSION
 
 
 @torch.no_grad()
 def _calibrate(
     target: TargetModel,
     settings: CalibrationSettings,
-    footer: dict[str, Any],
+    footer: Report,
     output: Path,
-    splits: Mapping[str, Sequence[Sample]],
+    samples: tuple[Sequence[Sample], Sequence[Sample]],
     progress: Progress | None,
     on_layer: Callable[[int, int], None],
-) -> tuple[Ranges, dict[str, Any]]:
-    """Returns each layer's ranges, and the report's measured entries."""
-    runtime, bits = settings.hardware.runtime(footer["precision"]), settings.scheme.bits
+) -> tuple[Progress, Report, dict[str, Report]]:
+    """Also returns the report's entries that are common to all schemes, and each variant's scores."""
+    runtime, (chosen, unseen) = settings.hardware.runtime(footer["precision"]), samples
     log.info("Reading %s layer by layer (%s on %s).", target.checkpoint.name, runtime.precision, runtime.device)
     streamed = target.open(runtime)
     sizing = Sizing(streamed, target.text_config, settings.hardware)
-    sizing.rows(max(2, *(len(sample.ids) for samples in splits.values() for sample in samples)))
+    sizing.rows(max(2, *(len(sample.ids) for sample in [*chosen, *unseen])))
     replayer, workspace = Replayer(streamed), Workspace(output, runtime.device)
     if progress is None:
-        batcher = Batcher(streamed, replayer, target.family, settings.data, sizing)
-        progress = begin(workspace, footer, {name: batcher.batches(own) for name, own in splits.items()})
-    LayerByLayer(streamed, replayer, settings.scheme, workspace, progress).run(on_layer)
-    ranges = ranges_of(progress)
-    values = sum(seen.low.numel() for pair in ranges.values() for seen in pair)
-    findings = {
-        "calibration": {"samples": len(splits["calibration"]), "tokens": progress.tokens["calibration"]},
-        "held_out": {"samples": len(splits["held-out"]), "tokens": progress.tokens["held-out"]},
-        "bits_per_value": bits,
-        "cache_bytes_per_token": values * bits // 8,
-        "cache_bytes_per_token_16_bit": values * 2,
-        "attention_modules": {str(n): _stored_name(streamed, module) for n, module in replayer.attention.items()},
+        batcher, start = Batcher(streamed, replayer, target.family, settings.data, sizing), []
+        with suppress(MmtoolError):  # token ids need no tokenizer
+            start = target.start_tokens if len(unseen) > 1 else []
+        length = joined_length(max(len(sample.ids) for sample in chosen), target.context)
+        splits = {"calibration": batcher.batches(chosen), "held-out": batcher.with_joined(unseen, length, start)}
+        progress = begin(workspace, footer, {**splits})
+    schemes = {CHOSEN: settings.scheme, **settings.others}
+    LayerByLayer(streamed, replayer, schemes, target.latent_size, workspace, progress).run(on_layer)
+    progress.longest = progress.longest or progress.tokens["calibration"] // len(chosen)
+    modules = {layer: _stored_name(streamed, module) for layer, module in replayer.attention.items()}
+    for layer, source in target.shared_layers.items():
+        inner = streamed.names[replayer.attention[source]].removeprefix(f"{streamed.names[streamed.layers[source]]}.")
+        modules[layer] = _stored_name(streamed, streamed.layers[layer].get_submodule(inner))
+    measured = {
+        "calibration": {"samples": len(chosen), "tokens": progress.tokens["calibration"]},
+        "held_out": {"samples": len(unseen), "tokens": progress.tokens["held-out"]},
+        "calibrated_length": progress.longest,
+        "attention_modules": {str(layer): modules[layer] for layer in sorted(modules)},
     }
-    if splits["held-out"]:
-        findings |= evaluate(replayer, workspace, progress, sizing.scored_positions)
-    return ranges, findings
+    common, variants = evaluate(replayer, workspace, progress, sizing.scored_positions) if unseen else ({}, {})
+    return progress, measured | common, variants
+
+
+def _write_results(
+    output: Path,
+    footer: Report,
+    target: TargetModel,
+    settings: CalibrationSettings,
+    progress: Progress,
+    variants: Mapping[str, Report],
+) -> Report:
+    """The tables and the plot. Returns the report's entries for the schemes."""
+    layers = {layer: statistics_of(progress, layer, target.latent_size) for layer in progress.ranges}
+    if any(UNKNOWN in seen.ropes for seen in layers.values()):
+        log.warning(
+            "This model's rotary embedding is of an unknown kind, so its keys are not centred. That costs accuracy."
+        )
+    # One set of angles serves all layers, unless the model has a RoPE for each type of layer.
+    by_type = set(target.layer_types) & set(getattr(target.text_config, "rope_parameters", None) or ())
+    widths = {target.layer_types[n] if by_type else "": width for n, width in progress.turning.items() if width}
+    schemes, comparison, report = {CHOSEN: settings.scheme, **settings.others}, [], Report()
+    for name, scheme in schemes.items():
+        sizes = findings.sizes(scheme, layers, 2 * sum(widths.values()), progress.longest)
+        own = {"format_version": _version(scheme), **asdict(scheme), "calibrated_length": progress.longest}
+        file = "scales.parquet" if name == CHOSEN else compared_scales(name)
+        write_scales(output / file, {**footer, **own, **sizes}, scheme, layers, target.shared_layers)
+        report = report or sizes | variants.get(name, {})
+        if settings.compare:
+            comparison.append(
+                findings.compared(scheme, sizes | variants[name], exports.engines_for(target, scheme), file)
+            )
+    ranges = {layer: seen.ranges for layer, seen in layers.items()}
+    write_stats(output / "stats.parquet", footer, ranges)
+    curves = {str(scheme): variants[name]["kl_by_position"] for name, scheme in schemes.items() if name in variants}
+    write_plot(output / "ranges.png", ranges, curves, progress.longest)
+    if SCALE_ONE in variants:
+        report["scale_one"] = variants[SCALE_ONE]
+        report["calibration_helps"] = findings.calibration_helps(report)
+    return report | ({"comparison": comparison} if comparison else {})
+
+
+def _export(report: Report, target: TargetModel, settings: CalibrationSettings, output: Path) -> exports.Export:
+    ranges = {
+        layer: LayerStatistics(pair, is_latent=pair[0].low.shape == (1, target.latent_size)).ranges_for(settings.scheme)
+        for layer, pair in read_ranges(output).items()
+    }
+    ranges |= {layer: ranges[source] for layer, source in target.shared_layers.items()}
+    prefixes = {int(layer): name for layer, name in report["attention_modules"].items()}
+    return exports.Export(target.checkpoint, settings.scheme, ranges, prefixes, settings.tensor_parallel)
 
 
 def _packaged(target: TargetModel) -> list[str]:

@@ -1,57 +1,139 @@
 """Scoring the held-out samples under each cache, against the exact one."""
 
 import math
-from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from scipy.special import stdtrit
 
+from mmtool.quant.streaming.layers import EXACT, stored_state
 from mmtool.quant.streaming.replay import Batch, Replayer
 from mmtool.quant.streaming.workspace import Progress, Workspace
 
-_WORTHWHILE = 0.8
-"""Sets of samples differ by about a fifth in KL, so a smaller gain is no gain."""
+Column = NDArray[Any]
+
+_FIRST_EDGE = 128
+_NAMED_LAYERS = 3
 
 
-def evaluate(replayer: Replayer, workspace: Workspace, progress: Progress, at_once: int) -> dict[str, Any]:
-    """The report's entries."""
-    variants = list(progress.clipped)
-    sums: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    positions = predicted = 0
+@dataclass(frozen=True)
+class Scored:
+    """A row for each position that was scored."""
+
+    positions: Column
+    samples: Column
+    is_joined: Column
+    has_target: Column
+    losses: dict[str, Column]
+    divergences: dict[str, Column]
+    agreements: dict[str, Column]
+    """All three by variant."""
+
+
+def evaluate(
+    replayer: Replayer, workspace: Workspace, progress: Progress, at_once: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The report's entries that are common to all variants, and each variant's own."""
+    scored = _score(replayer, workspace, progress, at_once)
+    given, reach = ~scored.is_joined, int(scored.positions.max()) + 1
+    common = {
+        "exact_perplexity": _perplexity(scored, EXACT),
+        "scored_positions": int(given.sum()),
+        "scored_length": reach,
+        "joined_length": reach if scored.is_joined.any() else None,
+        "scored_past_calibration": reach > 1.25 * progress.longest,
+    }
+    return common, {name: _entries(scored, name, progress) for name in progress.clipped}
+
+
+def mean_and_interval(values: Column, samples: Column) -> tuple[float, list[float] | None]:
+    """The mean over positions, and its 95% interval by Student's t.
+
+    Samples vary independently, and positions do not.
+    """
+    mean, (_, owners) = float(values.mean()), np.unique(samples, return_inverse=True)
+    residuals = np.bincount(owners, values - mean) / len(values)
+    if (count := len(residuals)) < 2:
+        return mean, None
+    margin = float(stdtrit(count - 1, 0.975)) * math.sqrt(count / (count - 1) * float(residuals @ residuals))
+    return mean, [max(0.0, mean - margin), mean + margin]
+
+
+def _entries(scored: Scored, name: str, progress: Progress) -> dict[str, Any]:
+    def over(rows: Column) -> tuple[float | None, list[float] | None]:
+        return mean_and_interval(scored.divergences[name][rows], scored.samples[rows]) if rows.any() else (None, None)
+
+    (kl, interval), (kl_joined, joined_interval) = over(~scored.is_joined), over(scored.is_joined)
+    is_new = ~scored.is_joined | (scored.samples > 0)  # the joined row begins with a sample that was scored alone too
+    reach = int(scored.positions.max()) + 1
+    edges = [0, *(edge for power in range(24) if (edge := _FIRST_EDGE << power) * 1.1 < reach), reach]
+    spans = [
+        (start, stop, is_new & (scored.positions >= start) & (scored.positions < stop))
+        for start, stop in pairwise(edges)
+    ]
+    errors = progress.errors.get(name, {})
+    shares = [{"layer": layer, "share": error / (sum(errors.values()) or 1)} for layer, error in errors.items()]
+    return {
+        "kl": kl,
+        "kl_interval": interval,
+        "kl_joined": kl_joined,
+        "kl_joined_interval": joined_interval,
+        "kl_by_position": [
+            {
+                "start": start,
+                "stop": stop,
+                "positions": int(rows.sum()),
+                **dict(zip(("kl", "interval"), over(rows), strict=True)),
+            }
+            for start, stop, rows in spans
+            if rows.any()
+        ],
+        "top1_agreement": float(scored.agreements[name][~scored.is_joined].mean()),
+        "perplexity": _perplexity(scored, name),
+        "clipped": [{"layer": layer, "keys": k, "values": v} for layer, (k, v) in progress.clipped[name].items()],
+        "layer_errors": shares,
+        "costliest_layers": [own["layer"] for own in sorted(shares, key=lambda own: -own["share"])[:_NAMED_LAYERS]],
+    }
+
+
+def _perplexity(scored: Scored, name: str) -> float | None:
+    losses = scored.losses[name][scored.has_target & ~scored.is_joined]
+    return math.exp(min(float(losses.mean()), 700)) if len(losses) else None
+
+
+def _score(replayer: Replayer, workspace: Workspace, progress: Progress, at_once: int) -> Scored:
+    names, first_sample = [EXACT, *progress.clipped], 0
+    facts: list[Column] = []
+    figures: dict[str, list[torch.Tensor]] = {name: [] for name in names}
     for number in range(progress.batches["held-out"]):
         batch = Batch(**workspace.get(f"inputs/held-out-{number}"))
-        hidden = {
-            name: workspace.get(f"{progress.next}/{name}-{number}")[:, batch.first_scored :].flatten(0, 1)
-            for name in ["exact", *variants]
+        rows, positions = np.indices((len(batch.ids), len(batch.ids[0])))
+        samples = np.array([batch.samples]) if batch.samples else rows + first_sample
+        targets = np.array([[*ids[1:], -1] for ids in batch.ids])
+        counts = (positions >= batch.first_scored) & (samples >= 0)
+        facts.append(np.stack([positions, samples, np.full_like(rows, bool(batch.samples)), targets >= 0])[:, counts])
+        first_sample += len(batch.ids)
+        states = {
+            name: stored_state(workspace, f"{progress.next}/{name}-{number}").hidden.flatten(0, 1) for name in names
         }
-        targets = torch.tensor([token for row in batch.ids for token in [*row[batch.first_scored + 1 :], -1]])
-        positions, predicted = positions + len(targets), predicted + int((targets >= 0).sum())
-        for part in (slice(start, start + at_once) for start in range(0, len(targets), at_once)):
-            exact = replayer.logits(hidden["exact"][part]).float().log_softmax(-1)
-            sums["exact"]["loss"] += _loss(exact, targets[part])
-            for name in variants:
-                other = replayer.logits(hidden[name][part]).float().log_softmax(-1)
-                sums[name]["loss"] += _loss(other, targets[part])
-                sums[name]["same"] += int((other.argmax(-1) == exact.argmax(-1)).sum())
-                sums[name]["kl"] += float(other.neg_().add_(exact).mul_(exact.exp()).nan_to_num_(0).sum(-1).sum())
-
-    def perplexity(name: str) -> float | None:
-        return math.exp(min(sums[name]["loss"] / predicted, 700)) if predicted else None
-
-    def scores(name: str) -> dict[str, Any]:
-        clipped = [{"layer": layer, "keys": k, "values": v} for layer, (k, v) in progress.clipped[name].items()]
-        means = {"kl": sums[name]["kl"] / positions, "top1_agreement": sums[name]["same"] / positions}
-        return means | {"perplexity": perplexity(name), "clipped": clipped}
-
-    report = scores("calibrated")
-    report |= {"exact_perplexity": perplexity("exact"), "scored_positions": positions}
-    if "scale_one" in variants:
-        report["scale_one"] = scores("scale_one")
-        report["calibration_helps"] = report["kl"] < _WORTHWHILE * report["scale_one"]["kl"]
-    return report
-
-
-def _loss(log_probabilities: Tensor, targets: Tensor) -> float:
-    targets = targets.to(log_probabilities.device)
-    return float(torch.nn.functional.nll_loss(log_probabilities, targets, ignore_index=-1, reduction="sum"))
+        for part in torch.split(torch.from_numpy(np.flatnonzero(counts)), at_once):
+            exact, device = None, states[EXACT].device
+            wanted = torch.from_numpy(targets.ravel()[part.numpy()].clip(0)).to(device)[:, None]
+            for name in names:
+                own = replayer.logits(states[name][part.to(device)]).float().log_softmax(-1)
+                exact = own if exact is None else exact
+                loss, same = -own.gather(1, wanted)[:, 0], own.argmax(-1) == exact.argmax(-1)
+                gap = (
+                    torch.zeros_like(loss)
+                    if name == EXACT
+                    else own.neg_().add_(exact).mul_(exact.exp()).nan_to_num_(0).sum(-1)
+                )
+                figures[name].append(torch.stack([loss, gap, same.float()]).cpu())
+    positions, samples, is_joined, has_target = np.concatenate(facts, axis=1)
+    joined = {name: torch.cat(parts, dim=1).double().numpy() for name, parts in figures.items()}
+    by_variant = ({name: own[row] for name, own in joined.items()} for row in range(3))
+    return Scored(positions, samples, is_joined.astype(bool), has_target.astype(bool), *by_variant)

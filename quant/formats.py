@@ -1,15 +1,17 @@
-"""The arithmetic of each format. A stored code stands for code x scale + zero."""
+"""The static schemes, whose scales come from the ranges that calibration saw.
+
+A stored code stands for code x scale + zero.
+"""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from mmtool.core.compute.backends.coding import FP8_LARGEST
 from mmtool.core.compute.backends.float8 import e4m3_codes
 from mmtool.core.errors import MmtoolError
 from mmtool.quant.settings import Scheme
-
-FP8_LARGEST = 448.0
 
 
 @dataclass(frozen=True)
@@ -57,10 +59,14 @@ class Quantizer:
             raise MmtoolError(f"The {what} would get a scale of zero. Use more varied samples, or {remedy}.")
         return cls(scheme.format, scale, zero)
 
+    @property
+    def kind(self) -> str:
+        return self.format
+
     def to(self, device: torch.device) -> "Quantizer":
         return Quantizer(self.format, self.scale.to(device), self.zero.to(device))
 
-    def pack(self, states: Tensor) -> Tensor:
+    def pack(self, states: Tensor, angles: Tensor | None = None) -> Tensor:
         """To int8 storage. In int4, a channel shares its byte with the one half a head further on."""
         steps = self._steps(states).clamp_(*self._limits)
         if self.format == "fp8":
@@ -71,7 +77,7 @@ class Quantizer:
         first, second = codes.chunk(2, dim=-1)
         return first << 4 | second & 15
 
-    def unpack(self, codes: Tensor, dtype: torch.dtype) -> Tensor:
+    def unpack(self, codes: Tensor, dtype: torch.dtype, angles: Tensor | None = None) -> Tensor:
         if self.format == "fp8":  # through float16's bits, which every device converts quickly
             halves = (codes.to(torch.int16) << 7 & ~0x4000).view(torch.float16)
             return halves.float().mul_(self.scale * 256).to(dtype)
@@ -90,12 +96,3 @@ class Quantizer:
 
     def _steps(self, states: Tensor) -> Tensor:
         return (states.float() - self.zero).div_(self.scale)
-
-
-def quantizers(scheme: Scheme, ranges: tuple[Range, Range], layer: int) -> tuple[Quantizer, Quantizer]:
-    keys, values = ranges
-    if scheme.format == "int4" and (keys.low.shape[1] % 2 or values.low.shape[1] % 2):
-        raise MmtoolError("int4 needs an even head size.")
-    return Quantizer.fit(scheme, keys, f"keys of layer {layer}"), Quantizer.fit(
-        scheme, values, f"values of layer {layer}"
-    )

@@ -18,8 +18,12 @@ DEFAULT_SEQ_LEN = 512
 DEFAULT_EVAL_SAMPLES = 16
 DEFAULT_ANSWER_TOKENS = 48
 BITS = {"fp8": 8, "int8": 8, "int4": 4}
+DEFAULT_MAX_KL = 0.01
 GRANULARITIES = ("tensor", "head", "channel")
-ADDED_SETTINGS = {"max_pixels": None, "video": "frames"}
+"""Those of the static schemes."""
+ROTATED = "vector"
+"""The granularity of the rotated scheme, which has a scale for each token and head."""
+ADDED_SETTINGS = {"max_pixels": None, "video": "frames", "compare": False}
 """Settings that a stored calibration may lack, each with the value that its absence means."""
 
 
@@ -31,7 +35,6 @@ class Scheme:
 
     def __post_init__(self) -> None:
         require(self.format in BITS, f"--format must be fp8, int8 or int4, not {self.format!r}.")
-        require(self.granularity in GRANULARITIES, f"--granularity must be one of {', '.join(GRANULARITIES)}.")
         if self.format == "fp8":
             require(self.granularity != "channel", "fp8 has a scale per tensor or per head, not per channel.")
             require(self.symmetric, "fp8 is always symmetric.")
@@ -40,7 +43,13 @@ class Scheme:
     def bits(self) -> int:
         return BITS[self.format]
 
+    @property
+    def is_rotated(self) -> bool:
+        return self.granularity == ROTATED
+
     def __str__(self) -> str:
+        if self.is_rotated:
+            return f"{self.format}, rotated"
         return f"{self.format} per {self.granularity}{'' if self.symmetric else ', asymmetric'}"
 
 
@@ -66,7 +75,10 @@ class DataOptions:
 
 
 def choose_scheme(format: str, granularity: str | None, symmetric: bool | None, engines: Sequence[str]) -> Scheme:
-    """What is not named is the finest that the format and the engines allow."""
+    """Integers get the rotated scheme, unless a flag or an engine asks for a static one."""
+    require(granularity in (None, *GRANULARITIES), f"--granularity must be one of {', '.join(GRANULARITIES)}.")
+    if format != "fp8" and granularity is None and symmetric is None and "aphrodite" not in engines:
+        return Scheme(format, ROTATED)
     finest = "tensor" if format == "fp8" or "aphrodite" in engines else "channel"
     return Scheme(format, granularity or finest, format == "fp8" if symmetric is None else symmetric)
 
@@ -86,8 +98,18 @@ class CalibrationSettings:
     null: bool
     engines: tuple[str, ...]
     tensor_parallel: int
+    compare: bool = False
+    max_kl: float = DEFAULT_MAX_KL
+
+    @property
+    def others(self) -> dict[str, Scheme]:
+        """The schemes that are scored beside the chosen one, by their format."""
+        usual = {name: choose_scheme(name, None, None, ()) for name in BITS} if self.compare else {}
+        return {name: scheme for name, scheme in usual.items() if scheme != self.scheme}
 
     def __post_init__(self) -> None:
+        require(self.held_out is not None or not self.compare, "--compare scores each format, so leave out --no-eval.")
+        require(0 < self.max_kl < float("inf"), "--max-kl must be above 0, such as 0.01.")
         in_int8 = self.hardware.precision == "int8"
         require(not in_int8, "Calibration needs the model's own activations, so --precision int8 does not apply.")
         require("," not in self.hardware.device, "calibrate-kv holds one layer at a time. Name one --device.")

@@ -1,18 +1,17 @@
 """The model under calibration, before any weight is read: a language model, or a captioning family's."""
 
 import logging
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
 
 from mmtool.core.compute.runtime import Runtime
-from mmtool.core.errors import ItemError, MmtoolError, describe
-from mmtool.core.loading.chat_template import ChatTemplate
+from mmtool.core.errors import MmtoolError
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.pretrained import load_config, load_part
 from mmtool.core.loading.text_codec import TextCodec
 from mmtool.core.registry.caption_family import CaptionFamily, TransformersFamily, apply_max_pixels
 from mmtool.core.registry.registry import registry
 from mmtool.core.storage.names import printable
+from mmtool.quant.chat import Chat
 from mmtool.quant.streaming.model import StreamedModel, refusal
 
 log = logging.getLogger(__name__)
@@ -20,8 +19,6 @@ log = logging.getLogger(__name__)
 _UNFIT = {
     "is_encoder_decoder": "it is an encoder-decoder model",
     "cross_attention_layers": "it caches images by cross attention",
-    "num_kv_shared_layers": "some of its layers share another's keys and values",
-    "kv_lora_rank": "it caches a latent in place of keys and values",
 }
 
 
@@ -42,6 +39,15 @@ class TargetModel:
             raise refusal(checkpoint, "it has no attention, and so no KV cache")
         self.context: int | None = getattr(self.text_config, "max_position_embeddings", None)
         self.vocabulary: int = self.text_config.vocab_size
+        self.latent_size: int | None = getattr(self.text_config, "kv_lora_rank", None)
+        self.layer_types: list[str] = getattr(self.text_config, "layer_types", None) or []
+
+    @property
+    def shared_layers(self) -> dict[int, int]:
+        """For each layer that reuses keys and values, the one that caches them: the last of its type to do so."""
+        modes = list(enumerate(getattr(self.text_config, "kv_sharing_modes", None) or ()))
+        sources = {self.layer_types[layer]: layer for layer, mode in modes if mode == "store"}
+        return {layer: sources[self.layer_types[layer]] for layer, mode in modes if mode == "reuse"}
 
     @cached_property
     def codec(self) -> TextCodec:
@@ -58,18 +64,13 @@ class TargetModel:
     def tokenize(self, text: str) -> list[int]:
         return self.codec.encode(self.codec.escape(printable(text)))
 
-    def chat(self, turns: list[dict[str, Any]]) -> list[int]:
-        turns = [turn | {"content": self.codec.escape(turn["content"])} for turn in turns]
-        render = partial(self.codec.tokenizer.apply_chat_template, tokenize=False)
+    def chat(self, chat: Chat) -> list[int]:
+        chat = chat.escaped(self.codec.escape)
         if self.family and getattr(self.family.processor, "chat_template", None):
-            render = partial(ChatTemplate(self.family.processor).render)
-            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
-        elif not self.codec.tokenizer.chat_template:
-            return self.start_tokens + self.codec.encode("\n".join(f"{t['role']}: {t['content']}" for t in turns))
-        try:
-            return self.codec.encode(render(turns))
-        except Exception as error:
-            raise ItemError(f"the model's chat template refuses it: {describe(error)}") from error
+            return self.codec.encode(chat.rendered(self.family.processor))
+        if self.codec.tokenizer.chat_template:
+            return self.codec.encode(chat.rendered(self.codec.tokenizer))
+        return self.start_tokens + self.codec.encode(chat.as_text())
 
     def open(self, runtime: Runtime) -> StreamedModel:
         from transformers import AutoModelForCausalLM, AutoModelForImageTextToText

@@ -227,6 +227,11 @@ def smolvlm_wide():
     return config, processor
 
 
+def llava_partial_rope():
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.5}
+    return llava(tf.Phi3Config(**TEXT | {"hidden_size": 64}, rope_parameters=rope))
+
+
 def idefics3():
     config, processor = smolvlm()
     parts = {"text_config": config.text_config, "vision_config": TOWER, "image_token_id": IMAGE, "pad_token_id": PAD}
@@ -286,6 +291,31 @@ LANGUAGE = {
         num_experts_per_tok=2,
         moe_intermediate_size=16,
         shared_expert_intermediate_size=16,
+    ),
+    "cohere": lambda: tf.CohereConfig(**TEXT, logit_scale=1.0),  # RoPE turns neighbouring channels
+    "glm4": lambda: tf.Glm4Config(**TEXT, head_dim=16),  # and only half of them
+    "gptj": lambda: tf.GPTJConfig(
+        vocab_size=VOCABULARY, n_embd=48, n_layer=2, n_head=4, rotary_dim=8, eos_token_id=EOS
+    ),
+    "deepseek_v3": lambda: tf.DeepseekV3Config(
+        **TEXT | {"num_key_value_heads": 4},
+        **dict.fromkeys(["q_lora_rank", "qk_nope_head_dim", "v_head_dim", "moe_intermediate_size"], 16),
+        **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace"], 1),
+        kv_lora_rank=32,
+        qk_rope_head_dim=8,
+        n_routed_experts=4,
+        num_experts_per_tok=2,
+    ),
+    "gemma3n_text": lambda: tf.Gemma3nTextConfig(
+        **TEXT | {"num_hidden_layers": 5},
+        head_dim=16,
+        sliding_window=8,
+        layer_types=["sliding_attention", "sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+        num_kv_shared_layers=2,
+        vocab_size_per_layer_input=VOCABULARY,
+        hidden_size_per_layer_input=8,
+        laurel_rank=4,
+        activation_sparsity_pattern=[0.0] * 5,
     ),
     "mamba": lambda: tf.MambaConfig(vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=2),
 }

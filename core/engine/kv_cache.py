@@ -1,16 +1,13 @@
 """A KV cache with one slot per sequence. It is written in place and never copied to add a token."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from mmtool.core.compute.backends.base import Backend
-from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.registry.caption_family import KVCache, LayerStates
+from mmtool.core.registry.caption_family import KVCache, LayerStates, Rotary
 
 
 def cache_capacity(length: int) -> int:
@@ -18,33 +15,12 @@ def cache_capacity(length: int) -> int:
     return -(-length // 32) * 32
 
 
-class CacheFormat(ABC):
-    """How keys (`which` is 0) and values (1) are stored, where not as they are."""
-
-    bits: int
-    setting: str
-    """Names the format and its scales in a table's footer."""
-    made_with: Mapping[str, Any]
-    """The footer of the calibration."""
-
-    @abstractmethod
-    def check(self, checkpoint: Checkpoint) -> None:
-        """Refuse a model that the scales are not for."""
-
-    @abstractmethod
-    def pack(self, layer: int, which: int, states: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def unpack(self, layer: int, which: int, codes: Tensor, dtype: torch.dtype) -> Tensor: ...
-
-
 class SlotCache(KVCache):
     """The slots in use are always the first ones, so that a step attends over a plain view."""
 
-    def __init__(self, backend: Backend, stored_as: CacheFormat | None = None) -> None:
+    def __init__(self, backend: Backend) -> None:
         self.slots = 0
         self._backend = backend
-        self._format = stored_as
         self.lengths: list[int] = []
         self._capacity = 0
         self._layers: list[list[Tensor]] = []
@@ -58,7 +34,15 @@ class SlotCache(KVCache):
 
         Give their `lengths` where they are padded.
         """
-        states = [self._packed(index, *layer) for index, layer in enumerate(states)]
+        self._admit(states, slots, max_length, lengths)
+
+    def turn_by(self, rotary: Callable[[], Rotary]) -> None:
+        """RoPE for the positions that the next `admit` or step writes.
+
+        It is asked for only by a cache that needs it.
+        """
+
+    def _admit(self, states: Sequence[Sequence[Tensor]], slots: int, max_length: int, lengths: Sequence[int]) -> None:
         count, _, length, _ = states[0][0].shape
         if not self._backend.zeros_are_lazy:  # double as needed, so that a small job takes a small cache
             slots = min(slots, max(self.slots, 1 << (len(self.lengths) + count - 1).bit_length()))
@@ -67,7 +51,7 @@ class SlotCache(KVCache):
         start = len(self.lengths)
         for stores, layer in zip(self._layers, states, strict=True):
             for store, new in zip(stores, layer, strict=True):
-                store[start : start + count, :, :length] = new
+                store[start : start + count, :, : new.shape[2]] = new
         self.lengths += lengths or [length] * count
 
     def release(self, row: int, *, scrub: bool = False) -> None:
@@ -77,7 +61,7 @@ class SlotCache(KVCache):
             if scrub:
                 store[row] = 0
             if row != last:
-                store[row, :, : self.lengths[last]] = store[last, :, : self.lengths[last]]
+                store[row, :, : max(2, self.lengths[last])] = store[last, :, : max(2, self.lengths[last])]
             self._backend.discard(store[last])  # or one long answer would leave its pages in every slot that it visits
         self.lengths[row] = self.lengths[last]
         self.lengths.pop()
@@ -102,32 +86,31 @@ class SlotCache(KVCache):
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: object, **__: object) -> LayerStates:
         """transformers' attention modules pass further arguments."""
-        dtype, (stored_keys, stored_values) = keys.dtype, self._layers[layer]
-        keys, values = self._packed(layer, keys, values)
-        if (device := keys.device) not in self._indexes:
-            self._indexes[device] = torch.arange(len(self._columns), device=device), self._columns.to(device)
-        rows, columns = self._indexes[device]
-        stored_keys[rows, :, columns] = keys[:, :, 0]
-        stored_values[rows, :, columns] = values[:, :, 0]
-        keys, values = stored_keys[: len(rows), :, : self._width], stored_values[: len(rows), :, : self._width]
-        if self._format is None:
-            return keys, values
-        return self._format.unpack(layer, 0, keys, dtype), self._format.unpack(layer, 1, values, dtype)
+        stored_keys, stored_values = self._layers[layer][:2]
+        return self._written(stored_keys, keys), self._written(stored_values, values)
 
     def storage(self, layer: int) -> tuple[Tensor, Tensor, Tensor] | None:
         keys, values = self._layers[layer]
-        return (keys, values, self._columns) if self._format is None else None
+        return keys, values, self._columns
 
-    def _packed(self, layer: int, keys: Tensor, values: Tensor) -> LayerStates:
-        if self._format is None:
-            return keys, values
-        return self._format.pack(layer, 0, keys), self._format.pack(layer, 1, values)
+    def _written(self, store: Tensor, new: Tensor) -> Tensor:
+        """Put this step's position into each row, and return all that the step may attend to."""
+        if (device := new.device) not in self._indexes:
+            self._indexes[device] = torch.arange(len(self._columns), device=device), self._columns.to(device)
+        rows, columns = self._indexes[device]
+        store[rows, :, columns] = new[:, :, 0]
+        return store[: len(rows), :, : self._width]
 
-    def _resize(self, like: Sequence[LayerStates], slots: int, capacity: int) -> None:
+    def _resize(self, like: Sequence[Sequence[Tensor]], slots: int, capacity: int) -> None:
         rows, width = len(self.lengths), max(self.lengths, default=0)
         self._layers = self._layers or [list(layer) for layer in like]
         for stores in self._layers:  # one tensor at a time, so that the old and the new cache never both exist
             for index, old in enumerate(stores):
-                stores[index] = self._backend.zeros((slots, old.shape[1], capacity, old.shape[3]), old)
-                stores[index][:rows, :, :width] = old[:rows, :, :width]
+                grows = index < 2  # what follows a layer's keys and values has a fixed size
+                shape, kept = (
+                    (slots, old.shape[1], capacity if grows else old.shape[2], old.shape[3]),
+                    width if grows else None,
+                )
+                stores[index] = self._backend.zeros(shape, old)
+                stores[index][:rows, :, :kept] = old[:rows, :, :kept]
         self.slots, self._capacity = slots, capacity

@@ -25,7 +25,7 @@ class EngineMemory:
     family: CaptionFamily
     runtime: Runtime
     max_new_tokens: int
-    cache_bits: int | None
+    cache_bits: float | None
     resident: int
     """The process with the weights loaded."""
     items: int = 1 << 30
@@ -85,10 +85,10 @@ class EngineMemory:
         group, workers = min(self.prefill_batch(prompt), batch), min(self.vision_workers(prompt), batch)
         return BatchLimits(batch, group, workers, self.steps_per_group(prompt))
 
-    def cached_bytes(self, bits: int | None = None) -> int:
+    def cached_bytes(self, bits: float | None = None) -> int:
         """For one token."""
         values = round(self.family.text_sizes.cached * self.cache_share)
-        return values * (bits or 8 * self.family.cache_dtype(self.runtime).itemsize) // 8
+        return round(values * (bits or 8 * self.family.cache_dtype(self.runtime).itemsize) / 8)
 
     def vision_bytes(self, prompt: Prompt) -> int:
         return self.family.working_bytes(prompt.visual, self.runtime) if prompt.visual.features is None else 0

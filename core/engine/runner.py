@@ -3,16 +3,17 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from mmtool.core.compute.runtime import Runtime
-from mmtool.core.engine.kv_cache import CacheFormat, SlotCache
+from mmtool.core.engine.quantized_cache import CacheFormat, slot_cache
 from mmtool.core.engine.sampling import Sampler
 from mmtool.core.engine.scheduler import Batch, Phase
 from mmtool.core.engine.sequence import Sequence
-from mmtool.core.registry.caption_family import CaptionFamily, TunedFamily
+from mmtool.core.registry.caption_family import CaptionFamily, Prefilled, Rotary, TunedFamily
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Runner:
 
     def reset(self) -> None:
         """Let go of every sequence, and of the cache."""
-        self._cache = SlotCache(self.runtime.backend, self._cache_format)
+        self._cache = slot_cache(self.runtime.backend, self._cache_format)
         self._rows: list[Sequence] = []
         self._positions: list[int] = []
 
@@ -71,6 +72,7 @@ class Runner:
         assert isinstance(self._family, TunedFamily)
         prefilled = self._family.prefill([sequence.prompt for sequence in sequences])
         longest = max(sequence.max_length for sequence in self._rows + sequences)
+        self._cache.turn_by(partial(_rotary_of, self._family, prefilled))
         self._cache.admit(prefilled.states, slots, longest, [len(sequence.prompt.ids) for sequence in sequences])
         self._sampler.extend(sequences, prefilled.logits)
         self._rows += sequences
@@ -81,6 +83,7 @@ class Runner:
         padding = [0] * (self._cache.advance() - len(self._rows))
         inputs = torch.tensor([[sequence.tokens[-1] for sequence in self._rows] + padding, self._positions + padding])
         tokens, positions = self.runtime.send(inputs)
+        self._cache.turn_by(partial(self._family.rotary, positions[:, None]))
         self._sampler.extend(self._rows, self._family.step(tokens, positions, self._cache)[: len(self._rows)])
         self._positions = [position + 1 for position in self._positions]
 
@@ -90,6 +93,11 @@ class Runner:
                 self._cache.release(row, scrub=sequence.error is not None)
                 self._rows[row], self._positions[row] = self._rows[-1], self._positions[-1]
                 del self._rows[-1], self._positions[-1]
+
+
+def _rotary_of(family: TunedFamily, prefilled: Prefilled) -> Rotary:
+    counted = torch.arange(prefilled.states[0][0].shape[2], device=prefilled.logits.device)[None]
+    return family.rotary(counted if prefilled.positions is None else prefilled.positions)
 
 
 def generate(

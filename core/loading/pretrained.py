@@ -29,11 +29,16 @@ log = logging.getLogger(__name__)
 
 def load_config(checkpoint: Checkpoint) -> Any:
     """That of the plain model which the weights stand for. What cannot be loaded is refused before they are fetched."""
-    from transformers import AutoConfig
-
     quantization_of(checkpoint)
     if checkpoint.adapter:
         Adapter(checkpoint.adapter)
+    return plain_config(checkpoint)
+
+
+def plain_config(checkpoint: Checkpoint) -> Any:
+    """Without what it says of quantization, whether or not the weights can be loaded."""
+    from transformers import AutoConfig
+
     config = _from_folder(AutoConfig, checkpoint, checkpoint.small_files())
     for part in config, config.get_text_config(decoder=True):
         for key in CONFIG_KEYS:

@@ -10,7 +10,8 @@ from mmtool.core.loading.config_files import read_config
 from mmtool.core.storage import fs
 
 CONFIG_KEYS = ("quantization_config", "compression_config")
-_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+MODELOPT_FILE = "hf_quant_config.json"
+_SIDE_FILES = {MODELOPT_FILE: "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Older exports say nothing in config.json."""
 _NAMES = {"awq": "AWQ", "gptq": "GPTQ", "mlx": "MLX", "modelopt": "ModelOpt"}
 _LAYOUTS = {"dense", "float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision"}
@@ -27,7 +28,7 @@ class Quantization:
 
 def quantization_of(checkpoint: Checkpoint) -> Quantization | None:
     """Refuses a scheme that cannot be dequantized."""
-    stated = _stated(checkpoint)
+    stated = stated_quantization(checkpoint)
     if not stated:
         return None
     is_bitsandbytes = stated.get("load_in_4bit") or stated.get("load_in_8bit")
@@ -53,7 +54,7 @@ def refusal(checkpoint: Checkpoint, scheme: str) -> MmtoolError:
     )
 
 
-def _stated(checkpoint: Checkpoint) -> Mapping[str, Any]:
+def stated_quantization(checkpoint: Checkpoint) -> Mapping[str, Any]:
     config = checkpoint.config
     if isinstance(config.get("quantization"), Mapping) and "group_size" in config["quantization"]:
         return {"quant_method": "mlx"}

@@ -26,6 +26,11 @@ log = logging.getLogger(__name__)
 
 LayerStates = tuple["Tensor", "Tensor"]
 """One layer's keys and values, each (rows, KV heads, positions, head size)."""
+Rotary = Sequence[Any]
+"""For each layer, RoPE's position embeddings as transformers hands them to it.
+
+Layers that share them share the object.
+"""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class TextSizes:
     vocabulary: int = 0
     cached: int = 0
     """Keys and values for one token, over all layers."""
+    head: int = 64
+    """The size of one."""
 
 
 Choose = Callable[["Tensor"], list[int | None]]
@@ -159,6 +166,8 @@ class Prefilled:
     states: list[LayerStates]
     next_positions: list[int]
     """For each prompt, the position id of the first token of its answer."""
+    positions: Tensor | None = None
+    """The prompts' position ids, as `rotary` takes them. None stands for 0, 1, 2 and so on."""
 
 
 class KVCache(ABC):
@@ -179,6 +188,10 @@ class KVCache(ABC):
         """
         return None
 
+    def attend(self, mixed: Tensor, heads: Any, layer: int) -> Tensor | None:
+        """For mmtool's own decoder: `update` and attention in one kernel, where a quantized cache has one."""
+        return None
+
 
 class TunedFamily(CaptionFamily):
     """A family for continuous batching: the engine calls `encode`, `prefill` and `step`, and keeps the KV cache."""
@@ -195,6 +208,10 @@ class TunedFamily(CaptionFamily):
     @abstractmethod
     def step(self, tokens: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
         """(rows,) tokens at (rows,) positions -> (rows, vocabulary) logits."""
+
+    def rotary(self, positions: Tensor) -> Rotary:
+        """For (..., rows, positions) ids. A cache that stores keys without RoPE needs it."""
+        return []
 
     def generate(self, prompts: Sequence[Prompt], choose: Choose) -> None:
         """Needed only by a family that sets `fallback_reason`."""

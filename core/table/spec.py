@@ -14,6 +14,8 @@ Row = dict[str, Any]
 Footer = Mapping[str, Any]
 
 FORMAT_VERSION = 1
+ROTATED_CACHE_VERSION = 2
+"""That of a calibration in the rotated scheme, whose scales an earlier release would misread."""
 FOOTER_KEY = b"mmtool"
 RESUME_COLUMNS = ("item_id", "item_stamp", "work_id")
 _WAY_OUT = "Use the same settings, another output, or --overwrite to start again."
@@ -77,16 +79,17 @@ def read_footer(schema: pa.Schema, path: Path) -> Footer | None:
     """The `mmtool` footer, or None for a table that something else wrote."""
     try:
         footer = json.loads((schema.metadata or {})[FOOTER_KEY])
-        check_version(footer["format_version"], path)
-    except (KeyError, TypeError, ValueError):
+        check_version(footer, path)
+    except (AttributeError, KeyError, TypeError, ValueError):
         return None
     return dict(footer)
 
 
-def check_version(version: int, path: Path) -> None:
-    if version > FORMAT_VERSION:
+def check_version(footer: Footer, path: Path) -> None:
+    newest = ROTATED_CACHE_VERSION if footer.get("command") == "calibrate-kv" else FORMAT_VERSION
+    if (version := footer["format_version"]) > newest:
         raise UsageError(
-            f"{path} has format version {version}, and this mmtool reads up to {FORMAT_VERSION}. "
+            f"{path} has format version {version}, and this mmtool reads up to {newest}. "
             "Upgrade mmtool, or choose another output."
         )
 

@@ -8,6 +8,7 @@ from mmtool.core.compute.memory import MIB, WeightBytes, layer_working_bytes
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.registry.caption_family import TextSizes
 
+_WITHOUT_KEYS = ("linear_attention", "conv", "mamba", "moe", "mlp")
 _LOADING_BYTES = 200 * MIB
 """Calibration, kernel trials, and what the allocator keeps of the layers that were converted."""
 
@@ -19,12 +20,13 @@ def _first(config: Any, *names: str) -> int:
 def text_sizes(config: Any) -> TextSizes:
     width, layers = _first(config, "hidden_size", "d_model"), _first(config, "num_hidden_layers", "decoder_layers")
     heads = _first(config, "num_attention_heads", "decoder_attention_heads") or 1
-    cached = (
-        2 * layers * (_first(config, "num_key_value_heads") or heads) * (_first(config, "head_dim") or width // heads)
-    )
-    return TextSizes(
-        width, _first(config, "intermediate_size") or 4 * width, layers, _first(config, "vocab_size"), cached
-    )
+    head = _first(config, "head_dim") or width // heads
+    latent = _first(config, "kv_lora_rank") + _first(config, "qk_rope_head_dim") * bool(_first(config, "kv_lora_rank"))
+    recurrent = sum(kind in _WITHOUT_KEYS for kind in getattr(config, "layer_types", None) or ())
+    caching = layers - recurrent - _first(config, "num_kv_shared_layers")
+    cached = caching * (latent or 2 * (_first(config, "num_key_value_heads") or heads) * head)
+    mlp = _first(config, "intermediate_size") or 4 * width
+    return TextSizes(width, mlp, layers, _first(config, "vocab_size"), cached, head or TextSizes.head)
 
 
 def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bool, is_derived: bool) -> WeightBytes:

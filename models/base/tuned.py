@@ -19,7 +19,7 @@ from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.reasoning import awaited_marker
 from mmtool.core.loading.text_codec import BREAK
 from mmtool.core.media.video import Video
-from mmtool.core.registry.caption_family import Choose, KVCache, Prefilled, TunedFamily
+from mmtool.core.registry.caption_family import Choose, KVCache, Prefilled, Rotary, TunedFamily
 from mmtool.core.registry.inputs import Prompt, Visual
 from mmtool.core.storage import fs
 from mmtool.models.base.general import General
@@ -210,10 +210,23 @@ class Tuned(General, TunedFamily):
             embeddings = text.masked_scatter_(at_images[..., None], first)
             batch = decoder.PromptBatch(embeddings, positions, self.image_spans(at_images), deepstack)
             uneven = padding if len(set(lengths)) > 1 else None
-            return Prefilled(*self._fused.prefill(batch, self._shared_prefix(prompts), uneven), following)
+            return Prefilled(*self._fused.prefill(batch, self._shared_prefix(prompts), uneven), following, positions)
         cache = DynamicCache()  # given no config, it keeps every position of a sliding layer too
         logits = self.model(input_ids=ids, position_ids=positions, cache=cache, logits_to_keep=1, **inputs).logits
-        return Prefilled(logits[:, -1], [(layer.keys, layer.values) for layer in cache.layers], following)
+        return Prefilled(logits[:, -1], [(layer.keys, layer.values) for layer in cache.layers], following, positions)
+
+    def rotary(self, positions: Tensor) -> Rotary:
+        if (embed := getattr(self.model.get_decoder(), "rotary_emb", None)) is None:
+            return []
+        like, depth = positions.new_empty(0, dtype=self.runtime.dtype), self.text_config.num_hidden_layers
+        if not self._rope_is_by_kind:
+            return [embed(like, positions)] * depth
+        by_kind = {kind: embed(like, positions, kind) for kind in set(self.text_config.layer_types)}
+        return [by_kind[kind] for kind in self.text_config.layer_types]
+
+    @cached_property
+    def _rope_is_by_kind(self) -> bool:
+        return "layer_type" in inspect.signature(self.model.get_decoder().rotary_emb.forward).parameters
 
     def step(self, tokens: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
         if self._fused:

@@ -173,6 +173,8 @@ class FusedDecoder(nn.Module):
             mixed, heads = layer.project(hidden, angles_for(layer.device, layer.kind)), layer.heads
             if self._cache_dtype != ops.dtype and (stored := cache.storage(index)):
                 attended = ops.attend_in_cache(mixed, heads, *stored)
+            elif (fused := cache.attend(mixed, heads, index)) is not None:
+                attended = fused
             else:
                 queries, keys, values = heads.split(mixed)
                 # GQA: fold each group's query heads into the sequence axis, so that each key is read once.

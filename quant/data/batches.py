@@ -14,6 +14,7 @@ from mmtool.core.errors import ItemError, MmtoolError
 from mmtool.core.registry.caption_family import TransformersFamily
 from mmtool.core.registry.decoding import decode_for
 from mmtool.core.registry.inputs import Prompt
+from mmtool.quant.data.joining import joined_batch, joined_ids
 from mmtool.quant.data.samples import Sample
 from mmtool.quant.settings import DataOptions
 from mmtool.quant.streaming.model import StreamedModel
@@ -46,6 +47,24 @@ class Batcher:
             log.info("The model answers %d images first, reading every layer for each token.", len(pictures))
             with self.streamed.with_tower():
                 yield from self._answered(self.family, pictures)
+
+    def with_joined(self, samples: Collection[Sample], length: int, start: list[int]) -> Iterator[Batch]:
+        """The batches, and then one row of up to `length` positions of them, if that is longer than any sample."""
+        length, longest = self.sizing.longest(length), 0
+        pictures: list[Batch] = []
+        for batch in self.batches(samples):
+            longest = max(longest, len(batch.ids[0]))
+            if batch.first_scored and sum(len(own.ids[0]) for own in [*pictures, batch]) <= length:
+                pictures.append(batch)
+            yield batch
+        ids, owners = joined_ids([sample.ids for sample in samples if sample.image is None], length, start)
+        of_pictures = joined_batch(pictures) if len(pictures) > 1 else None
+        if of_pictures and len(of_pictures.ids[0]) > max(len(ids), longest):
+            yield of_pictures
+        elif len(ids) > longest:
+            yield Batch(
+                self.replayer.call_of({"input_ids": self.streamed.runtime.send(torch.tensor([ids]))}), [ids], 0, owners
+            )
 
     def _answered(self, family: TransformersFamily, samples: Collection[Sample]) -> Iterator[Batch]:
         """Each token of an answer takes a pass over all weights, so as many as fit are written together."""

@@ -119,7 +119,7 @@ class Reader:
         if isinstance(value, str):
             return Record(name, "text", value)
         if isinstance(value, list) and all(isinstance(turn, Mapping) for turn in value):
-            return Record(name, "messages", value)
+            return Record(name, "messages", (value, row.get("tools")))
         if isinstance(value, list) and all(type(token) is int for token in value):
             if isinstance(mask := row.get("attention_mask"), list) and len(mask) == len(value):
                 value = [token for token, real in zip(value, mask, strict=True) if real]

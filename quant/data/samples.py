@@ -6,7 +6,6 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
 from mmtool.core.errors import ItemError, describe, require
 from mmtool.core.registry.decoding import decode
@@ -14,6 +13,7 @@ from mmtool.core.registry.modalities import DecodeOptions
 from mmtool.core.sources.items import Item, content_hash
 from mmtool.core.sources.prompts import fill
 from mmtool.core.storage.names import digest, printable
+from mmtool.quant.chat import Chat
 from mmtool.quant.data.records import Reader, Record
 from mmtool.quant.settings import DataOptions
 from mmtool.quant.target_model import TargetModel
@@ -21,7 +21,6 @@ from mmtool.quant.target_model import TargetModel
 log = logging.getLogger(__name__)
 
 _TOKENIZED_AT_ONCE = 50_000
-_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ class Collector:
         if record.kind == "text":
             return islice(self._windows([value[: 50 * self._length]], ending=""), 1)
         if record.kind == "messages":
-            return [target.chat([_plain_turn(turn) for turn in value])[: self._length]] if value else []
+            return [target.chat(Chat.parse(*value))[: self._length]] if value[0] else []
         if value and not 0 <= min(value) <= max(value) < target.vocabulary:
             raise ItemError(f"its input_ids lie outside this model's vocabulary of {target.vocabulary:,}")
         if target.context and len(value) > target.context:
@@ -124,14 +123,3 @@ def _joined(lines: Iterable[str], ending: str) -> Iterator[str]:
             yield held
             held = ""
     yield held
-
-
-def _plain_turn(turn: dict[str, Any]) -> dict[str, Any]:
-    """ShareGPT's `from` and `value` count too."""
-    role, content = str(turn.get("role") or turn.get("from")), turn.get("content") or turn.get("value") or ""
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(str(part.get("text")) for part in content)
-    if not isinstance(content, str):
-        raise ItemError("its messages hold more than text; give images as an image source, with -p")
-    extras = {"tool_calls": turn["tool_calls"]} if turn.get("tool_calls") else {}
-    return {"role": _ROLES.get(role, role), "content": printable(content), **extras}

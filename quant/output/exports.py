@@ -5,24 +5,22 @@ import json
 import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from safetensors.torch import load_file, save_file
-
-from mmtool.core.errors import MmtoolError, require
+from mmtool.core.compute.backends.coding import FP8_LARGEST
+from mmtool.core.errors import MmtoolError, UsageError, require
 from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.loading.quantization import quantization_of
-from mmtool.core.loading.tensor_files import opened, tensor_files
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import hidden_beside
-from mmtool.quant.formats import FP8_LARGEST, Range, quantizers
+from mmtool.quant.formats import Quantizer, Range
+from mmtool.quant.output import vllm
 from mmtool.quant.output.tables import Ranges
 from mmtool.quant.settings import Scheme
+from mmtool.quant.target_model import TargetModel
 
 _SGLANG_READS = re.compile(r"llama|qwen[23]|glm4|opt|apertus|arcee|hunyuan\w*|mimo\w*|solar")
-_NOT_COPIED = re.compile(r"\..*|.*\.(safetensors|bin|pt|pth|ckpt|onnx|gguf|h5|msgpack)(\.index\.json)?", re.DOTALL)
 
 
 def check_scheme(engines: Sequence[str], scheme: Scheme, ranks: int) -> None:
@@ -42,14 +40,27 @@ def check_scheme(engines: Sequence[str], scheme: Scheme, ranks: int) -> None:
     )
 
 
-def check_model(engines: Sequence[str], checkpoint: Checkpoint, heads: int, ranks: int) -> None:
-    config = checkpoint.config
+def engines_for(target: TargetModel, scheme: Scheme) -> list[str]:
+    """Those that can load such a cache of this model."""
+    found = []
+    for engine in _WRITERS:
+        with suppress(UsageError):
+            check_scheme([engine], scheme, 1)
+            check_model([engine], target, scheme, 1)
+            found.append(engine)
+    return found
+
+
+def check_model(engines: Sequence[str], target: TargetModel, scheme: Scheme, ranks: int) -> None:
+    config, text = target.checkpoint.config, target.text_config
     kind = config.get("model_type")
+    heads = 1 if target.latent_size else getattr(text, "num_key_value_heads", None) or text.num_attention_heads
     if "vllm" in engines:
+        vllm.check_weights(target.checkpoint, scheme.granularity == "head")
         require(
-            not checkpoint.adapter, "--export vllm links to a model's files. Merge the adapter, and name the result."
+            not target.latent_size or scheme.granularity == "tensor",
+            "--export vllm: a latent has one scale, not one a head.",
         )
-        require(not quantization_of(checkpoint), "--export vllm cannot add scales to weights that are quantized.")
     is_tarsier = "Tarsier" in str(config.get("architectures")) or "image_newline_idx" in config
     require("vllm" not in engines or not is_tarsier, "--export vllm: vLLM no longer runs Tarsier.")
     require(
@@ -71,6 +82,10 @@ class Export:
     prefixes: Mapping[int, str]
     """Each layer's attention module, as the checkpoint's files name it."""
     ranks: int
+
+    @property
+    def per_head(self) -> bool:
+        return self.scheme.granularity == "head"
 
     def write(self, engine: str, output: Path) -> Path:
         """The engine's folder appears only once it has passed its check."""
@@ -96,60 +111,21 @@ class Export:
         return Range(seen.low[heads].min(), seen.high[heads].max())
 
 
-def _write_json(path: Path, document: object) -> None:
-    fs.write_bytes(path, json.dumps(document, indent=2).encode())
-
-
 def _checked(engine: str, scales: Sequence[float], count: int) -> None:
     if len(scales) != count or not all(0 < scale < float("inf") for scale in scales):
         raise MmtoolError(f"The {engine} export does not read back as {count} positive scales, so it is not written.")
 
 
 def _vllm(export: Export, folder: Path) -> None:
-    originals = tensor_files(export.checkpoint)
-    shards = sorted(set(originals.values()))
-    # Never model.safetensors: transformers would prefer it to the index, and leave the scales unset.
-    *names, own = (f"model-{number + 1:05}-of-{len(shards) + 1:05}.safetensors" for number in range(len(shards) + 1))
-    for shard, name in zip(shards, names, strict=True):
-        fs.link(shard, folder / name)
-    for path in fs.matching(shards[0].parent, "*"):
-        if fs.is_file(path) and not _NOT_COPIED.fullmatch(path.name):
-            fs.copy(path, folder / path.name)
-    scales, per_head = {}, export.scheme.granularity == "head"
+    scales = {}
     for layer, pair in export.ranges.items():
-        prefix = export.prefixes[layer]
-        if not any(key.startswith(f"{prefix}.") for key in originals):
-            raise MmtoolError(f"The checkpoint has no tensor under {prefix}, so vLLM would drop that layer's scales.")
-        prefix += ".attn" if prefix.endswith(".attn") else ""  # vLLM adds this itself, except to such a name
-        for letter, fitted in zip("kv", quantizers(export.scheme, pair, layer), strict=True):
-            scales[f"{prefix}.{letter}_scale"] = fitted.scale.reshape(-1, 1, 1) if per_head else fitted.scale.reshape(1)
-    save_file(scales, fs.local_path(folder / own), {"format": "pt"})
-    fs.set_mode(folder / own, fs.status(folder).st_mode & 0o666)
-    where = {key: names[shards.index(path)] for key, path in originals.items()} | dict.fromkeys(scales, own)
-    index = {
-        "metadata": {"total_size": sum(fs.size(folder / name) for name in [*names, own])},
-        "weight_map": where,
-    }
-    _write_json(folder / "model.safetensors.index.json", index)
-    kinds = {"type": "float", "num_bits": 8, "strategy": "attn_head" if per_head else "tensor"}
-    quantization = {
-        "quant_method": "compressed-tensors",
-        "format": "dense",
-        "quantization_status": "compressed",
-        "config_groups": {},  # without this key, vLLM does not tell its per-head loader how many heads there are
-        "ignore": [],
-        "kv_cache_scheme": kinds | {"symmetric": True, "dynamic": False, "group_size": None},
-    }
-    _write_json(folder / "config.json", {**export.checkpoint.config, "quantization_config": quantization})
-    for name in names:
-        with opened(folder / name) as file:
-            if any(where.get(key) != name for key in list(file.keys())):
-                raise MmtoolError("The vllm export's index does not match its shards, so it is not written.")
-    found = torch.cat([scale.flatten() for scale in load_file(fs.local_path(folder / own)).values()])
+        fitted = [Quantizer.fit(export.scheme, seen, f"keys or values of layer {layer}").scale for seen in pair]
+        scales[export.prefixes[layer]] = [
+            own.reshape(-1, 1, 1) if export.per_head else own.reshape(1) for own in fitted
+        ]
+    found = vllm.write_model(export.checkpoint, scales, export.per_head, folder)
     _checked(
-        "vllm",
-        found.tolist(),
-        sum(len(seen.low) if per_head else 1 for pair in export.ranges.values() for seen in pair),
+        "vllm", found, sum(len(own.low) if export.per_head else 1 for pair in export.ranges.values() for own in pair)
     )
 
 
@@ -164,7 +140,7 @@ def _sglang(export: Export, folder: Path) -> None:
     }
     config, path = export.checkpoint.config, folder / "kv_cache_scales.json"
     document = {"model_type": config["model_type"], "kv_cache": {"dtype": "float8_e4m3fn", "scaling_factor": factors}}
-    _write_json(path, document)
+    fs.write_bytes(path, json.dumps(document, indent=2).encode())
     stored, layers = json.loads(fs.read_bytes(path))["kv_cache"]["scaling_factor"], range(config["num_hidden_layers"])
     found = [stored[str(rank)].get(str(layer), 0) for rank in range(export.ranks) for layer in layers]
     _checked("sglang", found, export.ranks * len(layers))

@@ -16,9 +16,11 @@ from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.lock import locked
 from mmtool.core.table.spec import check_version
 from mmtool.quant.output.exports import ENGINES
+from mmtool.quant.output.tables import compared_scales
+from mmtool.quant.settings import BITS
 from mmtool.quant.streaming.workspace import Workspace
 
-_RESULTS = ("report.json", "scales.parquet", "stats.parquet", "ranges.png", *ENGINES)
+_RESULTS = ("report.json", "scales.parquet", "stats.parquet", "ranges.png", *map(compared_scales, BITS), *ENGINES)
 
 
 class OutputFolder:
@@ -45,7 +47,7 @@ class OutputFolder:
         try:
             report = dict(json.loads(fs.read_bytes(self.path / "report.json")))
             ours = report["command"] == "calibrate-kv"
-            check_version(report["format_version"], self.path)
+            check_version(report, self.path)
         except (OSError, ValueError, KeyError, TypeError):
             ours = False
         require(ours, f"{self.path} holds {taken[0]}, and no report of mmtool's. Use another output, or --overwrite.")

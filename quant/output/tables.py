@@ -10,8 +10,9 @@ import torch
 from mmtool.core.errors import UsageError, describe
 from mmtool.core.table import parquet
 from mmtool.core.table.spec import Footer, Row, footer_metadata, read_footer
-from mmtool.quant.formats import Range, quantizers
+from mmtool.quant.formats import Range
 from mmtool.quant.settings import Scheme
+from mmtool.quant.statistics import LayerStatistics
 
 Ranges = Mapping[int, tuple[Range, Range]]
 """Keys and values, for each layer that has a KV cache."""
@@ -31,18 +32,39 @@ _STATS = {
 _TENSORS = ("key", "value")
 
 
-def write_tables(folder: Path, settings: Footer, scheme: Scheme, ranges: Ranges) -> None:
-    scales: list[Row] = []
-    stats: list[Row] = []
-    for layer, pair in ranges.items():
-        scales.append({"layer": layer, "kv_heads": len(pair[0].low)})
-        for name, seen, fitted in zip(_TENSORS, pair, quantizers(scheme, pair, layer), strict=True):
-            scales[-1] |= {f"{name[0]}_{part}": getattr(fitted, part).flatten().tolist() for part in ("scale", "zero")}
-            for head, values in enumerate(torch.stack([seen.low, seen.high, seen.absmax], dim=1).tolist()):
-                stats.append(dict(zip(_STATS, [layer, name, head, *values], strict=True)))
-    for name, columns, rows in ("stats", _STATS, stats), ("scales", _SCALES, scales):
-        schema = pa.schema(columns.items(), metadata=footer_metadata({**settings, "table": name}))
-        parquet.write_groups(folder / f"{name}.parquet", schema, [pa.Table.from_pylist(rows, schema)])
+def compared_scales(format: str) -> str:
+    return f"scales-{format}.parquet"
+
+
+def write_scales(
+    path: Path, settings: Footer, scheme: Scheme, layers: Mapping[int, LayerStatistics], shared: Mapping[int, int]
+) -> None:
+    """`shared` gives, for each layer that reuses another's keys and values, that other."""
+    rows: dict[int, Row] = {}
+    for layer, seen in layers.items():
+        rows[layer] = {"layer": layer, "kv_heads": len(seen.ranges[0].low)}
+        for letter, fitted, rope in zip("kv", seen.quantizers(scheme, layer), seen.ropes, strict=True):
+            rows[layer] |= {f"{letter}_{part}": getattr(fitted, part).flatten().tolist() for part in ("scale", "zero")}
+            rows[layer][f"{letter}_rope"] = rope
+    rows |= {layer: rows[source] | {"layer": layer, "shares_layer": source} for layer, source in shared.items()}
+    columns = _SCALES | dict.fromkeys(("k_rope", "v_rope") if scheme.is_rotated else (), pa.string())
+    columns |= {"shares_layer": pa.int32()} if shared else {}
+    _write(path, {**settings, "table": "scales"}, columns, [rows[layer] for layer in sorted(rows)])
+
+
+def write_stats(path: Path, settings: Footer, ranges: Ranges) -> None:
+    rows = [
+        dict(zip(_STATS, [layer, name, head, *values], strict=True))
+        for layer, pair in ranges.items()
+        for name, seen in zip(_TENSORS, pair, strict=True)
+        for head, values in enumerate(torch.stack([seen.low, seen.high, seen.absmax], dim=1).tolist())
+    ]
+    _write(path, {**settings, "table": "stats"}, _STATS, rows)
+
+
+def _write(path: Path, settings: Footer, columns: Mapping[str, pa.DataType], rows: list[Row]) -> None:
+    schema = pa.schema(columns.items(), metadata=footer_metadata(settings))
+    parquet.write_groups(path, schema, [pa.Table.from_pylist(rows, schema)])
 
 
 def read_table(path: Path) -> tuple[Footer, list[Row]]:

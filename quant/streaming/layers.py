@@ -1,8 +1,7 @@
 """The calibration itself. Each layer sees the calibration samples, and then the held-out ones under its new scales."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,13 +11,19 @@ from torch import Tensor
 
 from mmtool.core.compute.out_of_memory import attempt, halved
 from mmtool.core.errors import MmtoolError
-from mmtool.quant.formats import Quantizer, Range, quantizers
+from mmtool.quant.formats import Quantizer, Range
+from mmtool.quant.rope import NONE
 from mmtool.quant.settings import Scheme
+from mmtool.quant.statistics import AnyQuantizer, LayerStatistics
 from mmtool.quant.streaming.model import StreamedModel
-from mmtool.quant.streaming.replay import Batch, Call, KVHook, Replayer, ending
+from mmtool.quant.streaming.replay import Batch, Call, Carried, Replayer, ending
+from mmtool.quant.streaming.taps import FakeQuantizer, Observer, Tap
 from mmtool.quant.streaming.workspace import Progress, Workspace
 
 log = logging.getLogger(__name__)
+
+EXACT, CHOSEN, SCALE_ONE = "exact", "calibrated", "scale_one"
+"""Variants of the cache. The others go by the name of their format."""
 
 
 def begin(workspace: Workspace, settings: dict[str, Any], splits: dict[str, Iterable[Batch]]) -> Progress:
@@ -30,22 +35,33 @@ def begin(workspace: Workspace, settings: dict[str, Any], splits: dict[str, Iter
         for number, batch in enumerate(batches):
             workspace.put(f"inputs/{split}-{number}", vars(batch))
             progress.batches[split] += 1
-            progress.tokens[split] += sum(map(len, batch.ids))
+            progress.tokens[split] += 0 if batch.samples else sum(map(len, batch.ids))
+            if split == "calibration":
+                progress.longest = max(progress.longest, len(batch.ids[0]))
     workspace.commit(progress)
     return progress
 
 
-def ranges_of(progress: Progress) -> dict[int, tuple[Range, Range]]:
-    return {
-        layer: (Range(*(t.cpu() for t in k)), Range(*(t.cpu() for t in v))) for layer, (k, v) in progress.ranges.items()
-    }
+def statistics_of(progress: Progress, layer: int, latent_size: int | None) -> LayerStatistics:
+    """On the CPU. `latent_size` is the config's, for a model with latent attention."""
+    keys, values = (Range(low.cpu(), high.cpu()) for low, high in progress.ranges[layer])
+    moments = [(mean.cpu(), deviation.cpu()) for mean, deviation in progress.moments.get(layer, [])]
+    ropes = tuple(progress.ropes.get(layer, (NONE, NONE)))
+    return LayerStatistics((keys, values), moments or None, ropes, keys.low.shape == (1, latent_size))
+
+
+def stored_state(workspace: Workspace, name: str) -> Carried:
+    stored = workspace.get(name)
+    return Carried(stored) if isinstance(stored, Tensor) else Carried(**stored)
 
 
 @dataclass
 class LayerByLayer:
     streamed: StreamedModel
     replayer: Replayer
-    scheme: Scheme
+    schemes: Mapping[str, Scheme]
+    """By variant."""
+    latent_size: int | None
     workspace: Workspace
     progress: Progress
     max_rows: int = 1 << 30
@@ -63,65 +79,69 @@ class LayerByLayer:
             self.workspace.commit(self.progress, obsolete=str(index))
         on_layer(depth, depth)
 
-    def _calibrate(self, index: int) -> tuple[Quantizer, Quantizer] | None:
-        seen: list[Range] = []
+    def _calibrate(self, index: int) -> dict[str, list[AnyQuantizer]]:
+        """Each variant's quantizers. There are none for a layer without a KV cache."""
+        progress, last = self.progress, max(self.replayer.attention)
+        if index in self.replayer.attention and any(scheme.is_rotated for scheme in self.schemes.values()):
+            progress.ropes[index], progress.turning[index] = self.replayer.ropes(index)
+        observer = Observer(progress.ropes.get(index))
+        if index <= last:  # nothing after the last cache is observed
+            self._pass(index, "calibration", "calibration", observer, ends=index == last)
+        if not observer.ranges:
+            return {}
+        progress.ranges[index] = [(own.low, own.high) for own in observer.ranges]
+        if observer.moments:
+            progress.moments[index] = [own.mean_and_deviation for own in observer.moments]
+        seen, device = statistics_of(progress, index, self.latent_size), self.streamed.runtime.device
+        fitted = {name: seen.quantizers(scheme, index) for name, scheme in self.schemes.items()}
+        fitted[SCALE_ONE] = [Quantizer("fp8", torch.ones(1, 1, 1), torch.zeros(1, 1, 1))] * 2
+        return {name: [own.to(device) for own in pair] for name, pair in fitted.items()}
 
-        def observe(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-            new = [Range.of(keys), Range.of(values)]
-            seen[:] = [old | own for old, own in zip(seen, new, strict=True)] if seen else new
-            return keys, values
-
-        is_last = index == len(self.streamed.layers) - 1
-        self._pass(index, "calibration", "calibration", ending(observe) if is_last else observe)
-        if not seen:
-            return None
-        self.progress.ranges[index] = [(own.low, own.high) for own in seen]
-        return quantizers(self.scheme, (seen[0], seen[1]), index)
-
-    def _evaluate(self, index: int, fitted: tuple[Quantizer, Quantizer] | None) -> None:
+    def _evaluate(self, index: int, fitted: Mapping[str, list[AnyQuantizer]]) -> None:
         if not self.progress.batches["held-out"]:
             return
-        variants = {"exact": None, "calibrated": fitted}
-        if self.scheme.format == "fp8":
-            one = Quantizer("fp8", torch.ones(1, 1, 1), torch.zeros(1, 1, 1)).to(self.streamed.runtime.device)
-            variants["scale_one"] = fitted and (one, one)
-        for name, pair in variants.items():
-            counts: dict[str, Any] = defaultdict(int)
-            self._pass(index, "held-out", name, _fake_quantizing(pair, counts))
-            if pair:
-                self.progress.clipped.setdefault(name, {})[index] = [
-                    float(counts[k] / counts[f"all {k}"]) for k in "kv"
-                ]
+        self._pass(index, "held-out", EXACT, Tap())
+        for name in [*self.schemes, *[SCALE_ONE] * (self.schemes[CHOSEN].format == "fp8")]:
+            tap = FakeQuantizer(fitted[name]) if fitted else Tap()
+            self._pass(index, "held-out", name, tap)
+            if isinstance(tap, FakeQuantizer):
+                self.progress.clipped.setdefault(name, {})[index] = tap.clipped_shares()
+            if fitted and name != SCALE_ONE:
+                self.progress.errors.setdefault(name, {})[index] = self._own_error(index, FakeQuantizer(fitted[name]))
 
-    def _pass(self, index: int, split: str, stream: str, hook: KVHook) -> None:
+    def _own_error(self, index: int, tap: Tap) -> float:
+        """On the first batch, from the exact input: the relative squared error of each position's output."""
+        batch, given = self._input(index, "held-out", EXACT, 0)
+        found = self._in_parts(index, batch, given, tap, ends=False).hidden[..., batch.first_scored :, :].float()
+        exact = stored_state(self.workspace, f"{index + 1}/{EXACT}-0").hidden[..., batch.first_scored :, :].float()
+        return float(((found - exact).square().sum(-1) / exact.square().sum(-1).clamp(min=1e-30)).mean())
+
+    def _pass(self, index: int, split: str, stream: str, tap: Tap, *, ends: bool = False) -> None:
         for number in range(self.progress.batches[split]):
-            batch = Batch(**self.workspace.get(f"inputs/{split}-{number}"))
-            hidden = self.workspace.get(f"{index}/{stream}-{number}") if index else None
-            self.workspace.put(f"{index + 1}/{stream}-{number}", self._in_parts(index, batch, hidden, hook))
+            output = self._in_parts(index, *self._input(index, split, stream, number), tap, ends=ends)
+            if not ends:
+                self.workspace.put(f"{index + 1}/{stream}-{number}", vars(output) if output.shared else output.hidden)
 
-    def _in_parts(self, index: int, batch: Batch, hidden: Tensor | None, hook: KVHook) -> Tensor:
-        rows = len(batch.ids)
+    def _input(self, index: int, split: str, stream: str, number: int) -> tuple[Batch, Carried | None]:
+        batch = Batch(**self.workspace.get(f"inputs/{split}-{number}"))
+        return batch, stored_state(self.workspace, f"{index}/{stream}-{number}") if index else None
 
-        def run(step: int) -> Tensor:
+    def _in_parts(self, index: int, batch: Batch, carried: Carried | None, tap: Tap, *, ends: bool) -> Carried:
+        rows, hook = len(batch.ids), ending(tap) if ends else tap
+
+        def run(step: int) -> Carried:
+            tap.begin_batch()
             parts = [slice(start, start + step) for start in range(0, rows, step)]
             calls = [batch.call] if step == rows else [_some_rows(batch.call, part, rows) for part in parts]
-            given = [None if hidden is None else hidden[part] for part in parts]
-            return torch.cat([self.replayer.run(index, *pair, hook) for pair in zip(calls, given, strict=True)])
+            given = [carried and carried.rows(part) for part in parts]
+            return Carried.joined([self.replayer.run(index, *pair, hook) for pair in zip(calls, given, strict=True)])
 
         while (output := attempt(self.streamed.runtime.backend, partial(run, min(rows, self.max_rows)))) is None:
             if min(rows, self.max_rows) == 1:
                 raise MmtoolError("The device ran out of memory on a single sample. Use a shorter --seq-len.")
             self.max_rows = halved(min(rows, self.max_rows))
+        tap.end_batch()
         return output
-
-
-def _fake_quantizing(pair: tuple[Quantizer, Quantizer] | None, counts: dict[str, Any]) -> KVHook:
-    def one(name: str, quantizer: Quantizer, states: Tensor) -> Tensor:
-        counts[name] += quantizer.clipped(states)
-        counts[f"all {name}"] += states.numel()
-        return quantizer.unpack(quantizer.pack(states), states.dtype)
-
-    return lambda keys, values: (one("k", pair[0], keys), one("v", pair[1], values)) if pair else (keys, values)
 
 
 def _some_rows(call: Call, part: slice, rows: int) -> Call:

@@ -42,11 +42,15 @@ class StreamedModel:
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         if not isinstance(embedding, nn.Embedding) or type(head) is not nn.Linear:
             raise refusal(checkpoint, "it has no ordinary embedding table and output head")
-        embedding.padding_idx = None
-        embedding.register_forward_pre_hook(self._fetch_rows)
-        embedding.register_forward_hook(lambda *_: self.weights.unload([f"{self.names[embedding]}.weight"]))
+        # Gemma 3n has a second table, for its per-layer inputs, that is larger than all of its layers.
+        others = (own for own in self.decoder.children() if isinstance(own, nn.Embedding))
+        tables = {embedding, *(own for own in others if "embed_tokens" in self.names[own])}
+        for table in tables:
+            table.padding_idx = None
+            table.register_forward_pre_hook(self._fetch_rows)
+            table.register_forward_hook(lambda own, *_: self.weights.unload([f"{self.names[own]}.weight"]))
         head.forward = partial(self._head, head)  # type: ignore[method-assign]
-        by_rows = {f"{self.names[module]}.weight" for module in (embedding, head)}
+        by_rows = {f"{self.names[module]}.weight" for module in (*tables, head)}
         rest = set(self.weights.under("")) - by_rows - set(self.weights.under(self.names[self.layers]))
         own = {name for module in (self.decoder, head) for name in self.weights.under(self.names[module])}
         self._tower = sorted(rest - own)

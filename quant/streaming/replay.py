@@ -4,9 +4,9 @@ The decoder is called as usual, so it builds its own masks and positions, and do
 The layers before the chosen one do nothing, the chosen one gets a stored input, and the next one ends the call.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,21 @@ from torch import Tensor, nn
 
 from mmtool.core.compute.backends.base import is_out_of_memory
 from mmtool.core.errors import MmtoolError, describe
+from mmtool.quant.rope import NONE, UNKNOWN, Rope, at_rest, rope_between
 from mmtool.quant.streaming.model import StreamedModel, forward_of, refusal
 
-KVHook = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-"""Gets a layer's keys and values on their way into the cache. Attention sees what it returns."""
+KVHook = Callable[[Tensor, Tensor, Any], tuple[Tensor, Tensor]]
+"""Gets a layer's keys and values on their way into the cache, and its position embeddings.
+
+Attention sees what it returns.
+"""
+Shared = dict[str, tuple[Tensor, ...]]
+"""Keys and values that later layers reuse, by the type of layer."""
 Call = dict[str, Any]
 """The decoder's arguments for one batch."""
 
 _PROBE_TOKENS = 6
+_SHARED = "shared_kv_states"
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,31 @@ class Batch:
     ids: list[list[int]]
     first_scored: int
     """The first position whose prediction counts. What follows an image's position means nothing."""
+    samples: list[int] | None = None
+    """For one row of joined samples: each position's sample, or -1 where its prediction does not count."""
+
+
+@dataclass(frozen=True)
+class Carried:
+    """All that goes from one layer to the next."""
+
+    hidden: Tensor
+    """(rows, positions, width). Gemma 3n has several streams, on an axis in front."""
+    shared: Shared = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Carried"]) -> "Carried":
+        if len(parts) == 1:
+            return parts[0]
+        shared = {
+            kind: tuple(map(torch.cat, zip(*(part.shared[kind] for part in parts), strict=True)))
+            for kind in parts[0].shared
+        }
+        return cls(torch.cat([part.hidden for part in parts], dim=-3), shared)
+
+    def rows(self, part: slice) -> "Carried":
+        shared = {kind: tuple(own[part] for own in pair) for kind, pair in self.shared.items()}
+        return Carried(self.hidden[..., part, :, :], shared)
 
 
 class _EarlyExit(Exception):
@@ -41,9 +73,9 @@ class _EarlyExit(Exception):
 def ending(hook: KVHook) -> KVHook:
     """For a layer whose output nobody reads: the call ends at the hook."""
 
-    def last(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        hook(keys, values)
-        raise _EarlyExit(keys.new_empty(0))
+    def last(keys: Tensor, values: Tensor, embeddings: Any) -> tuple[Tensor, Tensor]:
+        hook(keys, values, embeddings)
+        raise _EarlyExit(keys.new_empty(0, 0, 0))
 
     return last
 
@@ -56,6 +88,7 @@ class Replayer:
         self.attention: dict[int, nn.Module] = {}
         """For each layer with a KV cache, the module that writes it."""
         self._expected: list[Tensor] = []
+        self._probe_shared: Shared = {}
         with self._refusing():
             self._probe()
 
@@ -72,38 +105,72 @@ class Replayer:
             return {name: value for name, value in early_exit.value.items() if name not in ("cache", "use_cache")}
         raise refusal(self._streamed.checkpoint, "it does not call its decoder")
 
-    def run(self, index: int, call: Call, hidden: Tensor | None, hook: KVHook) -> Tensor:
-        """From this layer's input to the next one's, or after the last layer to the decoder's output."""
-        layers = self._streamed.layers
-        real = layers[index].forward
+    def run(self, index: int, call: Call, carried: Carried | None, hook: KVHook, *, turns: bool = True) -> Carried:
+        """From this layer's input to the next one's, or after the last layer to the decoder's output.
+
+        Without `turns`, the layer gets position embeddings that turn nothing.
+        """
+        layers, real = self._streamed.layers, self._streamed.layers[index].forward
+        embeddings: Any = None
+        shared: MutableMapping[str, tuple[Tensor, ...]] = {}
 
         def skip(wrap: Callable[[Tensor], Any], given: Tensor, *_: Any, **__: Any) -> Any:
             return wrap(given)
 
         def work(given: Tensor, *arguments: Any, **keywords: Any) -> Any:
-            return real(given if hidden is None else hidden, *arguments, **keywords)
+            nonlocal embeddings, shared
+            embeddings = next(filter(_is_rope, [keywords.get("position_embeddings"), *arguments]), None)
+            if not turns:
+                arguments = tuple(at_rest(own) if own is embeddings else own for own in arguments)
+                keywords = {name: at_rest(own) if own is embeddings else own for name, own in keywords.items()}
+            if isinstance(offered := keywords.get(_SHARED), MutableMapping):
+                shared = offered
+                shared.update(carried.shared if carried else {})
+            return real(carried.hidden if carried else given, *arguments, **keywords)
 
         def stop(given: Tensor, *_: Any, **__: Any) -> None:
             raise _EarlyExit(given)
 
         forwards: dict[nn.Module, Any] = {layers[n]: partial(skip, self._wraps[n]) for n in range(index)}
         forwards |= dict(zip(layers[index:], (work, stop), strict=False))
+        cache = self._cache(lambda keys, values: hook(keys, values, embeddings))
         try:
             with forward_of(forwards):
-                result: Tensor = self._streamed.decoder(**call, cache=self._cache(hook), use_cache=True)[0]
+                result: Tensor = self._streamed.decoder(**call, cache=cache, use_cache=True)[0]
         except _EarlyExit as early_exit:
             result = early_exit.value
-        return result
+        return Carried(result, {kind: tuple(pair) for kind, pair in shared.items()})
 
     def verify(self, index: int) -> None:
         """With the layer's weights held: refuse a model in which more than the hidden states go from layer to layer."""
         with self._refusing():
-            found = self.run(index, self._probe_call, self._expected[index] if index else None, lambda k, v: (k, v))
+            found = self.run(index, self._probe_call, self._probe_input(index), lambda k, v, _: (k, v)).hidden
         wanted = self._expected[index + 1]
         if wanted.isfinite().all() and not torch.allclose(
             found, wanted, rtol=1e-3, atol=1e-4 * float(wanted.abs().max())
         ):
             raise refusal(self._streamed.checkpoint, f"layer {index} depends on more than the layer before it")
+
+    def ropes(self, index: int) -> tuple[list[str], int]:
+        """With the layer's weights held: how RoPE turns its keys and its values, and how many channels."""
+        cached: list[tuple[Tensor, Tensor, Any]] = []
+
+        def keep(keys: Tensor, values: Tensor, embeddings: Any) -> tuple[Tensor, Tensor]:
+            cached.append((keys, values, embeddings))
+            return keys, values
+
+        self.run(index, self._probe_call, self._probe_input(index), ending(keep))
+        if (embeddings := cached[0][2]) is None:
+            config = self._config.get_text_config(decoder=True)
+            turns_inside = any(getattr(config, name, None) for name in ("rope_parameters", "rope_theta", "rotary_dim"))
+            return [UNKNOWN if turns_inside else NONE, NONE], 0
+        self.run(index, self._probe_call, self._probe_input(index), ending(keep), turns=False)
+        names = [rope_between(cached[1][which], cached[0][which], embeddings) for which in (0, 1)]
+        rope = next(filter(None, map(Rope.named, names)), None)
+        return names, rope.angles(embeddings).shape[-1] if rope else 0
+
+    def _probe_input(self, index: int) -> Carried | None:
+        return Carried(self._expected[index], self._probe_shared) if index else None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(positions, width) of the decoder's output, through the head and whatever the model does after it."""
@@ -113,7 +180,7 @@ class Replayer:
             logits: Tensor = self._streamed.model(input_ids=ids, use_cache=False).logits[0]
         return logits
 
-    def _cache(self, hook: KVHook) -> Any:
+    def _cache(self, hook: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Any:
         from transformers import DynamicCache
 
         cache = DynamicCache(config=self._config)
@@ -134,14 +201,15 @@ class Replayer:
             self.attention[len(self._wraps)] = active[-1]
             return keys, values
 
-        def note_output(_: nn.Module, __: Any, output: Any) -> None:
+        def note_output(_: nn.Module, __: Any, keywords: Any, output: Any) -> None:
+            self._probe_shared |= keywords.get(_SHARED) or {}
             rest = () if isinstance(output, Tensor) else [None] * (len(output) - 1)
             self._wraps.append((lambda given: given) if isinstance(output, Tensor) else lambda given: (given, *rest))
 
         handles = []
         for layer in streamed.layers:
             handles.append(layer.register_forward_pre_hook(lambda _, given: self._expected.append(given[0].clone())))
-            handles.append(layer.register_forward_hook(note_output))
+            handles.append(layer.register_forward_hook(note_output, with_kwargs=True))
             for module in layer.modules():
                 handles.append(module.register_forward_pre_hook(lambda module, _: active.append(module)))
                 handles.append(module.register_forward_hook(lambda *_: active.__delitem__(-1)))
@@ -164,3 +232,10 @@ class Replayer:
             if isinstance(error, MmtoolError) or is_out_of_memory(error):
                 raise
             raise refusal(self._streamed.checkpoint, f"its layers do not run one by one ({describe(error)})") from error
+
+
+def _is_rope(value: object) -> bool:
+    """Cosines and sines, or both as complex numbers."""
+    if isinstance(value, Tensor):
+        return value.is_complex()
+    return isinstance(value, tuple) and len(value) == 2 and all(isinstance(own, Tensor) for own in value)

@@ -22,9 +22,8 @@ class Sizing:
         self._fixed = self._budget.used + max(
             int(1.25 * weights * size), 2 * HEAD_CHUNK_VALUES * size + 16 * _SCORED_VALUES
         )
-        self._position_bytes = layer_working_bytes(
-            1, width, getattr(config, "intermediate_size", None) or 4 * width, size
-        )
+        mlp = getattr(config, "intermediate_size", None) or 4 * width
+        self._position_bytes = layer_working_bytes(1, width, max(mlp) if isinstance(mlp, list) else mlp, size)
         shared = config.num_attention_heads // (
             getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         )
@@ -34,6 +33,10 @@ class Sizing:
     def rows(self, length: int) -> int:
         model = MemoryModel(self._fixed, length * self._position_bytes)
         return self._budget.batch(model, self._asked, max(1, self._max_positions // length), "a shorter --seq-len")
+
+    def longest(self, wanted: int) -> int:
+        """How many of these positions one row can have."""
+        return min(wanted, (self._budget.total - self._fixed) // self._position_bytes)
 
     def answers(self, length: int) -> int:
         model = MemoryModel(self._fixed, length * (self._position_bytes + self._cached_bytes))

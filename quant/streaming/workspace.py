@@ -27,6 +27,15 @@ class Progress:
     batches: dict[str, int] = field(default_factory=dict)
     tokens: dict[str, int] = field(default_factory=dict)
     """Both by split."""
+    longest: int = 0
+    """Of the calibration samples."""
+    moments: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
+    ropes: dict[int, list[str]] = field(default_factory=dict)
+    """Both by layer, as in `LayerStatistics`."""
+    turning: dict[int, int] = field(default_factory=dict)
+    """By layer: how many channels of a head RoPE turns."""
+    errors: dict[str, dict[int, float]] = field(default_factory=dict)
+    """By variant and layer: how much the layer's output changes when only its own cache is quantized."""
 
 
 class Workspace:

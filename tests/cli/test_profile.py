@@ -117,7 +117,7 @@ def test_tarsier_7b_is_estimated_with_no_weights_and_no_gpu():
     assert "It fits" in result.stderr
     found = footer("profile.parquet")["profile"]
     assert found["memory"]["weights"] == pytest.approx(2 * 6.76e9, rel=0.01)
-    assert found["kv_bytes_per_token"] == {"bfloat16": 524288, "fp8": 262144, "int8": 262144, "int4": 131072}
+    assert found["kv_bytes_per_token"] == {"bfloat16": 524288, "fp8": 262144, "int8": 266240, "int4": 135168}
     assert {row["measured_peak_bytes"] for row in rows("profile.parquet")} == {None}
 
 

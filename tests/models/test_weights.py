@@ -124,7 +124,28 @@ def test_every_command_and_path_reads_them(tiny_model, pictures):
         assert caption("quantized", *job)[0] == caption("twin", *job)[0]
     assert torch.equal(scales_of("quantized"), scales_of("twin"))
     cli("profile", "-m", "quantized", "--batch-size", 1, "--max-new-tokens", 2)
-    assert "are quantized" in cli("calibrate-kv", "-m", "quantized", "--export", "vllm", status=2).stderr
+
+
+@pytest.mark.parametrize("scheme", ["W4A16", "FP8 by channel", "fp8 method", "ModelOpt", "older ModelOpt"])
+def test_the_vllm_export_keeps_the_weights_scheme_and_replaces_old_cache_scales(scheme, tiny_model):
+    plain = save_twins(tiny_model("llama"), scheme)
+    stored = load_file("quantized/model.safetensors") | {"model.layers.0.self_attn.k_proj.k_scale": torch.tensor(9.0)}
+    save_file({name: tensor.clone() for name, tensor in stored.items()}, "quantized/model.safetensors")
+    job = "calibrate-kv", "-m", "quantized", "--no-eval", "--export", "vllm"
+    cli(*job, "-o", "kv")
+    exported = StoredWeights(ModelChoice("kv/vllm").find())
+    assert all(torch.equal(exported.read(name), tensor) for name, tensor in plain.items())
+    scales = [exported.read(name).item() for name in sorted(exported.names) if name.endswith("k_scale")]
+    assert scales == [own[0] for own in pq.read_table("kv/scales.parquet")["k_scale"].to_pylist()]
+    stated = json.loads(Path("kv/vllm/config.json").read_text()).get("quantization_config", {})
+    assert stated.items() >= (SCHEMES[scheme][1] or {}).items()
+    if is_compressed := scheme in COMPRESSED:
+        assert stated["kv_cache_scheme"]["num_bits"] == 8
+    elif "ModelOpt" in scheme:
+        stated = stated or json.loads(Path("kv/vllm/hf_quant_config.json").read_text())["quantization"]
+        assert stated["kv_cache_quant_algo"] == "FP8"
+    cli(*job, "-o", "heads", "--granularity", "head", status=0 if is_compressed else 2)
+    assert Path("heads").exists() == is_compressed
 
 
 @needs_avx2

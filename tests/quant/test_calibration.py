@@ -21,14 +21,16 @@ def as_inputs(lists):
     return [{"input_ids": torch.tensor([ids])} for ids in lists]
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text", "gemma2", "gpt2", "lfm2", "qwen3_next"])
+@pytest.mark.parametrize(
+    "name", ["llama", "qwen3", "gemma3_text", "gemma2", "gpt2", "lfm2", "qwen3_next", "deepseek_v3", "gemma3n_text"]
+)
 def test_statistics_and_damage_equal_a_whole_forward_pass(tiny_model, name):
     seen, unseen = write_ids("seen.jsonl", [40, 7, 40, 33]), write_ids("unseen.jsonl", [30, 30, 9], seed=1)
     calibrate(tiny_model(name), "seen.jsonl", "--eval", "unseen.jsonl")
     model = AutoModelForCausalLM.from_pretrained(tiny_model(name))
     assert_statistics_of(model, as_inputs(seen))
     scales = {row["layer"]: row for row in rows(OUT / "scales.parquet")}
-    assert list(scales) == ([1] if name in ("lfm2", "qwen3_next") else [0, 1, 2])
+    assert list(scales) == ([1] if name in ("lfm2", "qwen3_next") else list(range(model.config.num_hidden_layers)))
 
     def log_probabilities(scale_of):
         def tap(layer, which, states):

@@ -33,7 +33,7 @@ def test_caption_really_stores_its_cache_in_the_format(tiny_model, name, monkeyp
     sizes, advance, model = [], SlotCache.advance, tiny_model(name)
 
     def measured(cache):
-        sizes.append(sum(store[0, :, 0].nbytes for layer in cache._layers for store in layer))
+        sizes.append(sum(store[0, :, 0].nbytes for layer in cache._layers[:3] for store in layer[:2]))
         return advance(cache)
 
     def caption(output, *flags):
@@ -42,12 +42,19 @@ def test_caption_really_stores_its_cache_in_the_format(tiny_model, name, monkeyp
 
     monkeypatch.setattr(SlotCache, "advance", measured)
     exact, full = caption("exact")
-    for form, smaller in ("fp8", 4), ("int8", 4), ("int4", 8):
-        calibrate(model, SAMPLES, "--format", form, "--no-eval", "--max-new-tokens", 5, "--overwrite")
+    norms = 3 * 2 * 2 * 2  # for each layer, head, and key or value
+    for form, flags, expected in [
+        ("fp8", ["fp8"], full // 4),
+        ("static8", ["int8", "--asymmetric"], full // 4),
+        ("static4", ["int4", "--granularity", "channel"], full // 8),
+        ("int8", ["int8"], full // 4 + norms),
+        ("int4", ["int4"], full // 8 + norms),
+    ]:
+        calibrate(model, SAMPLES, "--format", *flags, "--no-eval", "--max-new-tokens", 5, "--overwrite")
         found, size = caption(form, "--kv-cache", OUT)
-        assert size * smaller == full
+        assert size == expected
         assert found == caption(f"{form}-alone", "--kv-cache", OUT, "--batch-size", 1)[0]
-        assert form != "int8" or sum(found[path] == exact[path] for path in exact) >= 3
+        assert flags[0] != "int8" or sum(found[path] == exact[path] for path in exact) >= 3
     assert footer("int4.parquet")["kv_cache"] == CalibratedCache(OUT).setting
     assert "--kv-cache was" in cli("caption", SAMPLES, "-m", model, "-o", "int4.parquet", status=2).stderr
     assert (

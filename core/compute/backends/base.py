@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from mmtool.core.compute.backends import host
-from mmtool.core.compute.backends.ops import Ops
+from mmtool.core.compute.backends.coding import CodedLayer
+from mmtool.core.compute.backends.ops import Heads, Ops
 
 _ALLOCATOR_FAILURE = re.compile(r"out of memory|(can't|cannot) allocate memory|bad_alloc", re.IGNORECASE)
 
@@ -71,6 +72,10 @@ class Backend(ABC):
     def map_views(self, work: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:
         """Apply a network to a batch whose entries are independent."""
         return work(views)
+
+    def attend_in_codes(self, mixed: Tensor, heads: Heads, layer: CodedLayer, columns: Tensor) -> Tensor | None:
+        """As `Ops.attend_in_cache`, for a quantized cache. None where there is no kernel for it."""
+        return None
 
     def bucket(self, size: int) -> int:
         """What a decoding step's rows and positions are padded to: 1, 2, 3, 4, 6, 8, 12 and so on."""

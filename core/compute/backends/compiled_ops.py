@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mmtool.core.compute.backends import host
+from mmtool.core.compute.backends.coding import ROTATED, CodedLayer, code_bytes
 from mmtool.core.compute.backends.cpu_ops import Float32Ops, PackedOps
 from mmtool.core.compute.backends.int8 import smoothquant
-from mmtool.core.compute.backends.jit import attention, decoding, matmul, quantize
+from mmtool.core.compute.backends.jit import attention, decoding, matmul, quantize, quantized_attention
 from mmtool.core.compute.backends.jit.compiler import compiled
 from mmtool.core.compute.backends.jit.matmul import padded
 from mmtool.core.compute.backends.jit.target import Target
@@ -133,6 +134,27 @@ class Bfloat16Ops(PackedOps):
         if mask is not None:
             return super().full_attention(mixed, heads, mask)
         return _attention(self._target, mixed.float(), heads).to(self.dtype)
+
+
+def attend_in_codes(target: Target, mixed: Tensor, heads: Heads, layer: CodedLayer, columns: Tensor) -> Tensor:
+    coding, given, (slots, _, capacity, _) = layer.coding, mixed.float(), layer.keys.shape
+    rows, group = len(mixed), heads.queries // heads.keys
+    firsts = coding.affine if layer.firsts is None else layer.firsts
+    angles = torch.empty(1, dtype=torch.float16) if layer.angles is None else layer.angles
+    assert all(store.is_contiguous() for store in (layer.keys, layer.values, firsts, angles, coding.affine))
+    assert len(columns) == rows <= slots
+    assert layer.keys.shape == layer.values.shape == (slots, heads.keys, capacity, code_bytes(coding.kind, heads.size))
+    assert coding.affine.shape == (heads.keys, 4, heads.size)
+    assert coding.kind not in ROTATED or firsts.shape == (slots, heads.keys, 2, heads.size)
+    assert not coding.turns or angles.shape == (slots, 1, capacity, heads.size)
+    constants = {"size": heads.size, "group": group, "kind": coding.kind, "turns": coding.turns}
+    kernel = compiled(quantized_attention.quantized_attention, target, **constants)
+    result = torch.empty(rows, 1, heads.queries * heads.size)
+    scores = torch.empty(torch.get_num_threads(), group, capacity + 16)
+    stores = layer.keys.view(torch.uint8), layer.values.view(torch.uint8), firsts, angles, coding.affine
+    sizes = rows, given.stride(0), heads.keys, capacity, heads.window or capacity
+    kernel(given, *stores, columns, result, scores, *sizes, heads.scale)
+    return result.to(mixed.dtype)
 
 
 def _attention(target: Target, mixed: Tensor, heads: Heads) -> Tensor:

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from mmtool.core.compute.backends import host
 from mmtool.core.compute.backends.base import Backend, Limits
-from mmtool.core.compute.backends.compiled_ops import Bfloat16Ops, CompiledOps
+from mmtool.core.compute.backends.coding import CodedLayer
+from mmtool.core.compute.backends.compiled_ops import Bfloat16Ops, CompiledOps, attend_in_codes
 from mmtool.core.compute.backends.cpu_ops import Float32Ops, Int8Ops, PackedOps
-from mmtool.core.compute.backends.ops import Ops
+from mmtool.core.compute.backends.jit.target import supported_targets
+from mmtool.core.compute.backends.ops import Heads, Ops
 from mmtool.core.compute.backends.products import time_against_float32, tuned_kernels
 from mmtool.core.compute.backends.self_test import bfloat16_target, compiled_target
 from mmtool.core.compute.threads import single_core_threads
@@ -63,6 +65,10 @@ class CpuBackend(Backend):
             with single_core_threads(workers) as pool:
                 done += pool.map(lambda piece: torch.inference_mode()(work)(piece), pieces[:spread])
         return torch.cat(done + [work(piece) for piece in pieces[spread:]])
+
+    def attend_in_codes(self, mixed: Tensor, heads: Heads, layer: CodedLayer, columns: Tensor) -> Tensor | None:
+        targets = [target for target in supported_targets() if heads.size % (2 * target.lanes) == 0]
+        return attend_in_codes(targets[0], mixed, heads, layer, columns) if targets else None
 
     def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
         return host.zero_pages(shape, like.dtype)  # so that short answers do not pay for the token limit

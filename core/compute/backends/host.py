@@ -28,6 +28,13 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
+def return_freed_memory() -> None:
+    """Have glibc map each larger tensor apart. That is slower, but the heap's fragments then add nothing to a peak."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 20)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 256 << 10)
+
+
 def share_freed_memory() -> None:
     """Have glibc start no more malloc arenas. Each keeps its own peak, which no other thread can use."""
     with suppress(AttributeError):

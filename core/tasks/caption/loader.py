@@ -19,8 +19,8 @@ from mmtool.core.tasks.caption.results import RowMaker
 
 if TYPE_CHECKING:
     from mmtool.core.compute.runtime import Runtime
-    from mmtool.core.engine.kv_cache import CacheFormat
     from mmtool.core.engine.memory import EngineMemory
+    from mmtool.core.engine.quantized_cache import CacheFormat
     from mmtool.core.tasks.caption.worker import CaptionWorker
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class CaptionLoader:
     def memory(self, family: CaptionFamily, runtime: Runtime, resident: int) -> EngineMemory:
         from mmtool.core.engine.memory import EngineMemory
 
-        bits = self.cache_format.bits if self.cache_format else None
+        bits = self.cache_format.counted_bits if self.cache_format else None
         memory = EngineMemory(family, runtime, self.options.max_new_tokens, bits, resident)
         shares = family.device_shares(runtime)
         return memory.holding(max(len(share.layers) for share in shares)) if shares else memory

@@ -16,7 +16,7 @@ from mmtool.core.tasks.caption.server.client import Server
 from mmtool.core.tasks.caption.sidecars import Sidecars
 
 if TYPE_CHECKING:
-    from mmtool.core.engine.kv_cache import CacheFormat
+    from mmtool.core.engine.quantized_cache import CacheFormat
 
 
 @dataclass(frozen=True)

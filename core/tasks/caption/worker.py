@@ -8,9 +8,9 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import Budget
 from mmtool.core.engine.constraint import Constraint
 from mmtool.core.engine.engine import Engine
-from mmtool.core.engine.kv_cache import CacheFormat
 from mmtool.core.engine.memory import EngineMemory
 from mmtool.core.engine.options import GenerationOptions
+from mmtool.core.engine.quantized_cache import CacheFormat
 from mmtool.core.engine.runner import Runner, Timing
 from mmtool.core.engine.sampling import Sampler
 from mmtool.core.engine.scheduler import Scheduler

@@ -14,7 +14,8 @@ from mmtool.core.compute.backends.devices import device_names, is_absent_gpu
 from mmtool.core.compute.memory import Budget
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import require
-from mmtool.core.loading.checkpoint import ModelChoice
+from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.defaults import DEFAULT_CAPTION_MODEL
 from mmtool.core.registry.family import Family
 from mmtool.core.registry.registry import registry
@@ -23,19 +24,24 @@ from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.source import Files
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import layout_of
+from mmtool.core.table.spec import Evolution
 from mmtool.core.tasks.profile.captioner import CaptionProfiler
 from mmtool.core.tasks.profile.flags import (
     ProfileFlags,
+    ServingFlags,
     caption_settings,
     check_flags,
     command_line,
     hardware_of,
     model_of,
     segment_settings,
+    serving_options,
 )
 from mmtool.core.tasks.profile.meters import Stopwatch
 from mmtool.core.tasks.profile.result import Profile
 from mmtool.core.tasks.profile.segmenter import SegmentProfiler
+from mmtool.core.tasks.profile.serving.model import is_language_model
+from mmtool.core.tasks.profile.serving.profiler import ServingProfiler, is_format_name
 from mmtool.core.tasks.profile.table import check_replaceable, claimed, write_profile
 
 
@@ -51,7 +57,8 @@ def profile(
 ) -> Profile:
     """Predict and measure a job's memory and speed, by batch size. With no sources, for worst-case dummy input.
 
-    `options` are the keywords of `caption` or `segment`, whichever runs the model.
+    `options` are the keywords of `caption` or `segment`, whichever runs the model. For a language model, or with
+    `context`, `concurrency` or `tensor_parallel`, it sizes a deployment instead.
     """
     named = [os.fspath(name) for name in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
     for name in named:
@@ -63,36 +70,44 @@ def profile(
     guard.check(*map(os.path.expanduser, named))
     with claimed(layout, overwrite) as stored:
         choice, hardware = model_of(model, options), hardware_of(options)
-        command = _command_for(choice)
+        checkpoint = registry.find(choice, Family)  # type: ignore[type-abstract]
+        command = _command_for(checkpoint, options)
         check_flags(options, command)
         if estimate and is_absent_gpu(hardware.device):
             require(hardware.memory, "To estimate for a GPU that is not here, give its size with --memory.")
             require(hardware.precision != "int8", "--precision int8 is for CPUs.")
             hardware = replace(hardware, on_remote_gpus=True)
-        profiler: CaptionProfiler | SegmentProfiler
-        if command == "caption":
-            settings = caption_settings(choice, hardware, options)
-            profiler = CaptionProfiler(settings, named, options.get("null", False), options.get("frames", 1), guard)
+        profiler: CaptionProfiler | SegmentProfiler | ServingProfiler
+        if command == "serve":
+            require(not named, "A deployment is sized by --context and --concurrency, and takes no sources.")
+            profiler = ServingProfiler(checkpoint, hardware, serving_options(options))
+            settings, evolution, listing = profiler.settings, Evolution(), None
         else:
-            profiler = SegmentProfiler(
-                segment_settings(choice, hardware, options), named, options.get("null", False), guard
-            )
-        resolved, spec = profiler.model, profiler.task.tables[0]
-        footer = {**spec.settings, "command": "profile", "of": command, "estimate": estimate}
+            null, frames = options.get("null", False), options.get("frames", 1)
+            if command == "caption":
+                profiler = CaptionProfiler(caption_settings(choice, hardware, options), named, null, frames, guard)
+            else:
+                profiler = SegmentProfiler(segment_settings(choice, hardware, options), named, null, guard)
+            spec, listing = profiler.task.tables[0], profiler.listing
+            settings, evolution = dict(spec.settings), spec.evolution
+        footer, precision = (
+            {**settings, "command": "profile", "of": command, "estimate": estimate},
+            settings["precision"],
+        )
         # What `auto` means may differ between machines and releases, and the same command must still work.
-        same = {"precision": footer["precision"]} if hardware.precision == "auto" else {}
-        check_replaceable(stored and {**spec.evolution.upgraded(stored, footer), **same}, footer, layout)
+        same = {"precision": precision} if hardware.precision == "auto" else {}
+        check_replaceable(stored and {**evolution.upgraded(stored, footer), **same}, footer, layout)
         if hardware.on_remote_gpus:
             first, *others = map(torch.device, device_names(hardware.device))
-            runtime = Runtime(first, resolved.precision, tuple(others))
+            runtime = Runtime(first, precision, tuple(others))
         else:
-            runtime = hardware.runtime(resolved.precision)
+            runtime = hardware.runtime(precision)
         budget = hardware.memory if estimate and hardware.memory else Budget.of(hardware, runtime.backend).total
-        found = Profile(resolved.checkpoint.name, runtime.precision, runtime.device_names, estimate, budget)
+        found = Profile(checkpoint.name, runtime.precision, runtime.device_names, estimate, budget)
         watch = Stopwatch(runtime.backend)
-        with profiler.listing.items() if profiler.listing else nullcontext() as listed:
+        with listing.items() if listing else nullcontext() as listed:
             profiler.run(listed and islice(listed, options.get("limit")), runtime, watch, found)
-        if found.recommended:
+        if found.recommended and command != "serve":
             found.command = command_line(command, named, {"model": model, **options, "batch_size": found.recommended})
         if trace is not None:
             watch.write_trace(Path(trace).expanduser())
@@ -101,7 +116,12 @@ def profile(
     return found
 
 
-def _command_for(choice: ModelChoice) -> str:
-    checkpoint = registry.find(choice, Family)  # type: ignore[type-abstract]
-    config, families = checkpoint.config, registry.families(Segmenter)  # type: ignore[type-abstract]
-    return "segment" if any(family.accepts(config) for family in families.values()) else "caption"
+def _command_for(checkpoint: Checkpoint, options: ProfileFlags) -> str:
+    def is_for(base: type[Family]) -> bool:
+        return any(family.accepts(checkpoint.config) for family in registry.families(base).values())
+
+    if is_for(Segmenter):  # type: ignore[type-abstract]
+        return "segment"
+    is_asked = options.keys() & ServingFlags.__optional_keys__ or is_format_name(options.get("kv_cache"))
+    is_text_only = not is_for(CaptionFamily) and is_language_model(checkpoint.config)  # type: ignore[type-abstract]
+    return "serve" if is_asked or is_text_only else "caption"

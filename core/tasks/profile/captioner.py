@@ -12,10 +12,11 @@ from statistics import fmean, median
 import numpy as np
 import torch
 
+from mmtool.core.compute.backends.coding import FORMATS, bits_of
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.compute.threads import decode_threads
-from mmtool.core.engine.kv_cache import SlotCache
 from mmtool.core.engine.memory import EngineMemory, bytes_of
+from mmtool.core.engine.quantized_cache import slot_cache
 from mmtool.core.engine.runner import Timing, generate
 from mmtool.core.engine.sampling import Sampler
 from mmtool.core.engine.scheduler import Phase
@@ -43,7 +44,6 @@ log = logging.getLogger(__name__)
 
 _TIMED_STEPS = 4
 _MANY_ITEMS = 1000
-_FORMATS = {"fp8": 8, "int8": 8, "int4": 4}
 
 
 @dataclass
@@ -141,7 +141,7 @@ class CaptionProfiler:
         room = max(0, profile.budget - model.fixed - model.per_admitted)
         for name, bits in {
             str(self._family.cache_dtype(self._runtime)).removeprefix("torch."): None,
-            **_FORMATS,
+            **{name: bits_of(name, self._family.text_sizes.head) for name in FORMATS},
         }.items():
             if size := memory.cached_bytes(bits):
                 profile.kv_bytes_per_token[name], profile.kv_tokens_that_fit[name] = size, room // size
@@ -224,9 +224,10 @@ class CaptionProfiler:
         family, backend = self._family, self._runtime.backend
         assert isinstance(family, TunedFamily)
         prompt = self._encoded_once(min(batch, memory.vision_workers(prompt), memory.items))[0]
-        slots = SlotCache(backend, self._loader.cache_format)
+        slots = slot_cache(backend, self._loader.cache_format)
         full = len(prompt.ids) + max(memory.new_tokens(prompt), _TIMED_STEPS + 1) - 1
         states = [(keys[:, :, -1:], values[:, :, -1:]) for keys, values in self._prefilled([prompt]).states]
+        slots.turn_by(partial(family.rotary, self._runtime.send(torch.arange(full)[None])))
         for _ in range(batch):
             slots.admit([(k.expand(-1, -1, full, -1), v.expand(-1, -1, full, -1)) for k, v in states], batch, full + 1)
         if (group := min(batch, memory.prefill_batch(prompt))) > 1:
@@ -236,7 +237,8 @@ class CaptionProfiler:
             slots.lengths = [length] * batch
             with self._watch.stage("step", batch=batch, length=length):
                 slots.advance()
-                logits = family.step(tokens, torch.full_like(tokens, length), slots)
+                slots.turn_by(partial(family.rotary, (positions := torch.full_like(tokens, length))[:, None]))
+                logits = family.step(tokens, positions, slots)
                 Sampler(frozenset()).extend([Sequence(prompt, 2) for _ in range(batch)], logits)
         return median(self._watch.laps["step"][-_TIMED_STEPS:])
 

@@ -13,6 +13,7 @@ from mmtool.core.registry.defaults import DEFAULT_TILE
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.caption.settings import CaptionSettings, DatasetOptions, open_kv_cache
+from mmtool.core.tasks.profile.serving.profiler import ServingOptions
 from mmtool.core.tasks.segment.labels import Labels
 from mmtool.core.tasks.segment.options import SegmentOptions, band_list
 from mmtool.core.tasks.segment.outputs import Outputs
@@ -82,14 +83,25 @@ class SegmentFlags(SharedFlags, total=False):
     zones: AnyPath | None
 
 
-class ProfileFlags(CaptionFlags, SegmentFlags, total=False):
+class ServingFlags(TypedDict, total=False):
+    context: int | None
+    concurrency: int | None
+    tensor_parallel: int | None
+
+
+_FOR_SERVING = {"revision", "trust_remote_code", "device", "precision", "batch_size", "memory", "kv_cache"}
+
+
+class ProfileFlags(CaptionFlags, SegmentFlags, ServingFlags, total=False):
     """Which of them apply depends on the model."""
 
 
 def check_flags(flags: ProfileFlags, command: str) -> None:
     known = (CaptionFlags if command == "caption" else SegmentFlags).__optional_keys__
+    known = ServingFlags.__optional_keys__ | _FOR_SERVING if command == "serve" else known
+    purpose = "sizing a deployment" if command == "serve" else f"profiling `{command}`"
     for name in flags:
-        require(name in known, f"{_spelled(name)} does not apply to profiling `{command}`.")
+        require(name in known, f"{_spelled(name)} does not apply to {purpose}.")
 
 
 def model_of(model: AnyPath, flags: ProfileFlags) -> ModelChoice:
@@ -158,6 +170,12 @@ def segment_settings(model: ModelChoice, hardware: Hardware, flags: SegmentFlags
             flags.get("allow_remote_vrt", False),
         ),
         labels=None if labels is None else Labels(os.path.expanduser(labels)),
+    )
+
+
+def serving_options(flags: ProfileFlags) -> ServingOptions:
+    return ServingOptions(
+        flags.get("context"), flags.get("concurrency"), flags.get("tensor_parallel"), flags.get("kv_cache")
     )
 
 

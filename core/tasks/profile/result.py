@@ -18,7 +18,7 @@ class Profile:
     is_estimate: bool
     budget: int
     unit: str = "image"
-    """What `items_per_second` and `stages` count: image or tile."""
+    """What `items_per_second` and `stages` count: image, tile or token."""
     largest: str = ""
     """The input that the peaks are for."""
     memory: dict[str, int] = field(default_factory=dict)
@@ -39,6 +39,12 @@ class Profile:
     """For a split model, each one's `device`, `layers`, `weights`, `kv_bytes_per_token` and `predicted_peak_bytes`.
 
     That peak is at the recommended batch size. All other figures are then an upper bound for any one device.
+    """
+    deployment: dict[str, Any] = field(default_factory=dict)
+    """For a served model: its `layers` by kind, the `vllm_command`, and what there is room for.
+
+    That is `cache_bytes`, `peak_bytes`, `fits`, `most_sequences` and `longest_context`, which `formats` repeats for
+    each.
     """
 
     @property

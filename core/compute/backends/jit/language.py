@@ -59,6 +59,9 @@ class Value:
     def __lshift__(self, other: Operand) -> Value:
         return self._binary("shl", "", other)
 
+    def __rshift__(self, other: Operand) -> Value:
+        return self._binary("lshr", "", other)
+
     def __and__(self, other: Operand) -> Value:
         return self._binary("and_", "", other)
 

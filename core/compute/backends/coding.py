@@ -1,0 +1,60 @@
+"""How a quantized KV cache is laid out, for the kernels that read it in place.
+
+A code stands for level x scale + zero, with a scale and a zero for each head and channel. In the rotated kinds, a
+vector's levels are first multiplied by its own float16 norm, which follows its codes, and by a Hadamard matrix. In four
+bits, a channel shares its byte with the one half a head further on, which has the low bits.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FP8_LARGEST = 448.0
+LLOYD_MAX = (0.128, 0.388, 0.657, 0.942, 1.256, 1.618, 2.069, 2.733)
+"""The best 16 levels for a Gaussian are these and their negatives. A code's fourth bit is its sign."""
+ROTATED = ("rotated8", "rotated4")
+NORM_BYTES = 2
+FORMATS = {"fp8": "fp8", "int8": "rotated8", "int4": "rotated4"}
+"""The kind that each name of a format means by default."""
+
+
+@dataclass(frozen=True)
+class Coding:
+    kind: str
+    """fp8, int8, int4, or one of `ROTATED`."""
+    affine: Tensor
+    """(KV heads, 4, head size): the keys' scales and zeros, then the values'."""
+    turns: bool
+    """Whether keys are stored without RoPE. It then pairs each channel with the one half a head further on."""
+
+
+@dataclass(frozen=True)
+class CodedLayer:
+    """One layer of all slots of the cache."""
+
+    coding: Coding
+    keys: Tensor
+    values: Tensor
+    """(slots, KV heads, capacity, bytes)."""
+    firsts: Tensor | None
+    """(slots, KV heads, 2, head size) in float32: the first token's key and value, for the rotated kinds."""
+    angles: Tensor | None
+    """(slots, 1, capacity, head size) in float16: RoPE's cosines, then its sines."""
+
+
+def code_bytes(kind: str, size: int) -> int:
+    return (size // 2 if kind.endswith("4") else size) + NORM_BYTES * (kind in ROTATED)
+
+
+def hadamard_block(size: int) -> int:
+    """The largest power of two that divides a head's size. Its channels are rotated in blocks of so many."""
+    return size & -size
+
+
+def bits_of(name: str, size: int) -> float:
+    """For one value in a format's default kind, with its share of the norm."""
+    return 8 * code_bytes(FORMATS[name], size) / size

@@ -1,0 +1,192 @@
+"""From the flags to a deployment's profile."""
+
+import logging
+import math
+import shlex
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from mmtool.core.compute.backends.coding import FORMATS
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.compute.memory import MIB
+from mmtool.core.compute.precision import PrecisionTraits, overflows_float16, resolve_precision
+from mmtool.core.compute.runtime import Runtime
+from mmtool.core.errors import require
+from mmtool.core.loading.checkpoint import Checkpoint, model_settings
+from mmtool.core.loading.pretrained import load_config, load_model
+from mmtool.core.storage import fs
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.tasks.caption.settings import open_kv_cache
+from mmtool.core.tasks.profile.meters import Stopwatch
+from mmtool.core.tasks.profile.result import LOADING_MARGIN, Profile, batch_sizes
+from mmtool.core.tasks.profile.serving.model import ServedModel
+from mmtool.core.tasks.profile.serving.running import TextRunner, TransformersRun
+from mmtool.core.tasks.profile.serving.sizing import Deployment
+
+log = logging.getLogger(__name__)
+
+USUAL_CONTEXT = 4096
+_ENGINE_BYTES, _NCCL_BYTES = 1536 * MIB, 512 * MIB
+"""Allowances for a GPU's context and CUDA graphs, and for the buffers of tensor parallelism. Neither was measured."""
+_LARGE_GPU = 70 << 30
+"""From here on, vLLM's own default chunk is 8,192 tokens and not 2,048."""
+_VLLM_KINDS = {"fp8": "fp8", "int8": "int8_per_token_head", "int4": "int4_per_token_head"}
+
+
+def is_format_name(kv_cache: AnyPath | None) -> bool:
+    return isinstance(kv_cache, str) and kv_cache in FORMATS and not fs.exists(f"{kv_cache}/scales.parquet")
+
+
+@dataclass(frozen=True)
+class ServingOptions:
+    context: int | None = None
+    concurrency: int | None = None
+    tensor_parallel: int | None = None
+    kv_cache: AnyPath | None = None
+
+    def __post_init__(self) -> None:
+        for name in "context", "concurrency", "tensor_parallel":
+            value, flag = getattr(self, name), "--" + name.replace("_", "-")
+            require(value is None or 1 <= value < 1 << 31, f"{flag} must be a whole number from 1.")
+
+
+class ServingProfiler:
+    def __init__(self, checkpoint: Checkpoint, hardware: Hardware, options: ServingOptions) -> None:
+        require(
+            "," not in hardware.device,
+            "A deployment is sized for one --device. Give their number with --tensor-parallel.",
+        )
+        require(
+            hardware.precision != "int8", "--precision int8 is for captioning. A deployment's weights count as stored."
+        )
+        traits = PrecisionTraits(overflows_float16=overflows_float16(checkpoint.config))
+        self.checkpoint, self.precision = checkpoint, resolve_precision(hardware, None, lambda: traits)
+        self._model = model = ServedModel(checkpoint, getattr(torch, self.precision))
+        self._ranks, self._concurrency = options.tensor_parallel or 1, options.concurrency or hardware.batch_size or 1
+        self._context = options.context or min(USUAL_CONTEXT, model.context_limit or USUAL_CONTEXT)
+        self._check_ranks()
+        self._format, self._kind, self._calibration = self._cache_format(options.kv_cache)
+        self.settings: dict[str, Any] = {
+            **model_settings(checkpoint, None),
+            "precision": self.precision,
+            "context": self._context,
+            "concurrency": self._concurrency,
+            "tensor_parallel": self._ranks,
+            "kv_cache": self._kind,
+        }
+
+    @torch.inference_mode()
+    def run(self, _: object, runtime: Runtime, watch: Stopwatch, profile: Profile) -> None:
+        model, on_host = self._model, runtime.backend.uses_host_memory
+        if is_too_long := self._context > (model.context_limit or math.inf):
+            log.warning(
+                "--context %d is past the model's limit of %d, which vLLM would refuse.",
+                self._context,
+                model.context_limit,
+            )
+        if not profile.is_estimate and (self._ranks > 1 or self._kind):
+            log.warning("With --tensor-parallel or --kv-cache nothing is run, so this is an estimate.")
+        profile.is_estimate |= is_too_long or self._ranks > 1 or self._kind is not None
+        fixed = runtime.backend.used_memory() if on_host else _ENGINE_BYTES + _NCCL_BYTES * (self._ranks > 1)
+        chunk = 8192 if profile.budget >= _LARGE_GPU and not on_host else 2048
+        sizes = self._context, self._concurrency, self._ranks, self._kind, chunk
+        deployment, loading, runner = Deployment(model, *sizes, fixed, model.weight_bytes(self._ranks)), 0, None
+        if not profile.is_estimate:
+            here = TransformersRun(model, *sizes, runtime.backend.used_memory(), model.weight_bytes(1, as_stored=False))
+            profile.is_estimate = replace(here, concurrency=1).peak > profile.budget
+        if not profile.is_estimate:
+            with watch.stage("load"):
+                runner = TextRunner(
+                    load_model(model.loader, self.checkpoint, load_config(self.checkpoint), runtime), runtime, watch
+                )
+                runner.warm_up()
+            runtime.backend.release_cached_memory()
+            loading = runtime.backend.peak_memory()
+            deployment = replace(here, fixed=max(0, runtime.backend.used_memory() - here.weights))
+        for batch in sorted({*batch_sizes(None, self._concurrency), self._concurrency}):
+            own = replace(deployment, concurrency=batch)
+            row = profile.add(batch, max(int(loading * LOADING_MARGIN), int(own.peak * (1.03 if runner else 1))))
+            if runner and row["fits"]:
+                runtime.backend.release_cached_memory()
+                runtime.backend.reset_peak_memory()
+                row["items_per_second"] = batch / runner.step_seconds(own)
+                row["measured_peak_bytes"] = max(loading, runtime.backend.peak_memory())
+        self._describe(deployment, profile, loading)
+
+    def _describe(self, deployment: Deployment, profile: Profile, loading: int) -> None:
+        budget, asked = profile.budget, profile.rows[-1]
+        asked["recommended"] = fits = asked["fits"]
+        profile.unit, profile.largest = "token", f"{self._concurrency:,} x {self._context:,} tokens"
+        profile.memory = {"process": deployment.fixed, "weights": deployment.weights, "cache": deployment.cache}
+        profile.memory |= {"activations": deployment.activations} | ({"loading": loading} if loading else {})
+        formats = {
+            self.precision: deployment.with_format(None),
+            **{name: deployment.with_format(name) for name in FORMATS},
+        }
+        formats |= {self._format: deployment} if self._format else {}
+        for name, own in formats.items():
+            profile.kv_bytes_per_token[name] = own.token_bytes
+            profile.kv_tokens_that_fit[name] = own.most_sequences(budget) * self._context
+        flags = self._vllm_command(deployment, budget)
+        profile.command = flags if fits else None
+        profile.deployment = {
+            "context": self._context,
+            "concurrency": self._concurrency,
+            "tensor_parallel": self._ranks,
+            "kv_cache": self._format or self.precision,
+            "layers": dict(Counter(layer.kind for layer in self._model.layers)),
+            "formats": {name: _room(own, budget) for name, own in formats.items()},
+            **_room(deployment, budget),
+            "fits": fits,
+            "vllm_command": flags,
+        }
+
+    def _check_ranks(self) -> None:
+        heads, ranks = self._model.heads, self._ranks
+        require(heads % ranks == 0, f"--tensor-parallel {ranks} does not divide the model's {heads} attention heads.")
+        for own in {layer.heads for layer in self._model.layers} - {0}:
+            require(
+                own % ranks == 0 or ranks % own == 0,
+                f"--tensor-parallel {ranks} does not divide the model's {own} KV heads.",
+            )
+
+    def _cache_format(self, given: AnyPath | None) -> tuple[str | None, str | None, str | None]:
+        """Its name, its kind of coding, and the calibration's export for vLLM if it has one."""
+        if is_format_name(given):
+            return str(given), FORMATS[str(given)], None
+        if (calibration := open_kv_cache(given)) is None:
+            return None, None, None
+        calibration.check(self.checkpoint)
+        name, export = calibration.made_with["format"], f"{str(given).rstrip('/')}/vllm"
+        return name, FORMATS[name] if calibration.keeps_first else name, export if fs.is_folder(export) else None
+
+    def _vllm_command(self, deployment: Deployment, budget: int) -> str:
+        flags: dict[str, Any] = {
+            "dtype": self.precision,
+            "max-model-len": self._context,
+            "max-num-seqs": self._concurrency,
+            "max-num-batched-tokens": deployment.step_tokens,
+            "tensor-parallel-size": self._ranks if self._ranks > 1 else None,
+            "kv-cache-dtype": self._format and _VLLM_KINDS[self._format],
+            "gpu-memory-utilization": min(0.99, math.ceil(100 * deployment.peak / budget) / 100)
+            if deployment.peak > 0.9 * budget
+            else None,
+        }
+        base, adapter = self.checkpoint.base, self.checkpoint.adapter
+        words = ["vllm", "serve", self._calibration or base.name]
+        words += [word for flag, value in flags.items() if value for word in (f"--{flag}", str(value))]
+        words += ["--enable-lora", "--lora-modules", f"adapter={adapter.name}"] if adapter else []
+        return shlex.join(words + ["--trust-remote-code"] * self.checkpoint.trust_remote_code)
+
+
+def _room(deployment: Deployment, budget: int) -> dict[str, Any]:
+    return {
+        "cache_bytes": deployment.cache,
+        "peak_bytes": deployment.peak,
+        "fits": deployment.peak <= budget,
+        "most_sequences": deployment.most_sequences(budget),
+        "longest_context": deployment.longest_context(budget),
+    }

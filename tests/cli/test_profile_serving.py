@@ -1,0 +1,133 @@
+"""Sizing a deployment, against the bytes that tiny models of each kind really hold."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+from safetensors.torch import load_file
+from torch.utils._pytree import tree_leaves
+
+from mmtool.core import profile
+from tests.helpers import cli, footer, rows
+from tests.kv import OUT, calibrate
+from tests.models.test_weights import save_twins
+
+GPU = {"estimate": True, "device": "cuda", "memory": "80GiB"}
+GIB = 1 << 30
+
+
+def config_alone(model):
+    Path("config").mkdir()
+    return Path(shutil.copy(Path(model, "config.json"), "config")).parent
+
+
+def llama_8b(**more):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    tf.LlamaConfig(**sizes, max_position_embeddings=131072, **more).save_pretrained("8b")
+    return "./8b"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama",
+        "gpt2",
+        "gemma3_text",
+        "deepseek_v3",
+        "gemma3n_text",
+        "qwen3_next",
+        "lfm2",
+        "mamba",
+        "qwen3_vl",
+        "qwen3_5",
+    ],
+)
+def test_weights_and_cache_equal_what_the_model_holds(tiny_model, name):
+    found = profile(
+        (), None, model=config_alone(tiny_model(name)), context=50, concurrency=3, precision="float32", **GPU
+    )
+    loader = tf.AutoModelForImageTextToText if name in ("qwen3_vl", "qwen3_5") else tf.AutoModelForCausalLM
+    model = loader.from_pretrained(tiny_model(name))
+    with torch.no_grad():
+        model(input_ids=torch.full((3, 50), 20), cache=(cache := tf.DynamicCache(config=model.config)), use_cache=True)
+    held = sum(
+        own.nbytes
+        for layer in cache.layers
+        for own in tree_leaves(vars(layer))
+        if torch.is_tensor(own) and own.ndim > 1
+    )
+    # Between steps, transformers lets go of the oldest token of a window, which the next step does not see.
+    held += sum(2 * layer.keys[:, :, 0].nbytes for layer in cache.layers if getattr(layer, "is_sliding", False))
+    assert found.memory["cache"] == held > 0
+    assert found.memory["weights"] == sum(own.nbytes for own in model.parameters())
+
+
+@pytest.mark.parametrize("scheme", ["W4A16", "W8A8", "fp8 method", "older ModelOpt"])
+def test_quantized_weights_count_as_stored(tiny_model, scheme):
+    save_twins(tiny_model("llama"), scheme)
+    stored = sum(own.nbytes for own in load_file("quantized/model.safetensors").values())
+    for tolerance in 0, 0.06:  # from the file, and then from the config
+        found = profile((), None, model="./quantized", precision="float32", **GPU)
+        assert found.memory["weights"] == pytest.approx(stored, rel=tolerance)
+        Path("quantized/model.safetensors").unlink(missing_ok=True)
+
+
+def test_what_mmtool_cannot_load_can_still_be_sized():
+    model = llama_8b(quantization_config={"quant_method": "awq", "bits": 4, "group_size": 128})
+    matrices, others = 32 * 218_103_808, 2 * 128256 * 4096 + 65 * 4096
+    assert profile((), None, model=model, **GPU).memory["weights"] == matrices * (4 + 20 / 128) / 8 + 2 * others
+
+
+def test_the_limits_are_the_largest_that_fit():
+    found = profile((), None, model=llama_8b(), context=8192, concurrency=32, **GPU)
+    assert (found.memory["cache"], found.memory["weights"]) == (32 * GIB, 2 * 8_030_261_248)
+    assert found.deployment["formats"]["fp8"]["cache_bytes"] == 16 * GIB
+    for step in 0, 1:
+        more = {"context": 8192, "concurrency": found.deployment["most_sequences"] + step}
+        longer = {"context": found.deployment["longest_context"] + step, "concurrency": 32}
+        assert [profile((), None, model="./8b", **job, **GPU).rows[-1]["fits"] for job in (more, longer)] == [
+            not step
+        ] * 2
+
+
+def test_ranks_divide_heads_until_they_must_repeat_them(tiny_model):
+    caches = [
+        profile((), None, model=llama_8b(), context=8192, tensor_parallel=n, **GPU).memory["cache"]
+        for n in (1, 2, 8, 16)
+    ]
+    assert caches == [GIB, GIB // 2, GIB // 8, GIB // 8]
+    latent = [
+        profile((), None, model=tiny_model("deepseek_v3"), tensor_parallel=n, **GPU).memory["cache"] for n in (1, 2)
+    ]
+    assert latent[0] == latent[1]
+    job = "profile", "-m", "./8b", "--estimate"
+    assert "does not divide" in cli(*job, "--tensor-parallel", 3, status=2).stderr
+    assert "does not apply" in cli(*job, "--frames", 3, status=2).stderr
+
+
+def test_the_command_and_its_table():
+    job = "--estimate", "--device", "cuda", "--memory", "24GiB", "--concurrency", 5, "--kv-cache", "fp8"
+    messages = " ".join(
+        cli("profile", "-m", llama_8b(), *job, "--context", 200_000, "--tensor-parallel", 2).stderr.split()
+    )
+    for words in "limit of 131072", "does not fit", "have not been run", "--max-num-seqs 5", "--kv-cache-dtype fp8":
+        assert words in messages
+    assert [row["batch_size"] for row in rows("profile.parquet")] == [1, 2, 4, 5]
+    assert footer("profile.parquet")["profile"]["deployment"]["layers"] == {"full attention": 32}
+
+
+@pytest.mark.parametrize("flags", [["int4"], ["int4", "--symmetric"]], ids=str)
+def test_a_calibration_gives_its_own_size(tiny_model, flags):
+    calibrate(tiny_model("gpt2"), "--no-eval", "--format", *flags)
+    found = profile((), None, model=tiny_model("gpt2"), context=100, kv_cache=OUT, **GPU)
+    assert found.memory["cache"] == 100 * json.loads((OUT / "report.json").read_text())["cache_bytes_per_token"]
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3n_text", "qwen3_next", "deepseek_v3", "llava"])
+def test_without_estimate_the_model_runs(tiny_model, name):
+    found = profile((), None, model=tiny_model(name), context=40, concurrency=3)
+    assert not found.is_estimate
+    assert all(row["measured_peak_bytes"] and row["items_per_second"] > 0 for row in found.rows)
