@@ -48,6 +48,15 @@ def prithvi():
         compare("Prithvi", "segment", CHIPS, ["-m", full_size_model()], (1, 2, 4), ["--masks", masks])
 
 
+def text():
+    """A language model has no other command to run, so the peak is `profile`'s own."""
+    print_header("Peak memory, language models", "Model", "Context", "Sequences", "Measured GB", "Predicted")
+    for model, context, count in ("HuggingFaceTB/SmolLM2-135M-Instruct", 4096, 8), ("openai-community/gpt2", 1024, 16):
+        for batch, row in profiled("-m", model, "--context", context, "--concurrency", count).items():
+            peak = row["measured_peak_bytes"]
+            print_row(model, context, batch, f"{peak / 1e9:.2f}", f"{row['predicted_peak_bytes'] / peak - 1:+.1%}")
+
+
 def time():
     (chosen,) = [row for row in profiled(PHOTOS).values() if row["recommended"]]
     real = measure(MMTOOL, "caption", PHOTOS, "--batch-size", chosen["batch_size"], "-qo", "-").seconds
@@ -62,6 +71,7 @@ PARTS = {
     "high": lambda: captions("high", 4, 4, (1, 2, 4)),
     "long": long_answers,
     "prithvi": prithvi,
+    "text": text,
     "time": time,
 }
 print_machine()
