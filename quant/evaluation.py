@@ -68,7 +68,8 @@ def _entries(scored: Scored, name: str, progress: Progress) -> dict[str, Any]:
         return mean_and_interval(scored.divergences[name][rows], scored.samples[rows]) if rows.any() else (None, None)
 
     (kl, interval), (kl_joined, joined_interval) = over(~scored.is_joined), over(scored.is_joined)
-    is_new = ~scored.is_joined | (scored.samples > 0)  # the joined row begins with a sample that was scored alone too
+    # The joined sequence gives every position that it reaches. A long sample alone may reach further.
+    is_new = scored.is_joined | (scored.positions > scored.positions[scored.is_joined].max(initial=-1))
     reach = int(scored.positions.max()) + 1
     edges = [0, *(edge for power in range(24) if (edge := _FIRST_EDGE << power) * 1.1 < reach), reach]
     spans = [

@@ -71,7 +71,11 @@ def cache_layout(model: Any) -> list[LayerCache]:
         stack.enter_context(_WithoutValues())  # type: ignore[no-untyped-call]
         ids = torch.zeros(1, _TOKENS, dtype=torch.long, device="meta")
         model.get_decoder()(input_ids=ids, cache=cache, use_cache=True)
-    return [_described(cache.layers[first]) if first < len(cache.layers) else LayerCache() for first in like]
+    found = [_described(cache.layers[first]) if first < len(cache.layers) else LayerCache() for first in like]
+    empty = [layer for layer, own in zip(layers, found, strict=True) if not (own.heads or any(own.state))]
+    if len(empty) == len(layers) or any(isinstance(part, nn.Conv1d) for layer in empty for part in layer.modules()):
+        raise ValueError("it keeps its recurrent state outside transformers' cache")
+    return found
 
 
 def _once(outputs: dict[int, Any], first: int, forward: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -131,3 +131,35 @@ def test_without_estimate_the_model_runs(tiny_model, name):
     found = profile((), None, model=tiny_model(name), context=40, concurrency=3)
     assert not found.is_estimate
     assert all(row["measured_peak_bytes"] and row["items_per_second"] > 0 for row in found.rows)
+
+
+def test_only_a_schemes_targets_are_quantized_and_its_cache_scheme_counts():
+    group = {"targets": ["re:.*down_proj"], "weights": {"num_bits": 4, "group_size": 128}}
+    scheme = {"config_groups": {"a": group}, "kv_cache_scheme": {"type": "float", "num_bits": 8}}
+    model = llama_8b(quantization_config={"quant_method": "compressed-tensors", **scheme})
+    found, down = profile((), None, model=model, context=8192, **GPU), 32 * 4096 * 14336
+    assert found.memory["weights"] == 2 * (8_030_261_248 - down) + down * (4 + 16 / 128) / 8
+    assert (found.memory["cache"], "--kv-cache-dtype fp8" in found.command) == (GIB / 2, True)
+
+
+def test_ranks_repeat_what_they_cannot_divide():
+    keys_and_values, norms = 32 * 2 * 4096 * 1024, 65 * 4096
+    expected = 2 * (norms + keys_and_values // 8 + (8_030_261_248 - norms - keys_and_values) // 16)
+    assert profile((), None, model=llama_8b(), tensor_parallel=16, **GPU).memory["weights"] == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "status", "words"),
+    [
+        (tf.RwkvConfig, [], 1, "recurrent state"),
+        (tf.RecurrentGemmaConfig, [], 1, "recurrent state"),
+        (tf.MptConfig, ["--context", 8192], 0, "limit of 2048"),
+        (tf.BloomConfig, ["--kv-cache", "fp8_e5m2"], 2, "int8, int4"),
+    ],
+)
+def test_what_cannot_be_sized_is_named(config, flags, status, words):
+    config(num_hidden_layers=3).save_pretrained("model")
+    result = cli(
+        "profile", "-m", "./model", "--estimate", "--device", "cuda", "--memory", "8GiB", *flags, status=status
+    )
+    assert words in " ".join(result.stderr.split())

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _PATCHES_PER_TOKEN = 4
 """Most vision towers merge so many into one of the language model's positions."""
 _UNQUANTIZED = re.compile(r".*(\.(gate|router|shared_expert_gate|conv1d)\.weight|bias)")
+_REPLICATED = re.compile(r".*\.(gate|router|shared_expert_gate|q_a_proj|kv_a_proj_with_mqa)\.weight")
 _LISTS_OF_EXEMPT = ("ignore", "modules_to_not_convert", "exclude_modules", "ignored_layers", "llm_int8_skip_modules")
 
 
@@ -53,19 +54,34 @@ class ServedModel:
             raise MmtoolError(
                 f"Cannot tell from its config what {checkpoint.name} caches: {describe(error)}"
             ) from error
-        self.context_limit: int | None = getattr(text, "max_position_embeddings", None)
+        self.context_limit = _number(text, "max_position_embeddings", "max_seq_len", "seq_length") or None
         self.heads: int = getattr(text, "num_attention_heads", None) or 0
         if getattr(text, "cross_attention_layers", None):
             log.warning("This model also caches each image for cross attention, and that is not counted.")
 
+    @property
+    def declares_fp8_cache(self) -> bool:
+        """vLLM then takes one without being asked."""
+        stated = self._stated
+        scheme = stated.get("kv_cache_scheme") or {}
+        is_fp8 = isinstance(scheme, Mapping) and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+        return is_fp8 or str(stated.get("kv_cache_quant_algo")).upper() == "FP8"
+
     def weight_bytes(self, ranks: int, *, as_stored: bool = True) -> int:
-        """On each of the ranks, which divide every matrix and repeat every vector."""
-        parameters = list(self._network.parameters())
-        vectors = sum(own.numel() for own in parameters if own.ndim < 2) * self.dtype.itemsize
-        total = sum(own.numel() for own in parameters) * self.dtype.itemsize
-        if as_stored and (stated := stated_quantization(self.checkpoint)):
-            total = self._file_bytes() or self._quantized_bytes(stated, total)
-        return vectors + (total - vectors) // ranks
+        """On each of the ranks. They divide the matrices, apart from those that each needs whole."""
+        sizes = {name: own.numel() * self.dtype.itemsize for name, own in self._network.named_parameters()}
+        total = sum(sizes.values())
+        if as_stored and self._stated and self._stated.get("config_groups") != {}:
+            sizes = self._quantized_sizes(sizes)
+            total = self._file_bytes() or sum(sizes.values())
+        kv_heads = max(1, *(own.heads for own in self.layers))
+        whole, keys_and_values = 0, 0
+        for name, own in self._network.named_parameters():
+            if own.ndim < 2 or _REPLICATED.fullmatch(name):
+                whole += sizes[name]
+            elif name.endswith((".k_proj.weight", ".v_proj.weight")):
+                keys_and_values += sizes[name]
+        return whole + keys_and_values // min(ranks, kv_heads) + (total - whole - keys_and_values) // ranks
 
     def layer_bytes(self, tokens: int, ranks: int) -> int:
         """The most that a layer holds at once. Each token goes through only some of a mixture's experts."""
@@ -93,32 +109,50 @@ class ServedModel:
         header = 8 + int.from_bytes(fs.read_bytes(path, 8), "little")
         return fs.size(path) - header
 
-    def _quantized_bytes(self, stated: Mapping[str, Any], plain: int) -> int:
-        """Every scheme quantizes the decoder layers' matrices, apart from routers and what it lists."""
-        stated = {**stated, **stated.get("quantization", {})}
+    @property
+    def _stated(self) -> Mapping[str, Any]:
+        stated = stated_quantization(self.checkpoint)
+        return {**stated, **stated.get("quantization", {})}
+
+    def _quantized_sizes(self, plain: dict[str, int]) -> dict[str, int]:
+        """Every scheme quantizes the decoder layers' matrices, apart from routers and what it lists or leaves out."""
+        stated, sizes = self._stated, dict(plain)
         exempt = [name for key in _LISTS_OF_EXEMPT for name in stated.get(key) or ()]
-        patterns = [
-            name[3:] if name.startswith("re:") else ".*" + re.escape(name).replace(r"\*", ".*") + r"(\.|$)"
-            for name in exempt
-        ]
+        groups = [own for own in (stated.get("config_groups") or {}).values() if isinstance(own, Mapping)]
+        groups.sort(key=lambda own: "Linear" in own.get("targets", ["Linear"]))  # a name goes before a class
         in_layers = {id(own) for own in (decoder_layers(self._network) or self._network).parameters()}
-        count = sum(
-            own.numel()
-            for name, own in self._network.named_parameters()
-            if id(own) in in_layers and own.ndim > 1 and not _UNQUANTIZED.fullmatch(name)
-            if not any(re.match(pattern, name.removesuffix(".weight")) for pattern in patterns)
-        )
-        bits = _bits_of(stated, self.checkpoint.name, scale_bits=8 * self.dtype.itemsize)
-        return plain - count * self.dtype.itemsize + round(count * bits / 8)
+        for name, own in self._network.named_parameters():
+            if id(own) not in in_layers or own.ndim < 2 or _UNQUANTIZED.fullmatch(name) or _is_among(name, exempt):
+                continue
+            group = next((one for one in groups if _is_target(name, one.get("targets", ["Linear"]))), {})
+            if group.get("weights") or not groups:
+                scheme = {"num_bits": 8, "symmetric": True, **group["weights"]} if groups else stated
+                bits = _bits_of(stated, scheme, self.checkpoint.name, scale_bits=8 * self.dtype.itemsize)
+                sizes[name] = round(own.numel() * bits / 8)
+        return sizes
 
 
-def _bits_of(stated: Mapping[str, Any], model: str, scale_bits: int) -> float:
-    """For a weight, with its share of its group's scale and zero point."""
-    method = f"{stated.get('quant_method', '')} {stated.get('quant_algo', '')} {stated.get('format', '')}".lower()
-    groups = (
-        group.get("weights") for group in (stated.get("config_groups") or {}).values() if isinstance(group, Mapping)
+def _is_among(parameter: str, modules: Iterable[str]) -> bool:
+    """Modules are listed by name, by wildcard, or as `re:` and a regular expression."""
+    patterns = (
+        name[3:] if name.startswith("re:") else ".*" + re.escape(name).replace(r"\*", ".*") + r"(\.|$)"
+        for name in modules
     )
-    own = next(({"num_bits": 8, "symmetric": True, **group} for group in groups if group), stated)
+    return any(re.match(pattern, parameter.removesuffix(".weight")) for pattern in patterns)
+
+
+def _is_target(parameter: str, targets: list[str]) -> bool:
+    """transformers stacks a layer's experts, which a checkpoint names one by one."""
+    names = {
+        parameter,
+        *(parameter.replace(".experts.", ".experts.0.").replace("gate_up", own) for own in ("gate", "up")),
+    }
+    return "Linear" in targets or any(_is_among(name, targets) for name in names)
+
+
+def _bits_of(stated: Mapping[str, Any], own: Mapping[str, Any], model: str, scale_bits: int) -> float:
+    """For a weight of the scheme `own`, with its share of its group's scale and zero point."""
+    method = f"{stated.get('quant_method', '')} {stated.get('quant_algo', '')} {stated.get('format', '')}".lower()
     if stated.get("load_in_4bit"):
         return 4.127 if stated.get("bnb_4bit_use_double_quant") else 4.5
     if "fp4" in method:

@@ -88,7 +88,7 @@ class ServingProfiler:
                 model.context_limit,
             )
         if not profile.is_estimate and (self._ranks > 1 or self._kind):
-            log.warning("With --tensor-parallel or --kv-cache nothing is run, so this is an estimate.")
+            log.warning("With --tensor-parallel or a quantized cache nothing is run, so this is an estimate.")
         profile.is_estimate |= is_too_long or self._ranks > 1 or self._kind is not None
         fixed = runtime.backend.used_memory() if on_host else _ENGINE_BYTES + _NCCL_BYTES * (self._ranks > 1)
         chunk = 8192 if profile.budget >= _LARGE_GPU and not on_host else 2048
@@ -114,6 +114,11 @@ class ServingProfiler:
                 runtime.backend.reset_peak_memory()
                 row["items_per_second"] = batch / runner.step_seconds(own)
                 row["measured_peak_bytes"] = max(loading, runtime.backend.peak_memory())
+                if row["measured_peak_bytes"] > row["predicted_peak_bytes"]:
+                    log.warning(
+                        "At %d sequences, this model took more than was predicted. Go by the measurement.", batch
+                    )
+                    row["fits"] = row["measured_peak_bytes"] <= profile.budget
         self._describe(deployment, profile, loading)
 
     def _describe(self, deployment: Deployment, profile: Profile, loading: int) -> None:
@@ -137,6 +142,7 @@ class ServingProfiler:
             "concurrency": self._concurrency,
             "tensor_parallel": self._ranks,
             "kv_cache": self._format or self.precision,
+            "context_limit": self._model.context_limit,
             "layers": dict(Counter(layer.kind for layer in self._model.layers)),
             "formats": {name: _room(own, budget) for name, own in formats.items()},
             **_room(deployment, budget),
@@ -157,9 +163,13 @@ class ServingProfiler:
         """Its name, its kind of coding, and the calibration's export for vLLM if it has one."""
         if is_format_name(given):
             return str(given), FORMATS[str(given)], None
+        require(
+            given is None or fs.exists(given), f"--kv-cache takes {', '.join(FORMATS)} or a calibration, not {given}."
+        )
         if (calibration := open_kv_cache(given)) is None:
-            return None, None, None
+            return ("fp8", "fp8", None) if self._model.declares_fp8_cache else (None, None, None)
         calibration.check(self.checkpoint)
+        calibration.note_length(self._context)
         name, export = calibration.made_with["format"], f"{str(given).rstrip('/')}/vllm"
         return name, FORMATS[name] if calibration.keeps_first else name, export if fs.is_folder(export) else None
 

@@ -34,12 +34,23 @@ class TransformersRun(Deployment):
         windows = sum(
             size - self.layer_token_bytes(own) * min(self.context, own.window) for own, size in layers if own.window
         )
-        prefill = model.layer_bytes(chunk, 1) + masks + windows + max(size for _, size in layers)
+        prefill = model.layer_bytes(chunk, 1) + masks + windows + max(size for _, size in layers) + self._scores(chunk)
         copied = max(
             self.layer_token_bytes(own) * min(self.context, own.window or self.context) for own in model.layers
         )
         step = self.concurrency * (copied + 8 * int(model.text.vocab_size))
         return int(max(prefill, step)) + _RETAINED
+
+    def _scores(self, chunk: int) -> int:
+        """Attention's whole matrix is held where no fused kernel applies, as with keys and values of unequal size."""
+        model, text = self.model, self.model.text
+        sizes = [getattr(text, name, 0) for name in ("qk_head_dim", "v_head_dim")]
+        if text._attn_implementation == "eager":
+            each = 3 * model.dtype.itemsize + 4 * (model.dtype.itemsize < 4)
+        else:
+            each = 9 * (all(sizes) and sizes[0] != sizes[1])
+        expanded = sum(sizes) * model.dtype.itemsize  # a latent is expanded to each head's keys and values
+        return int(model.heads * self.context * (chunk * each + 2 * expanded))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from mmtool.core.tasks.profile.serving.model import ServedModel
 
 _LOGIT_BYTES = 16
 """For each sequence and word: the logits, and the sampler's copies in float32."""
-_MOST = 1 << 24
+MOST = 1 << 24
+"""The search for the most sequences and the longest context ends here."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,11 @@ class Deployment:
         return self.fixed + self.weights + self.cache + self.activations
 
     def most_sequences(self, budget: int) -> int:
-        return _largest(lambda count: replace(self, concurrency=count).peak, budget, _MOST)
+        return _largest(lambda count: replace(self, concurrency=count).peak, budget, MOST)
 
     def longest_context(self, budget: int) -> int:
         """Up to the model's own limit."""
-        return _largest(lambda length: replace(self, context=length).peak, budget, self.model.context_limit or _MOST)
+        return _largest(lambda length: replace(self, context=length).peak, budget, self.model.context_limit or MOST)
 
 
 def _largest(peak_at: Callable[[int], int], budget: int, limit: int) -> int:
