@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
+from mmtool.core.compute.backends.host import release_freed_memory
 from mmtool.quant.streaming.layers import EXACT, stored_state
 from mmtool.quant.streaming.replay import Batch, Replayer
 from mmtool.quant.streaming.workspace import Progress, Workspace
@@ -122,6 +123,7 @@ def _score(replayer: Replayer, workspace: Workspace, progress: Progress, at_once
             name: stored_state(workspace, f"{progress.next}/{name}-{number}").hidden.flatten(0, 1) for name in names
         }
         for part in torch.split(torch.from_numpy(np.flatnonzero(counts)), at_once):
+            release_freed_memory()  # the small results that are kept would pin the large blocks around them
             exact, device = None, states[EXACT].device
             wanted = torch.from_numpy(targets.ravel()[part.numpy()].clip(0)).to(device)[:, None]
             for name in names:

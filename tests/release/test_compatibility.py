@@ -1,4 +1,4 @@
-"""What has been released stays. Add to interface.json and format-1/; never change what they hold."""
+"""What has been released stays. Add to interface.json and the format-N/ folders; never change what they hold."""
 
 import inspect
 import json
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+import torch
 import typer
 
 from mmtool import core, quant
@@ -105,3 +106,11 @@ def test_a_newer_format_is_refused(path, words):
     else:
         pq.write_table(pq.read_table(path).replace_schema_metadata({"mmtool": '{"format_version": 99}'}), path)
     assert "Upgrade mmtool" in cli(*words.split(), status=2).stderr
+
+
+def test_a_format_2_calibration_decodes_as_it_did():
+    codes = torch.tensor([-100, -75, -50, -25, 0, 25, 0, 60], dtype=torch.int8).expand(1, 2, 1, -1)
+    angles = torch.tensor([0.6] * 6 + [0.8] * 6).view(1, 1, 1, -1)
+    keys = CalibratedCache(HERE / "format-2/kv").unpack(0, 0, codes, torch.float32, angles)
+    assert keys[0, 0, 0, :3].tolist() == pytest.approx([-1.377129, -0.884953, 0.669599], abs=1e-5)
+    assert OutputFolder(HERE / "format-2/kv", overwrite=False).report["format_version"] == 2
