@@ -32,6 +32,6 @@ pytest: .venv/installed-dev
 	$(BIN)/pytest
 
 bench: .venv/installed-dev
-	set -e; for name in rates caption precision startup quality schema_accuracy features segment calibrate kv_cache memory_model large_jobs large_datasets faults; do \
+	set -e; for name in rates caption precision startup quality schema_accuracy features segment calibrate kv_cache memory_model large_jobs large_datasets storage ray_driver faults; do \
 		$(BIN)/python benchmarks/$$name.py; \
 	done

@@ -68,6 +68,10 @@ def caption(
         list[str] | None,
         flag("--keep", panel="Input", metavar="COLUMN", help="Carry a dataset's column into the output."),
     ] = None,
+    fetch_urls: Annotated[
+        bool, flag("--fetch-urls", panel="Input", help="Fetch the images that rows name by http or https URL.")
+    ] = False,
+    allow_private_urls: shared.AllowPrivateUrls = False,
     save_features: Annotated[
         str | None,
         flag("--save-features", panel="Output", metavar="PATH", help="Store image features, to use as a source."),
@@ -142,6 +146,8 @@ def caption(
                 split=split,
                 subset=subset,
                 image_column=image_column or (),
+                fetch_urls=fetch_urls,
+                allow_private_urls=allow_private_urls,
                 keep=keep or (),
                 save_features=save_features,
                 sidecar=sidecar,

@@ -35,6 +35,9 @@ Memory = Annotated[
 Null = Annotated[bool, flag("-0", "--null", panel="Input", help="Paths on stdin end with NUL, as from find -print0.")]
 Split = Annotated[str | None, flag("--split", panel="Input", help="Of a Hugging Face dataset. Default: train.")]
 Subset = Annotated[str | None, flag("--subset", panel="Input", help="A Hugging Face dataset's configuration.")]
+AllowPrivateUrls = Annotated[
+    bool, flag("--allow-private-urls", panel="Input", help="Let URLs in data lead to addresses that are not public.")
+]
 ImageColumn = Annotated[
     list[str] | None,
     flag("--image-column", panel="Input", metavar="COLUMN", help="Repeat it for several images a row."),

@@ -51,6 +51,7 @@ def segment(
     overlap: shared.Overlap = None,
     aoi: shared.Aoi = None,
     allow_remote_vrt: shared.AllowRemoteVrt = False,
+    allow_private_urls: shared.AllowPrivateUrls = False,
     cloud_mask: Annotated[
         str | None, flag("--cloud-mask", panel="Mask", metavar="FILE", help="A quality layer. Default: the product's.")
     ] = None,
@@ -125,6 +126,7 @@ def segment(
                 threshold=threshold,
                 min_area=min_area,
                 allow_remote_vrt=allow_remote_vrt,
+                allow_private_urls=allow_private_urls,
                 zones=zones,
                 report=report,
                 probabilities=probabilities,

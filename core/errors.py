@@ -17,6 +17,10 @@ class WriteFailure(MmtoolError):
     """An output cannot be written. That is no item's fault."""
 
 
+class Unreachable(MmtoolError, OSError):
+    """A server or an object store did not give what was asked of it."""
+
+
 def describe(error: BaseException) -> str:
     """One line about any exception, fit for an error row or a message."""
     if isinstance(error, MmtoolError):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,15 @@ from mmtool.core.errors import require
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.registry.defaults import DEFAULT_CAPTION_MODEL, DEFAULT_FRAMES, DEFAULT_PROMPT
 from mmtool.core.registry.registry import registry
-from mmtool.core.sources.datasets.hugging_face import HUB_PREFIX
 from mmtool.core.sources.datasets.rows import Selection
+from mmtool.core.sources.naming import HUB_PREFIX, expanded
 from mmtool.core.sources.prompts import placeholders
 from mmtool.core.sources.source import Files
 from mmtool.core.storage.fs import AnyPath
 from mmtool.quant.calibration import calibrate_into
 from mmtool.quant.output import exports
 from mmtool.quant.output.folder import check_apart, output_folder
+from mmtool.quant.output.remote import staged
 from mmtool.quant.settings import (
     DEFAULT_ANSWER_TOKENS,
     DEFAULT_EVAL_SAMPLES,
@@ -97,12 +99,17 @@ def calibrate_kv(
         compare=compare,
         max_kl=max_kl,
     )
-    path = Path(output).expanduser()
-    check_apart(path, [*settings.sources, *held_out], model)
-    with output_folder(path, overwrite) as folder:
-        return calibrate_into(folder, settings, on_layer or (lambda *_: None))
+    is_remote = "://" in os.fspath(output)
+    require(
+        not is_remote or "vllm" not in engines, "--export vllm links to the model's files, so it needs a local folder."
+    )
+    with staged(os.fspath(output)) if is_remote else nullcontext(Path(output).expanduser()) as path:
+        check_apart(path, [*settings.sources, *held_out], model)
+        with output_folder(path, overwrite) as folder:
+            return calibrate_into(folder, settings, on_layer or (lambda *_: None))
 
 
 def _checked(sources: AnyPath | Iterable[AnyPath]) -> tuple[str, ...]:
     names = [os.path.expanduser(name) for name in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+    names = [os.fspath(name) for name in expanded(names)]
     return tuple(name if name == "-" or name.startswith(HUB_PREFIX) else Files(name).path for name in names)

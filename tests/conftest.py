@@ -107,3 +107,23 @@ def tiny_model(shared_folder):
         return shared_folder(f"tiny-{name}", lambda path: save(name, path))
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from tests.servers import S3
+
+    return S3()
+
+
+@pytest.fixture
+def s3(s3_server):
+    return s3_server.new_bucket()
+
+
+@pytest.fixture
+def web():
+    from tests.servers import serving
+
+    with serving() as server:
+        yield server

@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+import tarfile
 import time
 from functools import cache
 from pathlib import Path
@@ -119,3 +120,17 @@ class SwatchModel:
     @property
     def seen(self):
         return [line for line in self.log.read_text().splitlines() if line != "load"]
+
+
+def pack(count, each, folder="shards", size=(8, 6)):
+    """Tars in WebDataset's layout. Returns the swatch model's captions by path."""
+    Path(folder).mkdir(exist_ok=True)
+    expected = {}
+    for shard in range(count):
+        with tarfile.open(path := f"{folder}/{shard:03}.tar", "w") as archive:
+            for number in range(shard * each, (shard + 1) * each):
+                expected[f"{path}#{number}"] = paint("member.png", number, size)
+                Path("member.txt").write_text(f"text {number}")
+                archive.add("member.png", f"{number}.png")
+                archive.add("member.txt", f"{number}.txt")
+    return expected

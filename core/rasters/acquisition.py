@@ -4,6 +4,16 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Catalogued:
+    """What a catalogue says of a band. It counts before the file's own word, and is checked against the values too."""
+
+    scale: float | None = None
+    offset: float | None = None
+    nodata: float | None = None
+    tags: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
 class Acquisition:
     name: str
     """The path that says most about the product. For band files, it has * in the band's place."""
@@ -15,3 +25,7 @@ class Acquisition:
     """The product's quality layer."""
     allow_remote: bool = False
     """Whether a VRT may name more than local files."""
+    catalogued: tuple[Catalogued, ...] = ()
+    """One for each band, if the scene comes from a catalogue."""
+    clouds_kind: str | None = None
+    """Where the quality layer's name does not say."""

@@ -13,7 +13,7 @@ _TAGS = ("SENSING_TIME", "PRODUCT_START_TIME", "DATE_ACQUIRED", "ACQUISITION_DAT
 
 def dates_of(scene: Scene, path: str, frames: int) -> list[tuple[int, int]] | None:
     """(year, day of the year from 1) for each frame: from the bands' descriptions, the tags or the path."""
-    tags = {name.upper(): value for name, value in scene.chosen[0].dataset.tags().items()}
+    tags = {name.upper(): value for name, value in scene.chosen[0].tags().items()}
     first_bands = scene.chosen[:: len(scene.chosen) // frames]
     folder, name = os.path.split(path)
     texts = [" ".join(band.description for band in first_bands), *(tags.get(tag, "") for tag in _TAGS)]

@@ -4,6 +4,8 @@ import os
 import re
 from typing import NamedTuple
 
+from mmtool.core.storage.urls import without_query
+
 _NUMBERED = r"(?:SR_)?B(?:0?[1-9]|1[0-2]|8A)"
 _WORDED = r"coastal|blue|green|red|rededge[1-3]|nir|nir0[89]|swir[12]|swir16|swir22"
 _CLOUDS = r"Fmask|SCL|QA_PIXEL"
@@ -40,7 +42,7 @@ _PATTERNS = [
 
 def layer_of(path: str) -> Layer | None:
     for kind, pattern in _PATTERNS:
-        if found := pattern.fullmatch(os.path.basename(path)):
+        if found := pattern.fullmatch(os.path.basename(without_query(path))):
             prefix, name = found["prefix"], found["name"]
             if kind == "band" and prefix.upper().endswith("SR_") and name[0] in "Bb" and name[1].isdecimal():
                 prefix, name = prefix[:-3], prefix[-3:] + name

@@ -3,17 +3,21 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, BinaryIO
 
 import rasterio
 from rasterio.errors import NotGeoreferencedWarning
 
-from mmtool.core.errors import ItemError, describe
+from mmtool.core.errors import ItemError, Unreachable, describe
 from mmtool.core.rasters import vrt
 from mmtool.core.storage import archived, fs
+from mmtool.core.storage.block_cache import open_cached
+from mmtool.core.storage.urls import is_remote
 
 CACHE_BYTES = 96 << 20
 """GDAL's own default is 5% of the machine's memory."""
+_REMOTE_NAME = "remote"
 _TAR_NAME_CHARACTERS = 98
 """A longer name may be in a PAX header, which GDAL does not read."""
 
@@ -32,6 +36,8 @@ def open_raster(path: str, *, allow_remote: bool = False) -> Any:
     """The path may lead into an archive. The driver is named, so that no other format can pass under a TIFF's name."""
     try:
         driver = _driver(path)
+        if is_remote(path):
+            return rasterio.open(_REMOTE_NAME, driver=driver, opener=partial(_open_remote, path))
         if driver == "VRT":
             _check_sources(path, allow_remote)
         if inside := archived.split(path):
@@ -41,8 +47,19 @@ def open_raster(path: str, *, allow_remote: bool = False) -> Any:
     except UnicodeEncodeError as error:
         raise ItemError("GDAL cannot read in an archive whose path is not UTF-8; rename it") from error
     except OSError as error:
-        action = "read the file" if error.errno else "open the raster, which may be damaged or cut short"
+        action = (
+            "read the file"
+            if error.errno or isinstance(error, Unreachable)
+            else "open the raster, which may be damaged or cut short"
+        )
         raise ItemError(f"cannot {action}: {gdal_reason(error)}") from error
+
+
+def _open_remote(url: str, name: str, mode: str = "rb") -> BinaryIO:
+    """GDAL reads through mmtool's own clients, and so under their guard. It is given no side files."""
+    if name != _REMOTE_NAME:
+        raise FileNotFoundError(name)
+    return open_cached(url)
 
 
 def _in_archive(archive: str, member: str) -> str:
@@ -56,12 +73,12 @@ def _in_archive(archive: str, member: str) -> str:
 
 
 def _driver(path: str) -> str:
-    start = archived.read_bytes(path, 12)
+    start = open_cached(path).read(12) if is_remote(path) else archived.read_bytes(path, 12)
     if start[:4] in (b"II*\0", b"II+\0", b"MM\0*", b"MM\0+"):
         return "GTiff"
     if start[4:8] == b"jP  ":
         return "JP2OpenJPEG"
-    if start and vrt.is_vrt(path):
+    if start and vrt.is_vrt(path) and not is_remote(path):
         return "VRT"
     raise ItemError("not a GeoTIFF or JPEG 2000 file" if start else "the file is empty")
 

@@ -79,7 +79,8 @@ def _stated(evidence: Evidence) -> tuple[Scaling | None, list[str]]:
 
 def _from_tags(scene: Scene) -> Scaling | None:
     scales, offsets = ([float(band.own(name)) for band in scene.chosen] for name in ("scales", "offsets"))
-    return Scaling(scales, offsets, "the file's tags") if set(scales) != {1} or any(offsets) else None
+    how = "the file's tags" if scene.chosen[0].catalogued.scale is None else "the STAC item"
+    return Scaling(scales, offsets, how) if set(scales) != {1} or any(offsets) else None
 
 
 def _from_landsat_name(scene: Scene, path: str) -> Scaling | None:
@@ -150,7 +151,8 @@ def _settle_sentinel_offset(scaling: Scaling, evidence: Evidence) -> None:
         return
     if np.allclose(scaling.offset, -0.1) and not could_hold_offset(evidence):
         scaling.offset = [0.0] * count
-        scaling.warnings.append(f"the file's tag {TOO_LOW}")
+        teller = "the file's tag" if evidence.scene.chosen[0].catalogued.offset is None else "the STAC item"
+        scaling.warnings.append(f"{teller} {TOO_LOW}")
     elif not any(scaling.offset):
         source, warning = sentinel_offset(evidence)
         scaling.warnings += filter(None, [warning])

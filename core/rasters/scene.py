@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, field, replace
+from itertools import cycle, groupby
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from rasterio.vrt import WarpedVRT
 from rasterio.windows import Window
 
 from mmtool.core.errors import ItemError
-from mmtool.core.rasters.acquisition import Acquisition
+from mmtool.core.rasters.acquisition import Acquisition, Catalogued
 from mmtool.core.rasters.gdal import gdal_reason, gdal_settings, open_raster
 from mmtool.core.rasters.grid import Grid
 
@@ -46,10 +46,15 @@ class Band:
     index: int
     """From 1, in its file."""
     description: str
+    catalogued: Catalogued = field(default_factory=Catalogued)
+
+    def tags(self) -> dict[str, str]:
+        return {**self.dataset.tags(), **dict(self.catalogued.tags)}
 
     def own(self, attribute: str) -> Any:
         """Its entry in one of the dataset's per-band lists."""
-        return getattr(self.dataset, attribute)[self.index - 1]
+        stated = {"scales": self.catalogued.scale, "offsets": self.catalogued.offset}.get(attribute)
+        return getattr(self.dataset, attribute)[self.index - 1] if stated is None else stated
 
 
 @dataclass(frozen=True)
@@ -90,9 +95,15 @@ class Scene:
                 for dataset in datasets:
                     _check_readable(dataset)
                 if len(datasets) > 1:
-                    self.bands += [Band(dataset, 1, label) for dataset, label in zip(datasets, own.labels, strict=True)]
+                    bands = [Band(dataset, 1, label) for dataset, label in zip(datasets, own.labels, strict=True)]
+                elif own.catalogued and len(own.catalogued) > 1 and len(own.catalogued) != datasets[0].count:
+                    raise ItemError(
+                        f"the catalogue lists {len(own.catalogued)} bands, and the file has {datasets[0].count}"
+                    )
                 else:
-                    self.bands += _bands_of(datasets[0], own.labels)
+                    bands = _bands_of(datasets[0], own.labels)
+                stated = cycle(own.catalogued or [Catalogued()])
+                self.bands += [replace(band, catalogued=next(stated)) for band in bands]
             self._open = stack.pop_all()
 
     def choose(self, indexes: Sequence[int]) -> None:
@@ -109,9 +120,10 @@ class Scene:
         nodata: list[float | None] = []
         try:
             for dataset, bands in groupby(self.chosen, key=lambda band: band.dataset):
-                reader, indexes = self._readers[dataset], [band.index for band in bands]
+                own = list(bands)
+                reader, indexes = self._readers[dataset], [band.index for band in own]
                 reader.read(indexes, window=window, out=values[len(nodata) : len(nodata) + len(indexes)])
-                nodata += [reader.nodatavals[index - 1] for index in indexes]
+                nodata += [_nodata_of(reader, band) for band in own]
                 if (alpha := _alpha_band(reader)) and alpha not in indexes:
                     covered &= reader.read(alpha, window=window) > 0
                 elif MaskFlags.per_dataset in reader.mask_flag_enums[indexes[0] - 1]:
@@ -130,10 +142,15 @@ class Scene:
         if not (dataset.crs and grid.crs):
             raise ItemError("the band files differ in size and have no coordinate system to line them up by")
         # Sentinel-2 fills with 0 and does not declare it. Blended into the edge, it would pass for dark ground.
-        nodata = dataset.nodata if dataset.nodata is not None else 0
+        nodata = _nodata_of(dataset, next(band for band in self.chosen if band.dataset is dataset)) or 0
         place = {"crs": grid.crs, "transform": grid.transform, "width": grid.width, "height": grid.height}
         warped = WarpedVRT(dataset, resampling=Resampling.bilinear, src_nodata=nodata, nodata=nodata, **place)
         return self._open.enter_context(warped)
+
+
+def _nodata_of(reader: Any, band: Band) -> float | None:
+    own: float | None = reader.nodatavals[band.index - 1]
+    return band.catalogued.nodata if own is None else own
 
 
 def _check_readable(dataset: Any) -> None:

@@ -55,7 +55,7 @@ def _is_sentinel(scene: Scene, path: str) -> bool:
 def _stated(scene: Scene, path: str) -> tuple[str, bool] | None:
     """Where it is said, and whether there is an offset."""
     band = scene.chosen[0]
-    tags = {name.upper(): value for name, value in (band.dataset.tags() | band.dataset.tags(band.index)).items()}
+    tags = {name.upper(): value for name, value in (band.tags() | band.dataset.tags(band.index)).items()}
     for name, value in tags.items():
         if "OFFSET_APPLIED" in name and value.lower() == "true":
             return f"the tag {name}", False
@@ -67,8 +67,8 @@ def _stated(scene: Scene, path: str) -> tuple[str, bool] | None:
             return f"the tag {name}", int(number[0]) >= 4
     for metadata in sentinel_metadata(path):
         if text := metadata_text(metadata):
-            return metadata.name, re.search(r"_ADD_OFFSET[^>]*>-1000<", text) is not None
+            return os.path.basename(metadata), re.search(r"_ADD_OFFSET[^>]*>-1000<", text) is not None
     if tile := tile_baseline(path):
-        return tile[0].name, tile[1] >= 4
+        return os.path.basename(tile[0]), tile[1] >= 4
     baseline = re.search(r"MSIL(?:1C|2A)_\d{8}T\d{6}_N(\d\d)\d\d", os.path.abspath(path))
     return ("the product's name", int(baseline[1]) >= 4) if baseline else None

@@ -10,33 +10,34 @@ from mmtool.core.storage import archived, fs
 from mmtool.core.storage.content import file_sha256
 from mmtool.core.storage.names import digest
 from mmtool.core.storage.text import decode_text
+from mmtool.core.storage.urls import is_url, without_query
 
 LANDSAT_PRODUCT = re.compile(r"(L[COET]0[4-9])_L([12])\w\w_\d{6}_\d{8}_\d{8}_02_\w\w")
 _STATISTICS = re.compile(rb'<MDI key="STATISTICS_\w+">[^<]*</MDI>|<Histograms>.*?</Histograms>', re.DOTALL)
 _EMPTY_ELEMENT = re.compile(rb"<(PAMDataset|PAMRasterBand|Metadata)\b[^>]*>\s*</\1>\s*")
 
 
-def landsat_metadata(path: str) -> Path | None:
+def landsat_metadata(path: str) -> str | None:
     product = LANDSAT_PRODUCT.search(os.path.basename(path))
-    return Path(path).with_name(f"{product[0]}_MTL.txt") if product else None
+    return os.path.join(os.path.dirname(path), f"{product[0]}_MTL.txt") if product else None
 
 
-def sentinel_metadata(path: str) -> Iterator[Path]:
+def sentinel_metadata(path: str) -> Iterator[str]:
     """Where it may be, the nearest first."""
-    for folder in list(Path(path).absolute().parents)[:5]:
-        yield from (folder / name for name in ("MTD_MSIL2A.xml", "MTD_MSIL1C.xml"))
+    for folder in _folders_above(path)[:5]:
+        yield from (os.path.join(folder, name) for name in ("MTD_MSIL2A.xml", "MTD_MSIL1C.xml"))
 
 
-def tile_baseline(path: str) -> tuple[Path, int] | None:
+def tile_baseline(path: str) -> tuple[str, int] | None:
     """A Sentinel-2 tile's own metadata, and the processing baseline in it. It serves where the product's is missing."""
-    for folder in list(Path(path).absolute().parents)[:3]:
-        for file in folder / "metadata.xml", folder / "MTD_TL.xml":
+    for folder in _folders_above(path)[:3]:
+        for file in os.path.join(folder, "metadata.xml"), os.path.join(folder, "MTD_TL.xml"):
             if found := re.search(r"<TILE_ID[^>]*>\s*S2\w+_N(\d\d)\.\d\d", metadata_text(file)):
                 return file, int(found[1])
     return None
 
 
-def metadata_text(path: Path | None) -> str:
+def metadata_text(path: str | None) -> str:
     with suppress(OSError):
         return decode_text(archived.read_bytes(path, 1 << 20)) if path else ""
     return ""
@@ -44,16 +45,22 @@ def metadata_text(path: Path | None) -> str:
 
 def side_files(rasters: Iterable[str], name: str) -> list[str]:
     """Those that exist. `rasters` are the files that GDAL opens, and `name` is the scene as the user names it."""
+    if is_url(name):  # looking for each would cost a request on every run
+        return []
     product = list(filter(fs.is_file, sentinel_metadata(name)))
     if not product and (tile := tile_baseline(name)):
         product = [tile[0]]
-    candidates = [landsat_metadata(name), *product, *(one for path in rasters for one in _of_gdal(path))]
+    candidates = [
+        landsat_metadata(name),
+        *product,
+        *(one for path in rasters if not is_url(path) for one in _of_gdal(path)),
+    ]
     return [os.fspath(path) for path in candidates if path and fs.is_file(path)]
 
 
 def path_to_open(name: str, real: str) -> str:
     """GDAL looks for side files beside the path that it is given. git-annex and DVC keep them beside a link."""
-    path = os.path.abspath(name)
+    path = fs.absolute(name)
     is_needed = path != real and (path.lower().endswith(".vrt") or any(map(fs.is_file, _of_gdal(path))))
     return path if is_needed and fs.real_path(path) == real else real
 
@@ -65,6 +72,13 @@ def fingerprint(paths: Iterable[str]) -> str:
         with suppress(OSError):  # what cannot be read has no effect either
             hashes.append(_auxiliary_hash(path) if path.endswith(".aux.xml") else file_sha256(path))
     return digest(*filter(None, hashes)) if any(hashes) else ""
+
+
+def _folders_above(path: str) -> list[str]:
+    if not is_url(path):
+        return list(map(str, Path(path).absolute().parents))
+    parts = without_query(path).split("/")
+    return ["/".join(parts[:end]) for end in range(len(parts) - 1, 2, -1)]
 
 
 def _of_gdal(path: str) -> Iterator[str]:

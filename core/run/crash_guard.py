@@ -15,7 +15,7 @@ from pathlib import Path
 
 from mmtool.core.errors import ItemError
 from mmtool.core.sources.items import Item
-from mmtool.core.storage import fs
+from mmtool.core.storage import fs, urls
 from mmtool.core.table.index import Entry
 
 CRASH_STAMP = "crashed"
@@ -70,7 +70,7 @@ class CrashGuard:
                 os.pwrite(self._file.fileno(), key, len(self._left) + slot * _KEY_BYTES)
 
     def _try_apart(self, item: Item) -> None:
-        work = pickle.dumps((self._decoder, item))
+        work = pickle.dumps((self._decoder, item, urls.admitted))
         # In a session of its own, so that Ctrl-C does not pass for a crash.
         child = subprocess.run(
             [sys.executable, "-P", "-m", __name__], input=work, capture_output=True, start_new_session=True
@@ -80,5 +80,6 @@ class CrashGuard:
 
 
 if __name__ == "__main__":
-    decoder, suspect = pickle.load(sys.stdin.buffer)  # written by the parent, just above
+    decoder, suspect, admitted = pickle.load(sys.stdin.buffer)  # written by the parent, just above
+    urls.admitted.update(admitted)
     decoder(suspect)

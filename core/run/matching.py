@@ -6,14 +6,14 @@ only in their kept columns. Each listed item claims one stored item, by preferen
 
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
 from mmtool.core.run.crash_guard import CRASH_STAMP
-from mmtool.core.run.shard import Shard
+from mmtool.core.run.sharing import Share
 from mmtool.core.run.task import Job, Question
 from mmtool.core.sources.items import MEMORY_STAMP, UNREADABLE_STAMP, Item
 from mmtool.core.storage import fs
@@ -72,13 +72,14 @@ class Matcher:
         stamp = Stamp(content, item.variant, self._origin, "" if job.group == item.key else job.group, source)
         return Identity(item.path, item.key, stamp, None if former == item.key else former)
 
-    def drop_stale_errors(self, listed: Collection[str], shard: Shard | None) -> None:
-        """`listed` are the datasets and folders that were read to their end. What they no longer name was mended."""
-        ids = {self._id_of_source(source) for source in listed}
+    def drop_stale_errors(self, share: Share) -> None:
+        """What the datasets and folders that were read to their end no longer name was mended."""
+        listed = share.listing.read_whole - share.pieces
+        ids, own = set(map(self._id_of_source, listed)), set(map(self._id_of_source, share.whole))
         for table in self._tables:
             for entry in table.failed():
                 stamp = entry.stamp
-                if self._is_claimed(entry.key) or (shard and not shard.holds(stamp.group or entry.key)):
+                if self._is_claimed(entry.key) or not (stamp.source in own or share.holds(stamp.group or entry.key)):
                     continue
                 is_old_bad_row = stamp.content == UNREADABLE_STAMP and not stamp.origin
                 path = entry.path.rpartition("#")[0] if is_old_bad_row else entry.path

@@ -20,8 +20,8 @@ class Shard:
             raise UsageError(f"--shard must be I/N with I from 0 to N-1, such as 0/4, not {text!r}.")
         return cls(int(match[1]), int(match[2]))
 
-    def holds(self, key: str) -> bool:
-        return int(key, 16) % self.count == self.index
+    def holds(self, key: str, stride: int = 1) -> bool:
+        return int(key, 16) // stride % self.count == self.index
 
     @property
     def tag(self) -> str:

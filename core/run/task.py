@@ -69,12 +69,16 @@ WorkerFactory = Callable[[], Worker[Any]]
 
 
 class Task(ABC):
-    """Constructing one resolves the model and the precision, and loads nothing."""
+    """Constructing one resolves the model and the precision, and loads nothing. It is pickled for a cluster."""
 
     tables: list[TableSpec]
     start_worker: WorkerFactory
     decoder: Callable[[Item], object]
     """Reads all of an item without the model. It can be pickled, to try a suspect file in another process."""
+    downloads = True
+    """Whether remote files are fetched whole, ahead of their turn."""
+    has_report = False
+    """Whether `finish` and `still_done` gather something that only the user's own process can hand on."""
     decodes_while_running = False
     """Whether an item's files are still read after `Worker.prepare`."""
 

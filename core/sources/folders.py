@@ -4,12 +4,15 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 
 from mmtool.core.errors import describe
-from mmtool.core.sources.items import Item, file_item
-from mmtool.core.storage import fs
+from mmtool.core.sources.items import Item, file_item, object_item
+from mmtool.core.storage import fs, remote
 from mmtool.core.storage.kinds import FileKind, extension_of
 from mmtool.core.storage.names import digest, printable
+from mmtool.core.storage.objects import Object
+from mmtool.core.storage.urls import is_remote
 
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 _BLOCK_FILES = 128
@@ -26,8 +29,14 @@ class Walker:
         self.skipped = skipped
         self._stopped = stopped
         self.visited: set[str] = set()
+        self.is_finished: Callable[[str], bool] = lambda _: False
+        """Whether the output has all items of the partition with this tag, so that it need not be read."""
 
     def folder(self, path: str) -> Iterator[Item]:
+        if is_remote(path):
+            self.visited.add(real := fs.real_path(path))
+            yield from self._objects((found, found.url[len(real) + 1 :]) for found in remote.listed(path))
+            return
         # A stack rather than recursion, which a deep tree would overflow.
         stack = [self._entries(path)]
         while stack and not self._stopped():
@@ -40,12 +49,25 @@ class Walker:
                 yield entry
 
     def glob(self, pattern: str) -> Iterator[Item]:
+        if is_remote(pattern):
+            yield from self._objects(remote.glob(pattern))
+            return
         for path in glob_matches(pattern):
             entry = self._classify(path, fs.real_path(path))
             if isinstance(entry, str):
                 yield from self.folder(entry)
             elif entry:
                 yield entry
+
+    def _objects(self, listed: Iterator[tuple[Object, str]]) -> Iterator[Item]:
+        """They are known by their extension alone, since a look inside would cost a request for each."""
+        for found, inner in takewhile(lambda _: not self._stopped(), listed):
+            if any(map(is_hidden, inner.split("/"))):
+                self.skipped["hidden"] += 1
+            elif self.kind.includes(found.url, look_inside=False):
+                yield object_item(found)
+            else:
+                self.skipped[printable(extension_of(found.url)) or "no extension"] += 1
 
     def _entries(self, folder: str) -> Iterator[Item | str]:
         """The folder's items, and the paths of its subfolders."""

@@ -1,5 +1,6 @@
 """Keeping a command from writing over what it reads."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -7,7 +8,8 @@ from mmtool.core.errors import UsageError
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.kinds import FileKind
-from mmtool.core.table.layout import Layout
+from mmtool.core.storage.urls import is_url
+from mmtool.core.table.layout import Layout, Output, Remote
 from mmtool.core.table.parquet import UNREADABLE, read_schema
 from mmtool.core.table.spec import read_footer
 
@@ -15,11 +17,14 @@ from mmtool.core.table.spec import read_footer
 class OutputGuard:
     """Files are compared by device and inode, so no spelling or link gets past it."""
 
-    def __init__(self, outputs: Iterable[AnyPath | Layout | None] = (), trees: Iterable[AnyPath] = ()) -> None:
+    def __init__(self, outputs: Iterable[AnyPath | Output | None] = (), trees: Iterable[AnyPath] = ()) -> None:
         """`trees` are folders that are replaced with all that they hold."""
         paths: list[AnyPath] = []
+        self._urls: set[str] = set()
         for output in outputs:
-            if isinstance(output, Layout):
+            if isinstance(output, Remote) or is_url(output):
+                self._urls.add(str(output.shown if isinstance(output, Remote) else output).rstrip("/"))
+            elif isinstance(output, Layout):
                 paths += [output.shown, *fs.matching(output.path, "part-*.parquet")]
             elif output is not None:
                 paths.append(Path(output).expanduser())
@@ -28,6 +33,10 @@ class OutputGuard:
 
     def output_at(self, source: AnyPath) -> AnyPath | None:
         """The output that this source is, or that would take it along."""
+        if is_url(source):
+            name = str(source).rstrip("/")
+            folder = name.rpartition("/part-")[0] if name.endswith(".parquet") else ""
+            return next((own for own in (name, folder) if own in self._urls), None)
         if not self._outputs:
             return None
         parents = Path(fs.real_path(source)).parents if self._trees else ()
@@ -37,7 +46,7 @@ class OutputGuard:
     def check(self, *sources: AnyPath | None) -> None:
         for source in filter(None, sources):
             if output := self.output_at(source):
-                advice = f", such as {Path(output, 'out')}/" if fs.is_folder(source) and not self._trees else ""
+                advice = f", such as {os.path.join(output, 'out')}/" if fs.is_folder(source) and not self._trees else ""
                 raise UsageError(f"The output {output} is also read by this run, as {source}. Choose another{advice}.")
 
     def check_kind(self, kind: FileKind) -> None:

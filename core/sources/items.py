@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mmtool.core.errors import ItemError, describe
-from mmtool.core.storage import fs
+from mmtool.core.storage import fs, remote
 from mmtool.core.storage.content import File, file_sha256, stamp_of
 from mmtool.core.storage.names import digest, printable
+from mmtool.core.storage.objects import Object
+from mmtool.core.storage.urls import is_remote
 
 MAX_IMAGES = 256
 """In one item, as listed images or as frames."""
@@ -27,7 +29,7 @@ class Item:
     stamp: str = ""
     """Changes when the content may have changed. Empty when the content cannot be reached."""
     parts: tuple[Any, ...] = ()
-    """The content: `File`s, encoded bytes or objects in memory."""
+    """The content: `File`s, the `Access` to a row's URL, encoded bytes or objects in memory."""
     name: str = ""
     """The file's own path, bytes and all, or its name inside a dataset."""
     content: str | None = None
@@ -42,6 +44,8 @@ class Item:
     """The real path or hub name of the dataset that lists it."""
     is_embedded: bool = False
     """Whether its key is a place in that dataset, a row or a member, which asks only one question at a time."""
+    dealt: int = 0
+    """A bit for each split of the job that gave this run the item's whole partition."""
 
 
 def file_item(path: str, real: str | None = None, status: os.stat_result | None = None) -> Item:
@@ -49,6 +53,8 @@ def file_item(path: str, real: str | None = None, status: os.stat_result | None 
     shown = printable(path)
     if "\0" in path:
         return Item(shown.replace("\0", "\\x00"), digest(path), problem="the path holds a NUL character")
+    if is_remote(path):
+        return _remote_item(path)
     real = real or fs.real_path(path)
     try:
         status = status or fs.status(real)
@@ -58,6 +64,19 @@ def file_item(path: str, real: str | None = None, status: os.stat_result | None 
         return Item(shown, digest(real), problem="not a regular file")
     stamp = stamp_of(status)
     return Item(shown, digest(real), stamp, (File(real, stamp),), path)
+
+
+def object_item(found: Object) -> Item:
+    stamp = found.stamp
+    return Item(printable(found.url), digest(found.url), stamp, (File(found.url, stamp),), found.url)
+
+
+def _remote_item(url: str) -> Item:
+    try:
+        found = remote.info(url)
+    except OSError as error:
+        return Item(printable(url), digest(url), problem=f"cannot read the file: {describe(error)}")
+    return Item(printable(url), digest(url), problem="not a regular file") if found.is_folder else object_item(found)
 
 
 def content_hash(item: Item) -> str:

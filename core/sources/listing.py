@@ -5,18 +5,26 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import replace
+from itertools import islice
 
 from mmtool.core.errors import MmtoolError, UsageError, require
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.items import Item, file_item
+from mmtool.core.sources.links import Links
+from mmtool.core.sources.naming import expanded
 from mmtool.core.sources.source import Files, Nothing, Source, path_items, tally
 from mmtool.core.sources.stdin import stdin_paths
 from mmtool.core.storage import fs
+from mmtool.core.storage.content import File
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.kinds import FileKind
 from mmtool.core.storage.names import digest
+from mmtool.core.storage.urls import admit, is_url, is_web
+
+_SAMPLED_SOURCES = 32
 
 Opener = Callable[[str], list[Source]]
 """Gives the sources behind a name that is more than plain files, such as an archive; else none."""
@@ -27,8 +35,8 @@ Regroup = Callable[[Iterator[Item], Counter[str]], Iterator[Item]]
 class Piped(Source):
     holds_files = True
 
-    def __init__(self, null: bool, opener: Opener, guard: OutputGuard) -> None:
-        self._opener, self._guard = opener, guard
+    def __init__(self, null: bool, opener: Opener, guard: OutputGuard, links: Links) -> None:
+        self._opener, self._guard, self._links = opener, guard, links
         self._paths: Iterable[str] = stdin_paths(null)
         if guard.replaces_a_dataset:  # the list must be seen whole before anything is written
             self._paths = list(self._paths)
@@ -37,6 +45,11 @@ class Piped(Source):
     def items(self, walker: Walker) -> Iterator[Item]:
         path = None
         for path in self._paths:
+            if is_web(path):  # a list of them is data, as a manifest is
+                yield self._links.item(path)
+                continue
+            if is_url(path):
+                admit(path)
             if fs.is_file(path) and self._guard.output_at(path):  # as `find` lists it on a rerun
                 walker.skipped["output"] += 1
                 continue
@@ -48,6 +61,10 @@ class Piped(Source):
             for items in [source.items(walker) for source in inside] or [path_items(path, walker)]:
                 yield from items
         require(path, f"No {walker.kind.noun} on standard input: it held no paths.")
+
+    def portable(self, walker: Walker) -> Source:
+        self._paths = list(self._paths)
+        return self
 
 
 class Listing:
@@ -61,8 +78,11 @@ class Listing:
         null: bool = False,
         opener: Opener = lambda _: [],
         guard: OutputGuard | None = None,
+        links: Links | None = None,
+        opened: Callable[[list[Source]], list[Source]] = list,
     ) -> None:
-        guard = guard or OutputGuard()
+        """`opened` has the last word on the sources, once all are known."""
+        guard, named = guard or OutputGuard(), expanded(named)
         require(named, "Name at least one source: a file, a folder, a glob, or - for paths on stdin.")
         require(not null or "-" in named, "-0 applies to paths on stdin. Add - as a source.")
         self._kind = kind
@@ -77,11 +97,13 @@ class Listing:
             if isinstance(name, Source):
                 self.sources.append(name)
             elif name == "-":
-                self.sources.append(Piped(null, opener, guard))
+                self.sources.append(Piped(null, opener, guard, links or Links()))
             else:
-                path = os.fspath(name) if fs.exists(name, follow_links=False) else os.path.expanduser(name)
+                is_literal = is_url(name) or fs.exists(name, follow_links=False)
+                path = os.fspath(name) if is_literal else os.path.expanduser(name)
                 guard.check(path)
                 self.sources += opener(path) or [self._checked(Files(path))]
+        self.sources = opened(self.sources)
         guard.check(*(source.location for source in self.sources))
         guard.check_kind(kind)
         self._check_strangers()
@@ -103,10 +125,29 @@ class Listing:
             len(strangers) < len(self.sources), f"No {kind.noun} among the sources; found {', '.join(strangers[:5])}."
         )
 
+    def only(self, sources: Iterable[Source]) -> "Listing":
+        """Another listing of the same job, which has not begun."""
+        other = copy(self)
+        other.sources, other.skipped, other.read_whole, other._stopped = list(sources), Counter(), set(), False
+        return other
+
+    def local_samples(self) -> list[str]:
+        """The local sources, and a file from each of the first few. An empty mount point exists too."""
+        paths = [source.location for source in self.sources if source.location]
+        for source in islice((own for own in self.sources if own.holds_files), _SAMPLED_SOURCES):
+            first = next(source.items(Walker(self._kind, Counter())), None)
+            paths += [part.path for part in (first.parts if first else ()) if isinstance(part, File)]
+        return [path for path in dict.fromkeys(paths) if not is_url(path) and fs.exists(path)]
+
+    def portable(self) -> "Listing":
+        return self.only(source.portable(Walker(self._kind, Counter())) for source in self.sources)
+
     @contextmanager
-    def items(self) -> Iterator[Iterator[Item]]:
+    def items(self, is_finished: Callable[[str], bool] | None = None) -> Iterator[Iterator[Item]]:
+        walker = Walker(self._kind, self.skipped)
+        walker.is_finished = is_finished or walker.is_finished
         try:
-            yield self._to_the_end(Walker(self._kind, self.skipped))
+            yield self._to_the_end(walker)
         finally:
             self._stopped = True
 

@@ -14,7 +14,7 @@ from mmtool.core.errors import ItemError, describe
 from mmtool.core.media.features import ImageFeatures
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import MEMORY_STAMP, Item, file_item, joint_hash
-from mmtool.core.sources.source import Source
+from mmtool.core.sources.source import Listed, Source
 from mmtool.core.storage.content import File, file_sha256
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import digest
@@ -44,6 +44,9 @@ class InMemory(Source):
 
     def count(self, walker: Walker) -> int:
         return 1
+
+    def portable(self, walker: Walker) -> Source:
+        return Listed(list(self.items(walker)))
 
     def _of_files(self, paths: list[str]) -> Item:
         """It is known by its files, as a manifest's row is."""

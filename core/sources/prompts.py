@@ -8,6 +8,7 @@ from mmtool.core.errors import ItemError
 from mmtool.core.sources.datasets.rows import BUILT_IN_FIELDS
 from mmtool.core.sources.items import Item
 from mmtool.core.storage.content import File
+from mmtool.core.storage.urls import is_url, without_query
 from mmtool.core.table.values import as_text
 
 # Only a word counts, so JSON in a prompt needs no escaping. Doubled braces give the word in single ones.
@@ -35,7 +36,7 @@ def _value(name: str, item: Item) -> str:
         return "" if item.fields[name] is None else as_text(item.fields[name])
     if name not in BUILT_IN_FIELDS:
         raise ItemError(f"the prompt uses {{{name}}}, and this item has no such column")
-    path = item.name or item.path
-    is_file = len(item.parts) == 1 and isinstance(item.parts[0], File)
+    path = without_query(item.name or item.path)
+    is_file = len(item.parts) == 1 and isinstance(item.parts[0], File) and not is_url(path)
     folder, base = os.path.split(os.path.abspath(path) if is_file else path)
     return as_text({"name": base, "stem": os.path.splitext(base)[0], "folder": os.path.basename(folder)}[name])

@@ -17,6 +17,7 @@ from mmtool.core.sources.items import Item, file_item
 from mmtool.core.storage import archived, fs
 from mmtool.core.storage.kinds import RASTERS, extension_of
 from mmtool.core.storage.names import digest, printable
+from mmtool.core.storage.urls import is_url, without_query
 
 _COMPANION = "quality or preview layer"
 
@@ -43,6 +44,13 @@ class SceneFinder:
         for item in items:
             if item.problem:
                 yield item
+            elif "acquisitions" in item.fields:  # a catalogue has joined it
+                dates = tuple(own if self.with_clouds else replace(own, clouds=None) for own in acquisitions_of(item))
+                yield replace(item, fields={**item.fields, "acquisitions": dates})
+            elif is_url(item.name) and (archived.is_archive(without_query(item.name)) or vrt.is_vrt(item.name)):
+                yield replace(
+                    item, problem="a scene in an archive or a VRT is read only from a disk; download it first"
+                )
             elif reason := self.skip_reason(item.name):
                 skipped[reason] += 1
             elif archived.is_archive(item.name):
@@ -53,7 +61,7 @@ class SceneFinder:
                 yield self._of_one_file(item, found, deliveries)
             elif (key := digest(fs.real_path(os.path.dirname(found.name)), os.path.basename(found.name))) not in seen:
                 seen.add(key)
-                yield _joined(Item(printable(found.name), key, name=found.name), found, found.rasters)
+                yield with_files(Item(printable(found.name), key, name=found.name), found, found.rasters)
 
     def _acquisition(self, path: str, deliveries: Callable[[str], Delivery]) -> Acquisition | None:
         layer, delivery = layer_of(path), deliveries(scene_folder(path))
@@ -66,7 +74,7 @@ class SceneFinder:
 
     def _of_one_file(self, item: Item, found: Acquisition, deliveries: Callable[[str], Delivery]) -> Item:
         if not vrt.is_vrt(item.name):
-            return _joined(item, found, [])
+            return with_files(item, found, [])
         try:
             sources = vrt.local_sources(item.name, allow_remote=self.allow_remote)
             bands = vrt.band_sources(item.name)
@@ -78,7 +86,7 @@ class SceneFinder:
             if len({(layer.prefix, layer.suffix) for layer in layers}) == 1:
                 product = self._acquisition(bands[0], deliveries) or found
                 found = replace(found, name=product.name, clouds=found.clouds or product.clouds)
-        return _joined(item, found, sources)
+        return with_files(item, found, sources)
 
     def _in_archive(self, item: Item, deliveries: Callable[[str], Delivery], skipped: Counter[str]) -> Iterator[Item]:
         try:
@@ -100,7 +108,7 @@ class SceneFinder:
             yield replace(item if len(scenes) == 1 else one_of_many, fields={"acquisitions": (scene,)})
 
 
-def _joined(item: Item, found: Acquisition, more: Iterable[str]) -> Item:
+def with_files(item: Item, found: Acquisition, more: Iterable[str]) -> Item:
     """With the further files and the quality layer among its parts, so that a change to any is noticed."""
     paths = (inside[0] if (inside := archived.split(path)) else path for path in [*more, found.clouds] if path)
     files = [*([item] if item.parts else []), *map(file_item, dict.fromkeys(paths))]

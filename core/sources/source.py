@@ -12,6 +12,7 @@ from mmtool.core.errors import UsageError
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item, file_item
 from mmtool.core.storage import fs
+from mmtool.core.storage.urls import is_url, is_web
 
 
 def tally(skipped: Counter[str]) -> str:
@@ -31,6 +32,10 @@ class Source(ABC):
     """Whether its items are files of their own."""
     location: str | None = None
     """The file or folder that it is."""
+    is_partition = False
+    """Whether its items are its own, as an archive's members are. It can then go to one shard whole."""
+    piece = ""
+    """Which part of its file it is, if it is not all of it."""
 
     @abstractmethod
     def items(self, walker: Walker) -> Iterator[Item]: ...
@@ -39,6 +44,14 @@ class Source(ABC):
         """None where counting would mean reading everything twice."""
         return None
 
+    def split(self) -> "list[Source]":
+        """Its smallest partitions, such as row groups."""
+        return [self]
+
+    def portable(self, walker: Walker) -> "Source":
+        """One that gives the same items in other processes."""
+        return self
+
 
 class Files(Source):
     """A file, a folder or a glob."""
@@ -46,8 +59,8 @@ class Files(Source):
     holds_files = True
 
     def __init__(self, path: str) -> None:
-        if not fs.exists(path, follow_links=False) and not glob.has_magic(path):
-            hint = " Download it first, or mount it." if "://" in path else ""
+        if not fs.exists(path, follow_links=False) and (is_web(path) or not glob.has_magic(path)):
+            hint = " mmtool reads s3, gs, az, hf, http and https." if "://" in path and not is_url(path) else ""
             raise UsageError(f"No such file or folder: {path}.{hint}")
         self.path = self.location = path
 
@@ -79,3 +92,11 @@ class Nothing(Source):
 
     def count(self, walker: Walker) -> int:
         return 0
+
+
+class Listed(Source):
+    def __init__(self, items: list[Item]) -> None:
+        self._items = items
+
+    def items(self, walker: Walker) -> Iterator[Item]:
+        return iter(self._items)

@@ -8,6 +8,7 @@ from mmtool.core.errors import UsageError
 from mmtool.core.storage import fs
 from mmtool.core.storage.names import printable
 from mmtool.core.storage.text import decode_stream, split_stream
+from mmtool.core.storage.urls import is_url
 
 
 def stdin_paths(null: bool) -> Iterator[str]:
@@ -45,6 +46,8 @@ def _lines_only(text: str) -> str:
 def as_meant(path: str, folder: str = "") -> str:
     """The path as written if that exists; else without what Windows adds, or with accents as macOS stores them."""
     bare = path.strip().lstrip("\ufeff")
+    if is_url(bare) or is_url(folder):
+        return bare
     if len(bare) > 1 and bare[0] == bare[-1] and bare[0] in "\"'":
         bare = bare[1:-1]
     forward = bare.replace("\\", "/")

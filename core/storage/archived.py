@@ -12,6 +12,7 @@ from functools import lru_cache
 from mmtool.core.storage import fs
 from mmtool.core.storage.content import stamp_of
 from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.urls import is_url
 
 _ENDING = re.compile(r"\.(?:zip|tar|tgz|tar\.gz)(?=/|\Z)", re.IGNORECASE)
 
@@ -26,7 +27,8 @@ def without_ending(name: str) -> str:
 
 def split(path: AnyPath) -> tuple[str, str] | None:
     """The archive, and the path within it. None for a plain path."""
-    text = os.fspath(path)
+    if is_url(text := os.fspath(path)):
+        return None
     ends = (found.end() for found in _ENDING.finditer(text))
     return next(((text[:end], text[end + 1 :]) for end in ends if fs.is_file(text[:end])), None)
 

@@ -35,5 +35,9 @@ def write_cached(topic: str, key: str, document: object) -> None:
         log.debug("Cannot write the cache in %s: %s.", path.parent, describe(error))
 
 
+def cache_folder(topic: str) -> Path:
+    return Path(os.environ.get("MMTOOL_CACHE") or user_cache_path("mmtool"), topic)
+
+
 def _path(topic: str, key: str) -> Path:
-    return Path(os.environ.get("MMTOOL_CACHE") or user_cache_path("mmtool"), topic, f"{digest(key)}.json")
+    return cache_folder(topic) / f"{digest(key)}.json"

@@ -1,4 +1,4 @@
-"""An item's content: a file that is read when its turn comes, or bytes that a dataset held."""
+"""An item's content: a file that is read when its turn comes, bytes that a dataset held, or a row's URL."""
 
 import hashlib
 import io
@@ -9,8 +9,13 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from mmtool.core.errors import ItemError
-from mmtool.core.storage import fs
+from mmtool.core.storage import fs, remote
 from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.objects import UNVERSIONED
+from mmtool.core.storage.urls import Access, is_remote
+
+_LARGEST_DOWNLOAD = 64 << 20
+"""A larger remote file is not held in memory, but read by ranges."""
 
 
 def stamp_of(status: os.stat_result) -> str:
@@ -28,8 +33,23 @@ class File:
         return int(self.stamp.partition("-")[0])
 
     def check_unchanged(self) -> None:
-        if stamp_of(fs.status(self.path)) != self.stamp:
+        now = remote.info(self.path).stamp if is_remote(self.path) else stamp_of(fs.status(self.path))
+        if now != self.stamp and UNVERSIONED not in now:
             raise ItemError("the file changed during the run; run the command again")
+
+
+def is_download(part: object) -> bool:
+    return isinstance(part, Access) or (
+        isinstance(part, File) and is_remote(part.path) and part.size <= _LARGEST_DOWNLOAD
+    )
+
+
+def downloaded(part: object) -> object:
+    if isinstance(part, Access):
+        from mmtool.core.storage import links
+
+        return links.fetch(part)
+    return remote.read(part.path) if isinstance(part, File) and is_download(part) else part
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The file system. Code outside `storage` handles paths only as names, and reaches the files through these calls.
 
-Failures are `OSError`s, which each caller words for its user.
+The calls that read take an admitted URL too (see `urls.py`). Failures are `OSError`s, which each caller words for its
+user.
 """
 
 import glob
@@ -11,18 +12,27 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+from mmtool.core.storage import object_stores, remote
+from mmtool.core.storage.urls import is_remote, is_url, is_web
+
 AnyPath = str | os.PathLike[str]
 
 
 def exists(path: AnyPath, *, follow_links: bool = True) -> bool:
+    if is_remote(path):
+        return remote.find(str(path)) is not None
     return os.path.exists(path) if follow_links else os.path.lexists(path)
 
 
 def is_file(path: AnyPath) -> bool:
+    if is_remote(path):
+        return (found := remote.find(str(path))) is not None and not found.is_folder
     return os.path.isfile(path)
 
 
 def is_folder(path: AnyPath) -> bool:
+    if is_remote(path):
+        return not is_web(path) and (found := remote.find(str(path))) is not None and found.is_folder
     return os.path.isdir(path)
 
 
@@ -47,7 +57,7 @@ def file_id(path: AnyPath) -> tuple[int, int] | None:
 
 
 def size(path: AnyPath) -> int:
-    return os.path.getsize(path)
+    return remote.info(str(path)).size if is_remote(path) else os.path.getsize(path)
 
 
 def free_bytes(folder: AnyPath) -> int:
@@ -56,7 +66,12 @@ def free_bytes(folder: AnyPath) -> int:
 
 def real_path(path: AnyPath) -> str:
     """One name for all spellings of a path, links included."""
-    return os.path.realpath(path)
+    return str(path).rstrip("/") if is_remote(path) else os.path.realpath(path)
+
+
+def absolute(path: str) -> str:
+    """Links are not followed."""
+    return path if is_url(path) else os.path.abspath(path)
 
 
 def nearest_existing(path: AnyPath) -> Path:
@@ -66,6 +81,8 @@ def nearest_existing(path: AnyPath) -> Path:
 
 def list_folder(folder: AnyPath) -> list[str]:
     """The names in it, sorted."""
+    if is_url(folder):
+        return object_stores.names(str(folder)) if is_remote(folder) and not is_web(folder) else []
     return sorted(os.listdir(folder or "."))
 
 
@@ -80,11 +97,11 @@ def walk(folder: AnyPath) -> Iterator[tuple[str, list[str]]]:
 
 
 def open_file(path: AnyPath, mode: Literal["rb", "wb", "r+b", "w+b"] = "rb", *, buffering: int = -1) -> BinaryIO:
-    return open(path, mode, buffering)
+    return remote.open_file(str(path)) if mode == "rb" and is_remote(path) else open(path, mode, buffering)
 
 
 def read_bytes(path: AnyPath, limit: int = -1) -> bytes:
-    with open(path, "rb") as file:
+    with remote.open_file(str(path), block_bytes=1) if is_remote(path) else open(path, "rb") as file:
         return file.read(limit)
 
 

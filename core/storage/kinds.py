@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from mmtool.core.storage import fs
+from mmtool.core.storage.urls import without_query
 
 SIGNATURE_BYTES = 32
 
@@ -29,10 +30,10 @@ class FileKind:
         """Whether a file that begins so is of this kind."""
         return self.signature is not None and re.match(self.signature, start, re.DOTALL) is not None
 
-    def includes(self, path: str) -> bool:
+    def includes(self, path: str, *, look_inside: bool = True) -> bool:
         """Whether a folder's listing takes this file in."""
-        extension = ".tgz" if path.lower().endswith(".tar.gz") else extension_of(path)
-        if extension in self.extensions or extension in self.lookalikes:
+        extension = ".tgz" if without_query(path).lower().endswith(".tar.gz") else extension_of(path)
+        if extension in self.extensions or extension in self.lookalikes or not look_inside:
             return extension in self.extensions
         try:
             return self.signature is not None and self.matches(fs.read_bytes(path, SIGNATURE_BYTES))
@@ -41,7 +42,7 @@ class FileKind:
 
 
 def extension_of(path: str) -> str:
-    return os.path.splitext(path)[1].lower()
+    return os.path.splitext(without_query(path))[1].lower()
 
 
 def extensions(names: str) -> frozenset[str]:

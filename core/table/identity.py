@@ -28,6 +28,11 @@ class Stamp(NamedTuple):
         return ";".join([head, self.origin, self.group, self.source]).rstrip(";")
 
 
+def tagged(content: str, tag: str, count: int | None) -> str:
+    """A content stamp that names its remote partition in one version, as `content@tag`. The last adds `:count`."""
+    return f"{content}@{tag}" + (f":{count}" if count else "")
+
+
 class Identity(NamedTuple):
     path: str
     key: str

@@ -1,7 +1,7 @@
 """An index of stored items. It lives in a temporary SQLite file so that memory stays flat at any size."""
 
 import sqlite3
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -48,6 +48,9 @@ class ItemIndex:
         self._question_column = question_column
         self.origins: set[str] = set()
         self.has_groups = self.has_errors = False
+        self._good: Counter[str] = Counter()
+        self._totals: dict[str, int] = {}
+        """Both by a partition's tag."""
 
     def add(self, rows: pa.Table | pa.RecordBatch, file: int, chunk: int) -> None:
         items: dict[str, tuple[str, str, str | None, str, str | None]] = {}
@@ -56,6 +59,11 @@ class ItemIndex:
                 items[values[0]] = values
         stamps = {key: Stamp.parse(values[1]) for key, values in items.items()}
         questions = self._questions(rows, {key for key, stamp in stamps.items() if stamp.variant})
+        for key, stamp in stamps.items():
+            if "@" in stamp.content and items[key][4] is None:
+                tag, _, total = stamp.content.rpartition("@")[2].partition(":")
+                self._good[tag] += 1
+                self._totals |= {tag: int(total)} if total else {}
         self.origins.update(stamp.origin for stamp in stamps.values())
         self.has_groups |= any(stamp.group for stamp in stamps.values())
         self.has_errors |= rows["error"].null_count < len(rows)
@@ -65,7 +73,12 @@ class ItemIndex:
         )
         self._database.executemany("INSERT INTO items VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", entries)
 
+    def finished(self) -> dict[str, int]:
+        """The number of items, for each remote partition that has them all without error."""
+        return {tag: total for tag, total in self._totals.items() if self._good[tag] == total}
+
     def forget(self, file: int) -> None:
+        self._good.clear()
         self._database.execute("DELETE FROM items WHERE file = ?", (file,))
 
     def by_key(self, key: str) -> Entry | None:

@@ -35,14 +35,14 @@ class Journal:
         self.size = end
 
     @classmethod
-    def create(cls, file: BinaryIO, schema: pa.Schema, *, overwrites: bool = False) -> Self:
-        notes = {b"_id": uuid.uuid4().hex[:12], b"_overwrites": "yes" if overwrites else ""}
+    def create(cls, file: BinaryIO, schema: pa.Schema, *, overwrites: bool = False, lane: str = "") -> Self:
+        notes = {b"_id": uuid.uuid4().hex[:12], b"_overwrites": "yes" if overwrites else "", b"_lane": lane}
         full = pa.schema([*schema, *_EXTRA], metadata={**schema.metadata, **notes})
         return cls(file, full, _write_frame(file, 0, full.serialize()))
 
     @classmethod
-    def create_at(cls, path: Path, schema: pa.Schema, *, overwrites: bool) -> Self:
-        journal = cls.create(fs.open_file(path, "w+b", buffering=0), schema, overwrites=overwrites)
+    def create_at(cls, path: Path, schema: pa.Schema, *, overwrites: bool, lane: str = "") -> Self:
+        journal = cls.create(fs.open_file(path, "w+b", buffering=0), schema, overwrites=overwrites, lane=lane)
         fs.sync(path.parent)
         return journal
 
@@ -59,6 +59,10 @@ class Journal:
     @property
     def id(self) -> str:
         return str(self._schema.metadata[b"_id"].decode())
+
+    @property
+    def lane(self) -> str:
+        return str(self._schema.metadata.get(b"_lane", b"").decode())
 
     @property
     def overwrites(self) -> bool:

@@ -1,26 +1,25 @@
-"""The two shapes of an output on disk, one file or a folder of parts, and how each takes in a journal.
+"""The two shapes of an output, one file or a folder of parts, and how each takes in a journal.
 
 Publishing is idempotent: the journal is deleted last, and publishing it again gives the same table.
 """
 
 import os
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
 import pyarrow as pa
 
-from mmtool.core.errors import UsageError, require
-from mmtool.core.storage import fs
+from mmtool.core.errors import require
+from mmtool.core.storage import fs, object_stores, remote
 from mmtool.core.storage.atomic import hidden_beside
 from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.objects import Object
+from mmtool.core.storage.urls import store_output
 from mmtool.core.table import parquet
 from mmtool.core.table.journal import Journal
-from mmtool.core.table.spec import read_footer
-
-_PART = re.compile(r"part-(\d+)-[0-9a-f]{12}\.parquet")
+from mmtool.core.table.parts import check_part, may_overlap, number_of, part_name
 
 
 class Layout(ABC):
@@ -58,7 +57,7 @@ class SingleFile(Layout):
     def publish(self, journal: Journal, schema: pa.Schema) -> list[Path]:
         rows = parquet.journal_rows(journal, schema)
         if self.files() and not journal.overwrites:
-            rows = chain(_without(self.path, parquet.replaced_ids(journal)), rows)
+            rows = chain(parquet.rows_without(self.path, parquet.replaced_ids(journal)), rows)
         parquet.write_groups(self.path, schema, rows)
         return [self.path]
 
@@ -72,10 +71,7 @@ class Folder(Layout):
     def files(self) -> list[Path]:
         found = fs.matching(self.path, "*.parquet")
         for path in found:
-            if not _PART.fullmatch(path.name):
-                raise UsageError(
-                    f"{self.shown} holds {path.name}, which is not a part of mmtool's. Use another folder."
-                )
+            check_part(path.name, self.shown)
         return found
 
     def publish(self, journal: Journal, schema: pa.Schema) -> list[Path]:
@@ -84,14 +80,17 @@ class Folder(Layout):
         parts = self.files()
         replaced = parquet.replaced_ids(journal)
         for part in parts:
-            gone, total = (1, 1) if journal.overwrites else _count_among(part, replaced)
+            if journal.overwrites:
+                gone, total = 1, 1
+            else:
+                gone, total = parquet.count_among(part, replaced) if may_overlap(part.name, journal.lane) else (0, 1)
             if gone == total:
                 fs.remove(part)
-            elif gone or _is_outdated(part, schema):
-                parquet.write_groups(part, schema, _without(part, replaced), temporary)
+            elif gone or parquet.is_outdated(part, schema):
+                parquet.write_groups(part, schema, parquet.rows_without(part, replaced), temporary)
                 written.append(part)
-        number = max((int(part.name.split("-")[1]) + 1 for part in parts if fs.exists(part)), default=0)
-        new = self.path / f"part-{number:05}-{journal.id}.parquet"
+        number = max((number_of(part.name) + 1 for part in parts if fs.exists(part)), default=0)
+        new = self.path / part_name(number, journal.id, journal.lane)
         rows = parquet.journal_rows(journal, schema)
         first = list(islice(rows, 1))
         if not first and self.files():  # it held only tombstones
@@ -100,10 +99,43 @@ class Folder(Layout):
         return [*written, new]
 
 
-def layout_of(output: AnyPath) -> Layout:
+@dataclass(frozen=True)
+class Remote:
+    """An output in an object store. A folder's URL ends in /."""
+
+    shown: str
+
+    @property
+    def path(self) -> str:
+        return self.shown
+
+    def files(self) -> list[str]:
+        return [found.url for found in self.objects()]
+
+    def objects(self) -> list[Object]:
+        if not self.shown.endswith("/"):
+            return list(filter(None, [remote.find(self.shown)]))
+        named = ((found.url[len(self.shown) :], found) for found in object_stores.walk(self.shown, deep=False))
+        parts = {name: found for name, found in named if name.endswith(".parquet") and not name.startswith(".")}
+        for name in parts:
+            check_part(name, self.shown)
+        return [parts[name] for name in sorted(parts, key=lambda name: (number_of(name), name))]
+
+
+Output = Layout | Remote
+
+
+def is_in_parts(output: Output | None) -> bool:
+    return isinstance(output, Folder) or (isinstance(output, Remote) and output.shown.endswith("/"))
+
+
+def layout_of(output: AnyPath) -> Output:
     text = os.fspath(output)
     path = Path(text).expanduser()
-    require("://" not in text, f"The output must be on a mounted file system, and {text} is a URL.")
+    if "://" in text:
+        is_named = (text := store_output(text)).lower().endswith(("/", ".parquet"))
+        require(is_named, f"The output {text!r} must end in .parquet for one file, or in / for a folder.")
+        return Remote(text)
     if text.endswith(os.sep) or (text and fs.is_folder(path)):
         require(fs.is_folder(path) or not fs.exists(path), f"The output {text} is a file, not a folder.")
         return Folder(path)
@@ -112,18 +144,3 @@ def layout_of(output: AnyPath) -> Layout:
         f"The output {text!r} must end in .parquet for one file or in / for a folder, or be - for JSON Lines.",
     )
     return SingleFile(path)
-
-
-def _is_outdated(part: Path, schema: pa.Schema) -> bool:
-    stored = parquet.read_schema(part)
-    return bool(not stored.equals(schema) or read_footer(stored, part) != read_footer(schema, part))
-
-
-def _without(path: Path, ids: parquet.Ids) -> Iterator[pa.Table]:
-    for rows in parquet.row_groups(path):
-        yield rows.filter(~parquet.among(rows, ids))
-
-
-def _count_among(path: Path, ids: parquet.Ids) -> tuple[int, int]:
-    masks = [parquet.among(rows, ids) for rows in parquet.row_groups(path, ["item_id"])]
-    return sum(int(mask.sum()) for mask in masks), sum(len(mask) for mask in masks)

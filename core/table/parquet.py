@@ -14,6 +14,7 @@ from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import replacing
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.journal import Journal
+from mmtool.core.table.spec import read_footer
 from mmtool.core.table.values import common_type, promoted
 
 GROUP_ROWS = 8192
@@ -30,7 +31,7 @@ def open_parquet(path: AnyPath) -> Iterator[pq.ParquetFile]:
         yield pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20)
 
 
-def row_groups(path: Path, columns: list[str] | None = None) -> Iterator[pa.Table]:
+def row_groups(path: AnyPath, columns: list[str] | None = None) -> Iterator[pa.Table]:
     """With those of the `columns` that the file has."""
     with open_parquet(path) as file:
         columns = columns and [name for name in columns if name in file.schema_arrow.names]
@@ -43,7 +44,7 @@ def row_group(path: Path, group: int) -> pa.Table:
         return file.read_row_group(group, use_threads=False)
 
 
-def read_schema(path: Path) -> pa.Schema:
+def read_schema(path: AnyPath) -> pa.Schema:
     with open_parquet(path) as file:
         return file.schema_arrow
 
@@ -83,9 +84,9 @@ def widened(schema: pa.Schema, names: Collection[str], files: Sequence[Path], jo
     return schema
 
 
-def replaced_ids(journal: Journal) -> Ids:
+def replaced_ids(journal: Journal, columns: Sequence[str] = ("item_id", "_replaces")) -> Ids:
     """The sorted ids of the stored items that the journal's rows replace."""
-    groups = _joined(pa.table(batch).select(["item_id", "_replaces"]) for batch in journal.batches())
+    groups = _joined(pa.table(batch).select(list(columns)) for batch in journal.batches())
     found = [_ids(column.drop_null().unique()) for group in groups for column in group.columns]
     ids = np.concatenate(found) if found else np.empty(0, "S32")
     ids.sort()
@@ -95,6 +96,22 @@ def replaced_ids(journal: Journal) -> Ids:
 def among(rows: pa.Table, ids: Ids) -> NDArray[np.bool_]:
     own = _ids(rows["item_id"])
     return np.searchsorted(ids, own, "left") < np.searchsorted(ids, own, "right")
+
+
+def rows_without(path: Path, ids: Ids) -> Iterator[pa.Table]:
+    for rows in row_groups(path):
+        yield rows.filter(~among(rows, ids))
+
+
+def count_among(path: Path, ids: Ids) -> tuple[int, int]:
+    """How many rows have one of the ids, and how many there are."""
+    masks = [among(rows, ids) for rows in row_groups(path, ["item_id"])]
+    return sum(int(mask.sum()) for mask in masks), sum(len(mask) for mask in masks)
+
+
+def is_outdated(part: Path, schema: pa.Schema) -> bool:
+    stored = read_schema(part)
+    return bool(not stored.equals(schema) or read_footer(stored, part) != read_footer(schema, part))
 
 
 def _conformed(rows: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from mmtool.core.errors import UsageError
+from mmtool.core.storage.fs import AnyPath
 
 Row = dict[str, Any]
 Footer = Mapping[str, Any]
@@ -75,7 +75,7 @@ def footer_metadata(settings: Footer) -> dict[str, str]:
     return {FOOTER_KEY.decode(): json.dumps({"format_version": FORMAT_VERSION, **settings})}
 
 
-def read_footer(schema: pa.Schema, path: Path) -> Footer | None:
+def read_footer(schema: pa.Schema, path: AnyPath) -> Footer | None:
     """The `mmtool` footer, or None for a table that something else wrote."""
     try:
         footer = json.loads((schema.metadata or {})[FOOTER_KEY])
@@ -85,7 +85,7 @@ def read_footer(schema: pa.Schema, path: Path) -> Footer | None:
     return dict(footer)
 
 
-def check_version(footer: Footer, path: Path) -> None:
+def check_version(footer: Footer, path: AnyPath) -> None:
     newest = ROTATED_CACHE_VERSION if footer.get("command") == "calibrate-kv" else FORMAT_VERSION
     if (version := footer["format_version"]) > newest:
         raise UsageError(
@@ -94,7 +94,7 @@ def check_version(footer: Footer, path: Path) -> None:
         )
 
 
-def check_resumable(stored: pa.Schema, spec: TableSpec, path: Path) -> None:
+def check_resumable(stored: pa.Schema, spec: TableSpec, path: AnyPath) -> None:
     wanted = read_footer(spec.schema, path) or {}
     check_settings(spec.evolution.upgraded(read_footer(stored, path) or {}, wanted), wanted, path)
     old, new = ({column.name: column.type for column in schema} for schema in (stored, spec.schema))
@@ -104,7 +104,7 @@ def check_resumable(stored: pa.Schema, spec: TableSpec, path: Path) -> None:
         raise OtherSettings(f"{path} has other columns than this run writes: {', '.join(sorted(odd))}.\n{_WAY_OUT}")
 
 
-def check_settings(old: Footer, new: Footer, path: Path) -> None:
+def check_settings(old: Footer, new: Footer, path: AnyPath) -> None:
     """Refuse to mix results made in different ways."""
     names = [name for name in {**new, **old} if old.get(name) != new.get(name)]
     for cause in ("command", "model"):  # every other difference follows from these

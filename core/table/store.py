@@ -17,6 +17,7 @@ from mmtool.core.table import parquet
 from mmtool.core.table.compaction import next_compaction
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.layout import Folder, Layout
+from mmtool.core.table.parts import may_overlap
 from mmtool.core.table.spec import (
     FOOTER_KEY,
     Footer,
@@ -26,7 +27,7 @@ from mmtool.core.table.spec import (
     footer_metadata,
     read_footer,
 )
-from mmtool.core.table.writers import Writers
+from mmtool.core.table.writers import Busy, Writers
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,10 @@ class Store:
     """The real folder that the output lies in."""
     keeps_old_table = False
     """Whether an overwrite has errors alone so far. They go into a draft, which is dropped unless a result follows."""
+    lane = ""
+    """That of this run's rows; see `parts.py`. Set it before `begin`."""
+    part_bytes = 1 << 62
+    """A journal is published by this size."""
 
     @property
     def publishes_midway(self) -> bool:
@@ -60,6 +65,9 @@ class Store:
 
     def saved_first_result(self) -> None:
         """The journal holds an item that succeeded, so an output that is being overwritten is now given up."""
+
+    def checkpoint(self, journal: Journal) -> None:
+        """Called often, for a store whose journal would not outlive this machine."""
 
     def publish(self, journal: Journal) -> list[Path]:
         journal.close()
@@ -113,7 +121,9 @@ class DiskStore(Store):
             self._overwrite = False
         with self._writing():
             try:
-                for stored in self._stored_schemas(self._layout.files()):
+                for stored in self._stored_schemas(
+                    list(dict.fromkeys([*self._layout.files()[:1], *self._own_files()]))
+                ):
                     check_resumable(stored, spec, self._layout.shown)
             except OtherSettings:
                 is_same_kind = (read_footer(stored, self._layout.shown) or {}).get("table") == spec.settings.get(
@@ -126,12 +136,12 @@ class DiskStore(Store):
             self._writers.announce(schema)
             for path, journal in self._left_journals():
                 self._publish(journal, path)
-            return self._layout.files()
+            return self._own_files()
 
     def new_journal(self, schema: pa.Schema) -> Journal:
         self.keeps_old_table = self._overwrite and bool(self._layout.files() or self._writers.orphans("journal"))
         path = self._draft_path if self.keeps_old_table else self._journal_path
-        return Journal.create_at(path, schema, overwrites=self._overwrite)
+        return Journal.create_at(path, schema, overwrites=self._overwrite, lane=self.lane)
 
     def saved_first_result(self) -> None:
         if self.keeps_old_table:
@@ -183,8 +193,11 @@ class DiskStore(Store):
             "What was saved is kept. Put that right and run the same command to finish."
         )
 
+    def _own_files(self) -> list[Path]:
+        return [path for path in self._layout.files() if may_overlap(path.name, self.lane)]
+
     def _note_for(self, settings: Footer) -> bytes:
-        return digest(footer_metadata(settings)[FOOTER_KEY.decode()], self._sources).encode()
+        return restart_note(settings, self._sources)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -235,12 +248,13 @@ class DiskStore(Store):
             yield schema
 
 
+def restart_note(settings: Footer, sources: str) -> bytes:
+    """`sources` names the job's inputs; it tells a repeated --overwrite from a new one."""
+    return digest(footer_metadata(settings)[FOOTER_KEY.decode()], sources).encode()
+
+
 @contextmanager
-def open_store(layout: Layout | None, overwrite: bool, sources: str, tag: str = "") -> Iterator[Store]:
-    """`sources` names the job's inputs; it tells a repeated --overwrite from a new one. `tag` names a shard."""
-    if layout is None:
-        yield Store()
-        return
+def locked_store(layout: Layout, overwrite: bool, sources: str, tag: str) -> Iterator[Store]:
     writers = Writers(layout, tag)
     with ExitStack() as stack:
         try:
@@ -249,7 +263,7 @@ def open_store(layout: Layout | None, overwrite: bool, sources: str, tag: str = 
                 writers.check_alongside()
                 stack.enter_context(locked(writers.side_file("lock")))
         except BlockingIOError:
-            raise MmtoolError(f"Another run is writing {layout.shown}. Wait for it, or use another output.") from None
+            raise Busy(f"Another run is writing {layout.shown}. Wait for it, or use another output.") from None
         except OSError as error:
             raise MmtoolError(f"Cannot write {layout.shown}: {describe(error)}. Choose another output.") from error
         yield DiskStore(layout, writers, overwrite, sources)

@@ -46,6 +46,7 @@ class Table:
         self.had_rows = bool(self._files)
         self.origins = frozenset(self._item_index.origins)
         """Those of the rows that it held when it was opened."""
+        self.finished = self._item_index.finished()
         self._saver = threading.Thread(target=self._keep_saving, name="mmtool-saver", daemon=True)
         self._saver.start()
 
@@ -145,6 +146,8 @@ class Table:
                 self._wake.wait(SAVE_SECONDS)
                 self._wake.clear()
                 self._save()
+                if self._journal:
+                    self._store.checkpoint(self._journal)
                 if self._store.publishes_midway and self._journal_is_full():
                     with self._lock:
                         for path in self._publish():
@@ -178,7 +181,8 @@ class Table:
             self._store.saved_first_result()
 
     def _journal_is_full(self) -> bool:
-        return self._journal is not None and (self._journal_rows >= PART_ROWS or self._journal.size >= PART_BYTES)
+        limit = min(PART_BYTES, self._store.part_bytes)
+        return self._journal is not None and (self._journal_rows >= PART_ROWS or self._journal.size >= limit)
 
     def _publish(self) -> list[Path]:
         with self._lock:

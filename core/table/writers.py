@@ -12,6 +12,10 @@ from mmtool.core.storage.lock import is_locked, locked
 from mmtool.core.table.layout import Folder, Layout
 
 
+class Busy(MmtoolError):
+    """Another run holds the output."""
+
+
 class Writers:
     """`tag` is this writer's, such as 3of8, or empty for a whole job. Hold `folder_lock` to look at the others."""
 
@@ -31,7 +35,7 @@ class Writers:
         """Only shards of one count are sure to have no item in common."""
         count = self._tag.partition("of")[2]
         if any(not count or not lock.name.endswith(f"of{count}.lock") for lock in self.live_locks()):
-            raise MmtoolError(f"Another run is writing {self._layout.shown}, not as one of these shards. Wait for it.")
+            raise Busy(f"Another run is writing {self._layout.shown}, not as one of these shards. Wait for it.")
 
     def announce(self, schema: pa.Schema) -> None:
         """So that shards with other settings are refused before either has written a part."""

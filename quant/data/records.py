@@ -9,12 +9,13 @@ from itertools import chain
 from typing import Any
 
 from mmtool.core.errors import ItemError, UsageError, describe, require
-from mmtool.core.sources.datasets.hugging_face import HUB_PREFIX, Stream, is_saved_dataset
+from mmtool.core.sources.datasets.hugging_face import Stream, is_saved_dataset
 from mmtool.core.sources.datasets.manifest import JSON_LINES, json_records
 from mmtool.core.sources.datasets.opening import open_dataset
 from mmtool.core.sources.datasets.rows import Selection, find_column, looks_like_media
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item, file_item
+from mmtool.core.sources.naming import HUB_PREFIX
 from mmtool.core.sources.source import Files
 from mmtool.core.sources.stdin import stdin_paths
 from mmtool.core.storage import fs

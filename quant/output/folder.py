@@ -20,7 +20,7 @@ from mmtool.quant.output.tables import compared_scales
 from mmtool.quant.settings import BITS
 from mmtool.quant.streaming.workspace import Workspace
 
-_RESULTS = ("report.json", "scales.parquet", "stats.parquet", "ranges.png", *map(compared_scales, BITS), *ENGINES)
+RESULTS = ("report.json", "scales.parquet", "stats.parquet", "ranges.png", *map(compared_scales, BITS), *ENGINES)
 
 
 class OutputFolder:
@@ -35,14 +35,14 @@ class OutputFolder:
 
     def discard_results(self) -> None:
         """Exports go too: beside new scales, an old one would pass for current."""
-        for name in _RESULTS:
+        for name in RESULTS:
             fs.remove_tree(self.path / name)
 
     def write_report(self, report: Mapping[str, Any]) -> None:
         write_atomically(self.path / "report.json", (json.dumps(report, indent=2) + "\n").encode())
 
     def _finished(self) -> dict[str, Any] | None:
-        if not (taken := [name for name in _RESULTS if fs.exists(self.path / name)]):
+        if not (taken := [name for name in RESULTS if fs.exists(self.path / name)]):
             return None
         try:
             report = dict(json.loads(fs.read_bytes(self.path / "report.json")))
@@ -56,7 +56,7 @@ class OutputFolder:
 
 def check_apart(path: Path, sources: Iterable[str], model: AnyPath) -> None:
     """Refuse an output that would replace a source, or an export that is the model."""
-    results = [path / name for name in _RESULTS]
+    results = [path / name for name in RESULTS]
     OutputGuard(trees=results).check(os.path.expanduser(model))
     guard = OutputGuard([path], results)
     for source in sources:

@@ -2,11 +2,10 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 
 import pytest
 
-from mmtool.core.run.cluster.broker import HEARTBEAT_TIMEOUT, KILLS_WORKERS, Broker
+from mmtool.core.run.cluster.quarantine import MAX_BLAMELESS_DEATHS, DeathRecord
 from tests.helpers import ROOT
 
 APART = [
@@ -34,27 +33,12 @@ def test_a_cluster_under_faults_gives_a_local_runs_rows(installed_plugin):
     assert "as expected" in done.stdout, done.stderr[-3000:]
 
 
-def test_a_silent_workers_jobs_go_out_alone_and_only_the_guilty_one_fails():
-    now = [0.0]
-    broker = Broker(lambda: now[0])
-    broker.exchange([(1, "guilty"), (2, "innocent"), (3, "fresh")])
-    broker.join("a/1")
-    assert [broker.lease("a/1"), broker.lease("a/1")] == ["guilty", "innocent"]
-    now[0] += HEARTBEAT_TIMEOUT + 1
-    broker.exchange([])
-    broker.complete("a/1", 2, "too late", Counter())
-    for life, job in ("b/1", "guilty"), ("b/2", "innocent"):
-        broker.join(life)
-        assert [broker.lease(life), broker.lease(life)] == [job, None]
-    broker.complete("b/2", 2, "rows", Counter())
-    assert broker.lease("b/2") == "guilty"
-    broker.join("b/3")
-    assert broker.exchange([]).results == [(2, "rows"), (1, KILLS_WORKERS)]
-    assert broker.lease("b/3") == "fresh"
-
-
-def test_workers_that_never_load_stop_the_run():
-    broker = Broker()
-    for life in range(4):
-        broker.join(f"a/{life}")
-    assert "while they load" in broker.exchange([]).fatal
+def test_only_what_a_dying_worker_held_is_blamed_and_workers_that_never_load_stop_the_run():
+    record = DeathRecord()
+    assert [record.begin(0).attempts, record.begin(1).attempts, record.begin(0).attempts] == [0, 0, 1]
+    for key, is_held in ("guilty", True), ("innocent", True), ("done", True), ("done", False):
+        record.hold(0, key, is_held)
+    assert record.begin(0).deaths == {"guilty": 1, "innocent": 1}
+    record.hold(0, "guilty", True)
+    assert record.begin(0).deaths == {"guilty": 2, "innocent": 1}
+    assert [record.begin(1).is_hopeless for _ in range(MAX_BLAMELESS_DEATHS)][-2:] == [False, True]

@@ -22,9 +22,9 @@ from mmtool.core.sources.items import Item
 from mmtool.core.sources.prompts import fill
 from mmtool.core.sources.stdin import paths_in
 from mmtool.core.storage.kinds import MEDIA
+from mmtool.core.storage.web import retry_after
 from mmtool.core.table.journal import Journal
 from mmtool.core.tasks.caption.schema import AnswerSchema
-from mmtool.core.tasks.caption.server.client import _retry_after
 from mmtool.core.tasks.segment.options import SegmentOptions, band_list
 from mmtool.quant.data.records import Reader
 
@@ -89,7 +89,7 @@ def test_schemas(document):
 @fuzz
 @given(st.text("0123456789/.,-{}GiBb name²٣", max_size=9) | st.text(max_size=9))
 def test_flags_and_headers(text):
-    assert isinstance(_retry_after(text), float)
+    assert isinstance(retry_after(text), float)
     for parse in (
         Shard.parse,
         lambda size: Hardware.parse("cpu", "auto", 1, size),

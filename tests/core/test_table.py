@@ -17,8 +17,8 @@ from mmtool.core.table import table as table_module
 from mmtool.core.table.identity import Identity, Stamp
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.layout import layout_of
+from mmtool.core.table.opening import open_store
 from mmtool.core.table.spec import TableSpec
-from mmtool.core.table.store import open_store
 from mmtool.core.table.table import Table
 from tests.helpers import wait_until
 

@@ -1,26 +1,57 @@
-"""What runs in each of Ray Data's actors: one model, fed from the broker until the driver is done."""
+"""What runs in each of Ray Data's actors: one model, and the loop of a local run over each share that it is given."""
 
 import os
 import socket
+import tempfile
 import threading
 import time
-import uuid
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import ray
 
-from mmtool.core.errors import describe
-from mmtool.core.run.prefetch import Prefetcher, Step
-from mmtool.core.run.task import Job, WorkerFactory
-from mmtool.core.storage import fs
-from mmtool.core.storage.content import File
-from mmtool.core.storage.names import printable
+from mmtool.core.errors import MmtoolError, UsageError, describe
+from mmtool.core.run.cluster.quarantine import History, Watched
+from mmtool.core.run.local import open_stores, run_share
+from mmtool.core.run.loop import Loop
+from mmtool.core.run.matching import Matcher
+from mmtool.core.run.options import RunOptions
+from mmtool.core.run.shard import Shard
+from mmtool.core.run.sharing import Partitions, Share
+from mmtool.core.run.summary import Summary
+from mmtool.core.run.task import Job, Results, Task, Worker, WorkerFactory
+from mmtool.core.sources.items import Item
+from mmtool.core.storage import fs, remote, urls
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.names import digest
+from mmtool.core.table.spec import Row, TableSpec
+from mmtool.core.table.store import Store
+from mmtool.core.table.table import Table
+from mmtool.core.table.writers import Busy
 
-_HEARTBEAT_SECONDS = 2
-_IDLE_SECONDS = 0.05
+_PROGRESS_SECONDS = 2
+_LOCK_SECONDS = 90
+"""The worker of a lost node, or of a killed driver, keeps its lock for a little while."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What all actors get. Each then needs only the number of a share."""
+
+    task: Task
+    job: Share
+    partitions: Partitions
+    shares: int
+    options: RunOptions
+    folder: str
+    admitted: dict[str, urls.Access]
+    stored: list[list[AnyPath]] | None
+    """Where the rows go back to the driver: each table's published files. Otherwise actors write their own parts."""
+    output_folder: Path | None
 
 
 def first_missing(paths: list[str]) -> tuple[str, str] | None:
@@ -28,56 +59,114 @@ def first_missing(paths: list[str]) -> tuple[str, str] | None:
     return next(((path, socket.gethostname()) for path in paths if not fs.exists(path)), None)
 
 
-def files_of(job: Job) -> list[str]:
-    return [part.path for part in job.item.parts if isinstance(part, File)]
-
-
 class ModelActor:
-    def __init__(self, start_worker: WorkerFactory, broker: Any, folder: str) -> None:
-        self._start_worker = start_worker
-        self._broker = broker
-        self._folder = folder
-        self._name = f"{ray.get_runtime_context().get_actor_id()}/{uuid.uuid4().hex}"
+    """It tells the driver all that it has to say through `inbox`, as a kind of message and its values."""
 
-    def __call__(self, ticket: dict[str, Any]) -> dict[str, Any]:
-        try:
-            ray.get(self._broker.join.remote(self._name))
-            threading.Thread(target=self._send_heartbeats, daemon=True).start()
-            os.chdir(self._folder)
-            self._serve()
-        except Exception as error:
-            if not isinstance(error, ray.exceptions.RayActorError):  # the broker's end is the sign to stop
-                ray.get(self._broker.fail.remote(f"On {socket.gethostname()}: {describe(error)}"))
-        return ticket
+    def __init__(self, assignment: Assignment, inbox: Any, deaths: Any) -> None:
+        self._given, self._inbox, self._deaths = assignment, inbox, deaths
+        self._start = cache(assignment.task.start_worker)
 
-    def _serve(self) -> None:
-        self._worker = worker = self._start_worker()
-        counts: Counter[str] = Counter()
-        with closing(Prefetcher(self._jobs(), self._prepare, worker.prefetch, lambda: None)) as prefetcher:
-            for job, results in worker.run(prefetcher, counts):
-                ray.get(self._broker.complete.remote(self._name, job.order, results, counts))
-                counts.clear()
-        if prefetcher.failure:
-            raise prefetcher.failure
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        for index in map(int, batch["item"]):
+            summary, done = Summary(), threading.Event()
+            reporter = threading.Thread(target=self._report, args=(index, summary, done), daemon=True)
+            reporter.start()
+            try:
+                self._run(index, summary)
+            except Exception as error:
+                kind = UsageError if isinstance(error, UsageError) else MmtoolError
+                self._send("failed", kind(f"On {socket.gethostname()}: {describe(error)}"))
+            done.set()
+            reporter.join()
+            self._send("counts", index, summary)
+        return batch
 
-    def _jobs(self) -> Iterator[Job]:
-        while True:
-            if (job := ray.get(self._broker.lease.remote(self._name))) is None:
-                time.sleep(_IDLE_SECONDS)
-            elif missing := first_missing(files_of(job)):
-                self._broker.report_missing.remote(self._name, job.order, *missing)
-            else:
-                yield job
+    def _run(self, index: int, summary: Summary) -> None:
+        given = self._given
+        os.chdir(given.folder)
+        urls.admitted.update(given.admitted)
+        history: History = ray.get(self._deaths.begin.remote(index))
+        if history.is_hopeless:
+            raise MmtoolError("The cluster's workers keep dying before their first item. They may lack the memory.")
+        start = partial(self._watched, index, history) if history.attempts else self._start
+        share = given.job.split(Shard(index, given.shares), given.partitions)
+        if given.stored is None:
+            self._write(index, share, start, summary)
+        else:
+            self._return(given.stored, share, start, summary)
 
-    def _prepare(self, job: Job) -> Step[object]:
-        try:
-            prepared = self._worker.prepare(job)
-        except Exception as error:
-            self._broker.complete.remote(self._name, job.order, printable(describe(error)), Counter())
-            return lambda: None
-        return lambda: (job, prepared)
+    def _write(self, index: int, share: Share, start: WorkerFactory, summary: Summary) -> None:
+        options, deadline = self._given.options, time.monotonic() + _LOCK_SECONDS
+        with ExitStack() as stack:
+            while True:
+                try:
+                    tag = f"{index}.{(options.shard or Shard(0, 1)).tag}"
+                    stores = stack.enter_context(open_stores(options, share.listing, tag))
+                    break
+                except Busy:
+                    if time.monotonic() > deadline:
+                        raise
+                    time.sleep(1)
+            run_share(self._given.task, stores, share, options, start, summary)
 
-    def _send_heartbeats(self) -> None:
-        while True:
-            self._broker.heartbeat.remote(self._name)
-            time.sleep(_HEARTBEAT_SECONDS)
+    def _return(self, stored: list[list[AnyPath]], share: Share, start: WorkerFactory, summary: Summary) -> None:
+        task = self._given.task
+
+        def record(job: Job, results: Results, reused: bool) -> None:
+            self._send("results", job, results, reused)
+
+        def still_done(item: Item, rows: list[Row], _: Summary) -> bool:
+            is_done = task.still_done(item, rows, Summary() if task.has_report else summary)
+            if is_done and task.has_report:
+                self._send("still done", item, rows)
+            return is_done
+
+        with ExitStack() as stack:
+            tables: list[Table] = [
+                stack.enter_context(closing(_ReadOnlyTable(files, spec, partial(self._send, "remove", number))))
+                for number, (files, spec) in enumerate(zip(stored, task.tables, strict=True))
+            ]
+            matcher = stack.enter_context(closing(Matcher(tables, self._given.output_folder)))
+            Loop(task, tables, matcher, summary, record, still_done).run(share, self._given.options.limit, start, None)
+
+    def _watched(self, index: int, history: History) -> Worker[Any]:
+        def hold(key: str, is_held: bool) -> None:
+            ray.get(self._deaths.hold.remote(index, key, is_held))
+
+        return Watched(self._start(), self._given.task, history, hold)
+
+    def _report(self, index: int, summary: Summary, done: threading.Event) -> None:
+        while not done.wait(_PROGRESS_SECONDS):
+            own = replace(summary, counts=summary.counts.copy(), skipped=summary.skipped.copy())
+            self._send("counts", index, own)
+
+    def _send(self, *message: object) -> None:
+        self._inbox.put(message)
+
+
+class _Published(Store):
+    def __init__(self, files: list[AnyPath]) -> None:
+        self._files = files
+        self._scratch = tempfile.TemporaryDirectory(prefix="mmtool-")
+
+    def begin(self, spec: TableSpec) -> list[Path]:
+        return [self._local(file) for file in self._files]
+
+    def _local(self, file: AnyPath) -> Path:
+        if not urls.is_remote(file):
+            return Path(file)
+        path = Path(self._scratch.name, digest(str(file)))
+        with suppress(FileNotFoundError), fs.open_file(path, "wb") as copy:
+            remote.download(str(file), copy)
+        return path
+
+
+class _ReadOnlyTable(Table):
+    """A file that this node cannot read counts as empty. Its items are then redone, and the driver replaces them."""
+
+    def __init__(self, files: list[AnyPath], spec: TableSpec, on_remove: Callable[[str], None]) -> None:
+        super().__init__(_Published(files), spec)
+        self._on_remove = on_remove
+
+    def remove(self, key: str) -> None:
+        self._on_remove(key)

@@ -1,29 +1,71 @@
-"""The driver's side: joining a cluster, and a `Worker` that hands its jobs to the actors."""
+"""The driver: it deals the partitions into shares, and has Ray Data run one actor's call for each."""
 
 import logging
 import os
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import ray
+from ray.util.queue import Queue
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mmtool.core.compute.backends.devices import Placement, place_replicas
+from mmtool.core.compute.hardware import Hardware
 from mmtool.core.errors import MmtoolError, describe, require
-from mmtool.core.run.cluster.actor import ModelActor, files_of, first_missing
-from mmtool.core.run.cluster.broker import Broker, Updates
-from mmtool.core.run.task import Job, Jobs, Outcome, Task, Worker
-from mmtool.core.storage import fs
+from mmtool.core.run.cluster.actor import Assignment, ModelActor, first_missing
+from mmtool.core.run.cluster.inbox import Inbox
+from mmtool.core.run.cluster.quarantine import DeathRecord
+from mmtool.core.run.local import begin, open_stores, recording
+from mmtool.core.run.options import RunOptions
+from mmtool.core.run.summary import Summary
+from mmtool.core.run.task import Task, TaskFactory
+from mmtool.core.sources.listing import Listing
+from mmtool.core.storage import urls
+from mmtool.core.table.layout import Folder, is_in_parts
+from mmtool.core.table.store import Store
 
 log = logging.getLogger(__name__)
 
-_JOBS_PER_REPLICA = 400
-_POLL_SECONDS = 0.05
+_SHARES_A_REPLICA = 4
+"""More even out the replicas' loads, and fewer leave fewer parts."""
+_QUEUED = 1024
+_POLL_SECONDS = 0.2
 _SHUTDOWN_SECONDS = 20
+
+
+def run_on_cluster(build_task: TaskFactory, hardware: Hardware, listing: Listing, options: RunOptions) -> Summary:
+    with joined(options.ray or "", hardware.device) as placement, ExitStack() as held:
+        stores = held.enter_context(open_stores(options, listing, options.shard.tag if options.shard else ""))
+        remote = replace(hardware, on_remote_gpus=placement.gpus > 0, remote_bfloat16=placement.has_bfloat16)
+        listing = listing.portable()
+        task, job, deals_whole = begin(build_task, replace(remote, device=placement.device), listing, options, stores)
+        if missing := _first_missing(placement, [os.getcwd(), *task.shared_paths(), *listing.local_samples()]):
+            path, host = missing
+            raise MmtoolError(
+                f"The worker on {host} cannot see {path}.\nEvery node needs the same files at the same paths."
+            )
+        summary, recorder, stored = Summary(), None, None
+        if _actors_can_write(task, options, stores, placement):
+            held.close()
+        else:
+            recorder = held.enter_context(recording(task, stores, job.lane, options, summary))
+            stored = [
+                [*output.files()] if output and table.had_rows else []
+                for output, table in zip(options.outputs, recorder.tables, strict=True)
+            ]
+        partitions = job.partitions(placement.replicas) if deals_whole else []
+        shares = min(len(partitions), _SHARES_A_REPLICA * placement.replicas) or placement.replicas
+        theirs = replace(options, on_row=None, on_progress=None, ray=None)
+        assignment = Assignment(
+            task, job, partitions, shares, theirs, os.getcwd(), dict(urls.admitted), stored, stores[0].folder
+        )
+        with closing(Inbox(summary, recorder, options.on_progress, shares)) as inbox:
+            _run_shares(assignment, placement, inbox)
+    return summary
 
 
 @contextmanager
@@ -44,99 +86,75 @@ def joined(address: str, device: str) -> Iterator[Placement]:
             ray.shutdown()
 
 
-class ClusterWorker(Worker[None]):
-    """Actors pull jobs, so each keeps its batch full, and every row reaches the table as soon as it is done."""
-
-    prefetch = 64
-
-    def __init__(self, task: Task, placement: Placement) -> None:
-        self._task = task
-        self._placement = placement
-        self._in_flight: dict[int, Job] = {}
-        self._failure: str | None = None
-        self._dataset: Any = None
-
-    def prepare(self, job: Job) -> None:
-        """The actors read the files themselves."""
-
-    def run(self, jobs: Jobs[None], counts: Counter[str]) -> Iterator[Outcome]:
-        if not (taken := jobs.take(1, wait=True)):
-            return
-        self._check_paths([os.getcwd(), *self._task.shared_paths(), *files_of(taken[0][0])])
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        broker = ray.remote(Broker).options(num_cpus=0, scheduling_strategy=here).remote()
-        log.info("Starting %d models on %d nodes.", self._placement.replicas, len(self._placement.nodes))
-        actors = threading.Thread(target=self._run_actors, args=(broker,), name="mmtool-ray", daemon=True)
-        actors.start()
-        try:
-            while taken or self._in_flight:
-                self._in_flight |= {job.order: job for job, _ in taken}
-                updates: Updates = ray.get(broker.exchange.remote([(job.order, job) for job, _ in taken]))
-                counts.update(updates.counts)
-                yield from self._outcomes(updates)
-                if not updates.results:
-                    time.sleep(_POLL_SECONDS)
-                taken = jobs.take(
-                    _JOBS_PER_REPLICA * self._placement.replicas - len(self._in_flight), wait=not self._in_flight
-                )
-        finally:
-            ray.kill(broker)
-            # Ray ends the process if it is shut down under a running dataset. An actor may still be loading its model.
-            actors.join(_SHUTDOWN_SECONDS)
-            if actors.is_alive() and (executor := getattr(self._dataset, "_current_executor", None)):
-                executor.shutdown(force=True)
-                actors.join(_SHUTDOWN_SECONDS)
-
-    def _outcomes(self, updates: Updates) -> Iterator[Outcome]:
-        for order, results in updates.results:
-            job = self._in_flight.pop(order)
-            yield job, self._task.failure(job, results) if isinstance(results, str) else results
-        for order, path, host in updates.missing:
-            if fs.exists(path):
-                raise _not_shared(path, host)
-            job = self._in_flight.pop(order)
-            yield job, self._task.failure(job, "the file was removed during the run")
-        if failure := updates.fatal or self._failure:
-            raise MmtoolError(failure)
-
-    def _check_paths(self, paths: list[str]) -> None:
-        look = ray.remote(first_missing).options
-        calls = [
-            look(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True)).remote(paths)
-            for node in self._placement.nodes
-        ]
-        try:
-            missing = next(filter(None, ray.get(calls)), None)
-        except ray.exceptions.RayError as error:
-            reason = str(error).strip().splitlines()[-1]
-            raise MmtoolError(
-                f"A node of the cluster cannot run mmtool: {reason}\nInstall it on every node."
-            ) from error
-        if missing:
-            raise _not_shared(*missing)
-
-    def _run_actors(self, broker: Any) -> None:
-        """Ray Data places the actors, one ticket each, and starts again any that dies. The broker caps the retries."""
-        import ray.data
-
-        context, replicas = ray.data.DataContext.get_current(), self._placement.replicas
-        context.enable_progress_bars = context.print_on_execution_start = False
-        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        try:
-            self._dataset = ray.data.from_items(list(range(replicas)), override_num_blocks=replicas).map_batches(
-                ModelActor,
-                fn_constructor_args=(self._task.start_worker, broker, os.getcwd()),
-                batch_size=1,
-                compute=ray.data.ActorPoolStrategy(
-                    min_size=1, max_size=replicas, initial_size=replicas, max_tasks_in_flight_per_actor=1
-                ),
-                num_cpus=self._placement.cores,
-                num_gpus=self._placement.gpus,
-            )
-            self._dataset.take_all()
-        except Exception as error:
-            self._failure = f"Ray Data stopped: {describe(error)}"
+def _actors_can_write(task: Task, options: RunOptions, stores: list[Store], placement: Placement) -> bool:
+    """Otherwise the rows come back. A node that sees the driver's lock shares the folder with it."""
+    is_redone = options.overwrite or any(spec.is_derived for spec in task.tables)
+    if options.on_row or task.has_report or is_redone or not all(map(is_in_parts, options.outputs)):
+        return False
+    folders = (store for store, output in zip(stores, options.outputs, strict=True) if isinstance(output, Folder))
+    return not _first_missing(placement, [str(store.side_file("lock")) for store in folders])
 
 
-def _not_shared(path: str, host: str) -> MmtoolError:
-    return MmtoolError(f"The worker on {host} cannot see {path}.\nEvery node needs the same files at the same paths.")
+def _first_missing(placement: Placement, paths: list[str]) -> tuple[str, str] | None:
+    look, paths = ray.remote(first_missing).options, [os.path.abspath(path) for path in paths]
+    calls = [
+        look(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True)).remote(paths)
+        for node in placement.nodes
+        if paths
+    ]
+    try:
+        return next(filter(None, ray.get(calls)), None)
+    except ray.exceptions.RayError as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise MmtoolError(f"A node of the cluster cannot run mmtool: {reason}\nInstall it on every node.") from error
+
+
+def _run_shares(assignment: Assignment, placement: Placement, inbox: Inbox) -> None:
+    """Ray Data places the actors, hands them the shares, and retries the share of one that dies."""
+    import ray.data
+
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    beside = {"num_cpus": 0, "scheduling_strategy": here}
+    queue, deaths = Queue(_QUEUED, beside), ray.remote(DeathRecord).options(**beside).remote()
+    context, replicas = ray.data.DataContext.get_current(), placement.replicas
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    log.info("Starting %d models on %d nodes.", replicas, len(placement.nodes))
+    dataset = ray.data.from_items(list(range(assignment.shares)), override_num_blocks=assignment.shares).map_batches(
+        ModelActor,
+        fn_constructor_args=(assignment, queue, deaths),
+        batch_size=1,
+        compute=ray.data.ActorPoolStrategy(
+            min_size=1, max_size=replicas, initial_size=replicas, max_tasks_in_flight_per_actor=1
+        ),
+        num_cpus=placement.cores,
+        num_gpus=placement.gpus,
+    )
+    failures: list[Exception] = []
+    runner = threading.Thread(target=_execute, args=(dataset, failures), name="mmtool-ray", daemon=True)
+    runner.start()
+    try:
+        while True:
+            is_running = runner.is_alive()
+            if messages := queue.get_nowait_batch(queue.size()):
+                inbox.take(messages)
+            elif is_running:
+                time.sleep(_POLL_SECONDS)
+            else:
+                break
+        if failures:
+            raise MmtoolError(f"Ray Data stopped: {describe(failures[0])}") from failures[0]
+    finally:
+        # Ray ends the process if it is shut down under a running dataset.
+        if runner.is_alive() and (executor := getattr(dataset, "_current_executor", None)):
+            executor.shutdown(force=True)
+        runner.join(_SHUTDOWN_SECONDS)
+        queue.shutdown(force=True)
+        ray.kill(deaths)
+
+
+def _execute(dataset: Any, failures: list[Exception]) -> None:
+    try:
+        dataset.take_all()
+    except Exception as error:
+        failures.append(error)

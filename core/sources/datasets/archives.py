@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -17,9 +17,11 @@ from mmtool.core.sources.datasets.sample_index import SampleIndex, column_of, st
 from mmtool.core.sources.folders import Walker, is_hidden
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Source, tally
+from mmtool.core.storage import fs, remote
 from mmtool.core.storage.kinds import extension_of
 from mmtool.core.storage.names import printable
 from mmtool.core.storage.text import decode_text
+from mmtool.core.storage.urls import is_remote
 from mmtool.core.table.values import type_of_values
 
 MAX_TEXT_BYTES = 1 << 20
@@ -31,6 +33,8 @@ class EmptyArchiveError(UsageError):
 
 class Archive(Source):
     """It is read twice, so that members may come in any order: first for its names and texts, then for its images."""
+
+    is_partition = True
 
     def __init__(self, path: str, selection: rows.Selection) -> None:
         self._container, self.location = rows.Container.on_disk(path), path
@@ -52,21 +56,27 @@ class Archive(Source):
         self._values.clear()
 
     @abstractmethod
-    def _all_members(self) -> Generator[Member]: ...
+    def _all_members(self, file: IO[bytes]) -> Generator[Member]: ...
 
     def _label(self, name: str) -> str:
         """What follows the # for a sample's only image."""
         return name
 
     def items(self, walker: Walker) -> Iterator[Item]:
-        with closing(SampleIndex()) as index:
+        path = self._container.shown
+        try:
+            file = remote.spooled(path) if is_remote(path) else fs.open_file(path)
+        except OSError as error:
+            yield self._container.bad_row("", f"cannot read the file: {describe(error)}")
+            return
+        with file, closing(SampleIndex()) as index:
             is_whole = False
             with suppress(*DAMAGE):  # the second pass meets it again
-                self._fill(index, walker.skipped)
+                self._fill(index, file, walker.skipped)
                 is_whole = True
             walker.skipped.update(index.texts_without_images())
             try:
-                for number, member in enumerate(self._members(Counter())):
+                for number, member in enumerate(self._members(file, Counter())):
                     if self._is_image(member.name) and index.is_last_of_its_name(member.name, number):
                         yield from self._items_at(member, index, is_whole)
             except DAMAGE as error:
@@ -75,7 +85,7 @@ class Archive(Source):
     def _look_at_head(self, skipped: Counter[str]) -> bool:
         """Read until there is an image, and a value for each wanted column. Returns whether there is an image."""
         images, fields = 0, self._selection.fields
-        with closing(self._members(skipped)) as members:
+        with fs.open_file(self._container.shown) as file, closing(self._members(file, skipped)) as members:
             for member in members:
                 if self._is_image(member.name):
                     images += 1
@@ -100,8 +110,8 @@ class Archive(Source):
                     values = self._values.setdefault(name, [])
                     values += [value] if is_wanted and len(values) < rows.SAMPLE_ROWS else []
 
-    def _fill(self, index: SampleIndex, skipped: Counter[str]) -> None:
-        for number, member in enumerate(self._members(skipped)):
+    def _fill(self, index: SampleIndex, file: IO[bytes], skipped: Counter[str]) -> None:
+        for number, member in enumerate(self._members(file, skipped)):
             is_image = self._is_image(member.name)
             if index.add(member.name, number, is_image, None if is_image else self._text_of(member)):
                 skipped["replaced by a later member"] += 1
@@ -138,8 +148,8 @@ class Archive(Source):
         label = self._label(name) if count == 1 else name
         yield replace(rows.with_fields(item, fields), path=printable(f"{self._container.shown}#{label}"))
 
-    def _members(self, skipped: Counter[str]) -> Generator[Member]:
-        with closing(self._all_members()) as members:
+    def _members(self, file: IO[bytes], skipped: Counter[str]) -> Generator[Member]:
+        with closing(self._all_members(file)) as members:
             for member in members:
                 if any(is_hidden(part) and part not in (".", "..") for part in member.name.split("/")):
                     skipped["hidden"] += 1
@@ -153,18 +163,18 @@ class Archive(Source):
 
 
 class Zip(Archive):
-    def _all_members(self) -> Generator[Member]:
-        return zip_members(self._container.shown)
+    def _all_members(self, file: IO[bytes]) -> Generator[Member]:
+        return zip_members(file)
 
     def count(self, walker: Walker) -> int | None:
-        with suppress(*DAMAGE):
-            return len({member.name for member in self._members(Counter()) if self._is_image(member.name)})
+        with suppress(*DAMAGE), fs.open_file(self._container.shown) as file:
+            return len({member.name for member in self._members(file, Counter()) if self._is_image(member.name)})
         return None
 
 
 class Tar(Archive):
-    def _all_members(self) -> Generator[Member]:
-        return tar_members(self._container.shown)
+    def _all_members(self, file: IO[bytes]) -> Generator[Member]:
+        return tar_members(file)
 
     def _label(self, name: str) -> str:
         return name if "." in column_of(name) else stem_of(name)

@@ -12,11 +12,11 @@ from mmtool.core.loading.hub import explain_hub_error
 from mmtool.core.sources.datasets import rows
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item
+from mmtool.core.sources.naming import HUB_PREFIX
 from mmtool.core.sources.source import Source
 from mmtool.core.storage import fs
 from mmtool.core.table.values import type_of_values
 
-HUB_PREFIX = "hf://"
 _REVISION = r"refs/convert/[\w.-]+|refs/pr/\d+|[^/]+"
 _HUB_NAME = re.compile(rf"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>{_REVISION}))?(?:/(?P<files>.*))?")
 
@@ -84,7 +84,9 @@ class HuggingFaceImages(Source):
         name = name.rstrip("/")
         self._stream = Stream(name, selection.split, selection.subset)
         on_hub = name.startswith(HUB_PREFIX)
-        self._container = rows.Container(name, name if on_hub else fs.real_path(name), None if on_hub else name)
+        self._container = rows.Container(
+            name, name if on_hub else fs.real_path(name), None if on_hub else name, selection
+        )
         self.location = None if on_hub else name
         self._prefix = "/".join(filter(None, [selection.subset, self._stream.split]))
         with closing(self._stream.rows()) as stream:

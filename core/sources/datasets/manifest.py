@@ -19,6 +19,7 @@ from mmtool.core.sources.source import Source
 from mmtool.core.storage import fs
 from mmtool.core.storage.kinds import extension_of, extensions
 from mmtool.core.storage.text import file_lines
+from mmtool.core.storage.urls import is_url
 from mmtool.core.table.values import type_of_values
 
 CSV, JSON_LINES = extensions("csv tsv"), extensions("jsonl ndjson")
@@ -43,7 +44,7 @@ class Manifest(Source):
     holds_files = True
 
     def __init__(self, path: str, selection: rows.Selection) -> None:
-        self._container, self.location = rows.Container.on_disk(path), path
+        self._container, self.location = rows.Container.on_disk(path, selection), path
         self._selection = selection
         self._csv = CsvTable(path, selection) if extension_of(path) in CSV else None
         head = [row for _, row in islice(self._records(), rows.SAMPLE_ROWS)]
@@ -83,7 +84,11 @@ class Manifest(Source):
 
     def _as_list(self, cell: object) -> object:
         """One cell may list several paths, as JSON, as Python or NumPy print a list, or between bars or semicolons."""
-        if not isinstance(cell, str) or fs.exists(os.path.join(self._container.folder or "", cell), follow_links=False):
+        if not isinstance(cell, str) or is_url(cell.strip()):
+            return cell
+        if not is_url(folder := self._container.folder or "") and fs.exists(
+            os.path.join(folder, cell), follow_links=False
+        ):
             return cell
         if cell.startswith("["):
             with suppress(ValueError, RecursionError):

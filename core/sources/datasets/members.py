@@ -11,8 +11,6 @@ from contextlib import suppress
 from functools import partial
 from typing import IO, Any, NamedTuple, cast
 
-from mmtool.core.storage import fs
-
 MAX_MEMBER_BYTES = 256 << 20
 DAMAGE = (
     OSError,
@@ -33,8 +31,8 @@ class Member(NamedTuple):
     """It works until the next member is asked for."""
 
 
-def zip_members(path: str) -> Generator[Member]:
-    with fs.open_file(path) as file, zipfile.ZipFile(file) as archive:
+def zip_members(file: IO[bytes]) -> Generator[Member]:
+    with zipfile.ZipFile(file) as archive:
 
         def read(info: zipfile.ZipInfo) -> bytes:
             with archive.open(info) as member:
@@ -45,21 +43,20 @@ def zip_members(path: str) -> Generator[Member]:
                 yield Member(_zip_name(info).removeprefix("./"), info.file_size, partial(read, info))
 
 
-def tar_members(path: str) -> Generator[Member]:
-    with fs.open_file(path) as stored, _decompressed(stored) as file:
-        bounded = _Bounded(file)
-        with tarfile.open(fileobj=cast(IO[bytes], bounded), mode="r:") as archive:
+def tar_members(stored: IO[bytes]) -> Generator[Member]:
+    bounded = _Bounded(_decompressed(stored))
+    with tarfile.open(fileobj=cast(IO[bytes], bounded), mode="r:") as archive:
 
-            def read(info: tarfile.TarInfo) -> bytes:
-                return cast(IO[bytes], archive.extractfile(info)).read()
+        def read(info: tarfile.TarInfo) -> bytes:
+            return cast(IO[bytes], archive.extractfile(info)).read()
 
-            while info := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # tarfile keeps every header otherwise
-                if info.isfile() or info.islnk():
-                    reader = partial(read if info.isfile() else _refuse_link, info)
-                    yield Member(info.name.removeprefix("./"), info.size, reader)
-        if bounded.last != bytes(tarfile.BLOCKSIZE):  # tarfile takes a broken header for the end
-            raise tarfile.ReadError("it has no end marker")
+        while info := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # tarfile keeps every header otherwise
+            if info.isfile() or info.islnk():
+                reader = partial(read if info.isfile() else _refuse_link, info)
+                yield Member(info.name.removeprefix("./"), info.size, reader)
+    if bounded.last != bytes(tarfile.BLOCKSIZE):  # tarfile takes a broken header for the end
+        raise tarfile.ReadError("it has no end marker")
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
@@ -75,6 +72,7 @@ def _refuse_link(info: tarfile.TarInfo) -> bytes:
 
 
 def _decompressed(file: IO[bytes]) -> IO[bytes]:
+    file.seek(0)
     start = file.read(6)
     file.seek(0)
     openers: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}

@@ -4,19 +4,22 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection
-from pathlib import Path
+from functools import partial
 
 from mmtool.core.errors import UsageError, describe
 from mmtool.core.sources.datasets.archives import EmptyArchiveError, Tar, Zip
 from mmtool.core.sources.datasets.features import StoredFeatures
-from mmtool.core.sources.datasets.hugging_face import HUB_PREFIX, HuggingFaceImages, is_saved_dataset
+from mmtool.core.sources.datasets.hugging_face import HuggingFaceImages, is_saved_dataset
 from mmtool.core.sources.datasets.manifest import CSV, JSON_LINES, Manifest
 from mmtool.core.sources.datasets.parquet_rows import ParquetImages, Unreadable
 from mmtool.core.sources.datasets.rows import Selection, is_usual_name
+from mmtool.core.sources.datasets.unopened import Unopened
 from mmtool.core.sources.folders import Walker
+from mmtool.core.sources.naming import HUB_PREFIX
 from mmtool.core.sources.source import Files, Nothing, Source
 from mmtool.core.storage import fs
 from mmtool.core.storage.kinds import FileKind, extension_of, extensions
+from mmtool.core.storage.urls import is_remote, without_query
 from mmtool.core.table.parquet import UNREADABLE, read_schema
 from mmtool.core.table.spec import read_footer
 
@@ -24,13 +27,18 @@ _TAR = re.compile(r".*\.(?:tar(?:\.(?:gz|bz2|xz))?|tgz)", re.IGNORECASE | re.DOT
 _SHARDS = extensions("parquet zip tar tgz gz bz2 xz")
 
 
-def open_dataset(name: str, selection: Selection) -> list[Source]:
-    """The datasets behind a name; none if it stands for plain files."""
-    if name.startswith(HUB_PREFIX) or (fs.is_folder(name) and (selection.split or is_saved_dataset(name))):
+def open_dataset(name: str, selection: Selection, *, lazily: bool = False) -> list[Source]:
+    """The datasets behind a name; none if it stands for plain files.
+
+    `lazily` leaves archives and Parquet files `Unopened`.
+    """
+    if name.startswith(HUB_PREFIX) or (
+        not is_remote(name) and fs.is_folder(name) and (selection.split or is_saved_dataset(name))
+    ):
         return [HuggingFaceImages(name, selection)]
     if fs.is_file(name):
-        return _open_file(name, selection, named=True)
-    if fs.is_folder(name) and selection.fields:  # the layout that `datasets` calls imagefolder
+        return _file(name, selection, named=True, lazily=lazily)
+    if (is_folder := fs.is_folder(name)) and selection.fields:  # the layout that `datasets` calls imagefolder
         for metadata in (os.path.join(name, f"metadata.{ending}") for ending in ("csv", "jsonl")):
             if fs.is_file(metadata):
                 return _open_file(metadata, selection, named=True)
@@ -38,9 +46,24 @@ def open_dataset(name: str, selection: Selection) -> list[Source]:
     files = Files(name)
     if next(files.items(Walker(selection.kind, Counter())), None):
         return []
-    endings = _SHARDS if fs.is_folder(name) else _SHARDS | CSV | JSON_LINES
-    shards = files.items(Walker(FileKind("shards", endings), Counter()))
-    return [source for shard in shards if shard.name for source in _open_file(shard.name, selection, named=False)]
+    shards = files.items(Walker(FileKind("shards", _SHARDS if is_folder else _SHARDS | CSV | JSON_LINES), Counter()))
+    return [
+        source
+        for shard in shards
+        if shard.name
+        for source in _file(shard.name, selection, named=False, lazily=lazily, stamp=shard.stamp)
+    ]
+
+
+def _file(path: str, selection: Selection, *, named: bool, lazily: bool, stamp: str = "") -> list[Source]:
+    opener = partial(_open_file, path, selection, named=named)
+    if lazily and (extension_of(path) == ".parquet" or _is_archive(path)):
+        return [Unopened(path, stamp, opener)]
+    return opener()
+
+
+def _is_archive(path: str) -> bool:
+    return extension_of(path) == ".zip" or _TAR.fullmatch(without_query(path)) is not None
 
 
 def _describes_a_tar(path: str, columns: Collection[str]) -> bool:
@@ -54,7 +77,7 @@ def _open_file(path: str, selection: Selection, *, named: bool) -> list[Source]:
     extension = extension_of(path)
     if extension == ".parquet":
         return _open_parquet(path, selection, named)
-    if extension == ".zip" or _TAR.fullmatch(path):
+    if _is_archive(path):
         try:
             return [(Zip if extension == ".zip" else Tar)(path, selection)]
         except EmptyArchiveError as error:
@@ -69,11 +92,12 @@ def _open_file(path: str, selection: Selection, *, named: bool) -> list[Source]:
 
 def _open_parquet(path: str, selection: Selection, named: bool) -> list[Source]:
     try:
-        schema = read_schema(Path(path))
+        schema = read_schema(path)
     except UNREADABLE as error:
         return [Unreadable(path, error)]
-    footer = read_footer(schema, Path(path))
-    if footer is None and not set(selection.image_columns) & set(schema.names) and _describes_a_tar(path, schema.names):
+    footer = read_footer(schema, path)
+    is_wanted = set(selection.image_columns) & set(schema.names) or (selection.links.fetch and named)
+    if footer is None and not is_wanted and _describes_a_tar(path, schema.names):
         return [Nothing(path, f"No images in {path}: it describes those of a tar.")]
     if footer is None:
         return [ParquetImages(path, schema, selection)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from copy import copy
 from dataclasses import replace
 
 import pyarrow as pa
@@ -20,14 +21,16 @@ class ParquetSource(Source):
     """Reads a few rows at a time, since one row group of images can be gigabytes."""
 
     def __init__(self, path: str, schema: pa.Schema, selection: rows.Selection) -> None:
-        self.container, self.location = rows.Container.on_disk(path), path
+        self.container, self.location = replace(rows.Container.on_disk(path, selection), numbers_links=True), path
+        self._group: int | None = None
+        """The only row group to read."""
         self.column_names = tuple(schema.names)
         self.fields = rows.found_fields(selection, schema.names)
         self.types = {field: schema.field(name).type for field, name in self.fields.items()}
 
     def count(self, walker: Walker) -> int:
         with open_parquet(self.container.shown) as file:
-            return int(file.metadata.num_rows)
+            return int((file.metadata if self._group is None else file.metadata.row_group(self._group)).num_rows)
 
     def batches(self, columns: Sequence[str]) -> Generator[tuple[int, pa.RecordBatch | Item]]:
         """Each batch with the number of its first row. The rows of a damaged group come as error items."""
@@ -36,6 +39,8 @@ class ParquetSource(Source):
             end = 0
             for group in range(file.num_row_groups):
                 number, end = end, end + file.metadata.row_group(group).num_rows
+                if self._group not in (None, group):
+                    continue
                 try:
                     for batch in file.iter_batches(_BATCH_ROWS, [group], wanted, use_threads=False):
                         yield number, batch
@@ -56,6 +61,14 @@ class ParquetImages(ParquetSource):
         sample = first.to_pylist() if isinstance(first, pa.RecordBatch) else []
         self._images = rows.image_columns(path, schema.names, sample, selection)
         self.holds_files = any(isinstance(row[name], str) for row in sample for name in self._images)
+        self.is_partition = all(rows.is_own(row[name]) for row in sample for name in self._images)
+
+    def split(self) -> list[Source]:
+        with open_parquet(self.container.shown) as file:
+            parts = [copy(self) for _ in range(file.num_row_groups)]
+        for group, part in enumerate(parts):
+            part._group, part.piece = group, str(group)
+        return [self] if self.piece else [*parts]
 
     def items(self, walker: Walker) -> Iterator[Item]:
         for first, batch in self.batches(self._images):
@@ -69,6 +82,8 @@ class ParquetImages(ParquetSource):
 
 class Unreadable(Source):
     """A shard that cannot be opened. It gets an error row, so that it does not stop the others."""
+
+    is_partition = True
 
     def __init__(self, path: str, error: Exception) -> None:
         self.location = path

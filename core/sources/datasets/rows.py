@@ -4,15 +4,17 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mmtool.core.errors import ItemError, UsageError, require
 from mmtool.core.sources.items import MAX_IMAGES, UNREADABLE_STAMP, Item, file_item
+from mmtool.core.sources.links import Links
 from mmtool.core.sources.stdin import as_meant
 from mmtool.core.storage import fs
 from mmtool.core.storage.kinds import MEDIA, SIGNATURE_BYTES, FileKind, extension_of
 from mmtool.core.storage.names import digest, printable
+from mmtool.core.storage.urls import is_url, is_web, without_query, without_secrets
 
 SAMPLE_ROWS = 64
 BUILT_IN_FIELDS = ("name", "stem", "folder")
@@ -21,6 +23,9 @@ BUILT_IN_FIELDS = ("name", "stem", "folder")
 _USUAL_NAMES = re.compile(
     r"(?:image|img|photo|picture|video|file|frame)s?(?:file)?(?:path|name)?s?|paths?|jpe?g|png|webp"
 )
+
+
+_URL_NAMES = re.compile(r"(?:image|img|photo|picture|video)?(?:url|uri|link)s?")
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Selection:
     subset: str | None = None
     kind: FileKind = MEDIA
     """The files that count as a row's input."""
+    links: Links = field(default_factory=Links)
 
 
 def loosely(name: str) -> str:
@@ -76,6 +82,10 @@ def image_columns(
         return [name for name in found if name is not None]
     by_value = [name for name in names if any(looks_like_media(row.get(name), selection.kind) for row in sample)]
     embedded = [name for name in by_value if any(_is_embedded(row.get(name)) for row in sample)]
+    urls = [name for name in names if any(is_web(row.get(name)) for row in sample)]
+    if selection.links.fetch and urls and not embedded:
+        named = [name for name in urls if _URL_NAMES.fullmatch(loosely(name))]
+        by_value = [name for name in named if name in by_value] or named or by_value or urls
     candidates = embedded or by_value or list(filter(is_usual_name, names))
     usual = list(filter(is_usual_name, candidates))
     for choice in (candidates, usual, [name for name in usual if loosely(name).endswith("path")]):
@@ -83,7 +93,8 @@ def image_columns(
             return choice
     if candidates:
         raise UsageError(f"{source} has several image columns: {', '.join(candidates)}. Choose with --image-column.")
-    raise UsageError(f"No image column in {source}. {listed} Name it with --image-column.")
+    advice = "To caption its URLs, add --fetch-urls." if urls else "Name it with --image-column."
+    raise UsageError(f"No image column in {source}. {listed} {advice}")
 
 
 def _is_embedded(value: object) -> bool:
@@ -92,7 +103,14 @@ def _is_embedded(value: object) -> bool:
     return isinstance(value.get("bytes") if isinstance(value, dict) else value, bytes)
 
 
+def is_own(cell: object) -> bool:
+    """Whether the cell's row is known by its number, and not by files that another row may name too."""
+    return cell is None or _is_embedded(cell) or is_web(cell)
+
+
 def with_fields(item: Item, fields: Mapping[str, Any]) -> Item:
+    if is_web(item.name):
+        fields = {name: without_secrets(value) if is_web(value) else value for name, value in fields.items()}
     return replace(item, fields=fields, variant=digest(repr(sorted(fields.items())))[:16]) if fields else item
 
 
@@ -102,10 +120,13 @@ class Container:
     identity: str
     folder: str | None
     """Where relative paths in its rows start. None where rows may not point to local files."""
+    selection: Selection = Selection()
+    numbers_links: bool = False
+    """Whether a row with a URL is known by its number, which keeps the rows of different files apart."""
 
     @classmethod
-    def on_disk(cls, path: str) -> "Container":
-        return cls(path, fs.real_path(path), os.path.dirname(path))
+    def on_disk(cls, path: str, selection: Selection | None = None) -> "Container":
+        return cls(path, fs.real_path(path), os.path.dirname(without_query(path)), selection or Selection())
 
     def bad_row(self, key: object, problem: str) -> Item:
         return replace(self._bare(key), stamp=UNREADABLE_STAMP, problem=printable(problem))
@@ -119,7 +140,9 @@ class Container:
         except ItemError as error:
             return self.bad_row(key, str(error))
         if len(entries) == 1 and isinstance(entries[0][0], Item):
-            return replace(entries[0][0], source=self.identity)
+            only = replace(entries[0][0], source=self.identity)
+            is_numbered = self.numbers_links and is_web(only.path) and is_web(entries[0][1])
+            return replace(only, key=self._bare(key).key, is_embedded=True) if is_numbered else only
         files = [entry for entry, _ in entries if isinstance(entry, Item)]
         item = self._bare(key)
         if len(files) == len(entries):
@@ -148,7 +171,10 @@ class Container:
             raise ItemError("the row has no image")
         if not isinstance(value, str):
             raise ItemError(f"the image column holds a {type(value).__name__}, not a path or an image")
-        if "://" in value or self.folder is None:
+        if "://" in value:
+            link = self.selection.links.item(value)
+            return link, link.path
+        if self.folder is None or (is_url(self.folder) and os.path.isabs(value.strip())):
             raise ItemError(f"the row points to {value[:200]}, which mmtool does not fetch; download the images first")
         value = as_meant(value, self.folder)
         return file_item(os.path.join(self.folder, value)), value

@@ -16,10 +16,12 @@ from mmtool.core.registry.defaults import (
     DEFAULT_PROMPT,
     DEFAULT_SERVER_TIMEOUT,
 )
-from mmtool.core.run.loop import RunOptions, run
+from mmtool.core.run.executors import run
+from mmtool.core.run.options import RunOptions
 from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import Summary, Tally
 from mmtool.core.sources.guard import OutputGuard
+from mmtool.core.sources.links import Links
 from mmtool.core.sources.memory import InMemory
 from mmtool.core.sources.source import Source
 from mmtool.core.storage import fs
@@ -60,6 +62,8 @@ def caption(
     subset: str | None = None,
     image_column: str | Iterable[str] = (),
     keep: str | Iterable[str] = (),
+    fetch_urls: bool = False,
+    allow_private_urls: bool = False,
     save_features: AnyPath | None = None,
     sidecar: str | None = None,
     prefix: str = "",
@@ -99,6 +103,7 @@ def caption(
     options = RunOptions(outputs, limit, overwrite, on_row, on_progress, Shard.parse(shard), ray)
     require(not (report and shard), "--report covers a whole job. Add it to a last run without --shard.")
     require(not (server and ray), "--ray does not apply with --server.")
+    require(fetch_urls or not allow_private_urls, "--allow-private-urls needs --fetch-urls.")
     fields = parse_server_options(server_option)
     require(server or not fields, "--server-option needs --server.")
     require(sidecar or not (prefix or suffix or overwrite_sidecars), "--prefix, --suffix and the like need --sidecar.")
@@ -120,7 +125,9 @@ def caption(
             think=think,
             max_pixels=max_pixels,
         ),
-        dataset=DatasetOptions(several(image_column), several(keep), split, subset),
+        dataset=DatasetOptions(
+            several(image_column), several(keep), split, subset, Links(fetch_urls, allow_private_urls)
+        ),
         schema=None if schema is None else AnswerSchema(schema),
         kv_cache=open_kv_cache(kv_cache),
         saves_features=save_features is not None,
@@ -130,7 +137,7 @@ def caption(
     page = None if report is None else Report(report, overwrite)
     guard = OutputGuard([*outputs, report])
     guard.check(None if isinstance(schema, Mapping) else schema, *(fs.matching(kv_cache, "*") if kv_cache else ()))
-    inputs = CaptionInputs.open(_named(sources), settings, null, guard)
+    inputs = CaptionInputs.open(_named(sources), settings, null, guard, is_shared=bool(shard or ray))
     assert inputs.listing
     summary = run(partial(CaptionTask, settings, inputs, page), settings.hardware, inputs.listing, options)
     if page and not summary.counts[Tally.OLD_TABLE_KEPT]:

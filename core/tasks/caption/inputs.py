@@ -12,11 +12,13 @@ from mmtool.core.sources.datasets.features import StoredFeatures
 from mmtool.core.sources.datasets.hugging_face import HuggingFaceImages
 from mmtool.core.sources.datasets.opening import open_dataset
 from mmtool.core.sources.datasets.rows import BUILT_IN_FIELDS, Selection
+from mmtool.core.sources.datasets.unopened import Unopened, with_columns
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.listing import Listing
 from mmtool.core.sources.prompts import placeholders
 from mmtool.core.sources.source import Source
 from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.urls import is_url
 from mmtool.core.tasks.caption.columns import ExtraColumns, check_columns
 from mmtool.core.tasks.caption.settings import CaptionSettings
 
@@ -31,14 +33,23 @@ class CaptionInputs:
 
     @classmethod
     def open(
-        cls, named: Sequence[AnyPath | Source] | None, settings: CaptionSettings, null: bool, guard: OutputGuard
+        cls,
+        named: Sequence[AnyPath | Source] | None,
+        settings: CaptionSettings,
+        null: bool,
+        guard: OutputGuard,
+        *,
+        is_shared: bool = False,
     ) -> Self:
+        """Of a job that `is_shared` among workers, each opens only its own partitions."""
         dataset, fields, kind = settings.dataset, placeholders(settings.generation.prompt), registry.decodable_files()
         selection = Selection(
-            dataset.image_columns, several([*dataset.keep, *fields]), dataset.split, dataset.subset, kind
+            dataset.image_columns, several([*dataset.keep, *fields]), dataset.split, dataset.subset, kind, dataset.links
         )
-        opener = partial(_without_own_features, selection, guard)
-        listing = None if named is None else Listing(named, kind, null=null, opener=opener, guard=guard)
+        opener, listing = partial(_opened, selection, guard, is_shared), None
+        if named is not None:
+            opened = partial(with_columns, wants_columns=bool(selection.fields))
+            listing = Listing(named, kind, null=null, opener=opener, guard=guard, links=dataset.links, opened=opened)
         sources = listing.sources if listing else []
         for path in (source.location for source in sources if source.location):
             is_sidecar = settings.sidecars and settings.sidecars.would_replace(path)
@@ -56,8 +67,11 @@ class CaptionInputs:
         return cls(listing, columns, stored, not sources or len(stored) < len(sources))
 
 
-def _without_own_features(selection: Selection, guard: OutputGuard, name: str) -> list[Source]:
+def _opened(selection: Selection, guard: OutputGuard, is_shared: bool, name: str) -> list[Source]:
     """Features that are saved into a folder of shards are no further shard."""
-    found = open_dataset(name, selection)
+    found = open_dataset(name, selection, lazily=is_shared or is_url(name))
+    ours = (one for one in found if isinstance(one, Unopened) and guard.output_at(one.path))
+    inside = {one: one.open() for one in ours}
+    found = [own for one in found for own in (inside.get(one, [one]) if isinstance(one, Unopened) else [one])]
     others = [one for one in found if not (isinstance(one, StoredFeatures) and guard.output_at(one.container.shown))]
     return others or found

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,11 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import require
 from mmtool.core.loading.checkpoint import ModelChoice
+from mmtool.core.sources.links import Links
+from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.staging import fetched
+from mmtool.core.storage.urls import admit, is_url
 from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.caption.server.client import Server
 from mmtool.core.tasks.caption.sidecars import Sidecars
@@ -25,6 +29,7 @@ class DatasetOptions:
     keep: tuple[str, ...] = ()
     split: str | None = None
     subset: str | None = None
+    links: Links = field(default_factory=Links)
 
 
 @dataclass(frozen=True)
@@ -59,4 +64,8 @@ class CaptionSettings:
 
 def open_kv_cache(folder: AnyPath | None) -> CacheFormat | None:
     """The formats live in `mmtool.quant`, which this package finds as it finds families."""
+    if is_url(folder):
+        url = admit(str(folder)).rstrip("/")
+        folder = fetched(url if url.endswith(".parquet") else f"{url}/scales.parquet")
+        require(fs.is_file(folder), f"There is no calibration at {url}.")
     return None if folder is None else entry_points(group="mmtool.kv_caches")["calibrated"].load()(folder)

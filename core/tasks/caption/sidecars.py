@@ -17,6 +17,7 @@ from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import replacing
 from mmtool.core.storage.content import File
 from mmtool.core.storage.kinds import extension_of
+from mmtool.core.storage.urls import is_url
 from mmtool.core.table.spec import Row
 
 log = logging.getLogger(__name__)
@@ -42,9 +43,12 @@ class Sidecars:
         self._overwrite = overwrite
         self._shared_stems = lru_cache(maxsize=64)(_shared_stems)
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Sidecars, (self._extension, self._prefix, self._suffix, self._overwrite)
+
     def write(self, item: Item, row: Row, earlier: Callable[[], list[Row]], counts: Counter[str]) -> None:
         """`earlier` gives the rows that this one replaces."""
-        if len(item.parts) != 1 or not isinstance(item.parts[0], File):
+        if len(item.parts) != 1 or not isinstance(item.parts[0], File) or is_url(item.name):
             counts[Tally.SIDECARS_IMPOSSIBLE] += 1
             return
         folder, name = os.path.split(item.name)
@@ -77,7 +81,7 @@ class Sidecars:
     def would_replace(self, path: str) -> bool:
         """Whether this file has the name of some image's sidecar."""
         folder, name = os.path.split(path)
-        if not name.endswith(self._extension):
+        if is_url(path) or not name.endswith(self._extension):
             return False
         stem, kind = name.removesuffix(self._extension), registry.decodable_files()
         others = (other for other in fs.list_folder(folder) if other != name and os.path.splitext(other)[0] == stem)

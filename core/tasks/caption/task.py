@@ -60,8 +60,13 @@ class CaptionTask(Task):
         self._placeholders = prompts.placeholders(options.prompt)
         self.tables = self._tables(precision, stored)
         self.decoder = partial(decode, options=DecodeOptions(options.frames))
+        self.has_report = report is not None
         if report:
             report.model = self._checkpoint.name
+
+    def __getstate__(self) -> dict[str, object]:
+        """The report stays with the driver."""
+        return vars(self) | {"_report": None}
 
     def shared_paths(self) -> list[str]:
         return list({own.name for own in (self._checkpoint, self._checkpoint.base) if own.is_local})
@@ -96,7 +101,7 @@ class CaptionTask(Task):
 
     @property
     def revisits(self) -> bool:
-        return self._settings.sidecars is not None or (self._report is not None and not self._report.is_full)
+        return self._settings.sidecars is not None or (self.has_report and not (self._report and self._report.is_full))
 
     def still_done(self, item: Item, rows: list[Row], summary: Summary) -> bool:
         if rows:

@@ -21,6 +21,7 @@ from mmtool.core.registry.family import Family
 from mmtool.core.registry.registry import registry
 from mmtool.core.registry.segment_family import Segmenter
 from mmtool.core.sources.guard import OutputGuard
+from mmtool.core.sources.naming import expanded
 from mmtool.core.sources.source import Files
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import layout_of
@@ -61,6 +62,7 @@ def profile(
     `context`, `concurrency` or `tensor_parallel`, it sizes a deployment instead.
     """
     named = [os.fspath(name) for name in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+    named = [os.fspath(name) for name in expanded(named)]
     for name in named:
         if name != "-" and "://" not in name:
             Files(os.path.expanduser(name))

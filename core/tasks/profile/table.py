@@ -6,10 +6,11 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 from mmtool.core.errors import MmtoolError, describe, require
+from mmtool.core.storage.staging import uploading
 from mmtool.core.table import parquet
-from mmtool.core.table.layout import Layout, SingleFile
+from mmtool.core.table.layout import Output, is_in_parts
+from mmtool.core.table.opening import open_store
 from mmtool.core.table.spec import FORMAT_VERSION, Footer, check_settings, footer_metadata
-from mmtool.core.table.store import open_store
 from mmtool.core.tasks.profile.result import Profile
 
 _COLUMNS = {
@@ -24,26 +25,27 @@ _COLUMNS = {
 
 
 @contextmanager
-def claimed(layout: Layout | None, overwrite: bool) -> Iterator[Footer | None]:
+def claimed(layout: Output | None, overwrite: bool) -> Iterator[Footer | None]:
     """Lock the output, and yield the settings of what it holds."""
-    require(layout is None or isinstance(layout, SingleFile), "A profile is one file: -o name.parquet, or -o -.")
+    require(not is_in_parts(layout), "A profile is one file: -o name.parquet, or -o -.")
     with open_store(layout, overwrite, "") as store:
         yield store.stored_footer()
 
 
-def check_replaceable(stored: Footer | None, settings: Footer, layout: Layout | None) -> None:
+def check_replaceable(stored: Footer | None, settings: Footer, layout: Output | None) -> None:
     """An estimate may always be replaced, and a measurement by another of the same settings."""
     if layout and stored and not (stored["command"] == "profile" and stored["estimate"]):
         wanted = {"format_version": FORMAT_VERSION, **settings}
         check_settings({name: stored.get(name) for name in wanted}, wanted, layout.shown)
 
 
-def write_profile(layout: Layout, settings: Footer, profile: Profile) -> None:
+def write_profile(layout: Output, settings: Footer, profile: Profile) -> None:
     found = {name: value for name, value in vars(profile).items() if name != "rows"}
     schema = pa.schema(
         _COLUMNS.items(), footer_metadata({**settings, "estimate": profile.is_estimate, "profile": found})
     )
     try:
-        parquet.write_groups(layout.path, schema, [pa.Table.from_pylist(profile.rows, schema)])
+        with uploading(layout.path) as path:
+            parquet.write_groups(path, schema, [pa.Table.from_pylist(profile.rows, schema)])
     except OSError as error:
         raise MmtoolError(f"Cannot write {layout.shown}: {describe(error)}.") from error

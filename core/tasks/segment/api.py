@@ -11,14 +11,15 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.errors import UsageError, require
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.registry.defaults import DEFAULT_SEGMENT_MODEL, DEFAULT_TILE
-from mmtool.core.run.loop import RunOptions, run
+from mmtool.core.run.executors import run
+from mmtool.core.run.options import RunOptions
 from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import Summary, Tally
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table import parquet
-from mmtool.core.table.layout import Layout, layout_of
+from mmtool.core.table.layout import Output, layout_of
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.segment.labels import Labels
 from mmtool.core.tasks.segment.listing import OUTSIDE
@@ -56,6 +57,7 @@ def segment(
     threshold: str | float | None = None,
     min_area: float | None = None,
     allow_remote_vrt: bool = False,
+    allow_private_urls: bool = False,
     zones: AnyPath | None = None,
     report: AnyPath | None = None,
     probabilities: bool = False,
@@ -88,12 +90,13 @@ def segment(
         model=ModelChoice(model, revision, trust_remote_code, config),
         hardware=Hardware.parse(device, precision, batch_size, memory),
         options=SegmentOptions(band_list(bands), scale, offset, tile, overlap, coords, terratorch_version),
-        outputs=Outputs(os.path.expanduser(masks), probabilities, preview or report is not None),
+        outputs=Outputs.at(os.path.expanduser(masks), probabilities, preview or report is not None),
         refinements=Refinements.parse(cloud_mask, aoi, baseline, threshold, min_area, allow_remote_vrt),
         labels=None if labels is None else Labels(os.path.expanduser(labels)),
         polygons=polygons is not None and not export,
         exports_polygons=export is not None,
         zones=None if zones is None else Zones(zones),
+        allow_private_urls=allow_private_urls,
     )
     page = None if report is None else Report(report, overwrite)
     named = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
@@ -111,7 +114,7 @@ def segment(
     return summary
 
 
-def _layouts(output: AnyPath | None, polygons: AnyPath | None, has_zones: bool, is_shard: bool) -> list[Layout | None]:
+def _layouts(output: AnyPath | None, polygons: AnyPath | None, has_zones: bool, is_shard: bool) -> list[Output | None]:
     layouts = [main := None if output is None else layout_of(output)]
     if polygons is not None:
         is_table = os.fspath(polygons).lower().endswith((".parquet", os.sep)) or fs.is_folder(polygons)
@@ -133,7 +136,7 @@ def _keep_and_pass(kept: list[Row], on_row: Callable[[Row], None], row: Row) -> 
     on_row(row)
 
 
-def _scene_rows(table: Layout | None, streamed: list[Row]) -> Iterator[Row]:
+def _scene_rows(table: Output | None, streamed: list[Row]) -> Iterator[Row]:
     yield from streamed
     for path in table.files() if table else ():
         for group in parquet.row_groups(path, ["path", "mask_path", "classes"]):

@@ -48,8 +48,8 @@ class Extras:
             message = printable(
                 str(error) if isinstance(error, ItemError) else f"cannot read {mask}: {gdal_reason(error)}"
             )
-            return [[row | {"error": message}], *self.failure(message)[1:]]
-        return [[row], *polygons, *zones]
+            return [[settings.outputs.uploaded(row) | {"error": message}], *self.failure(message)[1:]]
+        return [[settings.outputs.uploaded(row)], *polygons, *zones]
 
     def failure(self, message: str) -> Results:
         return [[{"error": message}]] * self.settings.table_count

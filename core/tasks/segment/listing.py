@@ -112,7 +112,10 @@ class SceneLister:
             digest(*(item.stamp for item in items)),
             tuple(part for item in items for part in item.parts),
             items[-1].name,
-            fields={"acquisitions": tuple(acquisitions_of(item)[0] for item in items)},
+            fields={
+                "acquisitions": tuple(acquisitions_of(item)[0] for item in items),
+                "catalogued": "".join(item.fields.get("catalogued", "") for item in items),
+            },
             problem=problem,
             source=os.path.dirname(items[0].parts[0].path) if problem else "",  # so that the row goes once it is mended
         )

@@ -76,7 +76,7 @@ class MaskWriter:
             yield
         except OSError as error:
             raise WriteFailure(
-                f"Cannot write in {self._folder.parent}: {describe(error)}.\n"
+                f"Cannot write {self._folder.parent}: {describe(error)}.\n"
                 "Finished work is kept. Put that right and run the same command to finish."
             ) from error
 

@@ -4,12 +4,14 @@ import os
 import re
 from dataclasses import dataclass
 
-from mmtool.core.errors import UsageError, describe, require
+from mmtool.core.errors import UsageError, WriteFailure, describe, require
 from mmtool.core.rasters.side_files import fingerprint, side_files
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.scenes import acquisitions_of
-from mmtool.core.storage import archived, fs
+from mmtool.core.storage import archived, fs, object_stores
 from mmtool.core.storage.names import digest, printable
+from mmtool.core.storage.staging import fetched, staging_folder
+from mmtool.core.storage.urls import is_url, store_output, without_query
 from mmtool.core.table.spec import Row
 
 _ENDINGS = {"mask_path": "mask.tif", "probabilities_path": "probabilities.tif", "preview_path": "preview.png"}
@@ -29,8 +31,13 @@ def side_files_of(item: Item) -> list[str]:
     return [path for own in dates for path in side_files(own.rasters, own.name)]
 
 
+def beside_scene(item: Item) -> str:
+    """A digest of all outside its rasters that changes how it is read."""
+    return fingerprint(side_files_of(item)) + str(item.fields.get("catalogued", ""))
+
+
 def scene_stem(item: Item) -> str:
-    folder, name = os.path.split(os.path.abspath(item.name))
+    folder, name = os.path.split(without_query(fs.absolute(item.name)))
     if archived.is_archive(name):
         inner = os.path.basename(acquisitions_of(item)[0].name) if not item.path.endswith(printable(name)) else ""
         name = inner or archived.without_ending(name).removesuffix(".SAFE") + "*"
@@ -49,9 +56,18 @@ class Outputs:
     folder: str
     probabilities: bool = False
     preview: bool = False
+    url: str | None = None
+    """Where the files go in an object store. They are then finished in `folder`, on this machine."""
+
+    @classmethod
+    def at(cls, masks: str, probabilities: bool, preview: bool) -> "Outputs":
+        if "://" not in masks:
+            return cls(masks, probabilities, preview)
+        url = store_output(masks).rstrip("/")
+        return cls(str(staging_folder(url)), probabilities, preview, url)
 
     def __post_init__(self) -> None:
-        require(self.folder and "://" not in self.folder, "--masks must be a folder on a mounted file system.")
+        require(self.folder and "://" not in self.folder, "--masks must be a folder.")
         require(printable(os.path.abspath(self.folder)) == os.path.abspath(self.folder), "--masks must be UTF-8.")
         nearest = fs.nearest_existing(self.folder)
         require(fs.is_folder(nearest), f"--masks must be a folder, and {nearest} is a file.")
@@ -65,7 +81,7 @@ class Outputs:
     def paths(self, item: Item, content: str, settings: str) -> dict[str, str]:
         """By column. The hash covers all that decides a mask, so no run changes one that another table points to."""
         stem = re.sub(r"[\x00-\x1f\\]|^\.", "_", printable(scene_stem(item))).encode()[:150].decode(errors="ignore")
-        name = digest(item.key, os.path.abspath(item.name), content, fingerprint(side_files_of(item)), settings)
+        name = digest(item.key, fs.absolute(item.name), content, beside_scene(item), settings)
         start = os.path.join(self.folder, f"{stem}.{name[:12]}")
         if is_photo(item):
             return {"mask_path": f"{start}.mask.png"}
@@ -73,18 +89,41 @@ class Outputs:
 
     def here(self, stored: str) -> str:
         """Where a stored path is now. The run that wrote it may have started elsewhere."""
-        return os.path.join(self.folder, os.path.basename(stored))
+        path = os.path.join(self.folder, name := os.path.basename(stored))
+        return fetched(f"{self.url}/{name}") if self.url and not fs.is_file(path) else path
+
+    def uploaded(self, row: Row) -> Row:
+        """The row as it is stored. With an object store, its new files go there and leave this disk."""
+        if not self.url:
+            return row
+        paths = {column: row[column] for column in _ENDINGS if row.get(column)}
+        urls = {column: f"{self.url}/{os.path.basename(path)}" for column, path in paths.items()}
+        for column, path in paths.items():
+            if not is_url(path) and fs.is_file(path):
+                try:
+                    object_stores.upload(path, urls[column])
+                except OSError as error:
+                    raise WriteFailure(f"Cannot write {urls[column]}: {describe(error)}.") from error
+                if os.path.dirname(path) == self.folder:
+                    fs.remove(path)
+        return row | urls
 
     def has_mask(self, row: Row) -> bool:
         """With all else that only the model can give."""
-        return all(row[column] and fs.is_file(self.here(row[column])) for column in self._from_the_model)
+        return all(row[column] and self._has(row[column]) for column in self._from_the_model)
 
     def lacks_preview(self, row: Row) -> bool:
-        return self.preview and not (row.get("preview_path") and fs.is_file(self.here(row["preview_path"])))
+        return self.preview and not (row.get("preview_path") and self._has(row["preview_path"]))
 
     def is_newer_than(self, row: Row, paths: list[str]) -> bool:
         made = fs.status(self.here(row["mask_path"])).st_mtime_ns
         return all(fs.status(path).st_mtime_ns <= made for path in paths)
+
+    def _has(self, stored: str) -> bool:
+        name = os.path.basename(stored)
+        if self.url and (is_url(stored) or not fs.is_file(os.path.join(self.folder, name))):
+            return fs.is_file(f"{self.url}/{name}")
+        return fs.is_file(os.path.join(self.folder, name))
 
     @property
     def _from_the_model(self) -> list[str]:

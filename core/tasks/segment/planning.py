@@ -172,7 +172,7 @@ def _own_layer(acquisition: Acquisition, scene: Scene) -> CloudLayer | None:
     for band in scene.bands if len(acquisition.rasters) == 1 else ():
         if (kind := kind_named(band.description)) and kind != "MSK_CLASSI":
             return CloudLayer(acquisition.rasters[0], kind, band.index, acquisition.allow_remote)
-    kind = acquisition.clouds and kind_named(acquisition.clouds.rpartition("/")[2])
+    kind = acquisition.clouds_kind or (acquisition.clouds and kind_named(acquisition.clouds.rpartition("/")[2]))
     return CloudLayer(acquisition.clouds, kind) if acquisition.clouds and kind else None
 
 

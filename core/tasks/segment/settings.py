@@ -3,12 +3,14 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.errors import UsageError, require
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.listing import Listing
+from mmtool.core.sources.stac import open_stac
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.kinds import IMAGES, SCENES
 from mmtool.core.tasks.segment.labels import Labels
@@ -30,6 +32,7 @@ class SegmentSettings:
     """Whether the run keeps a table of them."""
     exports_polygons: bool = False
     zones: Zones | None = None
+    allow_private_urls: bool = False
 
     def __post_init__(self) -> None:
         require("," not in self.hardware.device, "segment takes one --device. For several, run a --shard on each.")
@@ -49,4 +52,10 @@ class SegmentSettings:
                     f"--baseline takes one mask, and {path} follows it. Name the one in its table's mask_path."
                 )
         guard.check(*self.refinements.files, self.zones.path if self.zones else None)
-        return Listing(named, SCENES | IMAGES, null=null, guard=guard)
+        return Listing(
+            named,
+            SCENES | IMAGES,
+            null=null,
+            guard=guard,
+            opener=partial(open_stac, allow_private=self.allow_private_urls),
+        )

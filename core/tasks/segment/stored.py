@@ -3,13 +3,22 @@
 import os
 from dataclasses import dataclass
 
-from mmtool.core.rasters.side_files import fingerprint
 from mmtool.core.sources.items import Item
 from mmtool.core.storage.names import digest
+from mmtool.core.storage.urls import is_url
 from mmtool.core.table.identity import Stamp
 from mmtool.core.table.spec import Row
-from mmtool.core.tasks.segment.outputs import side_files_of
+from mmtool.core.tasks.segment.outputs import beside_scene, is_photo, side_files_of
 from mmtool.core.tasks.segment.settings import SegmentSettings
+
+
+def remote_content(item: Item) -> str | None:
+    """A remote scene is never read whole, so its files' versions stand in for its hash."""
+    return item.stamp if not is_photo(item) and any(is_url(part.path) for part in item.parts) else None
+
+
+def stored_content(row: Row) -> str:
+    return str(row["sha256"] or Stamp.parse(row["item_stamp"]).content)
 
 
 @dataclass(frozen=True)
@@ -19,15 +28,15 @@ class StoredWork:
 
     def work_id(self, item: Item, content: str) -> str:
         """`MASK` or `MASK+LABELS`."""
-        mask = _digest(content, item.path, "", fingerprint(side_files_of(item)))
+        mask = _digest(content, item.path, "", beside_scene(item))
         return "+".join(filter(None, [mask, self._labels(item)]))
 
     def has_mask(self, item: Item, row: Row) -> bool:
         """For a row of the item's content."""
-        outputs, beside, content = self.settings.outputs, side_files_of(item), row["sha256"]
+        outputs, beside, content = self.settings.outputs, side_files_of(item), stored_content(row)
         if not outputs.has_mask(row):
             return False
-        works = (_digest(content, row["path"], labels, fingerprint(beside)) for labels in ("", self._labels(item)))
+        works = (_digest(content, row["path"], labels, beside_scene(item)) for labels in ("", self._labels(item)))
         if row["work_id"].partition("+")[0] in works:
             return True
         if not Stamp.parse(row["item_stamp"]).origin:  # the first release did not record side files

@@ -36,7 +36,7 @@ from mmtool.core.tasks.segment.progress import progress_folder, read_suspect
 from mmtool.core.tasks.segment.refinements import SETTINGS
 from mmtool.core.tasks.segment.report import Report
 from mmtool.core.tasks.segment.settings import SegmentSettings
-from mmtool.core.tasks.segment.stored import StoredWork
+from mmtool.core.tasks.segment.stored import StoredWork, remote_content, stored_content
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +79,13 @@ class SegmentTask(Task):
         self._report = report
         self._checkpoints: deque[tuple[float, Path]] = deque()
         """Those of finished scenes. Each is removed once its row is surely on disk."""
+        self.has_report, self.downloads = report is not None, not on_scenes
         if report:
             report.model = checkpoint.name
+
+    def __getstate__(self) -> dict[str, object]:
+        """The report stays with the driver."""
+        return vars(self) | {"_report": None}
 
     def narrow(self, listing: Listing) -> None:
         if isinstance(self.family, SegmentFamily):
@@ -90,6 +95,8 @@ class SegmentTask(Task):
             listing.narrow(IMAGES, partial(photos, self.settings))
 
     def content(self, item: Item, earlier: Callable[[], list[Row]]) -> str | None:
+        if version := remote_content(item):
+            return version
         rows = [row for row in earlier() if row["mask_path"]]
         for row in rows:
             if row["item_id"] == item.key and Stamp.parse(row["item_stamp"]).content == item.stamp:
@@ -112,7 +119,9 @@ class SegmentTask(Task):
             self.model.checkpoint,
             [self.settings.refinements.baseline, self.settings.refinements.cloud_mask],
         )
-        paths = [self.settings.outputs.folder, *(own.path for own in rasters if own)]
+        spills = self.settings.polygons or self.settings.zones  # rows that come back to a driver point into the folder
+        paths = [self.settings.outputs.folder] if spills or not self.settings.outputs.url else []
+        paths += [own.path for own in rasters if own]
         return [*map(os.path.abspath, paths), *([checkpoint.name] if checkpoint.is_local else [])]
 
     def failure(self, job: Job, message: str) -> Results:
@@ -129,7 +138,7 @@ class SegmentTask(Task):
         if row.get("mask_path") and fs.exists(folder := self._progress_folder(job.item)):
             self._checkpoints.append((time.monotonic(), folder))
         self._remove_checkpoints(time.monotonic() - _SURELY_SAVED_SECONDS)
-        return [[row | {"sha256": job.content}], *results[1:]]
+        return [[row | {"sha256": None if remote_content(job.item) else job.content}], *results[1:]]
 
     def completed(self) -> None:
         self._remove_checkpoints(time.monotonic())
@@ -144,7 +153,7 @@ class SegmentTask(Task):
 
     def rederive(self, job: Job, earlier: Callable[[], list[Row]]) -> Results | None:
         for row in earlier():
-            if row["sha256"] == job.content and self._stored.has_mask(job.item, row):
+            if stored_content(row) == job.content and self._stored.has_mask(job.item, row):
                 with gdal_settings():
                     return self._extras.added_to(row | {"error": None}, job.item)
         return None

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import shapely
 
-from mmtool.core.errors import ItemError
+from mmtool.core.errors import ItemError, require
 from mmtool.core.rasters.gdal import open_raster
 from mmtool.core.rasters.geometry import area_km2, to_lon_lat
 from mmtool.core.rasters.grid import Grid
@@ -20,7 +20,7 @@ from mmtool.core.rasters.placing import Placer, box_around, pixels_in
 from mmtool.core.rasters.vectors import read_features, vector_file
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import digest
-from mmtool.core.table.layout import Layout, layout_of
+from mmtool.core.table.layout import Output, Remote, layout_of
 from mmtool.core.table.spec import RESUME_COLUMNS, Row
 from mmtool.core.table.values import widest
 from mmtool.core.tasks.segment.columns import ZONES, class_totals
@@ -32,11 +32,18 @@ MAX_REPEATED_BYTES = 1 << 20
 """Where all outlines together are larger, a zone that misses a scene has none in that scene's row."""
 
 
-def zones_output(output: Layout, *, in_parts: bool) -> Layout:
+def zones_output(output: Output, *, in_parts: bool) -> Output:
+    if isinstance(output, Remote):
+        folder, _, name = output.shown.rstrip("/").rpartition("/")
+        require(not folder.endswith("/"), "--zones writes a table beside the output, which cannot be a whole bucket.")
+        return layout_of(f"{folder}/{_zones_name(name)}" + "/" * in_parts)
     shown = output.shown if output.shown.name not in ("", "..") else output.path
-    stem = shown.name[: -len(".parquet")] if shown.suffix.lower() == ".parquet" else shown.name
-    name = "zones.parquet" if shown.name == "segments.parquet" else f"{stem}.zones.parquet"
-    return layout_of(os.fspath(Path(shown).with_name(name)) + os.sep * in_parts)
+    return layout_of(os.fspath(Path(shown).with_name(_zones_name(shown.name))) + os.sep * in_parts)
+
+
+def _zones_name(output: str) -> str:
+    stem = output[: -len(".parquet")] if output.lower().endswith(".parquet") else output
+    return "zones.parquet" if output == "segments.parquet" else f"{stem}.zones.parquet"
 
 
 class Zones:

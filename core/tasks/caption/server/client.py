@@ -8,12 +8,12 @@ import random
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from mmtool.core.errors import ItemError, MmtoolError, UsageError, describe, require
+from mmtool.core.storage.web import retry_after
 from mmtool.core.tasks.caption.server.window import Window
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Server:
             except openai.APIStatusError as error:
                 status, problem = error.status_code, f"HTTP {error.status_code}: {self._said(error.response.text)}"
                 self._check_status(status, problem, str(error.param or ""))
-                if (asked := _retry_after(error.response.headers.get("Retry-After"))) > LONGEST_PAUSE:
+                if (asked := retry_after(error.response.headers.get("Retry-After"))) > LONGEST_PAUSE:
                     wish = f"The server at {self.url} asks for a pause of {asked:.0f} s. Run again later."
                     raise MmtoolError(wish) from None
                 self._quiet_until = max(self._quiet_until, time.monotonic() + asked)  # every thread waits
@@ -167,15 +167,3 @@ def _is_loopback(host: str) -> bool:
         address = ipaddress.ip_address(host)
         return address.is_loopback or address.is_unspecified
     return host == "localhost"
-
-
-def _retry_after(header: str | None) -> float:
-    """Seconds, from either of the header's forms."""
-    try:
-        return (
-            float(header)
-            if header and header.replace(".", "").isdecimal()
-            else parsedate_to_datetime(header or "").timestamp() - time.time()
-        )
-    except (ValueError, OverflowError):
-        return 0.0

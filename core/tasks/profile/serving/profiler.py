@@ -19,6 +19,7 @@ from mmtool.core.loading.checkpoint import Checkpoint, model_settings
 from mmtool.core.loading.pretrained import load_config, load_model
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.urls import is_url
 from mmtool.core.tasks.caption.settings import open_kv_cache
 from mmtool.core.tasks.profile.meters import Stopwatch
 from mmtool.core.tasks.profile.result import LOADING_MARGIN, Profile, batch_sizes
@@ -164,7 +165,8 @@ class ServingProfiler:
         if is_format_name(given):
             return str(given), FORMATS[str(given)], None
         require(
-            given is None or fs.exists(given), f"--kv-cache takes {', '.join(FORMATS)} or a calibration, not {given}."
+            given is None or is_url(given) or fs.exists(given),
+            f"--kv-cache takes {', '.join(FORMATS)} or a calibration, not {given}.",
         )
         if (calibration := open_kv_cache(given)) is None:
             return ("fp8", "fp8", None) if self._model.declares_fp8_cache else (None, None, None)

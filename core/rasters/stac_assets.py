@@ -1,0 +1,86 @@
+"""A STAC Item's assets as a scene: which are bands, what they are called, and how they are scaled."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mmtool.core.errors import ItemError
+from mmtool.core.rasters.acquisition import Acquisition, Catalogued
+from mmtool.core.rasters.band_names import label_of
+from mmtool.core.rasters.clouds import kind_named
+from mmtool.core.storage.kinds import RASTERS, extension_of
+
+Json = Mapping[str, Any]
+
+_PICTURES = {"visual", "overview", "thumbnail", "rendered_preview"}
+_TAGS = re.compile(r"datetime|.*(processing_baseline|offset_applied)")
+
+
+def acquisition_of(item: Json, name: str, locate: Callable[[str], str]) -> Acquisition:
+    """`locate` turns an asset's href into what can be opened."""
+    properties = item.get("properties") or {}
+    assets = dict(sorted(filter(_is_raster, item["assets"].items()), key=_best_first))
+    quality = next((key for key in assets if kind_named(key) not in (None, "MSK_CLASSI")), None)
+    data = {key: asset for key, asset in assets.items() if key != quality}
+    is_sentinel = any(label_of(key) in ("B8A", "B12") for key in data)
+    singles: dict[str, tuple[str, Json]] = {}
+    for key, asset in data.items():
+        bands = _bands(asset)
+        if len(bands) == 1 and (label := _label(key, bands[0], is_sentinel)):
+            singles.setdefault(label_of(label) or label, (label, asset))
+    if len(singles) > 1:
+        labels, chosen = zip(*singles.values(), strict=True)
+    elif stacks := [asset for asset in data.values() if len(_bands(asset)) > 1] or list(data.values()):
+        if len(stacks) > 1 and len({extension_of(asset["href"]) for asset in stacks}) < len(stacks):
+            raise ItemError(f"the STAC item does not show which of its assets is the scene: {', '.join(data)[:200]}")
+        chosen, bands = (stacks[0],), _bands(stacks[0])
+        labels = tuple(_label("", band, is_sentinel) or str(band.get("name", "")) for band in bands if bands[1:])
+    else:
+        raise ItemError("the STAC item has no asset in GeoTIFF or JPEG 2000")
+    return Acquisition(
+        name,
+        tuple(locate(asset["href"]) for asset in chosen),
+        labels,
+        quality and locate(assets[quality]["href"]),
+        catalogued=tuple(_catalogued(band, properties) for asset in chosen for band in _bands(asset)),
+        clouds_kind=quality and kind_named(quality),
+    )
+
+
+def _is_raster(pair: tuple[str, Json]) -> bool:
+    key, asset = pair
+    is_picture = _PICTURES & {key, *(asset.get("roles") or ())}
+    has_type = re.match(r"image/(tiff|jp2|vnd\.stac\.geotiff)", asset.get("type") or "")
+    return bool(not is_picture and (has_type or extension_of(asset["href"]) in RASTERS.extensions))
+
+
+def _best_first(pair: tuple[str, Json]) -> tuple[bool, float]:
+    """A catalogue may have a band twice: as JPEG 2000 too, or in several resolutions."""
+    return "jp2" in (pair[1].get("type") or extension_of(pair[1]["href"])), float(pair[1].get("gsd") or 0)
+
+
+def _bands(asset: Json) -> list[Json]:
+    """STAC 1.0 has a list for each extension. 1.1 has one, and what all bands share may stand in the asset."""
+    lists = [asset.get(name) or [] for name in ("eo:bands", "raster:bands", "bands")]
+    merged = (
+        {**asset, **{key: value for own in lists for band in own[place : place + 1] for key, value in band.items()}}
+        for place in range(max(1, *map(len, lists)))
+    )
+    return [{re.sub("^(eo|raster):", "", key): value for key, value in band.items()} for band in merged]
+
+
+def _label(key: str, band: Json, is_sentinel: bool) -> str | None:
+    """A word counts before a number, which depends on the satellite. But Sentinel-2's common names are ambiguous."""
+    names = [name for name in (key, band.get("name"), band.get("common_name")) if name and label_of(name)]
+    words = [name for name in names if not re.fullmatch(r"B\d+A?", label_of(name) or "")]
+    return next(iter(names if is_sentinel else words or names), None)
+
+
+def _catalogued(band: Json, properties: Json) -> Catalogued:
+    tags = {name: str(value) for name, value in properties.items() if _TAGS.fullmatch(name)}
+    scale, offset, nodata = (
+        None if band.get(name) is None else float(band[name]) for name in ("scale", "offset", "nodata")
+    )
+    if any(name.endswith("offset_applied") and value == "True" for name, value in tags.items()):
+        offset = 0.0  # Earth Search goes on stating an offset that it has applied
+    return Catalogued(scale, offset, nodata, tuple(tags.items()))

@@ -1,0 +1,98 @@
+"""Running a job, or a share of it, in this process."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.run.loop import Loop
+from mmtool.core.run.matching import Matcher
+from mmtool.core.run.options import RunOptions
+from mmtool.core.run.recording import Recorder
+from mmtool.core.run.sharing import PARTITIONS_A_SHARD, Share
+from mmtool.core.run.summary import Summary, Tally
+from mmtool.core.run.task import Task, TaskFactory, Worker, WorkerFactory
+from mmtool.core.sources.listing import Listing
+from mmtool.core.table.opening import open_store
+from mmtool.core.table.store import Store
+from mmtool.core.table.table import Table
+
+_DEALING = "dealing"
+"""A footer with this key allows dealing by partitions. Any other table may hold finished shards that were dealt by
+hash, and a shard that finishes it must take the same items."""
+
+
+@contextmanager
+def open_stores(options: RunOptions, listing: Listing, tag: str) -> Iterator[list[Store]]:
+    with ExitStack() as stack:
+        yield [stack.enter_context(open_store(own, options.overwrite, listing.name, tag)) for own in options.outputs]
+
+
+def begin(
+    build_task: TaskFactory, hardware: Hardware, listing: Listing, options: RunOptions, stores: Sequence[Store]
+) -> tuple[Task, Share, bool]:
+    """The task, this run's share, and whether partitions may be dealt whole."""
+    footers = [store.stored_footer() for store in stores]
+    task = build_task(hardware, stored := next(filter(None, footers), None))
+    task.narrow(listing)
+    is_marked = _DEALING in stored if stored else any(source.is_partition for source in listing.sources)
+    for number, (spec, footer) in enumerate(zip(task.tables, footers, strict=True)):
+        if _DEALING in footer if footer else is_marked:
+            task.tables[number] = replace(spec, settings={**spec.settings, _DEALING: "partitions"})
+    share, deals_whole = Share(listing), is_marked and options.limit is None
+    if shard := options.shard:
+        share = share.split(shard, share.partitions(PARTITIONS_A_SHARD * shard.count) if deals_whole else [])
+    return task, share, deals_whole
+
+
+@contextmanager
+def recording(
+    task: Task, stores: Sequence[Store], lane: str, options: RunOptions, summary: Summary
+) -> Iterator[Recorder]:
+    """All that was recorded is published when the block ends. If it ends well, the job counts as complete."""
+    with ExitStack() as stack:
+        for store in stores:
+            store.lane = lane
+        tables = [stack.enter_context(closing(Table(*pair))) for pair in zip(stores, task.tables, strict=True)]
+        matcher = stack.enter_context(closing(Matcher(tables, stores[0].folder)))
+        yield Recorder(task, tables, matcher, summary, options.row_taker(summary), options.on_progress)
+    for store in stores:
+        store.completed()
+    task.completed()
+    if stores[0].keeps_old_table:
+        summary.counts[Tally.OLD_TABLE_KEPT] = 1
+
+
+def run_share(
+    task: Task, stores: Sequence[Store], share: Share, options: RunOptions, start: WorkerFactory, summary: Summary
+) -> Summary:
+    with recording(task, stores, share.lane, options, summary) as record:
+        if options.on_progress:
+            options.on_progress(summary)
+        loop = Loop(task, record.tables, record.matcher, summary, record, task.still_done)
+        loop.run(share, options.limit, start, stores[0].side_file("decoding"))
+    return summary
+
+
+def run_here(build_task: TaskFactory, hardware: Hardware, listing: Listing, options: RunOptions) -> Summary:
+    with open_stores(options, listing, options.shard.tag if options.shard else "") as stores:
+        task, share, _ = begin(build_task, hardware, listing, options, stores)
+        start, summary = task.start_worker, Summary(skipped=listing.skipped)
+        if options.on_progress:
+            divisor = options.shard.count if options.shard and not (share.whole or share.pieces) else 1
+            count = partial(share.listing.count_in_background, partial(_set_total, summary, divisor), options.limit)
+            start = partial(_count_and_start, count, start)
+        return run_share(task, stores, share, options, start, summary)
+
+
+def _count_and_start(count: Callable[[], None], start: WorkerFactory) -> Worker[Any]:
+    """Counting waits until there is work, because it would slow a rerun that has none."""
+    count()
+    return start()
+
+
+def _set_total(summary: Summary, divisor: int, total: int) -> None:
+    if summary.total is None:  # a shard's own is known only when its listing ends
+        summary.total = total // divisor

@@ -1,0 +1,102 @@
+"""Dealing a job out among workers: partitions whole where there are enough, and other items by their hash."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from mmtool.core.run.shard import Shard
+from mmtool.core.sources.folders import Walker
+from mmtool.core.sources.items import Item
+from mmtool.core.sources.listing import Listing
+from mmtool.core.sources.source import Source
+from mmtool.core.storage import fs
+from mmtool.core.storage.names import digest
+
+PARTITIONS_A_SHARD = 4
+
+Partitions = list[list[Source]]
+"""Files of one stem go together, as img2dataset's tar and the Parquet file that describes it."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """What is left of a job after some splits. With none, it is the whole job."""
+
+    listing: Listing
+    splits: tuple[Shard, ...] = ()
+    lane: str = ""
+    whole: frozenset[str] = field(default_factory=frozenset)
+    """The real paths of the files that are all this run's."""
+    pieces: frozenset[str] = field(default_factory=frozenset)
+    """Those of which it reads only some row groups."""
+
+    def holds(self, key: str, dealt: int = 0) -> bool:
+        stride = 1
+        for level, shard in enumerate(self.splits):
+            if not (dealt >> level & 1 or shard.holds(key, stride)):
+                return False
+            stride *= shard.count
+        return True
+
+    def partitions(self, least: int) -> Partitions:
+        """Files, or else row groups, if there are as many. Their order does not depend on how they were named."""
+        files = [source for source in self.listing.sources if source.is_partition]
+        found = _grouped(files)
+        if len(found) < least:
+            found = _grouped([piece for source in files for piece in source.split()])
+        return found if len(found) >= least else []
+
+    def split(self, shard: Shard, partitions: Partitions) -> "Share":
+        level, sources = len(self.splits), self.listing.sources
+        own = [source for group in partitions[shard.index :: shard.count] for source in group]
+        others = [source for source in sources if not (partitions and source.is_partition)]
+        is_alone = not level or self.whole  # an earlier split by hash has left only a part of each file
+        deal = digest(
+            self.lane,
+            str(shard.count),
+            *(_identity(source) for source in others),
+            *(f"{number} {_identity(source)}" for number, group in enumerate(partitions) for source in group),
+        )
+        return Share(
+            self.listing.only([*(Dealt(source, level) for source in own), *others]),
+            (*self.splits, shard),
+            f"{deal[:12]}-{shard.index}",
+            frozenset(_path(source) for source in own if is_alone and not source.piece),
+            self.pieces | {_path(source) for source in own if source.piece},
+        )
+
+
+class Dealt(Source):
+    """A partition that this run got whole."""
+
+    is_partition = True
+
+    def __init__(self, source: Source, level: int) -> None:
+        self._source, self._level = source, level
+        self.location, self.piece = source.location, source.piece
+
+    def items(self, walker: Walker) -> Iterator[Item]:
+        return (replace(item, dealt=item.dealt | 1 << self._level) for item in self._source.items(walker))
+
+    def count(self, walker: Walker) -> int | None:
+        return self._source.count(walker)
+
+    def split(self) -> list[Source]:
+        return [Dealt(piece, self._level) for piece in self._source.split()]
+
+
+def _grouped(sources: list[Source]) -> Partitions:
+    groups: dict[tuple[str, int], dict[str, Source]] = defaultdict(dict)
+    for source in sources:
+        groups[os.path.splitext(path := _path(source))[0], int(source.piece or 0)].setdefault(path, source)
+    return [[own[path] for path in sorted(own)] for _, own in sorted(groups.items())]
+
+
+def _path(source: Source) -> str:
+    """A source without a place, such as standard input, depends on where the run starts."""
+    return fs.real_path(source.location or ".")
+
+
+def _identity(source: Source) -> str:
+    return f"{_path(source)}#{source.piece}"

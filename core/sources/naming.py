@@ -1,0 +1,46 @@
+"""The sources as the user names them: URLs are admitted, and brace ranges expanded."""
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from mmtool.core.errors import require
+from mmtool.core.sources.folders import glob_matches
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.urls import admit, is_url, redacted
+
+HUB_PREFIX = "hf://datasets/"
+MAX_NAMES = 1_000_000
+
+T = TypeVar("T")
+
+
+class _Named(str):
+    """A name that has been through `expanded`. Admitting it again would forget its signature."""
+
+
+def expanded(named: Iterable[AnyPath | T]) -> list[AnyPath | T]:
+    """Doing this twice changes nothing."""
+    return [one for name in named for one in (_names(name) if isinstance(name, str) else [name])]
+
+
+def _names(name: str) -> Iterator[str]:
+    if isinstance(name, _Named) or name.startswith(HUB_PREFIX):
+        yield name
+    else:
+        yield from (_Named(admit(one) if is_url(one) else one) for one in _without_braces(name))
+
+
+def _without_braces(name: str) -> list[str]:
+    """A local name that exists as typed is literal."""
+    if "{" not in name or (not is_url(name) and next(glob_matches(os.path.expanduser(name)), None)):
+        return [name]
+    try:
+        names = list(islice(braceexpand(name, escape=False), MAX_NAMES + 1))
+    except UnbalancedBracesError:
+        return [name]
+    require(len(names) <= MAX_NAMES, f"{redacted(name)} stands for more than {MAX_NAMES:,} names.")
+    return names

@@ -1,0 +1,122 @@
+"""A STAC Item or ItemCollection as a source of scenes."""
+
+import glob
+import json
+import logging
+import os
+import posixpath
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from urllib.parse import urljoin
+
+from mmtool.core.errors import ItemError, UsageError, describe, require
+from mmtool.core.rasters.stac_assets import acquisition_of
+from mmtool.core.sources.folders import Walker
+from mmtool.core.sources.items import UNREADABLE_STAMP, Item
+from mmtool.core.sources.scenes import with_files
+from mmtool.core.sources.source import Files, Source
+from mmtool.core.storage import fs
+from mmtool.core.storage.kinds import MEDIA, SCENES, FileKind, extension_of, extensions
+from mmtool.core.storage.names import digest, printable
+from mmtool.core.storage.text import decode_text
+from mmtool.core.storage.urls import admit, host_of, is_remote, is_url, is_web, redacted, without_query
+
+log = logging.getLogger(__name__)
+
+MAX_BYTES = 256 << 20
+_JSON = extensions("json geojson")
+
+
+def open_stac(name: str, *, allow_private: bool) -> list[Source]:
+    """None for what is not named as JSON, unless it is a URL that answers with it, as an API's does."""
+    extension = extension_of(name)
+    if extension in _JSON and glob.has_magic(name) and not is_web(name) and not fs.exists(name):
+        paths = [item.name for item in Files(name).items(Walker(FileKind("STAC items", _JSON), Counter()))]
+    elif extension in _JSON or (is_web(name) and extension not in (SCENES | MEDIA).extensions):
+        paths = [name] if fs.is_file(name) else []
+    else:
+        return []
+    documents = ((path, _read(path)) for path in paths)
+    return [Stac(path, document, allow_private) for path, document in documents if document is not None]
+
+
+class Stac(Source):
+    def __init__(self, path: str, document: Any, allow_private: bool) -> None:
+        require(
+            isinstance(document.get("features"), list) and document["features"],
+            f"No scenes in {path}: the collection is empty.",
+        )
+        self.location, self._path, self._document, self._allow_private = path, path, document, allow_private
+
+    def items(self, walker: Walker) -> Iterator[Item]:
+        page, document, seen = self._path, self._document, {self._path}
+        while document:
+            yield from (self._item(page, own, number) for number, own in enumerate(document["features"]))
+            links = [own for own in document.get("links") or () if isinstance(own, dict) and own.get("rel") == "next"]
+            if not links or not document["features"]:
+                return
+            try:
+                if links[0].get("method", "GET") != "GET":
+                    raise ItemError("it would have to be asked for by POST")
+                page = self._located(page, str(links[0].get("href")))
+            except ItemError as error:
+                log.warning("%s has a next page, which is not read: %s.", self._path, error)
+                return
+            document = None if page in seen else _read(page)
+            seen.add(page)
+
+    def _item(self, page: str, feature: Any, number: int) -> Item:
+        own = str(feature.get("id", number) if isinstance(feature, dict) else number)
+        real = fs.real_path(self._path)
+        name = os.path.join(
+            os.path.dirname(without_query(self._path)), own.replace("/", "_").replace("\0", "_") + ".json"
+        )
+        item = Item(printable(f"{self._path}#{own}"), digest(real, own), name=name, source=real)
+        try:
+            found = acquisition_of(feature, name, partial(self._located, page))
+        except ItemError as error:
+            return replace(item, stamp=UNREADABLE_STAMP, problem=printable(str(error)))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            problem = f"the STAC item is not well formed: {type(error).__name__} {redacted(describe(error))}"
+            return replace(item, stamp=UNREADABLE_STAMP, problem=printable(problem))
+        item = with_files(item, found, found.rasters)
+        stated = digest(repr((found.labels, found.catalogued, found.clouds_kind)))
+        return replace(item, stamp=digest(item.stamp, stated), fields={**item.fields, "catalogued": stated})
+
+    def _located(self, page: str, href: str) -> str:
+        """The catalogue is data. Only what lies on the host that the user named escapes the guard."""
+        if is_web(url := urljoin(page, href) if is_web(page) else href):
+            is_own = is_web(self._path) and host_of(url) == host_of(self._path)
+            return admit(url, public_only=not (is_own or self._allow_private))
+        if "://" not in url and not is_url(page):
+            return os.path.join(os.path.dirname(page), url)
+        scheme, _, rest = page.partition("://")
+        url = url if "://" in url else f"{scheme}://{posixpath.normpath(posixpath.join(posixpath.dirname(rest), url))}"
+        if not (is_remote(url) and url.split("/")[:3] == self._path.split("/")[:3]):
+            raise ItemError(f"it names {redacted(url)[:200]}, and only http and https are fetched from other hosts")
+        return url
+
+
+def _read(path: str) -> dict[str, Any] | None:
+    """As an ItemCollection. None for a URL that holds no JSON."""
+    try:
+        with fs.open_file(path) as file:
+            if extension_of(path) not in _JSON and b"{" not in file.read(8):
+                return None
+            file.seek(0)
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {describe(error)}.") from error
+    require(len(data) <= MAX_BYTES, f"{path} is over the limit of 256 MiB for a STAC document.")
+    with suppress(ValueError, RecursionError, AttributeError, KeyError, TypeError):
+        document = json.loads(decode_text(data))
+        features = document["features"] if document.get("type") == "FeatureCollection" else [document]
+        if all(own.get("type") == "Feature" and "assets" in own for own in features[:1]):
+            return {"features": features, "links": document.get("links") if "features" in document else ()}
+    if extension_of(path) in _JSON and not is_url(path):
+        return None  # a stray file, which the listing passes over or names
+    raise UsageError(f"{path} is not a STAC Item or ItemCollection.")

@@ -1,0 +1,152 @@
+"""Object stores, through fsspec. Each driver finds its own credentials, and retries its own requests."""
+
+import errno
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from mmtool.core.errors import MmtoolError, Unreachable, UsageError, describe, missing_extra
+from mmtool.core.storage.objects import Object, RangeReader
+
+PAGE = 1000
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
+_VERSIONS = ("ETag", "etag", "blob_id", "xet_hash", "generation", "LastModified", "last_modified", "mtime")
+_ONE_REQUEST = 5 << 30
+"""S3 takes an object up to this size in one request."""
+
+
+def info(url: str) -> Object:
+    with _store(url) as (store, path):
+        return _described(url, store.info(path))
+
+
+def walk(folder: str, start: str = "", *, deep: bool = True) -> Iterator[Object]:
+    """Every file under the folder whose path from there begins with `start`, in sorted order."""
+    prefix = folder.rstrip("/") + "/"
+    with _store(folder) as (store, path):
+        if _is_s3(folder):
+            yield from _pages(store, prefix, start, {} if deep else {"Delimiter": "/"})
+            return
+        for entry in _entries(store, path):
+            url = prefix + (name := entry["name"].rstrip("/").rpartition("/")[2])
+            if not name.startswith(start) or entry["name"].rstrip("/") == path:
+                continue
+            if entry["type"] != "directory":
+                yield _described(url, entry)
+            elif deep:
+                yield from walk(url)
+
+
+def names(folder: str) -> list[str]:
+    """Of its files and its subfolders."""
+    with _store(folder) as (store, path):
+        return sorted({entry["name"].rstrip("/")[len(path) + 1 :] for entry in _entries(store, path)} - {""})
+
+
+def read(url: str) -> bytes:
+    with _store(url) as (store, path):
+        return bytes(store.cat_file(path))
+
+
+def upload(local: str, url: str) -> None:
+    """The object appears whole or not at all."""
+    with _store(url) as (store, path):
+        store.put_file(local, path)
+
+
+def upload_if_unchanged(local: str, url: str, seen: Object | None) -> bool:
+    """Compare and swap. Only S3 makes it one step; on the others, the object is looked at just before."""
+    if not _is_s3(url):
+        now = None
+        with suppress(FileNotFoundError):
+            now = info(url)
+        if now == seen:
+            upload(local, url)
+        return now == seen
+    with _store(url) as (store, path):
+        condition = {"IfMatch": seen.version} if seen else {"mode": "create"}
+        try:
+            store.put_file(local, path, chunksize=_ONE_REQUEST, **condition)
+        except OSError as error:
+            code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+            if isinstance(error, FileExistsError) or code in (
+                "PreconditionFailed",
+                "ConditionalRequestConflict",
+                "NoSuchKey",
+            ):
+                return False
+            raise
+    return True
+
+
+def remove(url: str) -> None:
+    with suppress(FileNotFoundError), _store(url) as (store, path):
+        store.rm_file(path)
+
+
+class StoredFile(RangeReader):
+    """s3fs asks for every range at the ETag that it saw first, so two versions are never mixed."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        with _store(url) as (store, path):
+            self._file = store.open(path, "rb", cache_type="none")
+        super().__init__(self._file.size)
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        with _store(self._url):
+            self._file.seek(start)
+            return bytes(self._file.read(stop - start))
+
+
+def _pages(store: Any, prefix: str, start: str, more: dict[str, str]) -> Iterator[Object]:
+    """A page at a time, where fsspec's own listing would first gather them all."""
+    bucket, _, key = prefix.partition("://")[2].partition("/")
+    while True:
+        page = store.call_s3("list_objects_v2", Bucket=bucket, Prefix=key + start, MaxKeys=PAGE, **more)
+        for entry in page.get("Contents", []):
+            if not entry["Key"].endswith("/"):  # consoles make such keys to show a folder
+                yield _described(prefix + entry["Key"][len(key) :], {**entry, "size": entry["Size"]})
+        if not page.get("IsTruncated"):
+            return
+        more |= {"ContinuationToken": page["NextContinuationToken"]}
+
+
+def _entries(store: Any, path: str) -> list[Mapping[str, Any]]:
+    try:
+        return sorted(store.ls(path, detail=True), key=lambda entry: entry["name"])
+    except FileNotFoundError:
+        return []
+
+
+def _described(url: str, entry: Mapping[str, Any]) -> Object:
+    version = next((str(entry[name]) for name in _VERSIONS if entry.get(name)), "")
+    return Object(url, entry.get("size") or 0, version, entry.get("type") == "directory")
+
+
+def _is_s3(url: str) -> bool:
+    return url.lower().startswith("s3")
+
+
+@contextmanager
+def _store(url: str) -> Iterator[tuple[Any, str]]:
+    """Each driver has errors of its own. Only a missing object stays as it is."""
+    import fsspec
+
+    scheme, _, rest = url.partition("://")
+    try:
+        store = fsspec.filesystem(scheme := scheme.lower(), **({} if scheme == "hf" else {"use_listings_cache": False}))
+        store.invalidate_cache()
+        yield store, store._strip_protocol(f"{scheme}://{rest}").rstrip("/")
+    except ImportError as error:
+        raise UsageError(missing_extra(f"{scheme}://", _EXTRAS[scheme])) from error
+    except FileNotFoundError as error:
+        raise FileNotFoundError(errno.ENOENT, "No such object or bucket") from error
+    except MmtoolError:
+        raise
+    except Exception as error:
+        if getattr(error, "errno", None) == errno.EBUSY and hasattr(error, "e_tag"):  # s3fs's FileExpired
+            raise FileNotFoundError(errno.ENOENT, "The object was replaced while it was read") from error
+        is_denied = isinstance(error, PermissionError)  # the store's own words may quote the key's id
+        reason = "access is denied; check the credentials" if is_denied else describe(error)
+        raise Unreachable(f"{scheme}://{rest}: {reason}") from error

@@ -1,0 +1,126 @@
+"""Reading an admitted URL, from an object store or a web server. The clients are imported only when needed."""
+
+import io
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, BinaryIO, cast
+
+from mmtool.core.errors import Unreachable
+from mmtool.core.storage import object_stores
+from mmtool.core.storage.objects import Object, RangeReader
+from mmtool.core.storage.urls import Access, access_to, is_web
+
+_BLOCK_BYTES = 1 << 20
+_COPY_BYTES = 16 << 20
+_REMEMBERED = 4096
+
+
+_last: dict[str, tuple[Object, str]] = {}
+
+
+def info(url: str) -> Object:
+    return _noted(_info(url))
+
+
+def last_seen(url: str) -> tuple[Object, str]:
+    """What `info` last gave, and its stamp. It spares a request, for a file that is checked again once it is read."""
+    return _last.get(url) or ((found := info(url)), found.stamp)
+
+
+def listed(folder: str) -> Iterator[Object]:
+    return map(_noted, object_stores.walk(folder))
+
+
+def _noted(found: Object) -> Object:
+    if len(_last) >= _REMEMBERED:
+        _last.clear()
+    _last[found.url] = found, found.stamp
+    return found
+
+
+def _info(url: str) -> Object:
+    if not is_web(url):
+        return object_stores.info(url)
+    from mmtool.core.storage import web_files
+
+    with _naming(url):
+        return web_files.info(url, _access(url))
+
+
+def find(url: str) -> Object | None:
+    """A store that cannot be reached is an error, never a missing object."""
+    with suppress(FileNotFoundError):
+        return info(url)
+    return None
+
+
+def open_file(url: str, block_bytes: int = _BLOCK_BYTES) -> BinaryIO:
+    raw: RangeReader
+    if not is_web(url):
+        raw = object_stores.StoredFile(url)
+    elif size := info(url).size:
+        from mmtool.core.storage import web_files
+
+        raw = web_files.WebFile(_access(url), size)
+    else:
+        return spooled(url)
+    return io.BufferedReader(raw, block_bytes)
+
+
+def read(url: str) -> bytes:
+    """All of a small file, in one request."""
+    if not is_web(url):
+        return object_stores.read(url)
+    download(url, data := io.BytesIO())
+    return data.getvalue()
+
+
+def download(url: str, target: IO[bytes]) -> None:
+    if is_web(url):
+        from mmtool.core.storage import web_files
+
+        web_files.download(_access(url), target)
+    else:
+        shutil.copyfileobj(object_stores.StoredFile(url), target, _COPY_BYTES)
+
+
+def spooled(url: str) -> BinaryIO:
+    """A copy in a temporary file, for what is read more than once."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        download(url, file)
+    except BaseException:
+        file.close()
+        raise
+    file.seek(0)
+    return cast(BinaryIO, file)
+
+
+def glob(pattern: str) -> Iterator[tuple[Object, str]]:
+    """The files that match, or lie in a folder that does. Each comes with its path from the last plain folder."""
+    from fsspec.utils import glob_translate
+
+    plain = re.split(r"[*?\[]", pattern, maxsplit=1)[0]
+    folder, _, start = plain.rpartition("/")
+    matches = re.compile(glob_translate(pattern[len(folder) + 1 :].rstrip("/"))).match
+    for found in object_stores.walk(folder, start) if "://" in folder else ():
+        inner = found.url[len(folder) + 1 :]
+        if matches(inner) or any(matches(inner[: slash.start()]) for slash in re.finditer("/", inner)):
+            yield _noted(found), inner
+
+
+def _access(url: str) -> Access:
+    if (access := access_to(url)) is None:
+        raise Unreachable("mmtool was not asked to read this URL")
+    return access
+
+
+@contextmanager
+def _naming(url: str) -> Iterator[None]:
+    try:
+        yield
+    except Unreachable as error:
+        raise Unreachable(f"{url}: {error}") from error

@@ -1,0 +1,96 @@
+"""URLs as names, and which of them this process may read.
+
+A dataset is a stranger's input, so a string that looks like a URL is not read for that reason alone. Only the user's
+own URLs, and what lies under them, are admitted. Admitting one also takes its secrets out of its name.
+"""
+
+import re
+from dataclasses import dataclass, field
+from urllib.parse import unquote, urlsplit
+
+from mmtool.core.errors import require
+
+_URL = re.compile(r"(https?|s3a?|gs|gcs|az|abfss?|hf)://", re.IGNORECASE)
+_IN_TEXT = re.compile(r"https?://[^\s'\"<>]+", re.IGNORECASE)
+_SECRET = re.compile(
+    r"x-(amz|goog|oss|tos)-.*|.*(signature|token|secret|password|credential|access_?key(_?id)?|api_?key)|googleaccessid"
+    r"|expires|policy|key-pair-id|sig|auth|hmac",
+    re.IGNORECASE,
+)
+_OF_AZURE = re.compile(r"s(v|s|rt?|p|e|t|pr|ip|i|dd|k\w+)")
+"""The rest of a shared access signature. These are too short to go by without `sig`."""
+
+
+@dataclass(frozen=True)
+class Access:
+    signed: str = field(repr=False)
+    """The URL to ask for."""
+    public_only: bool = False
+
+
+admitted: dict[str, Access] = {}
+"""By name, or by a prefix that ends in /. Another process that is to read them needs a copy."""
+
+
+def is_url(path: object) -> bool:
+    return isinstance(path, str) and _URL.match(path) is not None
+
+
+def is_web(path: object) -> bool:
+    return isinstance(path, str) and path[:8].lower().startswith(("http://", "https://"))
+
+
+def without_secrets(url: str) -> str:
+    """Without a password or signature, so a URL that was signed again keeps its name."""
+    if not is_web(url):
+        return url
+    head, _, query = re.sub(r"(?<=://)[^/?#]*@", "", url, count=1).partition("?")
+    pairs = [(unquote(pair.partition("=")[0]), pair) for pair in query.split("&") if pair]
+    is_azure = any(name == "sig" for name, _ in pairs)
+    kept = [pair for name, pair in pairs if not (_SECRET.fullmatch(name) or (is_azure and _OF_AZURE.fullmatch(name)))]
+    return f"{head}?{'&'.join(kept)}" if kept else head
+
+
+def redacted(text: str) -> str:
+    return _IN_TEXT.sub(lambda found: without_secrets(found[0]), text)
+
+
+def without_query(path: str) -> str:
+    """What has a file's name at its end."""
+    return re.split("[?#]", path, maxsplit=1)[0] if is_web(path) else path
+
+
+def admit(url: str, *, public_only: bool = False) -> str:
+    """Returns its name. The user's own URL admits its bucket or its folder too, where its rows may name files."""
+    name = without_secrets(url)
+    admitted[name] = Access(url, public_only)
+    if not public_only:
+        scheme, _, rest = without_query(name).partition("://")
+        admitted[f"{scheme}://{rest.rsplit('/', 1)[0] if is_web(name) else rest.split('/')[0]}/"] = Access("")
+    return name
+
+
+def store_output(url: str) -> str:
+    """Admit a URL that is to be written."""
+    require(
+        is_url(url) and not is_web(url),
+        f"The output must be on a mounted file system, or on s3, gs, az or hf, unlike {redacted(url)}.",
+    )
+    return admit(url)
+
+
+def access_to(path: object) -> Access | None:
+    if not isinstance(path, str) or not admitted or not is_url(path):
+        return None
+    if (own := admitted.get(path)) and own.signed:
+        return own
+    whole = without_query(path) + "/"
+    return Access(path) if any(whole[: slash.end()] in admitted for slash in re.finditer("/", whole)) else None
+
+
+def is_remote(path: object) -> bool:
+    return access_to(path) is not None
+
+
+def host_of(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2].lower()

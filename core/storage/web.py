@@ -1,0 +1,143 @@
+"""HTTP requests, with time-outs, retries, and a bound on each host's share."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from email.utils import parsedate_to_datetime
+from functools import cache
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from importlib.metadata import version
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+import httpx2
+
+from mmtool.core.errors import Unreachable, describe
+from mmtool.core.storage.addresses import PublicOnly
+from mmtool.core.storage.urls import Access, host_of, is_web, redacted
+
+ATTEMPTS = 3
+MAX_REDIRECTS = 5
+PER_HOST = 8
+TIMEOUT = 15.0
+"""Seconds to connect, and of silence."""
+FIRST_PAUSE = 0.5
+LONGEST_PAUSE = 60.0
+_SLOWEST = 8192
+"""Bytes a second. Without this bound, a server that drips would hold its place for ever."""
+
+T = TypeVar("T")
+
+
+class StatusError(Unreachable):
+    def __init__(self, response: httpx2.Response) -> None:
+        super().__init__(f"HTTP {response.status_code} {httpx2.codes.get_reason_phrase(response.status_code)}".strip())
+        self.status = response.status_code
+        self.pause = retry_after(response.headers.get("Retry-After"))
+
+
+class _Host:
+    def __init__(self) -> None:
+        self.places = threading.Semaphore(PER_HOST)
+        self.quiet_until = 0.0
+
+
+_hosts: WeakValueDictionary[str, _Host] = WeakValueDictionary()
+_hosts_lock = threading.Lock()
+
+
+def request(
+    access: Access, read: Callable[[httpx2.Response], T], method: str = "GET", headers: Mapping[str, str] | None = None
+) -> T:
+    """`read` takes the successful response, and is called again if its body is cut. Failures are `Unreachable`."""
+    attempt, hosts = 0, list[_Host]()
+    while True:
+        attempt += 1
+        pause = FIRST_PAUSE * 2 ** (attempt - 1)
+        try:
+            return _following_redirects(access, read, method, headers or {}, hosts)
+        except StatusError as error:
+            is_passing = error.status in (408, 429) or (error.status >= 500 and error.status != 501)
+            if not is_passing or attempt == ATTEMPTS or error.pause > LONGEST_PAUSE:
+                raise
+            hosts[-1].quiet_until = max(hosts[-1].quiet_until, time.monotonic() + error.pause)
+        except (httpx2.InvalidURL, httpx2.UnsupportedProtocol, httpx2.LocalProtocolError, ValueError) as error:
+            raise Unreachable("the URL is not valid") from error
+        except httpx2.RequestError as error:
+            if attempt == ATTEMPTS:
+                is_late = isinstance(error, httpx2.TimeoutException)
+                raise Unreachable("the server timed out" if is_late else redacted(describe(error))) from error
+        time.sleep(pause)
+
+
+def chunks(response: httpx2.Response) -> Iterator[bytes]:
+    start, size = time.monotonic(), 0
+    for chunk in response.iter_bytes():
+        size += len(chunk)
+        if time.monotonic() - start > 2 * TIMEOUT + size / _SLOWEST:
+            raise Unreachable("the server sends too slowly")
+        yield chunk
+
+
+def body(response: httpx2.Response, limit: int) -> bytes:
+    stated, data = response.headers.get("Content-Length", ""), bytearray()
+    for chunk in chunks(response):
+        data += chunk
+        if len(data) > limit or (stated.isdecimal() and int(stated) > limit):
+            raise Unreachable(f"it is over the limit of {limit:,} bytes")
+    return bytes(data)
+
+
+def retry_after(header: str | None) -> float:
+    """Seconds, from either of the header's forms."""
+    try:
+        if header and header.replace(".", "").isdecimal():
+            return float(header)
+        return parsedate_to_datetime(header or "").timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0.0
+
+
+def _following_redirects(
+    access: Access, read: Callable[[httpx2.Response], T], method: str, headers: Mapping[str, str], hosts: list[_Host]
+) -> T:
+    """By hand, because the library would read each redirect's body whatever its size."""
+    client = _client(access.public_only)
+    asked = client.build_request(method, access.signed, headers=headers, timeout=TIMEOUT)
+    for _ in range(MAX_REDIRECTS + 1):
+        if not is_web(str(asked.url)):
+            raise Unreachable("it redirects to a URL that is not http or https")
+        with _hosts_lock:
+            hosts.append(host := _hosts.setdefault(host_of(str(asked.url)), _Host()))
+        with host.places:
+            time.sleep(max(0.0, host.quiet_until - time.monotonic()))
+            with closing(client.send(asked, stream=True)) as response:
+                if response.is_success:
+                    return read(response)
+                if response.next_request is None:
+                    raise StatusError(response)
+                asked = response.next_request
+    raise Unreachable(f"it redirects more than {MAX_REDIRECTS} times")
+
+
+def _redact(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redacted(record.getMessage()), ()
+    return True
+
+
+logging.getLogger("httpx2").addFilter(_redact)  # it logs each request's URL
+
+
+@cache
+def _client(public_only: bool) -> httpx2.Client:
+    """A guarded one takes no proxy, since a proxy would resolve the name itself."""
+    limits, transport = httpx2.Limits(max_connections=None, max_keepalive_connections=64), None
+    if public_only:
+        transport = httpx2.HTTPTransport(limits=limits)
+        assert hasattr(transport._pool, "_network_backend")  # httpx has no argument for it
+        transport._pool._network_backend = PublicOnly()
+    headers = {"User-Agent": f"mmtool/{version('mmtool')}", "Accept-Encoding": "identity"}
+    no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
+    return httpx2.Client(transport=transport, limits=limits, headers=headers, cookies=no_cookies)

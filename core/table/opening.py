@@ -1,0 +1,17 @@
+"""Choosing the store for an output."""
+
+from contextlib import AbstractContextManager, closing, nullcontext
+
+from mmtool.core.table.layout import Output, Remote, is_in_parts
+from mmtool.core.table.remote_file import RemoteFileStore
+from mmtool.core.table.remote_folder import RemoteFolderStore
+from mmtool.core.table.store import Store, locked_store
+
+
+def open_store(output: Output | None, overwrite: bool, sources: str, tag: str = "") -> AbstractContextManager[Store]:
+    """`sources` names the job's inputs, and `tag` a shard."""
+    if output is None:
+        return nullcontext(Store())
+    if isinstance(output, Remote):
+        return closing((RemoteFolderStore if is_in_parts(output) else RemoteFileStore)(output, overwrite, sources, tag))
+    return locked_store(output, overwrite, sources, tag)

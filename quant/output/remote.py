@@ -1,0 +1,50 @@
+"""A calibration whose output is in an object store. It is made on this machine, and uploaded when it is finished."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mmtool.core.errors import MmtoolError, describe
+from mmtool.core.storage import fs, object_stores, remote
+from mmtool.core.storage.staging import staging_folder
+from mmtool.core.storage.urls import store_output
+from mmtool.quant.output.folder import RESULTS
+
+
+@contextmanager
+def staged(url: str) -> Iterator[Path]:
+    """Yields a local folder with the results that are there. The report goes first and comes back last."""
+    url = store_output(url).rstrip("/")
+    path, stored = staging_folder(url), {own.url[len(url) + 1 :] for own in object_stores.walk(url)}
+    stored = {name for name in stored if name.split("/")[0] in RESULTS and ".." not in name.split("/")}
+    for name in stored if not fs.exists(path / "report.json") else ():  # or else its upload was cut short
+        fs.make_folder((path / name).parent)
+        with fs.open_file(path / name, "wb") as file:
+            remote.download(f"{url}/{name}", file)
+    made = _results(path)
+    try:
+        yield path
+    except BaseException:
+        if stored and _results(path) == made:  # a mere copy must not pass for newer work
+            for name in RESULTS:
+                fs.remove_tree(path / name)
+        raise
+    _upload(path, url, stored)
+    fs.remove_tree(path)
+
+
+def _results(path: Path) -> dict[str, int]:
+    """Each one's time of change."""
+    files = (own for pattern in ("*", "*/*") for own in fs.matching(path, pattern) if fs.is_file(own))
+    return {own.relative_to(path).as_posix(): fs.status(own).st_mtime_ns for own in files}
+
+
+def _upload(path: Path, url: str, stored: set[str]) -> None:
+    names = sorted(_results(path), key=lambda name: name == "report.json")
+    try:
+        for name in ["report.json", *stored.difference(names)]:
+            object_stores.remove(f"{url}/{name}")
+        for name in names:
+            object_stores.upload(str(path / name), f"{url}/{name}")
+    except OSError as error:
+        raise MmtoolError(f"Cannot write {url}: {describe(error)}.\nThe same command uploads it again.") from error
