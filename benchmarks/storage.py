@@ -21,12 +21,14 @@ from tests.servers import S3, serving
 
 def shards():
     register_family("swatch", Swatch)
+    Path("swatch").mkdir()
+    Path("swatch/config.json").write_text('{"model_type": "swatch"}')
     pack(200, 5)
     (s3 := S3().new_bucket()).put("shards")
     read = []
     for output, names in ("whole/", [None]), ("parts/", [f"{index}/20" for index in range(20)]):
         s3.log.clear()
-        done = sum(caption(f"{s3.url}/shards", output, model="swatch", shard=name).processed for name in names)
+        done = sum(caption(f"{s3.url}/shards", output, model="./swatch", shard=name).processed for name in names)
         read.append(s3.downloaded("shards"))
         assert done == 1000
     print_header("200 archives on S3", "One run, bytes", "20 shards, bytes", "Ratio")

@@ -79,7 +79,7 @@ def _stated(evidence: Evidence) -> tuple[Scaling | None, list[str]]:
 
 def _from_tags(scene: Scene) -> Scaling | None:
     scales, offsets = ([float(band.own(name)) for band in scene.chosen] for name in ("scales", "offsets"))
-    how = "the file's tags" if scene.chosen[0].catalogued.scale is None else "the STAC item"
+    how = "the file's tags" if all(band.catalogued.scale is None for band in scene.chosen) else "the STAC item"
     return Scaling(scales, offsets, how) if set(scales) != {1} or any(offsets) else None
 
 
@@ -126,7 +126,10 @@ def _from_browser_name(evidence: Evidence) -> Scaling | None:
 def _from_values(scene: Scene, sample: NDArray[Any], stated: Scaling | None, ratios_only: bool) -> Scaling:
     count = len(scene.chosen)
     scaling = stated or Scaling([1.0] * count, [0.0] * count, "")
-    typical = float(np.median(scaling.apply(sample), axis=1).max())
+    medians = np.median(scaling.apply(sample), axis=1)
+    typical, is_unscaled = float(medians.max()), np.equal(scaling.scale, 1)
+    if min(scaling.scale) <= 0.01 and (medians[is_unscaled] > LARGEST_REFLECTANCE).any():
+        raise ItemError("only some of the bands state a scale. Give the one for all with --scale, and any --offset")
     whole_numbers = stated is None and scene.dtype.kind != "f"
     if stated and min(stated.offset) < -LARGEST_REFLECTANCE:  # an offset in counts, which may have been applied
         typical = float(np.median(sample, axis=1).max()) * max(stated.scale)

@@ -4,7 +4,6 @@ import glob
 import json
 import logging
 import os
-import posixpath
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,7 +22,7 @@ from mmtool.core.storage import fs
 from mmtool.core.storage.kinds import MEDIA, SCENES, FileKind, extension_of, extensions
 from mmtool.core.storage.names import digest, printable
 from mmtool.core.storage.text import decode_text
-from mmtool.core.storage.urls import admit, host_of, is_remote, is_url, is_web, redacted, without_query
+from mmtool.core.storage.urls import admit, host_of, is_remote, is_url, is_web, redacted, within_store, without_query
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +74,8 @@ class Stac(Source):
         name = os.path.join(
             os.path.dirname(without_query(self._path)), own.replace("/", "_").replace("\0", "_") + ".json"
         )
+        if isinstance(feature, dict) and feature.get("collection"):  # ids are unique only within one
+            own = f"{feature['collection']}/{own}"
         item = Item(printable(f"{self._path}#{own}"), digest(real, own), name=name, source=real)
         try:
             found = acquisition_of(feature, name, partial(self._located, page))
@@ -94,8 +95,7 @@ class Stac(Source):
             return admit(url, public_only=not (is_own or self._allow_private))
         if "://" not in url and not is_url(page):
             return os.path.join(os.path.dirname(page), url)
-        scheme, _, rest = page.partition("://")
-        url = url if "://" in url else f"{scheme}://{posixpath.normpath(posixpath.join(posixpath.dirname(rest), url))}"
+        url = url if "://" in url else within_store(os.path.dirname(page), url)
         if not (is_remote(url) and url.split("/")[:3] == self._path.split("/")[:3]):
             raise ItemError(f"it names {redacted(url)[:200]}, and only http and https are fetched from other hosts")
         return url

@@ -103,7 +103,10 @@ def _pages(store: Any, prefix: str, start: str, more: dict[str, str]) -> Iterato
     """A page at a time, where fsspec's own listing would first gather them all."""
     bucket, _, key = prefix.partition("://")[2].partition("/")
     while True:
-        page = store.call_s3("list_objects_v2", Bucket=bucket, Prefix=key + start, MaxKeys=PAGE, **more)
+        try:
+            page = store.call_s3("list_objects_v2", Bucket=bucket, Prefix=key + start, MaxKeys=PAGE, **more)
+        except FileNotFoundError as error:
+            raise Unreachable(f"{prefix}: there is no such bucket") from error
         for entry in page.get("Contents", []):
             if not entry["Key"].endswith("/"):  # consoles make such keys to show a folder
                 yield _described(prefix + entry["Key"][len(key) :], {**entry, "size": entry["Size"]})
@@ -145,7 +148,7 @@ def _store(url: str) -> Iterator[tuple[Any, str]]:
     except MmtoolError:
         raise
     except Exception as error:
-        if getattr(error, "errno", None) == errno.EBUSY and hasattr(error, "e_tag"):  # s3fs's FileExpired
+        if getattr(error, "errno", None) == errno.EBUSY:  # s3fs's FileExpired
             raise FileNotFoundError(errno.ENOENT, "The object was replaced while it was read") from error
         is_denied = isinstance(error, PermissionError)  # the store's own words may quote the key's id
         reason = "access is denied; check the credentials" if is_denied else describe(error)

@@ -4,21 +4,28 @@ A dataset is a stranger's input, so a string that looks like a URL is not read f
 own URLs, and what lies under them, are admitted. Admitting one also takes its secrets out of its name.
 """
 
+import posixpath
 import re
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
 from mmtool.core.errors import require
+from mmtool.core.storage.names import digest
 
 _URL = re.compile(r"(https?|s3a?|gs|gcs|az|abfss?|hf)://", re.IGNORECASE)
 _IN_TEXT = re.compile(r"https?://[^\s'\"<>]+", re.IGNORECASE)
-_SECRET = re.compile(
-    r"x-(amz|goog|oss|tos)-.*|.*(signature|token|secret|password|credential|access_?key(_?id)?|api_?key)|googleaccessid"
-    r"|expires|policy|key-pair-id|sig|auth|hmac",
+_SIGNING = re.compile(
+    r"x-(amz|goog|oss|tos)-.*|temp_url_.*|__token__|hdn(ts|tl|ea)|auth_key|authorization|password|.*access_?key_?id|googleaccessid",
     re.IGNORECASE,
 )
-_OF_AZURE = re.compile(r"s(v|s|rt?|p|e|t|pr|ip|i|dd|k\w+)")
-"""The rest of a shared access signature. These are too short to go by without `sig`."""
+_SCHEMES = [
+    ({"signature", "expires"}, r"signature|expires|policy|key-pair-id|keyname|.*security-?token"),
+    ({"signature", "key-pair-id"}, r"signature|policy|key-pair-id"),
+    ({"sig", "sv"}, r"sig|s(v|s|rt?|p|e|t|pr|ip|i|dd|k\w+)"),
+]
+"""Names that show a way of signing only together, with all that it uses: S3's older one, CloudFront's, and Azure's."""
+_PERHAPS_SECRET = re.compile(r".*(sig|signature|token|secret|credential|key)|auth|hmac|jwt|policy", re.IGNORECASE)
+_HIDDEN = re.compile(r"hidden-[0-9a-f]{16}")
 
 
 @dataclass(frozen=True)
@@ -41,14 +48,31 @@ def is_web(path: object) -> bool:
 
 
 def without_secrets(url: str) -> str:
-    """Without a password or signature, so a URL that was signed again keeps its name."""
+    """Without a password or a known signature, so a URL that was signed again keeps its name.
+
+    A value that may be a secret, but may also say which image is meant, is replaced by its digest.
+    """
     if not is_web(url):
         return url
     head, _, query = re.sub(r"(?<=://)[^/?#]*@", "", url, count=1).partition("?")
-    pairs = [(unquote(pair.partition("=")[0]), pair) for pair in query.split("&") if pair]
-    is_azure = any(name == "sig" for name, _ in pairs)
-    kept = [pair for name, pair in pairs if not (_SECRET.fullmatch(name) or (is_azure and _OF_AZURE.fullmatch(name)))]
+    pairs = [(unquote(pair.partition("=")[0]).lower(), pair) for pair in query.split("&") if pair]
+    names = {name for name, _ in pairs}
+    patterns = [_SIGNING.pattern, *(pattern for signs, pattern in _SCHEMES if signs <= names)]
+    kept = [_hidden(name, pair) for name, pair in pairs if not re.fullmatch("|".join(patterns), name)]
     return f"{head}?{'&'.join(kept)}" if kept else head
+
+
+def _hidden(name: str, pair: str) -> str:
+    written, _, value = pair.partition("=")
+    is_secret = value and _PERHAPS_SECRET.fullmatch(name) and not _HIDDEN.fullmatch(value)
+    return f"{written}=hidden-{digest(value)[:16]}" if is_secret else pair
+
+
+def within_store(folder: str, path: str) -> str:
+    """Where a relative path leads from a store's folder. Stores take . and .. literally."""
+    scheme, _, rest = folder.partition("://")
+    bucket, _, key = rest.partition("/")
+    return f"{scheme}://{bucket}{posixpath.normpath(posixpath.join('/', key, path))}"
 
 
 def redacted(text: str) -> str:
@@ -62,8 +86,11 @@ def without_query(path: str) -> str:
 
 def admit(url: str, *, public_only: bool = False) -> str:
     """Returns its name. The user's own URL admits its bucket or its folder too, where its rows may name files."""
+    has_password = not is_web(url) and re.match(r"[^/]*//[^/@]*:.*@", url)
+    require(not has_password, "A store's credentials do not go in its URL. Put them in its client's usual places.")
     name = without_secrets(url)
-    admitted[name] = Access(url, public_only)
+    if is_web(name):
+        admitted[name] = Access(url, public_only)
     if not public_only:
         scheme, _, rest = without_query(name).partition("://")
         admitted[f"{scheme}://{rest.rsplit('/', 1)[0] if is_web(name) else rest.split('/')[0]}/"] = Access("")

@@ -90,11 +90,12 @@ class RemoteFolderStore(RemoteStore):
     def _remove_former(self, journal: Journal) -> None:
         """Rows that go under another id, or for good, go first. Nothing in the parts would show that they should."""
         ids = parquet.replaced_ids(journal, ["_replaces"])
-        if not self._removed.issuperset(ids):
-            for found, path in self._own_files():
-                if parquet.count_among(path, ids)[0]:
-                    self._rewrite(found, path, ids, parquet.read_schema(path))
-            self._removed = set(ids)
+        while not self._removed.issuperset(ids):
+            holders = [(found, path) for found, path in self._own_files() if parquet.count_among(path, ids)[0]]
+            for found, path in holders:
+                self._rewrite(found, path, ids, parquet.read_schema(path))
+            if not holders:
+                self._removed = set(ids)
 
     def _settled(self) -> list[Path]:
         while True:
@@ -117,12 +118,13 @@ class RemoteFolderStore(RemoteStore):
                 return [path for _, path in parts]
 
     def _rewrite(self, found: Object, path: Path, ids: parquet.Ids, schema: pa.Schema) -> None:
+        """It does nothing if another lane has rewritten the part since, and so never brings back that lane's rows."""
         gone, total = parquet.count_among(path, ids)
         if gone == total:
             object_stores.remove(found.url)
         else:
             parquet.write_groups(new := self._new_path(), schema, parquet.rows_without(path, ids))
-            object_stores.upload(str(new), found.url)
+            object_stores.upload_if_unchanged(str(new), found.url, found)
             fs.remove(new)
 
     def _name(self, found: Object) -> str:

@@ -68,10 +68,11 @@ def test_archives_by_folder_glob_and_range(s3, swatch, name):
 
 def test_a_remote_manifest_names_files_beside_it_and_none_on_this_disk(s3, swatch):
     paint_folder(2)
-    Path("list.csv").write_text(f"path,note\nphotos/0001.png,a\n{os.path.abspath('photos/0000.png')},b\n")
-    s3.put("photos", "list.csv")
-    cli(*swatch.command(f"{s3.url}/list.csv", "--keep", "note"), status=3)
-    assert [(row["note"], row["caption"]) for row in rows()] == [("a", "#000001"), ("b", None)]
+    cells = "./0001.png", "../photos/0000.png", f"{s3.url}/photos/0001.png", os.path.abspath("photos/0000.png")
+    Path("photos/list.csv").write_text("path,note\n" + "".join(f"{cell},{n}\n" for n, cell in enumerate(cells)))
+    s3.put("photos")
+    cli(*swatch.command(f"{s3.url}/photos/list.csv", "--keep", "note"), status=3)
+    assert [row["caption"] for row in rows()] == ["#000001", "#000000", "#000001", None]
 
 
 @pytest.mark.parametrize("fault", [500, 503, "cut", "slow"])
@@ -106,6 +107,8 @@ def test_refusals_name_their_cause_and_no_credentials(s3, swatch, monkeypatch):
     assert "also read by this run" in cli(*swatch.command(data, "-o", data, "--overwrite"), status=2).stderr
     assert "did not write" in cli(*swatch.command("photos", "-o", data), status=2).stderr
     assert "No such file" in cli(*swatch.command(f"{s3.url}/none"), status=2).stderr
+    assert "no such bucket" in cli(*swatch.command("photos", "-o", "s3://absent/out/"), status=1).stderr
+    assert SECRET not in cli(*swatch.command(f"s3://{KEY}:{SECRET}@{s3.bucket}/photos"), status=2).stderr
     s3.fault = lambda *_: 403
     messages = cli(*swatch.command(f"{s3.url}/photos"), status=1).stderr
     assert ("denied" in messages, KEY in messages, SECRET in messages) == (True, False, False)

@@ -1,12 +1,14 @@
 """Shards take whole partitions, and read neither the others' archives nor their parts."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from mmtool.core import caption
 from mmtool.core.run import local
 from mmtool.core.storage import fs
 from tests.helpers import captions, cli, footer, pack, paint, rows
@@ -80,3 +82,15 @@ def test_shards_share_a_folder_in_an_object_store(s3, swatch):
         for index in range(2):
             cli(*swatch.command(f"{s3.url}/shards", "-o", f"{s3.url}/out/", "--shard", f"{index}/2"))
     assert (s3.downloaded("shards"), s3.captions("out"), len(swatch.seen)) == (0, expected, 16)
+
+
+def test_shards_that_mend_one_part_at_once_double_no_row(s3, swatch):
+    for number in range(24):
+        Path(f"{number}.png").write_text(f"no image {number}")
+    names, options = sorted(map(str, Path().glob("*.png"))), {"output": f"{s3.url}/out/", "model": swatch.folder}
+    paint("kept.png", 99)
+    assert caption([*names, "kept.png"], **options).failed == 24
+    expected = {name: paint(name, number) for number, name in enumerate(names)}
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda index: caption(names, shard=f"{index}/4", **options), range(4)))
+    assert s3.captions("out") == expected | {"kept.png": "#000063"}

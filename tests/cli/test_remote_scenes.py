@@ -118,3 +118,13 @@ def test_calibration_and_profile_in_an_object_store(s3, tiny_model):
     for _ in range(2):
         cli("profile", "--estimate", "-m", tiny_model("llama"), *flags)
     assert [row["batch_size"] for row in s3.rows("profile")] == [1, 2]
+
+
+def test_one_id_in_two_collections_and_a_scale_for_only_some_bands():
+    features = [stac_item("same", counts() + 1000) | {"collection": name} for name in "xy"]
+    del features[1]["assets"]["green"]["raster:bands"]
+    Path("items.json").write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+    found = segment("items.json", status=3)
+    assert (found["items.json#x/same"]["error"], "only some" in found["items.json#y/same"]["error"]) == (None, True)
+    write("tagged.tif", counts(2), ["B03", "B11"], scales=(1, 1e-4))
+    assert "only some" in segment_one("tagged.tif", status=3)["error"]

@@ -31,7 +31,7 @@ def listed(*urls):
 @pytest.mark.parametrize("source", ["list.csv", "list.parquet"])
 def test_a_laion_style_table_is_captioned_within_the_bounds(web, swatch, source):
     web.latency, expected = 0.05, {f"{web.url}/{path}?id=1": text for path, text in paint_folder(40).items()}
-    urls = [f"{url}&Signature=hush" for url in expected]
+    urls = [f"{url}&X-Amz-Signature=hush" for url in expected]
     pq.write_table(pa.table({"URL": urls, "TEXT": ["a;b"] * 40}), "list.parquet")
     Path("list.csv").write_text("URL,TEXT\n" + "".join(f"{url},a\n" for url in urls))
     assert "--fetch-urls" in cli(*swatch.command(source, "-o", "-"), status=3).stderr
@@ -112,8 +112,14 @@ def test_the_address_rule():
         ("https://a.example/x?AWSAccessKeyId=1&Expires=2&Signature=3&v=4", "https://a.example/x?v=4"),
         ("https://a.example/x?X-Goog-Credential=1&X-Amz-Security-Token=2", "https://a.example/x"),
         ("https://a.example/x?sv=1&se=2&sp=r&sig=3", "https://a.example/x"),
+        ("https://a.example/x?__token__=exp=1~hmac=2&temp_url_sig=3", "https://a.example/x"),
         ("https://a.example/x@2?se=2&id=3", "https://a.example/x@2?se=2&id=3"),
     ],
 )
 def test_a_urls_name_has_no_secrets(url, name):
     assert without_secrets(url) == name
+
+
+def test_a_token_is_hidden_and_still_tells_images_apart():
+    names = [without_secrets(f"https://a.example/image?token=hush{number}") for number in range(2)]
+    assert (len(set(names)), "hush" in str(names), list(map(without_secrets, names))) == (2, False, names)

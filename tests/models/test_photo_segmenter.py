@@ -88,3 +88,14 @@ def test_resume_extras_and_wrong_flags(monkeypatch):
     for flags in ["--tile", 64], ["--polygons", "a.gpkg"], ["--aoi", "1,2,3,4"]:
         assert f"{flags[0]} is for scenes" in cli(*job, *flags, status=2).stderr
     assert "No GeoTIFFs" in cli("segment", SAMPLES, "-m", "mndwi", "-o", "-", status=2).stderr
+
+
+def test_photos_and_masks_in_an_object_store(s3):
+    saved(segformer)
+    shutil.copytree(SAMPLES, "in")
+    s3.put("in")
+    cli("segment", "in", "-m", "model", "-o", "local.parquet")
+    cli("segment", f"{s3.url}/in", "-m", "model", "--masks", f"{s3.url}/masks", "--preview")
+    for local, remote in zip(rows("local.parquet"), rows("segments.parquet"), strict=True):
+        assert s3.read(remote["mask_path"].removeprefix(f"{s3.url}/")) == Path(local["mask_path"]).read_bytes()
+        assert remote["sha256"] == local["sha256"]

@@ -14,7 +14,7 @@ from mmtool.core.sources.stdin import as_meant
 from mmtool.core.storage import fs
 from mmtool.core.storage.kinds import MEDIA, SIGNATURE_BYTES, FileKind, extension_of
 from mmtool.core.storage.names import digest, printable
-from mmtool.core.storage.urls import is_url, is_web, without_query, without_secrets
+from mmtool.core.storage.urls import is_url, is_web, within_store, without_query, without_secrets
 
 SAMPLE_ROWS = 64
 BUILT_IN_FIELDS = ("name", "stem", "folder")
@@ -171,10 +171,13 @@ class Container:
             raise ItemError("the row has no image")
         if not isinstance(value, str):
             raise ItemError(f"the image column holds a {type(value).__name__}, not a path or an image")
+        in_a_store = self.folder is not None and is_url(self.folder) and not is_web(self.folder)
+        if self.folder and in_a_store and value.split("/")[:3] == self.folder.split("/")[:3]:
+            return file_item(value), value
         if "://" in value:
             link = self.selection.links.item(value)
             return link, link.path
         if self.folder is None or (is_url(self.folder) and os.path.isabs(value.strip())):
             raise ItemError(f"the row points to {value[:200]}, which mmtool does not fetch; download the images first")
         value = as_meant(value, self.folder)
-        return file_item(os.path.join(self.folder, value)), value
+        return file_item(within_store(self.folder, value) if in_a_store else os.path.join(self.folder, value)), value

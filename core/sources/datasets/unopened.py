@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from mmtool.core.errors import UsageError
-from mmtool.core.sources.datasets.rows import Container
+from mmtool.core.sources.datasets.rows import BUILT_IN_FIELDS, Container, Selection
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item, file_item
 from mmtool.core.sources.source import Nothing, Source
@@ -51,8 +51,8 @@ class Unopened(Source):
             yield from source.items(walker)
 
 
-def with_columns(sources: list[Source], *, wants_columns: bool) -> list[Source]:
-    """The first file of each format is looked into, and stands for the others' columns.
+def with_columns(sources: list[Source], selection: Selection) -> list[Source]:
+    """The first file of each format is looked into, and stands for the others' columns. So are more, if it lacks one.
 
     Where its items are not its own, as with stored features or paths, all files of that format are opened.
     """
@@ -62,12 +62,14 @@ def with_columns(sources: list[Source], *, wants_columns: bool) -> list[Source]:
     stems = {os.path.splitext(own.path)[0] for own in archives}  # img2dataset describes each tar in a Parquet file
     tables = [own for own in waiting if extension_of(own.path) == ".parquet" and own.path[:-8] not in stems]
     to_open = set(waiting if is_few else ())
-    for alike in () if is_few else (tables, archives if wants_columns else []):
+    for alike in () if is_few else (tables, archives if selection.fields or selection.image_columns else []):
+        missing = set(selection.fields) - set(BUILT_IN_FIELDS)
         for own in alike:
             if first := next((one for one in own.open() if not isinstance(one, Nothing)), None):
                 own.types, own.column_names, own.holds_files = first.types, first.column_names, first.holds_files
                 to_open |= set(() if first.is_partition else alike)
-                if first.column_names:
+                missing -= set(first.types)
+                if first.column_names and not missing:
                     break
     return [one for own in sources for one in (own.open() if isinstance(own, Unopened) and own in to_open else [own])]
 

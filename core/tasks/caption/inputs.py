@@ -48,7 +48,7 @@ class CaptionInputs:
         )
         opener, listing = partial(_opened, selection, guard, is_shared), None
         if named is not None:
-            opened = partial(with_columns, wants_columns=bool(selection.fields))
+            opened = partial(with_columns, selection=selection)
             listing = Listing(named, kind, null=null, opener=opener, guard=guard, links=dataset.links, opened=opened)
         sources = listing.sources if listing else []
         for path in (source.location for source in sources if source.location):
