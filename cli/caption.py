@@ -10,14 +10,13 @@ from rich.text import Text
 from mmtool.cli import options as shared
 from mmtool.cli.console import console, count, plain, print_json, say
 from mmtool.cli.options import flag
-from mmtool.cli.outcome import exit_if_errors, summarise
+from mmtool.cli.outcome import exit_if_errors, note_sidecars, summarise
 from mmtool.cli.progress import progress
 from mmtool.cli.session import command
 from mmtool.core.registry.defaults import (
     DEFAULT_CAPTION_MODEL,
     DEFAULT_FRAMES,
     DEFAULT_MAX_NEW_TOKENS,
-    DEFAULT_PROMPT,
     DEFAULT_SERVER_TIMEOUT,
 )
 from mmtool.core.run.summary import Tally
@@ -27,17 +26,14 @@ EXAMPLES = """Examples:
 `mmtool caption photos/ -o captions.parquet`
 
 `find . -name '*.jpg' -print0 | mmtool caption - -0 -o - | jq -r .caption`
+
+`mmtool caption photos/ -p 'Is there a person?' --choices yes,no -o people.parquet`
 """
 SHOWN_CAPTIONS = 5
-SIDECAR_NOTES = {
-    Tally.SIDECARS_WRITTEN: "Wrote {}.",
-    Tally.SIDECARS_KEPT: "Kept {} that already held other text. Replace such files with --overwrite-sidecars.",
-    Tally.SIDECARS_CLASHING: "Left out {} whose name belongs to another image. Rename those images.",
-    Tally.SIDECARS_IMPOSSIBLE: "Left out {} for items that are not a single file.",
-}
 
 
 def caption(
+    context: typer.Context,
     sources: Annotated[
         list[str], typer.Argument(metavar="SOURCE...", help="Files, folders, globs, datasets, or - for stdin.")
     ],
@@ -56,9 +52,39 @@ def caption(
     seed: shared.Seed = 0,
     repetition_penalty: shared.RepetitionPenalty = None,
     whole_sentences: Annotated[
-        bool, flag("--whole-sentences", panel="Captions", help="Trim a cut caption to its last full sentence.")
+        bool,
+        flag(
+            "--whole-sentences/--no-whole-sentences",
+            panel="Captions",
+            help="Trim a cut caption to its last full sentence.",
+        ),
     ] = False,
+    stop_on_loop: Annotated[
+        bool,
+        flag(
+            "--stop-on-loop/--no-stop-on-loop", panel="Captions", help="End an answer that has begun to repeat itself."
+        ),
+    ] = False,
+    choices: Annotated[
+        str | None,
+        flag("--choices", panel="Captions", metavar="A,B|FILE", help="Score these answers instead of generating."),
+    ] = None,
     schema: shared.Schema = None,
+    include: Annotated[
+        list[str] | None, flag("--include", panel="Input", metavar="GLOB", help="Take only files named so.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, flag("--exclude", panel="Input", metavar="GLOB", help="Leave out files named so.")
+    ] = None,
+    min_size: Annotated[
+        int | None, flag("--min-size", panel="Input", metavar="PIXELS", help="Skip images with a shorter side.")
+    ] = None,
+    exif: Annotated[
+        bool, flag("--exif", panel="Input", help="Add the time taken, the camera and the position.")
+    ] = False,
+    clip_seconds: Annotated[
+        float | None, flag("--clip-seconds", panel="Input", metavar="N", help="Give a video a row for every N seconds.")
+    ] = None,
     frames: shared.Frames = DEFAULT_FRAMES,
     pad: shared.Pad = False,
     split: shared.Split = None,
@@ -68,9 +94,7 @@ def caption(
         list[str] | None,
         flag("--keep", panel="Input", metavar="COLUMN", help="Carry a dataset's column into the output."),
     ] = None,
-    fetch_urls: Annotated[
-        bool, flag("--fetch-urls", panel="Input", help="Fetch the images that rows name by http or https URL.")
-    ] = False,
+    fetch_urls: shared.FetchUrls = False,
     allow_private_urls: shared.AllowPrivateUrls = False,
     save_features: Annotated[
         str | None,
@@ -108,6 +132,9 @@ def caption(
     null: shared.Null = False,
     limit: shared.Limit = None,
     overwrite: shared.Overwrite = False,
+    redo: Annotated[
+        bool, flag("--redo", panel="Output", help="Replace these items' rows. Settings not given are the table's.")
+    ] = False,
     quiet: shared.Quiet = False,
     debug: shared.Debug = False,
 ) -> None:
@@ -123,69 +150,27 @@ def caption(
         from mmtool import core
 
         with progress("image", quiet=quiet or (streams and sys.stdout.isatty())) as on_progress:
+            flags = shared.typed_flags(context, "sources", "output")
+            on_row = print_json if streams else remember
             summary = core.caption(
-                sources,
-                None if streams else output,
-                model=model,
-                revision=revision,
-                trust_remote_code=trust_remote_code,
-                prompt=prompt or DEFAULT_PROMPT,
-                system=system,
-                max_new_tokens=max_new_tokens,
-                think=think,
-                detail=detail,
-                max_pixels=max_pixels,
-                temperature=temperature,
-                top_p=top_p,
-                seed=seed,
-                repetition_penalty=repetition_penalty,
-                whole_sentences=whole_sentences,
-                frames=frames,
-                pad=pad,
-                schema=schema,
-                split=split,
-                subset=subset,
-                image_column=image_column or (),
-                fetch_urls=fetch_urls,
-                allow_private_urls=allow_private_urls,
-                keep=keep or (),
-                save_features=save_features,
-                sidecar=sidecar,
-                prefix=prefix,
-                suffix=suffix,
-                overwrite_sidecars=overwrite_sidecars,
-                report=report,
-                kv_cache=kv_cache,
-                server=server,
-                server_timeout=server_timeout,
-                server_option=server_option or (),
-                shard=shard,
-                ray=ray,
-                device=device,
-                precision=precision,
-                batch_size=batch_size,
-                memory=memory,
-                null=null,
-                limit=limit,
-                overwrite=overwrite,
-                on_row=print_json if streams else remember,
-                on_progress=on_progress,
+                sources, None if streams else output, **flags, on_row=on_row, on_progress=on_progress
             )
         if not quiet:
-            _show(first_rows)
+            _show(first_rows, bool(choices))
             summarise(summary, "Captioned", "image", output)
             if full := summary.counts[Tally.CUT_BY_CONTEXT]:
                 say(f"{count(full, 'caption')} filled the model's context. Use a shorter prompt, or smaller images.")
             if cut := summary.counts[Tally.CUT] - full:
+                redo_note = "" if streams else " with --redo"
                 remedy = "" if whole_sentences else ", or trim them with --whole-sentences"
-                say(f"{count(cut, 'caption')} reached the token limit. Raise --max-new-tokens{remedy}.")
-            for tally, message in SIDECAR_NOTES.items():
-                if summary.counts[tally]:
-                    say(message.format(count(summary.counts[tally], "sidecar")))
-        exit_if_errors(summary, "image")
+                say(f"{count(cut, 'caption')} reached the token limit. Raise --max-new-tokens{redo_note}{remedy}.")
+            if loops := summary.counts[Tally.LOOPS]:
+                say(f"Ended {count(loops, 'caption')} that had begun to loop.")
+        note_sidecars(summary.counts, quiet, "Join the lines with `mmtool export --single-line`.")
+        exit_if_errors(summary, "image", keeps_old_rows=redo)
 
 
-def _show(rows: list[dict[str, Any]]) -> None:
+def _show(rows: list[dict[str, Any]], is_label: bool) -> None:
     if not rows:
         return
     table = Table(box=None, pad_edge=False, show_header=False)
@@ -193,5 +178,6 @@ def _show(rows: list[dict[str, Any]]) -> None:
     table.add_column(overflow="fold")
     for row in sorted(rows, key=lambda row: str(row["path"])):
         text = " ".join(row["caption"].split())
+        text += f" ({row['probability']:.0%})" if is_label and row.get("probability") is not None else ""
         table.add_row(Text(plain(row["path"])), Text(plain(text if len(text) <= 240 else text[:237] + "...")))
     console.print(table)

@@ -7,12 +7,14 @@ from typing import Annotated
 
 import typer
 
-from mmtool.cli import calibrate_kv, caption, profile, segment
+from mmtool.cli import calibrate_kv, caption, export, profile, segment, show
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
 app.command(epilog=caption.EXAMPLES)(caption.caption)
+app.command(epilog=show.EXAMPLES)(show.show)
+app.command(epilog=export.EXAMPLES)(export.export)
 app.command(epilog=segment.EXAMPLES)(segment.segment)
 app.command(epilog=calibrate_kv.EXAMPLES)(calibrate_kv.calibrate_kv)
 app.command(epilog=profile.EXAMPLES)(profile.profile)

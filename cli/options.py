@@ -11,6 +11,12 @@ def flag(*names: str, panel: str, help: str, **more: Any) -> Any:
     return typer.Option(*names, rich_help_panel=panel, help=help, **more)
 
 
+def typed_flags(context: typer.Context, *others: str) -> dict[str, Any]:
+    """Those that the user gave, as the API's keywords. `others` are the command's own to handle."""
+    sources = {name: context.get_parameter_source(name) for name in context.params.keys() - {"quiet", "debug", *others}}
+    return {name: context.params[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+
+
 Model = Annotated[
     str, flag("-m", "--model", panel="Model", metavar="NAME", help="A hub id or a folder, or a LoRA adapter's.")
 ]
@@ -35,6 +41,9 @@ Memory = Annotated[
 Null = Annotated[bool, flag("-0", "--null", panel="Input", help="Paths on stdin end with NUL, as from find -print0.")]
 Split = Annotated[str | None, flag("--split", panel="Input", help="Of a Hugging Face dataset. Default: train.")]
 Subset = Annotated[str | None, flag("--subset", panel="Input", help="A Hugging Face dataset's configuration.")]
+FetchUrls = Annotated[
+    bool, flag("--fetch-urls", panel="Input", help="Fetch the images that rows name by http or https URL.")
+]
 AllowPrivateUrls = Annotated[
     bool, flag("--allow-private-urls", panel="Input", help="Let URLs in data lead to addresses that are not public.")
 ]
@@ -84,7 +93,9 @@ Detail = Annotated[
 MaxPixels = Annotated[
     int | None, flag("--max-pixels", panel="Captions", metavar="N", help="The most pixels of an image that it sees.")
 ]
-Think = Annotated[bool, flag("--think", panel="Captions", help="Let a thinking model reason before it answers.")]
+Think = Annotated[
+    bool, flag("--think/--no-think", panel="Captions", help="Let a thinking model reason before it answers.")
+]
 Temperature = Annotated[float, flag("--temperature", panel="Captions", help="0 is greedy.")]
 TopP = Annotated[float, flag("--top-p", panel="Captions", help="Sample from this share of the probability.")]
 Seed = Annotated[int, flag("--seed", panel="Captions", help="Applied per item, so order does not matter.")]
@@ -96,7 +107,7 @@ Schema = Annotated[
     flag("--schema", panel="Captions", metavar="FILE", help="Answer in JSON of this schema, as typed columns."),
 ]
 Frames = Annotated[int, flag("--frames", panel="Input", metavar="N", help="Frames taken from a video.")]
-Pad = Annotated[bool, flag("--pad", panel="Input", help="Pad to a square, instead of stretching or cropping.")]
+Pad = Annotated[bool, flag("--pad/--no-pad", panel="Input", help="Pad to a square, instead of stretching or cropping.")]
 KvCache = Annotated[
     str | None,
     flag("--kv-cache", panel="Hardware", metavar="FOLDER", help="Store the cache as calibrate-kv's output says."),
@@ -106,3 +117,8 @@ Shard = Annotated[
     str | None, flag("--shard", panel="Scale", metavar="I/N", help="Do only this share, from 0/N, into -o folder/.")
 ]
 Ray = Annotated[str | None, flag("--ray", panel="Scale", metavar="ADDRESS", help="Run on this Ray cluster, or auto.")]
+
+TableName = Annotated[str, typer.Argument(metavar="TABLE", help="A .parquet file, or a folder of parts.")]
+Where = Annotated[
+    str | None, flag("--where", panel="Rows", metavar="SQL", help="Only these rows, as a DuckDB expression.")
+]

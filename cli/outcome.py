@@ -1,5 +1,7 @@
 """The closing summary of a run over items."""
 
+from collections import Counter
+
 import typer
 
 from mmtool.cli.console import count, plain, say
@@ -8,6 +10,12 @@ from mmtool.cli.session import SOME_ERRORS
 from mmtool.core.run.summary import Summary, Tally
 
 SHOWN_ERRORS = 5
+SIDECAR_NOTES = {
+    Tally.SIDECARS_WRITTEN: "Wrote {}.",
+    Tally.SIDECARS_KEPT: "Kept {} that already held other text. Replace such files with --overwrite-sidecars.",
+    Tally.SIDECARS_CLASHING: "Left out {} whose name belongs to another image. Rename those images.",
+    Tally.SIDECARS_IMPOSSIBLE: "Left out {} for items that are not a single file.",
+}
 
 
 def summarise(
@@ -34,9 +42,19 @@ def summarise(
         say(f"Skipped {count(summary.skipped.total(), 'file')}: {plain(tally(summary.skipped))}.")
 
 
-def exit_if_errors(summary: Summary, unit: str) -> None:
+def note_sidecars(counts: Counter[str], quiet: bool, remedy: str) -> None:
+    for tally, message in SIDECAR_NOTES.items():
+        if counts[tally] and not quiet:
+            say(message.format(count(counts[tally], "sidecar")))
+    if several := counts[Tally.SIDECARS_MULTILINE]:
+        problem = f"{count(several, 'sidecar')} with more than one line, of which kohya's scripts read only the first"
+        say(f"Warning: {problem}. {remedy}", "yellow")
+
+
+def exit_if_errors(summary: Summary, unit: str, *, keeps_old_rows: bool = False) -> None:
     if summary.failed:
         where = "" if summary.counts[Tally.OLD_TABLE_KEPT] else "; see the `error` column"
+        where = "; old rows are kept" if keeps_old_rows else where
         say(f"{count(summary.failed, unit)} failed{where}. The same command tries again.", "yellow")
         for path, message in summary.errors[:SHOWN_ERRORS]:
             say(f"  {plain(path)}: {plain(message)}")

@@ -79,7 +79,7 @@ def step_progress(unit: str, *, quiet: bool) -> Iterator[Callable[[int, int], No
         return done, total, f"{done}/{total} {unit}s{left}"
 
     with nullcontext() if quiet else _shown(view):
-        yield lambda done, total: marks.append((done, total, time.monotonic()))
+        yield lambda done, total: marks.__setitem__(slice(1, None), [(done, total, time.monotonic())])
 
 
 @contextmanager

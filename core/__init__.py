@@ -21,14 +21,20 @@ if TYPE_CHECKING:
     from mmtool.core.run.summary import Summary
     from mmtool.core.storage.kinds import FileKind
     from mmtool.core.tasks.caption.api import caption
+    from mmtool.core.tasks.caption.captioner import Captioner
+    from mmtool.core.tasks.export.api import export
+    from mmtool.core.tasks.export.exporter import Exported
     from mmtool.core.tasks.profile.api import profile
     from mmtool.core.tasks.profile.result import Profile
     from mmtool.core.tasks.segment.api import segment
+    from mmtool.core.tasks.show.api import selected_paths, show
 
 __all__ = [
     "CaptionFamily",
+    "Captioner",
     "Checkpoint",
     "DecodeOptions",
+    "Exported",
     "FileKind",
     "ImageFeatures",
     "ItemError",
@@ -50,10 +56,13 @@ __all__ = [
     "Visual",
     "WeightBytes",
     "caption",
+    "export",
     "profile",
     "register_family",
     "register_modality",
     "segment",
+    "selected_paths",
+    "show",
 ]
 
 _MODULES = {
@@ -71,9 +80,13 @@ _MODULES = {
     "run.summary": ["Summary"],
     "storage.kinds": ["FileKind"],
     "tasks.caption.api": ["caption"],
+    "tasks.caption.captioner": ["Captioner"],
+    "tasks.export.api": ["export"],
+    "tasks.export.exporter": ["Exported"],
     "tasks.profile.api": ["profile"],
     "tasks.profile.result": ["Profile"],
     "tasks.segment.api": ["segment"],
+    "tasks.show.api": ["selected_paths", "show"],
 }
 
 

@@ -84,7 +84,11 @@ def spellings(values: Sequence[Any], start: ValueStart, tokenize: Callable[[str]
 def _words(value: Any) -> list[str]:
     own = literal(value).removeprefix('"').removesuffix('"')
     plain = [own, own.replace("_", " ")] if isinstance(value, str) else [own, _SYNONYMS.get(own, own)]
-    return [form for word in plain if word for form in (word, word.lower(), word.capitalize(), word.title())]
+    return [form for word in plain if word for form in cases(word)]
+
+
+def cases(words: str) -> list[str]:
+    return [words, words.lower(), words.capitalize(), words.title()]
 
 
 def branch_scores(live: Iterable[Spelling], depth: int, scores: Scores) -> Scores:

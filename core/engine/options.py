@@ -32,6 +32,8 @@ class GenerationOptions:
     pad: bool = False
     think: bool = False
     max_pixels: int | None = None
+    stop_on_loop: bool = False
+    choices: tuple[str, ...] = ()
     video: str = "native"
     """It has no flag. "frames" is for outputs that were begun when a model got every video as images."""
 
@@ -48,10 +50,13 @@ class GenerationOptions:
         require(self.max_pixels is None or self.max_pixels >= 4096, "--max-pixels is width x height, from 4096 up.")
         penalty = self.repetition_penalty
         require(penalty is None or 0 < penalty < math.inf, "--repetition-penalty must be above 0; 1 turns it off.")
+        for flag in ("think", "temperature", "stop_on_loop", "repetition_penalty") if self.choices else ():
+            require(not getattr(self, flag), f"--{flag.replace('_', '-')} does not apply with --choices.")
 
     def seed_for(self, content: str, text: str) -> int:
         """It depends on the item alone, so that order and batches do not matter."""
         return int(digest(str(self.seed), content, text)[:15], 16)
 
     def settings(self) -> dict[str, Any]:
-        return asdict(self) | {"prompt": sorted(self.prompt), "seed": self.seed if self.temperature else None}
+        seed, choices = self.seed if self.temperature else None, list(self.choices) or None
+        return asdict(self) | {"prompt": sorted(self.prompt), "seed": seed, "choices": choices}

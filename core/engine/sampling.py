@@ -30,7 +30,7 @@ class Sampler:
 
     def extend(self, sequences: list[Sequence], logits: Tensor) -> None:
         """Give each sequence one more token, or end it. `logits` is (sequences, vocabulary)."""
-        scores = logits.float()
+        scores = raw = logits.float()
         if self.repetition_penalty != 1:
             scores = self._penalised(scores, sequences)
         if self.constraint:
@@ -38,14 +38,16 @@ class Sampler:
         if self.temperature:
             scores = self._with_noise(scores, sequences)
         best, tokens = scores.max(dim=-1)
-        # One transfer from the device for the whole batch.
-        for sequence, token in zip(sequences, tokens.masked_fill(~best.isfinite(), -1).tolist(), strict=True):
+        logprobs = raw.log_softmax(dim=-1).gather(1, tokens[:, None])[:, 0]
+        # One transfer from the device for the whole batch. float32 holds any token id exactly.
+        chosen = torch.stack([tokens.masked_fill(~best.isfinite(), -1).float(), logprobs], dim=1).tolist()
+        for sequence, (token, logprob) in zip(sequences, chosen, strict=True):
             if token < 0:
                 sequence.error = "the model's output is not finite; try --precision float32"
-            elif token in self.stop_tokens and (not sequence.guide or sequence.guide.may_stop):
+            elif int(token) in self.stop_tokens and (not sequence.guide or sequence.guide.may_stop):
                 sequence.finish = "stop"
             else:
-                sequence.add(token)
+                sequence.add(int(token), logprob)
 
     def _constrained(self, scores: Tensor, sequences: list[Sequence], constraint: Constraint) -> Tensor:
         width, on_host, steered = scores.shape[1], cache(lambda: scores.cpu().numpy()), {}

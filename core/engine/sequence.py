@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from mmtool.core.engine.loops import LoopDetector
 from mmtool.core.registry.inputs import Prompt, Visual
 
 
@@ -13,7 +14,11 @@ class Sequence:
     prompt: Prompt
     max_tokens: int
     seed: int = 0
+    loops: LoopDetector | None = None
+    """With one, an answer that repeats itself is ended."""
     tokens: list[int] = field(default_factory=list)
+    logprob: float = 0.0
+    """The sum over its tokens, before any penalty, grammar or temperature."""
     finish: str | None = None
     error: str | None = None
     generator: Any = None
@@ -29,7 +34,8 @@ class Sequence:
     def is_finished(self) -> bool:
         return self.finish is not None or self.error is not None
 
-    def add(self, token: int) -> None:
+    def add(self, token: int, logprob: float = 0.0) -> None:
+        self.logprob += logprob
         self.tokens.append(token)
         if self.guide:
             self.guide.add(token)
@@ -37,11 +43,14 @@ class Sequence:
             self.error = f"the schema could not be followed: {self.guide.error}"
         elif self.guide and self.guide.is_finished:
             self.finish = "stop"
+        elif self.loops and self.loops.has_looped(self.tokens):
+            self.finish = "loop"
         elif len(self.tokens) >= self.max_tokens:
             self.finish = "length"
 
     def restart(self) -> None:
         self.tokens, self.finish, self.error, self.generator, self.guide = [], None, None, None, None
+        self.logprob, self.loops = 0.0, self.loops and LoopDetector()
 
 
 @dataclass(frozen=True)

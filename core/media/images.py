@@ -47,13 +47,13 @@ def read_picture(file: BinaryIO, useful_side: int | None = None) -> Picture:
     try:
         if _is_deep_tiff(file):
             return _deep_tiff(file, useful_side)
-        image = _open(file := _without_zero_fill(file))
+        image = open_image(file := _without_zero_fill(file))
         try:
             return as_viewed(image, useful_side)
         except OSError:
             if image.format not in ("JPEG", "MPO") or not (whole := _with_end_marker(file)):
                 raise
-            return as_viewed(_open(io.BytesIO(whole)), useful_side)
+            return as_viewed(open_image(io.BytesIO(whole)), useful_side)
     except ItemError:
         raise
     except Image.DecompressionBombError as error:
@@ -67,7 +67,7 @@ def header_size(file: BinaryIO) -> tuple[int, int]:
     try:
         if tags := _tiff_tags(file):
             return tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
-        return _open(file).size
+        return open_image(file).size
     except Exception as error:
         raise ItemError(f"cannot read the header: {describe(error)}") from error
 
@@ -120,7 +120,7 @@ def as_viewed(image: Image.Image, useful_side: int | None = None) -> Picture:
     return Picture(image, width, height)
 
 
-def _open(file: BinaryIO) -> Image.Image:
+def open_image(file: BinaryIO) -> Image.Image:
     try:
         return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
     except UnidentifiedImageError as error:

@@ -41,26 +41,37 @@ def frame_numbers(total: int, wanted: int) -> list[int]:
 
 
 def read_video(file: BinaryIO, wanted: int, useful_side: int | None = None) -> Video:
-    try:
-        import av
-    except ImportError as error:
-        raise ItemError(missing_extra("Reading video", "video")) from error
-    try:
+    with reading_video():
         times, count = _frame_times(file)
-        with _opened(file) as (_, stream):
-            rate, tick = float(stream.average_rate or stream.guessed_rate or _USUAL_RATE), stream.time_base
+        with opened(file) as (_, stream):
+            rate, tick = frame_rate(stream), stream.time_base
         if times and (pictures := _by_seeking(file, times, wanted, useful_side)):
             seconds = [float((times[number] - times[0]) * tick) for number in frame_numbers(len(times), wanted)]
         else:
             pictures, count = _by_counting(file, count, wanted, useful_side)
             seconds = [number / rate for number in frame_numbers(count, wanted)]
-    except (av.FFmpegError, ValueError) as error:
-        raise ItemError(f"cannot decode the video: {describe(error)}") from error
     return Video([picture.image for picture in pictures], pictures[0].width, pictures[0].height, seconds, rate)
 
 
 @contextmanager
-def _opened(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
+def reading_video() -> Iterator[Any]:
+    """Yields PyAV, whose errors become the item's."""
+    try:
+        import av
+    except ImportError as error:
+        raise ItemError(missing_extra("Reading video", "video")) from error
+    try:
+        yield av
+    except (av.FFmpegError, ValueError) as error:
+        raise ItemError(f"cannot decode the video: {describe(error)}") from error
+
+
+def frame_rate(stream: Any) -> float:
+    return float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
+
+
+@contextmanager
+def opened(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
     """The container and its picture stream."""
     import av
 
@@ -78,7 +89,7 @@ def _by_seeking(file: BinaryIO, times: list[int], wanted: int, useful_side: int 
     import av
 
     chosen, pictures = [times[number] for number in frame_numbers(len(times), wanted)], {}
-    with _opened(file) as (container, stream):
+    with opened(file) as (container, stream):
         try:
             for time, frame in _frames_at(container, stream, sorted(set(chosen))):
                 if frame.pts != time and not _is_indexed(container):
@@ -98,8 +109,8 @@ def _by_counting(file: BinaryIO, count: int, wanted: int, useful_side: int | Non
     """
     for _ in range(2):
         chosen, pictures, found = frame_numbers(count, wanted), {}, 0
-        with _opened(file) as (container, stream):
-            for found, frame in enumerate(_decodable_frames(container, stream), 1):
+        with opened(file) as (container, stream):
+            for found, frame in enumerate(decodable_frames(container, stream), 1):
                 if found - 1 in chosen:
                     pictures[found - 1] = shown(frame, stream, useful_side)
         if found == count:
@@ -109,7 +120,7 @@ def _by_counting(file: BinaryIO, count: int, wanted: int, useful_side: int | Non
     raise ItemError("the video has no frame that can be decoded")
 
 
-def _decodable_frames(container: Any, stream: Any) -> Iterator[Any]:
+def decodable_frames(container: Any, stream: Any) -> Iterator[Any]:
     """A recording of a broadcast begins and ends anywhere, and a player passes over what it cannot decode."""
     import av
 
@@ -135,7 +146,7 @@ def _frame_times(file: BinaryIO) -> tuple[list[int], int]:
     """
     import av
 
-    with _opened(file) as (container, stream):
+    with opened(file) as (container, stream):
         times, packets, end, is_indexed = array("q"), 0, 0.0, _is_indexed(container)
         first_key, last_dts, is_in_order = None, None, True
         for packet in container.demux():

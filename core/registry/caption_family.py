@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -200,6 +200,8 @@ class TunedFamily(CaptionFamily):
     """Set where this checkpoint must go through `generate` after all."""
     pads_prompts = False
     """Whether `prefill` takes prompts of unequal length. It then pads their keys and values at the end."""
+    attends_to_trees = False
+    """Whether it has `continuations`. Without that, choices are scored through `prefill` and `step`."""
 
     @abstractmethod
     def prefill(self, prompts: Sequence[Prompt]) -> Prefilled:
@@ -208,6 +210,13 @@ class TunedFamily(CaptionFamily):
     @abstractmethod
     def step(self, tokens: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
         """(rows,) tokens at (rows,) positions -> (rows, vocabulary) logits."""
+
+    def continuations(self, prompts: Sequence[Prompt], branches: Sequence[tuple[int, ...]]) -> Iterator[Tensor]:
+        """The logits after each prompt and each of the branches in turn, in blocks of (rows, vocabulary).
+
+        The prompts are about one encoded visual, so what they have in common is computed once.
+        """
+        raise NotImplementedError
 
     def rotary(self, positions: Tensor) -> Rotary:
         """For (..., rows, positions) ids. A cache that stores keys without RoPE needs it."""

@@ -25,7 +25,8 @@ def with_downloads(jobs: Iterator[Job]) -> Generator[Job]:
 
 
 def _needs_download(job: Job) -> bool:
-    return not job.item.problem and any(map(is_download, job.item.parts))
+    """A clip is read by ranges, or each would fetch the whole video."""
+    return not (job.item.problem or job.item.clip) and any(map(is_download, job.item.parts))
 
 
 class _Downloads:

@@ -18,7 +18,7 @@ from mmtool.core.run.plan import Plan, StillDone
 from mmtool.core.run.prefetch import Prefetcher, Step
 from mmtool.core.run.recording import stored_rows
 from mmtool.core.run.sharing import Share
-from mmtool.core.run.summary import Summary
+from mmtool.core.run.summary import Summary, Tally
 from mmtool.core.run.task import Job, P, Results, Task, WorkerFactory
 from mmtool.core.storage.names import printable
 from mmtool.core.table.spec import Row
@@ -86,6 +86,9 @@ class _Run:
         try:
             if job.item.problem:
                 raise ItemError(job.item.problem)
+            if (item := self._task.admitted(job.item)) is None:
+                return self._skip
+            job.item = item
             earlier = cache(partial(self._rows_in_its_place, job))
             job.content = self._task.content(job.item, earlier)
             if job.content and (step := self._without_the_model(job, job.content, earlier)):
@@ -114,6 +117,9 @@ class _Run:
             self._duplicates[job.work] = []
         results = self._task.rederive(job, earlier)
         return partial(self._record_with_duplicates, job, results, reused=True) if results else None
+
+    def _skip(self) -> None:
+        self._summary.counts[Tally.TOO_SMALL] += 1
 
     def _hand_over(self, job: Job, prepared: P) -> tuple[Job, P]:
         self._summary.in_flight += 1

@@ -18,12 +18,9 @@ from mmtool.core.run.task import Job, Question
 from mmtool.core.sources.items import MEMORY_STAMP, UNREADABLE_STAMP, Item
 from mmtool.core.storage import fs
 from mmtool.core.storage.names import digest
-from mmtool.core.table.identity import Identity, Stamp
+from mmtool.core.table.identity import Identity, Stamp, origin_of
 from mmtool.core.table.index import Entry, scratch_database
 from mmtool.core.table.table import Table
-
-_HALF = 8
-"""An origin is two digests of where the run started: relative to the output, and absolute."""
 
 
 class Matcher:
@@ -31,8 +28,8 @@ class Matcher:
         self._tables, self._table = tables, tables[0]
         self._start = fs.real_path(".")
         self._folder = str(output_folder or self._start)
-        self._origin = digest(os.path.relpath(self._start, self._folder))[:_HALF] + digest(self._start)[:_HALF]
-        self._moved_from = {one for one in self._table.origins if one[:_HALF] == self._origin[:_HALF]} - {self._origin}
+        self._origin = "".join(halves := origin_of(self._start, self._folder))
+        self._moved_from = {one for one in self._table.origins if one.startswith(halves[0])} - {self._origin}
         self._source_id = lru_cache(64)(self._id_of_source)
         self._lock = threading.RLock()
         self._database = scratch_database()
@@ -86,6 +83,14 @@ class Matcher:
                 is_stale = stamp.source in ids or (path and fs.real_path(path) in listed)
                 if is_stale and all(row["error"] is not None for row in table.rows(entry)):
                     table.remove(entry.key)
+
+    def drop_clips_after(self, video: Item, end: float) -> None:
+        """A video that has become shorter keeps no rows past its end."""
+        for entry in self._table.at_path(video.path, None) if self._table.had_rows else ():
+            if entry.stamp.content != video.stamp and entry.stamp.origin in {self._origin, *self._moved_from}:
+                start = next((row["start"] for row in self._table.rows(entry)), None)
+                if start and start >= end and not self._is_claimed(entry.key):
+                    self._table.remove(entry.key)
 
     def close(self) -> None:
         with self._lock:

@@ -38,6 +38,8 @@ class Plan:
         """The items that are new, changed or failed, among the share's part of the first `limit`."""
         listed = 0
         for order, (item, question) in enumerate(islice(self._distinct(items, share, limit), limit), 1):
+            if item.clip and item.clip.is_last:
+                self._matcher.drop_clips_after(item, item.clip.end)
             if not share.holds(question.group, item.dealt):
                 continue
             listed += 1

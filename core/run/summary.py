@@ -14,11 +14,17 @@ class Tally(StrEnum):
     CUT = "cut"
     CUT_BY_CONTEXT = "cut by the context"
     """These count under `CUT` too."""
+    LOOPS = "loops"
+    DOUBTFUL_LABELS = "doubtful labels"
+    """Rows whose choices together hold little of the model's probability."""
+    TOO_SMALL = "too small"
+    """These count in `Summary.skipped` too, once the run has ended."""
     OLD_TABLE_KEPT = "old table kept"
     SIDECARS_WRITTEN = "sidecars written"
     SIDECARS_KEPT = "sidecars kept"
     SIDECARS_CLASHING = "sidecars clashing"
     SIDECARS_IMPOSSIBLE = "sidecars impossible"
+    SIDECARS_MULTILINE = "sidecars of several lines"
     SCENES_LISTED = "scenes listed"
     TILES_LISTED = "tiles listed"
     TILES = "tiles"
@@ -55,5 +61,10 @@ class Summary:
     """Time since then, at the last finished item."""
 
     @property
+    def succeeded(self) -> int:
+        return self.processed + self.reused + self.already_done
+
+    @property
     def settled(self) -> int:
-        return self.processed + self.reused + self.already_done + self.failed + self.repeated
+        left_out = self.repeated + self.counts[Tally.TOO_SMALL]
+        return self.succeeded + self.failed + left_out

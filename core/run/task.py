@@ -10,6 +10,7 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.run.summary import Summary
 from mmtool.core.sources.items import Item, content_hash
 from mmtool.core.sources.listing import Listing
+from mmtool.core.table.identity import Identity
 from mmtool.core.table.spec import Footer, Row, TableSpec
 
 Results = list[list[Row]]
@@ -81,6 +82,8 @@ class Task(ABC):
     """Whether `finish` and `still_done` gather something that only the user's own process can hand on."""
     decodes_while_running = False
     """Whether an item's files are still read after `Worker.prepare`."""
+    stores_errors = True
+    """If not, an item that fails keeps the rows that it had."""
 
     @abstractmethod
     def shared_paths(self) -> list[str]:
@@ -96,6 +99,14 @@ class Task(ABC):
 
     def narrow(self, listing: Listing) -> None:  # noqa: B027
         """Say which files the model takes, where that was not known before it was found."""
+
+    def admitted(self, item: Item) -> Item | None:
+        """The item with all that must be read before its work is known, or None to skip it. Runs in several threads."""
+        return item
+
+    def stored_identity(self, job: Job, identity: Identity) -> tuple[Identity, str | None]:
+        """What its rows record for resume, with their `work_id`."""
+        return identity, job.work
 
     def content(self, item: Item, earlier: Callable[[], list[Row]]) -> str | None:
         """The item's hash. With None, the worker gives it in the first row's `sha256`, so that work starts sooner."""

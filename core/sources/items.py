@@ -3,11 +3,14 @@
 import hashlib
 import os
 import stat
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from mmtool.core.errors import ItemError, describe
+from mmtool.core.media.clips import Clip
 from mmtool.core.storage import fs, remote
 from mmtool.core.storage.content import File, file_sha256, stamp_of
 from mmtool.core.storage.names import digest, printable
@@ -46,6 +49,12 @@ class Item:
     """Whether its key is a place in that dataset, a row or a member, which asks only one question at a time."""
     dealt: int = 0
     """A bit for each split of the job that gave this run the item's whole partition."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """Values that follow from its content, and so make no other item: hint files' texts, EXIF tags, a clip's times."""
+    clip: Clip | None = None
+    """The stretch of its video that it is."""
+    prompts: tuple[str, ...] = ()
+    """For an item that is redone: asked as they are, in place of the job's."""
 
 
 def file_item(path: str, real: str | None = None, status: os.stat_result | None = None) -> Item:
@@ -81,6 +90,9 @@ def _remote_item(url: str) -> Item:
 
 def content_hash(item: Item) -> str:
     """The SHA-256 of the item's bytes; with several parts, of their hashes in order."""
+    if item.clip and isinstance(item.parts[0], File):
+        with _one_video:
+            return _hash_once(item.parts[0])
     return item.content or joint_hash([_hash_part(part) for part in item.parts])
 
 
@@ -95,3 +107,7 @@ def _hash_part(part: File | bytes) -> str:
         return file_sha256(part.path)
     except OSError as error:
         raise ItemError(f"cannot read the file: {describe(error)}") from error
+
+
+_hash_once, _one_video = lru_cache(8)(_hash_part), threading.Lock()
+"""A long video is read once for all of its clips."""

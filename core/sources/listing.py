@@ -29,7 +29,7 @@ _SAMPLED_SOURCES = 32
 Opener = Callable[[str], list[Source]]
 """Gives the sources behind a name that is more than plain files, such as an archive; else none."""
 Regroup = Callable[[Iterator[Item], Counter[str]], Iterator[Item]]
-"""Joins files that belong together, and counts those that it leaves out."""
+"""Joins files that belong together or splits them, and counts those that it leaves out."""
 
 
 class Piped(Source):
@@ -80,13 +80,14 @@ class Listing:
         guard: OutputGuard | None = None,
         links: Links | None = None,
         opened: Callable[[list[Source]], list[Source]] = list,
+        regroup: Regroup | None = None,
     ) -> None:
         """`opened` has the last word on the sources, once all are known."""
         guard, named = guard or OutputGuard(), expanded(named)
         require(named, "Name at least one source: a file, a folder, a glob, or - for paths on stdin.")
         require(not null or "-" in named, "-0 applies to paths on stdin. Add - as a source.")
         self._kind = kind
-        self._regroup: Regroup | None = None
+        self._regroup = regroup
         self._stopped = False
         self.read_whole: set[str] = set()
         """The real paths of all datasets and folders, once the listing has reached its end."""

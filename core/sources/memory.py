@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, cast
 
@@ -58,6 +58,13 @@ class InMemory(Source):
             return replace(item, problem=f"{bad.path}: {bad.problem}")
         parts = tuple(file.parts[0] for file in files)
         return replace(item, stamp="+".join(file.stamp for file in files), parts=parts, name=paths[0])
+
+
+def named_sources(sources: object) -> Iterator[AnyPath | Source]:
+    """One source or several, as the API takes them."""
+    many = isinstance(sources, Iterable) and not isinstance(sources, str | bytes) and not hasattr(sources, "shape")
+    for number, one in enumerate(sources if many and isinstance(sources, Iterable) else [sources]):
+        yield one if isinstance(one, str | os.PathLike) else InMemory(one, number)
 
 
 def _file(path: AnyPath) -> File:

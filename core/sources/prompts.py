@@ -1,4 +1,4 @@
-"""Prompts with `{name}`, `{folder}` and `{column}` in them."""
+"""Prompts with `{name}`, `{folder}`, `{column}` and a hint's `{tags}` in them."""
 
 import os
 import re
@@ -24,6 +24,25 @@ def fill(prompt: str, item: Item) -> str:
     return _PLACEHOLDER.sub(lambda match: match[1] or _value(match[2], item), prompt)
 
 
+def asked(prompts: Iterable[str], item: Item) -> list[str]:
+    return list(item.prompts) or [fill(prompt, item) for prompt in prompts]
+
+
+def is_filled_from(prompt: str, text: str) -> bool:
+    """Whether some values would make this text of the prompt."""
+    first, *rest = _PLACEHOLDER.sub(lambda match: match[1] or "\0", prompt).split("\0")
+    if not rest:
+        return text == first
+    middle = "".join(f"(?>.*?{re.escape(piece)})" for piece in rest[:-1])  # atomic, so that time stays linear
+    return re.fullmatch(f"{re.escape(first)}{middle}.*{re.escape(rest[-1])}", text, re.DOTALL) is not None
+
+
+def prompt_of(text: str, prompts: Iterable[str]) -> str | None:
+    """Which of a job's prompts a row answers. Of several that fit, the one that says most."""
+    fitting = [prompt for prompt in prompts if is_filled_from(prompt, text)]
+    return max(fitting, key=lambda prompt: len(_PLACEHOLDER.sub("", prompt)), default=None)
+
+
 def fill_if_possible(prompt: str, item: Item) -> str:
     try:
         return fill(prompt, item)
@@ -32,8 +51,9 @@ def fill_if_possible(prompt: str, item: Item) -> str:
 
 
 def _value(name: str, item: Item) -> str:
-    if name in item.fields:
-        return "" if item.fields[name] is None else as_text(item.fields[name])
+    for values in item.fields, item.facts:
+        if name in values:
+            return "" if values[name] is None else as_text(values[name])
     if name not in BUILT_IN_FIELDS:
         raise ItemError(f"the prompt uses {{{name}}}, and this item has no such column")
     path = without_query(item.name or item.path)

@@ -144,7 +144,11 @@ def link(source: AnyPath, target: AnyPath) -> None:
     try:
         os.link(real_path(source), target)
     except OSError:
-        os.symlink(real_path(source), target)
+        symbolic_link(source, target)
+
+
+def symbolic_link(source: AnyPath, target: AnyPath) -> None:
+    os.symlink(real_path(source), target)
 
 
 def set_mode(path: AnyPath, mode: int) -> None:

@@ -17,3 +17,8 @@ def printable(text: str) -> str:
         return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
     except UnicodeEncodeError:
         return text.encode("utf-8", "backslashreplace").decode()
+
+
+def one_line(path: str) -> str:
+    r"""For a list of paths: a line break in one is written as \xNN."""
+    return path.replace("\n", "\\x0a").replace("\r", "\\x0d")

@@ -1,6 +1,11 @@
 """What a table records of an item besides its results."""
 
+import os
 from typing import NamedTuple
+
+from mmtool.core.storage.names import digest
+
+ORIGIN_HALF = 8
 
 
 class Stamp(NamedTuple):
@@ -31,6 +36,11 @@ class Stamp(NamedTuple):
 def tagged(content: str, tag: str, count: int | None) -> str:
     """A content stamp that names its remote partition in one version, as `content@tag`. The last adds `:count`."""
     return f"{content}@{tag}" + (f":{count}" if count else "")
+
+
+def origin_of(start: str, folder: str) -> tuple[str, str]:
+    """Two digests of where a run started: as seen from the output's folder, and absolute."""
+    return digest(os.path.relpath(start, folder))[:ORIGIN_HALF], digest(start)[:ORIGIN_HALF]
 
 
 class Identity(NamedTuple):

@@ -91,7 +91,9 @@ class ItemIndex:
         others = self._latest(self._select("grp", "grp = ?", group)) if self.has_groups else []
         return [first, *others] if first and not first.stamp.group else others
 
-    def by_path(self, path: str, question: str) -> list[Entry]:
+    def by_path(self, path: str, question: str | None) -> list[Entry]:
+        if question is None:
+            return self._latest(self._select("path, question", "path = ?", _spelling(path)))
         return self._latest(self._select("path, question", "path = ? AND question = ?", _spelling(path), question))
 
     def by_work(self, work: str) -> list[Entry]:

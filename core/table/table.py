@@ -60,7 +60,7 @@ class Table:
         with self._lock:
             return self._item_index.by_group(group)
 
-    def at_path(self, path: str, question: str) -> list[Entry]:
+    def at_path(self, path: str, question: str | None) -> list[Entry]:
         with self._lock:
             return self._item_index.by_path(path, question)
 

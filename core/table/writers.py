@@ -52,14 +52,14 @@ class Writers:
                 yield pa.ipc.read_schema(pa.py_buffer(data))
 
     def live_locks(self) -> list[Path]:
-        return [lock for lock in self._all("lock") if lock != self.side_file("lock") and is_locked(lock)]
+        return [lock for lock in self.side_files("lock") if lock != self.side_file("lock") and is_locked(lock)]
 
     def orphans(self, ending: str) -> list[Path]:
         """Such files of writers that have gone, an earlier run of this one included. A whole job's comes first."""
         live = {lock.with_suffix(f".{ending}") for lock in self.live_locks()}
-        return [path for path in self._all(ending) if path not in live]
+        return [path for path in self.side_files(ending) if path not in live]
 
-    def _all(self, ending: str) -> list[Path]:
+    def side_files(self, ending: str) -> list[Path]:
         whole = self._layout.side_file(ending)
         shards = fs.matching(whole.parent, f".mmtool.*.{ending}") if isinstance(self._layout, Folder) else []
         return [whole, *shards] if fs.exists(whole) else shards

@@ -1,9 +1,9 @@
-"""`--report`: one self-contained page with a card for each item."""
+"""`--report`: a page with a card for each image, which a script sorts, filters and pages."""
 
-import base64
-import io
+import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from html import escape
 from importlib.resources import files
 from pathlib import Path
@@ -12,21 +12,40 @@ from string import Template
 from PIL import Image
 
 from mmtool.core.errors import MmtoolError, describe, require
-from mmtool.core.run.summary import Summary
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import write_atomically
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import printable
+from mmtool.core.tasks.thumbnails import Thumbnails
 
-MAX_ITEMS = 1000
-MAX_ERRORS = 1000
+MAX_ITEMS = 100_000
+MAX_ERRORS = 10_000
+PAGE_CARDS = 1000
 _MARK = b'<meta name="generator" content="mmtool">'
+
+Measures = Mapping[str, float | None]
+
+
+@dataclass
+class _Card:
+    head: str
+    body: list[str] = field(default_factory=list)
+    measures: dict[str, float] = field(default_factory=dict)
+    failed: bool = False
+
+    def html(self) -> str:
+        kind, measures = "failed" if self.failed else "done", escape(json.dumps(self.measures))
+        return f'<article class="{kind}" data-measures="{measures}">{self.head}{"".join(sorted(self.body))}</article>'
 
 
 class Page:
     title: str
     verb: str
     """What was done to an item, such as "captioned"."""
+    side: int
+    """Of a thumbnail."""
+    worst: Mapping[str, Callable[[float, float], float]]
+    """The columns to sort by. A card counts with its worst row, and so each has `min` or `max`."""
 
     def __init__(self, path: AnyPath, overwrite: bool) -> None:
         self._path = Path(path).expanduser()
@@ -37,42 +56,65 @@ class Page:
         nearest = fs.nearest_existing(self._path.absolute().parent)
         require(fs.is_folder(nearest) and fs.is_writable(nearest), f"Cannot write the report in {nearest}.")
         self.model = ""
-        self._errors: list[tuple[str, str]] = []
-        self._results: list[tuple[str, str]] = []
+        self._cards: dict[tuple[str, float], _Card] = {}
+        self._shown = {False: 0, True: 0}
+        """Items, by whether they failed."""
+        self._thumbnails = Thumbnails(self._path, self.side)
         self._lock = threading.Lock()
 
     @property
     def is_full(self) -> bool:
-        return len(self._results) >= MAX_ITEMS
+        return self._shown[False] >= MAX_ITEMS
 
-    def add_card(self, path: str, failed: bool, content: Callable[[], str]) -> None:
-        """`content` gives HTML, and is called only if the page has room."""
-        cards = self._errors if failed else self._results
+    def add_card(
+        self,
+        path: str,
+        picture: Callable[[], Image.Image | None],
+        body: str,
+        measures: list[Measures],
+        *,
+        failed: bool,
+        start: float = 0,
+    ) -> None:
+        """`body` is HTML. Items with one path share a card, unless they `start` at different times of a video."""
         with self._lock:
-            if len(cards) < (MAX_ERRORS if failed else MAX_ITEMS):
-                cards.append((path, f'<article class="{"failed" if failed else "done"}">{content()}</article>'))
+            if self._shown[failed] >= (MAX_ERRORS if failed else MAX_ITEMS):
+                return
+            self._shown[failed] += 1
+            if (card := self._cards.get((path, start))) is None:
+                head = f"{self._thumbnails.element(picture())}<h2>{escape(path)}</h2>"
+                card = self._cards[path, start] = _Card(head)
+            card.body.append(body)
+            card.failed |= failed
+            for name, value in (pair for row in measures for pair in row.items()):
+                if value is not None and abs(value) < 1e30:
+                    card.measures[name] = self.worst[name](value, card.measures.get(name, value))
 
-    def write(self, summary: Summary) -> None:
-        good = summary.processed + summary.reused + summary.already_done
-        counts = [(len(self._results), good, self.verb), (len(self._errors), summary.failed, "failed")]
+    def write(self, good: int, failed: int) -> None:
+        """The numbers are those of the job's items."""
+        counts = [(self._shown[False], good, self.verb), (self._shown[True], failed, "failed")]
         facts = [
             f"{total:,} {verb}" + (f" (showing {shown:,})" if shown < total else "") for shown, total, verb in counts
         ]
-        page = Template(files(__package__).joinpath("page.html").read_text()).substitute(
-            title=self.title,
-            facts=escape(printable(f"{', '.join(facts)}. Model: {self.model}")),
-            cards="\n".join(card for cards in (self._errors, self._results) for _, card in sorted(cards)),
-        )
+        cards = [self._cards[key] for key in sorted(self._cards, key=lambda key: (not self._cards[key].failed, key))]
+        sortable = [name for name in self.worst if any(name in card.measures for card in cards)]
         try:
             fs.make_folder(self._path.parent)
+            self._thumbnails.finish()
+            page = Template(files(__package__).joinpath("page.html").read_text()).substitute(
+                title=self.title,
+                facts=escape(printable(f"{', '.join(facts)}. Model: {self.model}")),
+                orders="".join(_option(name, self.worst[name] is min) for name in sortable),
+                page_cards=PAGE_CARDS,
+                first="\n".join(card.html() for card in cards[:PAGE_CARDS]),
+                rest="\n".join(card.html() for card in cards[PAGE_CARDS:]),
+            )
             write_atomically(self._path, page.encode())
+            self._thumbnails.remove_others()
         except OSError as error:
             raise MmtoolError(f"Cannot write {self._path}: {describe(error)}. The results are saved.") from error
 
 
-def thumbnail(image: Image.Image, side: int) -> str:
-    small, data = image.copy(), io.BytesIO()
-    small.thumbnail((side, side))
-    small.info = {}
-    small.save(data, kind := "WEBP" if small.has_transparency_data else "JPEG", quality=75)
-    return f'<img alt="" src="data:image/{kind.lower()};base64,{base64.b64encode(data.getvalue()).decode()}">'
+def _option(name: str, is_rising: bool) -> str:
+    sign, first = (1, "lowest") if is_rising else (-1, "highest")
+    return f'<option value="{name}" data-sign="{sign}">{name}, {first} first</option>'

@@ -2,7 +2,7 @@
 
 import inspect
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from importlib.resources import files
 from itertools import groupby, takewhile
@@ -24,7 +24,7 @@ from mmtool.core.registry.inputs import Prompt, Visual
 from mmtool.core.storage import fs
 from mmtool.models.base.general import General
 from mmtool.models.base.video import video_arguments
-from mmtool.models.layers import decoder
+from mmtool.models.layers import decoder, token_tree
 from mmtool.models.layers.towers import fuse_tower
 
 _GENERATE_ONLY = (
@@ -39,6 +39,8 @@ _GENERATE_ONLY = (
     "suppress_tokens",
 )
 """Generation settings that change greedy output, and that only `generate` applies."""
+_TREE_PATHS = 128
+"""In one pass. Each takes a row of logits."""
 _EXAMPLE_PHOTO = "photos/astronaut.png"
 """With the answer below, the calibration data for int8. It is fixed, so that no result depends on the other items."""
 _EXAMPLE_ANSWER = (
@@ -89,7 +91,7 @@ class Tuned(General, TunedFamily):
             marked_up = self.markup(0, "Describe this picture.", None) + self.codec.escape(_EXAMPLE_ANSWER)
             example = torch.tensor([self.codec.encode(marked_up, add_special_tokens=self.lacks_start_token(marked_up))])
             self._fused, model.lm_head = decoder.FusedDecoder(model.get_decoder(), model.lm_head, ops, example), None
-            self.pads_prompts = True
+            self.pads_prompts = self.attends_to_trees = True
         tower = self.config.vision_config
         patches = (tower.image_size // tower.patch_size) ** 2 if hasattr(tower, "image_size") else 0
         has_fused_tower = fuse_tower(model, tower, ops, patches)
@@ -203,17 +205,47 @@ class Tuned(General, TunedFamily):
         positions = self.position_ids(ids, inputs)
         following = (positions.reshape(-1, *ids.shape).amax(dim=(0, 2)) + 1 - padding).tolist()
         if self._fused:
-            at_images = ids == self.image_token_id
-            text = self._fused.embed(ids.masked_fill(at_images, 0))
-            first, *deeper = torch.split(features, self.text_config.hidden_size, dim=1)
-            deepstack = [torch.zeros_like(text).masked_scatter_(at_images[..., None], level) for level in deeper]
-            embeddings = text.masked_scatter_(at_images[..., None], first)
-            batch = decoder.PromptBatch(embeddings, positions, self.image_spans(at_images), deepstack)
+            batch = self._embedded(ids, features, positions)
             uneven = padding if len(set(lengths)) > 1 else None
             return Prefilled(*self._fused.prefill(batch, self._shared_prefix(prompts), uneven), following, positions)
         cache = DynamicCache()  # given no config, it keeps every position of a sliding layer too
         logits = self.model(input_ids=ids, position_ids=positions, cache=cache, logits_to_keep=1, **inputs).logits
         return Prefilled(logits[:, -1], [(layer.keys, layer.values) for layer in cache.layers], following, positions)
+
+    def continuations(self, prompts: Sequence[Prompt], branches: Sequence[tuple[int, ...]]) -> Iterator[Tensor]:
+        """Tree attention: the questions and their branches go in one row, behind the keys and values of the images."""
+        assert self._fused
+        first, columns = prompts[0], zip(*(prompt.ids[:-1] for prompt in prompts), strict=False)
+        shared = sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
+        if len(prompts) > 1 and (not shared or self.image_token_id in first.ids[shared:]):  # the question comes first
+            for prompt in prompts:
+                yield from self.continuations([prompt], branches)
+            return
+        ids, features = self._on_device([torch.tensor([first.ids])]), self._features([first])
+        whole = self._embedded(ids, features, self.position_ids(ids, self.image_inputs(features, ids, [first])))
+        shared += first.ids[shared] == self.image_token_id
+        logits, past = self._fused.prefill(whole.part(slice(1), slice(shared)), self._shared_prefix([first]))
+        following = whole.positions[..., :shared].amax() + 1
+        paths = [(*prompt.ids[shared:], *branch) for prompt in prompts for branch in branches]
+        if not paths[0]:  # the prompt ends with its image
+            yield logits
+        paths = list(filter(None, paths))
+        for start in range(0, len(paths), _TREE_PATHS):
+            tree, send = token_tree.pack(paths[start : start + _TREE_PATHS]), self.runtime.send
+            positions = (following + send(tree.depths)).expand(*whole.positions.shape[:-1], -1)
+            batch = decoder.PromptBatch(
+                self._fused.embed(send(tree.tokens[None])), positions, ancestors=send(tree.ancestors)
+            )
+            yield self._fused.branch_out(batch, past, send(tree.ends))
+
+    def _embedded(self, ids: Tensor, features: Tensor, positions: Tensor) -> decoder.PromptBatch:
+        assert self._fused
+        at_images = ids == self.image_token_id
+        text = self._fused.embed(ids.masked_fill(at_images, 0))
+        first, *deeper = torch.split(features, self.text_config.hidden_size, dim=1)
+        deepstack = [torch.zeros_like(text).masked_scatter_(at_images[..., None], level) for level in deeper]
+        embeddings = text.masked_scatter_(at_images[..., None], first)
+        return decoder.PromptBatch(embeddings, positions, self.image_spans(at_images), deepstack)
 
     def rotary(self, positions: Tensor) -> Rotary:
         if (embed := getattr(self.model.get_decoder(), "rotary_emb", None)) is None:

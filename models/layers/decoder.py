@@ -59,6 +59,8 @@ class PromptBatch:
     """(rows, positions): 0 for text, and one number for all positions that attend to each other in both directions."""
     deepstack: Sequence[Tensor] = ()
     """Like `embeddings`, to be added after each of the first layers."""
+    ancestors: Tensor | None = None
+    """For tree attention, (positions, positions): whether the second is the first, or leads to it."""
 
     def part(self, rows: slice, columns: slice) -> "PromptBatch":
         spans = None if self.image_spans is None else self.image_spans[rows, columns]
@@ -138,7 +140,7 @@ class FusedDecoder(nn.Module):
         del decoder.embed_tokens
         if ops.quantizes:
             batch = PromptBatch(self.embed(example), torch.arange(example.shape[1])[None])
-            self._head(self._through(batch, None, [], last_only=False))
+            self._head(self._through(batch, None, None, last_only=False))
 
     def embed(self, ids: Tensor) -> Tensor:
         rows = functional.embedding(ids, self._table).to(self._ops.dtype)
@@ -165,6 +167,11 @@ class FusedDecoder(nn.Module):
         )
         return self._head(last), states
 
+    def branch_out(self, batch: PromptBatch, past: list[LayerStates], wanted: Tensor) -> Tensor:
+        """The logits at the `wanted` positions of one row that continues `past`."""
+        logits: Tensor = self._head(self._through(batch, past, None, last_only=False)[0, wanted])
+        return logits
+
     def step(self, tokens: Tensor, positions: Tensor, cache: KVCache) -> Tensor:
         hidden, ops = self.embed(tokens[:, None]), self._ops
         angles_for, mask_for = self._angles(hidden, positions[:, None]), _by_device(partial(cache.mask, hidden.dtype))
@@ -187,7 +194,11 @@ class FusedDecoder(nn.Module):
         return logits
 
     def _through(
-        self, batch: PromptBatch, past: list[LayerStates] | None, states: list[LayerStates], last_only: bool = True
+        self,
+        batch: PromptBatch,
+        past: list[LayerStates] | None,
+        states: list[LayerStates] | None,
+        last_only: bool = True,
     ) -> Tensor:
         """Each layer's keys and values, the `past` ones included, are added to `states`."""
         hidden = batch.embeddings.clone(memory_format=torch.contiguous_format)
@@ -202,7 +213,8 @@ class FusedDecoder(nn.Module):
                     for old, own in zip(past[index], new, strict=True)
                 ]
             keys, values = (own.contiguous() for own in new)
-            states.append((self._stored(keys), self._stored(values)))
+            if states is not None:
+                states.append((self._stored(keys), self._stored(values)))
             mask = mask_for(layer.device, layer.heads.window)
             if last_only and layer is self._layers[-1] and index >= len(batch.deepstack):
                 queries, hidden = queries[:, :, -1:], hidden[:, -1:].contiguous()
@@ -240,6 +252,10 @@ def _by_device(make: Callable[[Any], T]) -> Callable[[torch.device, Any], T]:
 def _prompt_mask(batch: PromptBatch, past: int, window: int | None) -> Tensor | None:
     """Which keys each position sees. None stands for the plain causal mask."""
     length, spans = past + batch.embeddings.shape[1], batch.image_spans
+    if (ancestors := batch.ancestors) is not None:
+        depths = torch.cat([torch.arange(past, device=ancestors.device), past + ancestors.sum(dim=1) - 1])
+        is_near = depths[past:, None] - depths < (window or length)
+        return functional.pad(ancestors, (past, 0), value=True) & is_near
     if spans is None and (window is None or window >= length):
         return None
     columns = torch.arange(length, device=batch.embeddings.device)

@@ -1,6 +1,5 @@
 """`mmtool.core.caption`."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -20,14 +19,20 @@ from mmtool.core.run.executors import run
 from mmtool.core.run.options import RunOptions
 from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import Summary, Tally
+from mmtool.core.run.task import TaskFactory
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.links import Links
-from mmtool.core.sources.memory import InMemory
-from mmtool.core.sources.source import Source
+from mmtool.core.sources.memory import named_sources
+from mmtool.core.sources.prompts import placeholders
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import layout_of
 from mmtool.core.tasks.caption.inputs import CaptionInputs
+from mmtool.core.tasks.caption.intake import Intake
+from mmtool.core.tasks.caption.labels import choices_file, parse_choices, warn_of_low_coverage
+from mmtool.core.tasks.caption.redo.inheriting import inherits_on_redo
+from mmtool.core.tasks.caption.redo.source import Redone
+from mmtool.core.tasks.caption.redo.task import RedoTask
 from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.caption.server.client import Server
@@ -35,8 +40,10 @@ from mmtool.core.tasks.caption.server.dialect import parse_server_options
 from mmtool.core.tasks.caption.settings import CaptionSettings, DatasetOptions, open_kv_cache
 from mmtool.core.tasks.caption.sidecars import Sidecars
 from mmtool.core.tasks.caption.task import CaptionTask
+from mmtool.core.tasks.caption.wording import Wording
 
 
+@inherits_on_redo
 def caption(
     sources: object,
     output: AnyPath | None = "captions.parquet",
@@ -55,9 +62,16 @@ def caption(
     seed: int = 0,
     repetition_penalty: float | None = None,
     whole_sentences: bool = False,
+    stop_on_loop: bool = False,
+    choices: AnyPath | Iterable[str] | None = None,
     frames: int = DEFAULT_FRAMES,
     pad: bool = False,
     schema: AnyPath | Mapping[str, Any] | None = None,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    min_size: int | None = None,
+    exif: bool = False,
+    clip_seconds: float | None = None,
     split: str | None = None,
     subset: str | None = None,
     image_column: str | Iterable[str] = (),
@@ -83,6 +97,7 @@ def caption(
     null: bool = False,
     limit: int | None = None,
     overwrite: bool = False,
+    redo: bool = False,
     on_row: Callable[[dict[str, Any]], None] | None = None,
     on_progress: Callable[[Summary], None] | None = None,
 ) -> Summary:
@@ -93,6 +108,8 @@ def caption(
 
     Each keyword is the `mmtool caption` flag of the same name. With `output=None` no table is written, and the rows
     go to `on_row` as they finish or, without it, to `Summary.rows`.
+
+    With `redo`, a setting that is left out is the table's own, and not the default above.
 
     A bad item gets an error row. Anything that stops the run raises `MmtoolError`, and finished rows are kept.
     """
@@ -111,7 +128,7 @@ def caption(
         model=ModelChoice(model, revision, trust_remote_code),
         hardware=Hardware.parse(device, precision, batch_size, memory),
         generation=GenerationOptions(
-            prompt=several(prompt),
+            prompt=(prompts := several(prompt)),
             system=system or None,
             max_new_tokens=max_new_tokens,
             detail=detail,
@@ -124,6 +141,8 @@ def caption(
             pad=pad,
             think=think,
             max_pixels=max_pixels,
+            stop_on_loop=stop_on_loop,
+            choices=parse_choices(choices),
         ),
         dataset=DatasetOptions(
             several(image_column), several(keep), split, subset, Links(fetch_urls, allow_private_urls)
@@ -131,21 +150,33 @@ def caption(
         schema=None if schema is None else AnswerSchema(schema),
         kv_cache=open_kv_cache(kv_cache),
         saves_features=save_features is not None,
-        sidecars=Sidecars(sidecar, prefix, suffix, overwrite or overwrite_sidecars) if sidecar else None,
+        sidecars=Sidecars(sidecar, Wording(prefix, suffix), overwrite or overwrite_sidecars) if sidecar else None,
         server=None if server is None else Server(server, server_timeout, fields),
+        intake=Intake(tuple(placeholders(prompts)), several(include), several(exclude), min_size, exif, clip_seconds),
     )
     page = None if report is None else Report(report, overwrite)
     guard = OutputGuard([*outputs, report])
     guard.check(None if isinstance(schema, Mapping) else schema, *(fs.matching(kv_cache, "*") if kv_cache else ()))
-    inputs = CaptionInputs.open(_named(sources), settings, null, guard, is_shared=bool(shard or ray))
+    guard.check(choices_file(choices))
+    named = list(named_sources(sources))
+    if redo and output is not None:
+        source = Redone(named, null, output, settings)
+        inputs = source.inputs(settings)
+        task: TaskFactory = partial(RedoTask, source, settings, inputs, page)
+    else:
+        inputs = CaptionInputs.open(named, settings, null, guard, is_shared=bool(shard or ray))
+        task = partial(CaptionTask, settings, inputs, page)
     assert inputs.listing
-    summary = run(partial(CaptionTask, settings, inputs, page), settings.hardware, inputs.listing, options)
+    summary = run(task, settings.hardware, inputs.listing, options)
+    _close_accounts(summary, settings)
     if page and not summary.counts[Tally.OLD_TABLE_KEPT]:
-        page.write(summary)
+        page.write(summary.succeeded, summary.failed)
     return summary
 
 
-def _named(sources: object) -> list[AnyPath | Source]:
-    many = isinstance(sources, Iterable) and not isinstance(sources, str | bytes) and not hasattr(sources, "shape")
-    listed = list(sources) if many and isinstance(sources, Iterable) else [sources]
-    return [one if isinstance(one, str | os.PathLike) else InMemory(one, number) for number, one in enumerate(listed)]
+def _close_accounts(summary: Summary, settings: CaptionSettings) -> None:
+    for hint in settings.intake.hints:
+        summary.skipped.pop(f".{hint.lower()}", None)
+    if small := summary.counts[Tally.TOO_SMALL]:
+        summary.skipped[Tally.TOO_SMALL.value] = small
+    warn_of_low_coverage(summary.counts[Tally.DOUBTFUL_LABELS])

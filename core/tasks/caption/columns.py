@@ -1,4 +1,4 @@
-"""The columns that a run adds to the captions table: those kept from a dataset, and a schema's fields."""
+"""The columns that a run adds to the captions table: its flags', a dataset's and a schema's."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -22,19 +22,30 @@ CAPTIONS = {
     "sha256": pa.string(),
 }
 """Those of the first release. A new one goes into `ADDED_COLUMNS`."""
-ADDED_COLUMNS: dict[str, pa.DataType] = {"reasoning": pa.string()}
+ADDED_COLUMNS: dict[str, pa.DataType] = {
+    "reasoning": pa.string(),
+    "logprob": pa.float32(),
+    "repetition": pa.float32(),
+    "made_with": pa.string(),
+}
 """Nullable columns that a stored table may lack."""
-ADDED_SETTINGS: dict[str, object] = {"think": False, "max_pixels": None, "video": "frames"}
+ADDED_SETTINGS: dict[str, object] = {
+    "think": False,
+    "max_pixels": None,
+    "video": "frames",
+    "stop_on_loop": False,
+    "exif": False,
+}
 """Settings that a stored footer may lack, each with the value that its absence means."""
 
 
-def check_columns(wanted: Iterable[str], sources: Sequence[Source], asker: str) -> None:
+def check_columns(wanted: Iterable[str], sources: Sequence[Source], asker: str, advice: str = "") -> None:
     """`asker` says who wants a column, with {} for its name."""
     names = list({name: None for source in sources for name in source.column_names})
     known = f"Their columns are: {', '.join(names[:30])}." if names else "Plain files have no columns."
     for name in wanted:
         found = any(name in source.types for source in sources)
-        require(found, f"No source has the column {name!r} for {asker.replace('{}', name)}. {known}")
+        require(found, f"No source has the column {name!r} for {asker.replace('{}', name)}. {known}{advice}")
 
 
 class ExtraColumns:
@@ -43,27 +54,38 @@ class ExtraColumns:
     One of `ADDED_COLUMNS` gets `mmtool_` instead, since a stored table may hold the user's values under its name.
     """
 
-    def __init__(self, keep: Sequence[str], sources: Sequence[Source], answer_types: Mapping[str, pa.DataType]) -> None:
+    def __init__(
+        self,
+        keep: Sequence[str],
+        sources: Sequence[Source],
+        answer_types: Mapping[str, pa.DataType],
+        optional_types: Mapping[str, pa.DataType] | None = None,
+    ) -> None:
+        """`optional_types` are mmtool's own columns that only some flags add."""
+        self.optional_types = dict(optional_types or {})
         check_columns(keep, sources, "--keep")
-        self._taken = {"path", "error", *RESUME_COLUMNS, *CAPTIONS, *features.COLUMNS}
-        self._kept = {field: self._free_name(field, "source_") for field in sorted(keep)}
+        self._taken = {"path", "error", *RESUME_COLUMNS, *CAPTIONS, *features.COLUMNS, *self.optional_types}
+        self.kept_names = {field: self._free_name(field, "source_") for field in sorted(keep)}
         self._answers = {field: self._free_name(field, "answer_") for field in answer_types}
         self._added = {name: self._free_name(name, "mmtool_") for name in ADDED_COLUMNS}
         self.added_types = {name: ADDED_COLUMNS[own] for own, name in self._added.items()}
-        self.kept_types = {name: _common_type(field, sources) for field, name in self._kept.items()}
+        self.kept_types = {name: _common_type(field, sources) for field, name in self.kept_names.items()}
         self.answer_types = {name: answer_types[field] for field, name in self._answers.items()}
 
     def kept(self, item: Item) -> dict[str, Any]:
         """The table widens a column that a value does not fit."""
-        values = {name: item.fields.get(field) for field, name in self._kept.items()}
+        values = {name: item.fields.get(field) for field, name in self.kept_names.items()}
         return {
             name: as_text(value) if value is not None and self.kept_types[name] == pa.string() else value
             for name, value in values.items()
         }
 
+    def name_of(self, own: str) -> str:
+        return self._added.get(own, own)
+
     def built_in(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """mmtool's own values, under the names that they have in this table."""
-        return {self._added.get(name, name): value for name, value in values.items()}
+        return {self.name_of(name): value for name, value in values.items()}
 
     def answers(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         return {name: fields[field] for field, name in self._answers.items()}

@@ -39,6 +39,7 @@ class CaptionLoader:
 
     def __call__(self) -> CaptionWorker:
         from mmtool.core.engine.memory import REMEDY
+        from mmtool.core.tasks.caption.label_worker import LabelWorker
         from mmtool.core.tasks.caption.worker import CaptionWorker
 
         runtime, family = self.hardware.runtime(self.model.precision), self.new_family()
@@ -49,7 +50,8 @@ class CaptionLoader:
         with suppress(ItemError):  # real items may be larger, and then get smaller batches or error rows
             ordinary = family.prompt(family.process_images([Image.new("RGB", (640, 480))]), "", self.options.system)
             budget.batch(memory.model(ordinary), self.hardware.batch_size, memory.max_batch, REMEDY)
-        return CaptionWorker(memory, self.hardware, self.options, self.rows, self.cache_format)
+        worker = LabelWorker if self.options.choices else CaptionWorker
+        return worker(memory, self.hardware, self.options, self.rows, self.cache_format)
 
     def new_family(self) -> CaptionFamily:
         family = self.model.family_type(self.model.checkpoint, self.options.detail)

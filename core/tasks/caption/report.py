@@ -1,7 +1,9 @@
-"""The report's cards for `caption`: a thumbnail and its captions."""
+"""The report's cards for `caption`: a thumbnail, and all that was asked about the image."""
 
+from collections.abc import Callable
 from functools import partial
 from html import escape
+from types import MappingProxyType
 
 from PIL import Image
 
@@ -10,31 +12,37 @@ from mmtool.core.registry.modalities import DecodeOptions
 from mmtool.core.registry.registry import registry
 from mmtool.core.sources.items import Item
 from mmtool.core.table.spec import Row
-from mmtool.core.tasks.page import Page, thumbnail
+from mmtool.core.tasks.page import Measures, Page
 
-_SIDE = 240
+_FINISH_CLASSES = {"length": ' class="cut"', "loop": ' class="loop"'}
 
 
 class Report(Page):
-    title, verb = "Captions", "captioned"
+    title, verb, side = "Captions", "captioned", 240
+    worst = MappingProxyType({"probability": min, "coverage": min, "logprob": min, "repetition": max, "tokens": max})
+    name_of: Callable[[str], str] = str
+    """A column's name in this table."""
+    has_choices = False
 
     def add(self, item: Item, rows: list[Row]) -> None:
-        self.add_card(item.path, any(row.get("error") is not None for row in rows), partial(_card, item, rows))
+        names = [name for name in self.worst if self.has_choices or name not in ("probability", "coverage")]
+        measures: list[Measures] = [{name: row.get(self.name_of(name)) for name in names} for row in rows]
+        names_prompts = len(rows) > 1 or bool(item.variant)
+        body = "".join(_answer(row, own, names_prompts) for row, own in zip(rows, measures, strict=True))
+        body = f"<h3>{item.clip.start:g} to {item.clip.end:g} s</h3>{body}" if item.clip else body
+        failed, start = any(row.get("error") is not None for row in rows), item.clip.start if item.clip else 0
+        self.add_card(item.path, partial(self._picture, item), body, measures, failed=failed, start=start)
+
+    def _picture(self, item: Item) -> Image.Image | None:
+        try:
+            image = registry.as_images(decode(item, DecodeOptions(1, self.side)).inputs)[0]
+        except Exception:  # the error row beside it says why
+            return None
+        return image if isinstance(image, Image.Image) else None
 
 
-def _card(item: Item, rows: list[Row]) -> str:
-    lines = [_thumbnail(item), f"<h2>{escape(item.path)}</h2>"]
-    for row in rows:
-        if len(rows) > 1:
-            lines.append(f"<h3>{escape(row['prompt'])}</h3>")
-        cut = ' class="cut"' if row.get("finish") == "length" else ""
-        lines.append(f'<p dir="auto"{cut}>{escape(row.get("error") or row["caption"])}</p>')
-    return "".join(lines)
-
-
-def _thumbnail(item: Item) -> str:
-    try:
-        image = registry.as_images(decode(item, DecodeOptions(1, _SIDE)).inputs)[0]
-    except Exception:  # the error row beside it says why
-        return ""
-    return thumbnail(image, _SIDE) if isinstance(image, Image.Image) else ""
+def _answer(row: Row, measures: Measures, names_prompt: bool) -> str:
+    prompt = f"<h3>{escape(row['prompt'])}</h3>" if names_prompt else ""
+    known = ", ".join(f"{name} {round(value, 2):g}" for name, value in measures.items() if value is not None)
+    text, marked = escape(row.get("error") or row["caption"]), _FINISH_CLASSES.get(row.get("finish") or "", "")
+    return f'{prompt}<p dir="auto"{marked}>{text}</p>' + (f"<small>{known}</small>" if known else "")

@@ -6,9 +6,11 @@ from mmtool.core.errors import ItemError
 from mmtool.core.loading.reasoning import Reply
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.columns import ExtraColumns
+from mmtool.core.tasks.caption.repetition import repetition
 from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.caption.sentences import whole_sentences
 
+Size = tuple[int | None, int | None]
 _ANEW = "with another output or --overwrite"
 
 
@@ -19,13 +21,17 @@ class RowMaker:
     columns: ExtraColumns
     saves_features: bool
 
-    def row(self, reply: Reply, finish: str | None, tokens: int | None, width: int | None, height: int | None) -> Row:
+    def row(self, reply: Reply, finish: str | None, tokens: int | None, logprob: float | None, size: Size) -> Row:
         if reply.is_thinking or not (text := reply.answer.strip()):
             return {"error": _why_no_answer(reply, finish)}
-        measures = {"finish": finish, "tokens": tokens, "width": width, "height": height}
+        text = whole_sentences(text) if finish in ("length", "loop") and self.trims and not self.schema else text
+        measures = {"finish": finish, "tokens": tokens, "logprob": logprob, "repetition": repetition(text)}
+        measures |= {"width": size[0], "height": size[1]}
         row = self.columns.built_in({"caption": text, "reasoning": reply.reasoning, **measures})
         if self.schema is None:
-            return row | {"caption": whole_sentences(text)} if finish == "length" and self.trims else row
+            return row
+        if finish == "loop":
+            return {"error": "the answer began to repeat itself; bound the schema with maxLength and maxItems"}
         if finish == "length":
             remedy = f"raise --max-new-tokens, or bound the schema with maxLength and maxItems, {_ANEW}"
             return {"error": f"the answer was cut at the limit of {tokens} tokens; {remedy}"}
@@ -34,9 +40,14 @@ class RowMaker:
         except ItemError as error:
             return {"error": str(error)}
 
+    def label(self, values: Row, size: Size) -> Row:
+        return self.columns.built_in({**values, "finish": "stop", "width": size[0], "height": size[1]})
+
 
 def _why_no_answer(reply: Reply, finish: str | None) -> str:
     has_thought = reply.is_thinking or reply.reasoning
+    if finish == "loop":
+        return "the model began to repeat itself before it had an answer; try --repetition-penalty"
     if finish == "length":
         cause = "the model was still thinking" if has_thought else "the answer was still empty"
         return f"{cause} at the token limit; raise --max-new-tokens, {_ANEW}"

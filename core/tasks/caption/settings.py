@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
@@ -11,10 +12,14 @@ from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import require
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.sources.links import Links
+from mmtool.core.sources.source import Source
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.staging import fetched
 from mmtool.core.storage.urls import admit, is_url
+from mmtool.core.tasks.caption.columns import ExtraColumns
+from mmtool.core.tasks.caption.intake import Intake
+from mmtool.core.tasks.caption.labels import label_types
 from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.caption.server.client import Server
 from mmtool.core.tasks.caption.sidecars import Sidecars
@@ -43,23 +48,38 @@ class CaptionSettings:
     saves_features: bool = False
     sidecars: Sidecars | None = None
     server: Server | None = None
+    intake: Intake = field(default_factory=Intake)
 
     def __post_init__(self) -> None:
         require(
             not self.sidecars or len(self.generation.prompt) == 1,
             "--sidecar holds one caption, so it takes one prompt.",
         )
+        if self.sidecars:
+            self.sidecars.check_hints(self.intake.hints)
+        if self.generation.choices:
+            require(not self.schema, "--schema does not apply with --choices.")
+            require(not self.kv_cache, "--kv-cache does not apply with --choices.")
+        if self.intake.clip_seconds:
+            others: dict[str, object] = {"--sidecar": self.sidecars, "--save-features": self.saves_features}
+            for flag, value in (others | {"--fetch-urls": self.dataset.links.fetch}).items():
+                require(not value, f"{flag} does not apply with --clip-seconds.")
         if self.server:
             local_only = {
                 "--save-features": self.saves_features,
                 "--kv-cache": self.kv_cache,
                 "--revision": self.model.revision,
+                "--stop-on-loop": self.generation.stop_on_loop,
                 "--memory": self.hardware.memory,
             }
             for flag, value in local_only.items():
                 require(not value, f"{flag} does not apply with --server.")
             automatic = self.hardware.precision == self.hardware.device == "auto"
             require(automatic, "--device and --precision do not apply with --server.")
+
+    def extra_columns(self, sources: Sequence[Source]) -> ExtraColumns:
+        optional = label_types(self.generation.choices) | self.intake.columns
+        return ExtraColumns(self.dataset.keep, sources, self.schema.types if self.schema else {}, optional)
 
 
 def open_kv_cache(folder: AnyPath | None) -> CacheFormat | None:

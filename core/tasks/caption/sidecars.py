@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
@@ -19,6 +19,7 @@ from mmtool.core.storage.content import File
 from mmtool.core.storage.kinds import extension_of
 from mmtool.core.storage.urls import is_url
 from mmtool.core.table.spec import Row
+from mmtool.core.tasks.caption.wording import Wording
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ _MARK = "user.mmtool.sidecar"
 
 
 class Sidecars:
-    def __init__(self, extension: str, prefix: str, suffix: str, overwrite: bool) -> None:
+    def __init__(self, extension: str, wording: Wording, overwrite: bool) -> None:
         self._extension = "." + extension.removeprefix(".")
         require(
             re.fullmatch(r"(\.[\w-]+)+", self._extension), f"--sidecar takes an ending such as .txt, not {extension!r}."
@@ -38,17 +39,33 @@ class Sidecars:
             extension_of("x" + self._extension) not in registry.decodable_files().extensions,
             "--sidecar must not be an image's ending.",
         )
-        self._prefix = prefix
-        self._suffix = suffix
+        self._wording = wording
         self._overwrite = overwrite
         self._shared_stems = lru_cache(maxsize=64)(_shared_stems)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Sidecars, (self._extension, self._prefix, self._suffix, self._overwrite)
+        return Sidecars, (self._extension, self._wording, self._overwrite)
 
-    def write(self, item: Item, row: Row, earlier: Callable[[], list[Row]], counts: Counter[str]) -> None:
-        """`earlier` gives the rows that this one replaces."""
-        if len(item.parts) != 1 or not isinstance(item.parts[0], File) or is_url(item.name):
+    def fits(self, item: Item) -> bool:
+        return len(item.parts) == 1 and isinstance(item.parts[0], File) and not is_url(item.name)
+
+    def check_hints(self, hints: Iterable[str]) -> None:
+        require(
+            self._extension.lower() not in (f".{hint.lower()}" for hint in hints),
+            f"--sidecar {self._extension} would replace the hint files that the prompt reads. Choose another ending.",
+        )
+
+    def write(
+        self,
+        item: Item,
+        row: Row,
+        earlier: Callable[[], list[Row]],
+        counts: Counter[str],
+        *,
+        replaces_own: bool = False,
+    ) -> None:
+        """`earlier` gives the rows that this one replaces. With `replaces_own`, any unedited sidecar is outdated."""
+        if not self.fits(item):
             counts[Tally.SIDECARS_IMPOSSIBLE] += 1
             return
         folder, name = os.path.split(item.name)
@@ -63,9 +80,15 @@ class Sidecars:
         data, image = self._text(row), row["sha256"]
         try:
             found = fs.read_bytes(path, _MAX_BYTES) if fs.is_file(path) else None
+            has_lines = len(data.strip().splitlines()) > 1
             if found == data:
+                counts[Tally.SIDECARS_MULTILINE] += has_lines
                 return
-            is_outdated = found is not None and not fs.is_link(path) and self._is_outdated(path, found, image, earlier)
+            is_outdated = (
+                found is not None
+                and not fs.is_link(path)
+                and self._is_outdated(path, found, None if replaces_own else image, earlier)
+            )
             if fs.exists(path, follow_links=False) and not (self._overwrite or is_outdated):
                 counts[Tally.SIDECARS_KEPT] += 1
                 return
@@ -77,6 +100,7 @@ class Sidecars:
                 f"Cannot write the sidecar {path}: {describe(error)}. Finished captions are kept."
             ) from error
         counts[Tally.SIDECARS_WRITTEN] += 1
+        counts[Tally.SIDECARS_MULTILINE] += has_lines
 
     def would_replace(self, path: str) -> bool:
         """Whether this file has the name of some image's sidecar."""
@@ -88,14 +112,15 @@ class Sidecars:
         return any(kind.includes(os.path.join(folder, other)) for other in others)
 
     def _text(self, row: Row) -> bytes:
-        return f"{self._prefix}{row['caption']}{self._suffix}".encode(errors="replace")
+        return self._wording(row["caption"]).encode(errors="replace")
 
-    def _is_outdated(self, path: Path, found: bytes, image: str, earlier: Callable[[], list[Row]]) -> bool:
-        """Whether it is still as mmtool wrote it, for another image. A copy may have lost its mark, but not its row."""
+    def _is_outdated(self, path: Path, found: bytes, image: str | None, earlier: Callable[[], list[Row]]) -> bool:
+        """Whether it is still as mmtool wrote it, for another image or an earlier row. A copy may lack its mark."""
         marked_image, _, marked_text = fs.attribute(path, _MARK).partition(" ")
-        if marked_text == sha256(found).hexdigest():
-            return marked_image != image
-        return any(row["error"] is None and row["sha256"] != image and self._text(row) == found for row in earlier())
+        if marked_text == sha256(found).hexdigest() and marked_image != image:
+            return True
+        captions = (row["caption"] for row in earlier() if row["error"] is None)
+        return any(found.decode(errors="replace") in (caption, self._wording(caption)) for caption in captions)
 
 
 def _shared_stems(folder: str) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """Captioning as a task of the run loop. Nothing here imports torch."""
 
 import os
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,6 +26,7 @@ from mmtool.core.table.spec import Evolution, Footer, Row, TableSpec
 from mmtool.core.tasks.caption import columns
 from mmtool.core.tasks.caption.columns import ADDED_SETTINGS
 from mmtool.core.tasks.caption.inputs import CaptionInputs
+from mmtool.core.tasks.caption.labels import LOW_COVERAGE
 from mmtool.core.tasks.caption.loader import CaptionLoader
 from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.results import RowMaker
@@ -32,7 +34,7 @@ from mmtool.core.tasks.caption.server.job import ServerJob
 from mmtool.core.tasks.caption.settings import CaptionSettings
 
 _PIXEL_SETTINGS = ("detail", "frames", "pad", "max_pixels", "video")
-_ON_A_SERVER = "server"
+ON_A_SERVER = "server"
 """Stands in the footer for the revision and the precision, which only the server knows."""
 
 
@@ -50,7 +52,7 @@ class CaptionTask(Task):
         rows = RowMaker(options.whole_sentences, settings.schema, inputs.columns, settings.saves_features)
         self._server_settings: Footer = {}
         if settings.server:
-            self._checkpoint, precision = Checkpoint(os.fspath(settings.model.model), _ON_A_SERVER), _ON_A_SERVER
+            self._checkpoint, precision = Checkpoint(os.fspath(settings.model.model), ON_A_SERVER), ON_A_SERVER
             job = ServerJob(settings.server, self._checkpoint.name, options, rows, hardware.batch_size, stored)
             self.start_worker, self._server_settings = job, job.settings()
         else:
@@ -58,11 +60,14 @@ class CaptionTask(Task):
             self._checkpoint, precision = model.checkpoint, model.precision
             self.start_worker = CaptionLoader(model, hardware, options, rows, settings.kv_cache, inputs.needs_tower)
         self._placeholders = prompts.placeholders(options.prompt)
+        self._unread_facts = {name: f"{{{name}}}" for name in [*settings.intake.hints, *settings.intake.columns]}
+        self._made_with = inputs.columns.name_of("made_with")
         self.tables = self._tables(precision, stored)
         self.decoder = partial(decode, options=DecodeOptions(options.frames))
         self.has_report = report is not None
         if report:
-            report.model = self._checkpoint.name
+            report.model, report.name_of = self._checkpoint.name, inputs.columns.name_of
+            report.has_choices = bool(options.choices)
 
     def __getstate__(self) -> dict[str, object]:
         """The report stays with the driver."""
@@ -74,12 +79,25 @@ class CaptionTask(Task):
     def question(self, item: Item) -> Question:
         if not item.variant:
             return Question(item.key)
+        item = replace(item, facts=self._unread_facts) if self._unread_facts else item
         asked = question_of(prompts.fill_if_possible(prompt, item) for prompt in self._options.prompt)
         uses_columns = not item.is_embedded and any(name in item.fields for name in self._placeholders)
         return Question(digest(item.key, asked) if uses_columns else item.key, asked)
 
+    def admitted(self, item: Item) -> Item | None:
+        intake = self._settings.intake
+        return None if intake.is_too_small(item) else intake.with_facts(item)
+
     def work(self, item: Item, content: str) -> str:
-        return digest(content, *sorted(prompts.fill(prompt, item) for prompt in self._options.prompt))
+        return work_of(item, content, prompts.asked(self._options.prompt, item))
+
+    def can_reuse(self, rows: list[Row]) -> bool:
+        """A redone row stays with its own item. A copy of the image gets the job's settings."""
+        return not any(row.get(self._made_with) for row in rows)
+
+    def rederive(self, job: Job, earlier: Callable[[], list[Row]]) -> Results | None:
+        redone = self._redone(job, earlier) if job.stored_key and len(self.tables) == 1 else []
+        return [redone] if redone else None
 
     def check(self, item: Item) -> None:
         decode(item, DecodeOptions(self._options.frames, useful_side=64))
@@ -90,11 +108,10 @@ class CaptionTask(Task):
         return [rows, [{"error": message}]] if self._settings.saves_features else [rows]
 
     def finish(self, job: Job, results: Results, summary: Summary, earlier: Callable[[], list[Row]]) -> Results:
-        limit = self._options.max_new_tokens
-        cut = [row["tokens"] or limit for row in results[0] if row.get("finish") == "length"]
-        summary.counts[Tally.CUT] += len(cut)
-        summary.counts[Tally.CUT_BY_CONTEXT] += sum(tokens < limit for tokens in cut)
-        own = {"sha256": job.content, **self._columns.kept(job.item)}
+        results = [(self._redone(job, earlier) if job.stored_key else []) or results[0], *results[1:]]
+        self._tally(results[0], summary.counts)
+        facts = {name: job.item.facts.get(name) for name in self._settings.intake.columns}
+        own = {"sha256": job.content, **facts, **self._columns.kept(job.item)}
         results = [[row | own for row in rows] for rows in results]
         self._write_beside(job.item, results[0], summary, earlier)
         return results
@@ -108,12 +125,29 @@ class CaptionTask(Task):
             self._write_beside(item, rows, summary)
         return bool(rows)
 
+    def _redone(self, job: Job, earlier: Callable[[], list[Row]]) -> list[Row]:
+        """The rows that a redo gave this item, as long as its content and its prompts are the same."""
+        rows = [row for row in earlier() if row["work_id"] == job.work] if job.work else []
+        return [] if self.can_reuse(rows) else rows
+
+    def _tally(self, rows: list[Row], counts: Counter[str]) -> None:
+        limit = self._options.max_new_tokens
+        for row in rows:
+            if row.get("finish") == "length":
+                counts[Tally.CUT] += 1
+                counts[Tally.CUT_BY_CONTEXT] += (row["tokens"] or limit) < limit
+            elif row.get("finish") == "loop":
+                counts[Tally.LOOPS] += 1
+            elif self._options.choices and row.get("coverage") is not None and row["coverage"] < LOW_COVERAGE:
+                counts[Tally.DOUBTFUL_LABELS] += 1
+
     def _write_beside(
         self, item: Item, rows: list[Row], summary: Summary, earlier: Callable[[], list[Row]] = list
     ) -> None:
         """The outputs other than the table."""
         if self._settings.sidecars and rows[0].get("error") is None:
-            self._settings.sidecars.write(item, rows[0], earlier, summary.counts)
+            is_newer = rows[0].get(self._made_with) is not None
+            self._settings.sidecars.write(item, rows[0], earlier, summary.counts, replaces_own=is_newer)
         if self._report:
             self._report.add(item, rows)
 
@@ -129,10 +163,11 @@ class CaptionTask(Task):
         own = self._options.settings() | {
             "schema": settings.schema and settings.schema.document,
             "kv_cache": settings.kv_cache and settings.kv_cache.setting,
+            **settings.intake.settings(),
             **self._server_settings,
         }
         aliases = model_aliases(self._checkpoint)
-        types = columns.CAPTIONS | extra.added_types | extra.answer_types | extra.kept_types
+        types = columns.CAPTIONS | extra.added_types | extra.optional_types | extra.answer_types | extra.kept_types
         evolution = Evolution(extra.added_types, ADDED_SETTINGS, aliases, extra.kept_types)
         tables = [TableSpec(types, common | own, evolution=evolution, question_column="prompt")]
         if settings.saves_features:
@@ -142,6 +177,10 @@ class CaptionTask(Task):
             )
             tables.append(TableSpec(features.COLUMNS | extra.kept_types, common | own, evolution=evolution))
         return tables
+
+
+def work_of(item: Item, content: str, texts: Iterable[str]) -> str:
+    return digest(f"{content} {item.clip.start} {item.clip.end}" if item.clip else content, *sorted(texts))
 
 
 def _generation_options(settings: CaptionSettings, inputs: CaptionInputs, stored: Footer | None) -> GenerationOptions:

@@ -8,6 +8,7 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import Budget
 from mmtool.core.engine.constraint import Constraint
 from mmtool.core.engine.engine import Engine
+from mmtool.core.engine.loops import LoopDetector
 from mmtool.core.engine.memory import EngineMemory
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.engine.quantized_cache import CacheFormat
@@ -22,7 +23,7 @@ from mmtool.core.registry.decoding import decode_for
 from mmtool.core.registry.inputs import Visual
 from mmtool.core.run.task import Job, Jobs, Outcome, Results, Worker
 from mmtool.core.sources.datasets.features import features_row
-from mmtool.core.sources.prompts import fill
+from mmtool.core.sources.prompts import asked
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.results import RowMaker
 
@@ -59,13 +60,12 @@ class CaptionWorker(Worker[PreparedItem]):
             Constraint(schema.grammar, schema.choices, family.tokenizer, stop, family.detokenize) if schema else None
         )
         sampler = Sampler(stop, options.temperature, options.top_p, penalty, constraint, memory.runtime.backend)
-        runner = Runner(family, memory.runtime, sampler, cache_format, on_timing)
-        self._engine = Engine(Scheduler(continuous=memory.is_tuned, pads=memory.pads_prompts), runner)
+        self._runner = Runner(family, memory.runtime, sampler, cache_format, on_timing)
 
     def prepare(self, job: Job) -> PreparedItem:
         options = self._options
         visual, decoded = decode_for(self._family, job.item, options.frames, pad=options.pad, video=options.video)
-        texts = [fill(prompt, job.item) for prompt in options.prompt]
+        texts = asked(options.prompt, job.item)
         sequences = [self._sequence(job, visual, text, decoded.images) for text in texts]
         longest = max((sequence.prompt for sequence in sequences), key=lambda prompt: len(prompt.ids))
         limits = self._memory.limits(longest, self._budget, self._batch_size)
@@ -80,9 +80,11 @@ class CaptionWorker(Worker[PreparedItem]):
                 return prepared.request
             return None
 
-        for request in self._engine.run(take):
+        self._runner.reset()  # an earlier run may have been interrupted
+        scheduler = Scheduler(continuous=self._memory.is_tuned, pads=self._memory.pads_prompts)
+        for request in Engine(scheduler, self._runner).run(take):
             job, prepared = owners.pop(request)
-            yield job, self._results(prepared)
+            yield job, self._results(prepared, [self._row(prepared, own) for own in request.sequences])
 
     def _sequence(self, job: Job, visual: Visual, text: str, images: int) -> Sequence:
         prompt, context = self._family.prompt(visual, text, self._options.system), self._family.context
@@ -91,11 +93,12 @@ class CaptionWorker(Worker[PreparedItem]):
             raise ItemError(
                 f"the prompt takes {len(prompt.ids):,} positions and the model's context is {context:,}; use {remedy}"
             )
-        return Sequence(prompt, self._memory.new_tokens(prompt), self._options.seed_for(job.content or "", text))
+        seed, loops = self._options.seed_for(job.content or "", text), self._options.stop_on_loop
+        return Sequence(prompt, self._memory.new_tokens(prompt), seed, LoopDetector() if loops else None)
 
-    def _results(self, prepared: PreparedItem) -> Results:
-        pairs, visual = zip(prepared.texts, prepared.request.sequences, strict=True), prepared.request.visual
-        rows = [{"prompt": text, **self._row(prepared, sequence)} for text, sequence in pairs]
+    def _results(self, prepared: PreparedItem, answers: list[Row]) -> Results:
+        pairs, visual = zip(prepared.texts, answers, strict=True), prepared.request.visual
+        rows = [{"prompt": text, **row} for text, row in pairs]
         if not self._rows.saves_features:
             return [rows]
         if visual.features is None:
@@ -109,4 +112,5 @@ class CaptionWorker(Worker[PreparedItem]):
         guide, awaited = sequence.guide, sequence.prompt.awaited_marker
         reply = split_reply(self._family.detokenize(guide.thought if guide else sequence.tokens), awaited)
         reply = replace(reply, answer=guide.text) if guide else reply
-        return self._rows.row(reply, sequence.finish, len(sequence.tokens), prepared.width, prepared.height)
+        count, size = len(sequence.tokens), (prepared.width, prepared.height)
+        return self._rows.row(reply, sequence.finish, count, sequence.logprob / max(1, count), size)

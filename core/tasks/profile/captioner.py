@@ -200,6 +200,7 @@ class CaptionProfiler:
         for job in (Job(item, 0) for item in found.sample):
             try:
                 with watch.stage("read"):
+                    job.item = self.task.admitted(job.item) or job.item
                     job.content = content_hash(job.item)
                 with watch.stage("decode"):
                     jobs.append((job, worker.prepare(job)))

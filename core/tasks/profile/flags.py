@@ -10,7 +10,9 @@ from mmtool.core.engine.options import GenerationOptions, several
 from mmtool.core.errors import require
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.registry.defaults import DEFAULT_TILE
+from mmtool.core.sources.prompts import placeholders
 from mmtool.core.storage.fs import AnyPath
+from mmtool.core.tasks.caption.intake import Intake
 from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.caption.settings import CaptionSettings, DatasetOptions, open_kv_cache
 from mmtool.core.tasks.profile.serving.profiler import ServingOptions
@@ -142,6 +144,7 @@ def caption_settings(model: ModelChoice, hardware: Hardware, flags: CaptionFlags
         schema=None if schema is None else AnswerSchema(schema),
         kv_cache=open_kv_cache(flags.get("kv_cache")),
         saves_features=flags.get("save_features") is not None,
+        intake=Intake(tuple(placeholders(generation.prompt))),
     )
 
 

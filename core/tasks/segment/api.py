@@ -110,7 +110,7 @@ def segment(
     if export and not summary.counts[Tally.OLD_TABLE_KEPT]:
         export.write(partial(_scene_rows, outputs[0], streamed or summary.rows), settings.outputs)
     if page:
-        page.write(summary)
+        page.write(summary.succeeded, summary.failed)
     return summary
 
 

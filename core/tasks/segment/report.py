@@ -3,32 +3,38 @@
 from contextlib import suppress
 from functools import partial
 from html import escape
+from types import MappingProxyType
 
 from PIL import Image
 
 from mmtool.core.storage import fs
 from mmtool.core.table.spec import Row
-from mmtool.core.tasks.page import Page, thumbnail
+from mmtool.core.tasks.page import Page
 from mmtool.core.tasks.segment.colours import CLOUD, class_colours
 from mmtool.core.tasks.segment.columns import class_names_of
 from mmtool.core.tasks.segment.outputs import Outputs
 
-_SIDE = 400
 _MAX_CLASSES = 8
 
 
 class Report(Page):
-    title, verb = "Segments", "segmented"
+    title, verb, side = "Segments", "segmented", 400
+    worst = MappingProxyType({"iou": min, "cloud_pixels": max, "nodata_pixels": max})
 
     def add(self, path: str, row: Row, outputs: Outputs) -> None:
-        self.add_card(path, row.get("error") is not None, partial(_card, path, row, outputs))
+        measures, failed = {name: row.get(name) for name in self.worst}, row.get("error") is not None
+        self.add_card(path, partial(_preview, row, outputs), _body(row), [measures], failed=failed)
 
 
-def _card(path: str, row: Row, outputs: Outputs) -> str:
-    lines = [f"<h2>{escape(path)}</h2>"]
+def _preview(row: Row, outputs: Outputs) -> Image.Image | None:
     if row.get("preview_path"):
         with suppress(OSError), fs.open_file(outputs.here(row["preview_path"])) as file:
-            lines.insert(0, thumbnail(Image.open(file, formats=["PNG"]), _SIDE))
+            return Image.open(file, formats=["PNG"]).copy()
+    return None
+
+
+def _body(row: Row) -> str:
+    lines = []
     if row.get("error"):
         lines.append(f"<p>{escape(row['error'])}</p>")
     if row.get("classes"):

@@ -27,6 +27,8 @@ _THINKING = "chat_template_kwargs"
 _DO_SAMPLE = "generation_config"
 """Without it, `transformers serve` decodes greedily at any temperature."""
 _PROBE, _PATIENT_TOKENS = "Name the colour in one word.", 1024
+_TOP_LOGPROBS, _FEWER_LOGPROBS = 20, 5
+"""OpenAI's limit, and that of several other hosts."""
 _SAMPLING = ("temperature", "top_p", "seed")
 _HAS_A_FLAG = {
     **dict.fromkeys(_LIMITS, "--max-new-tokens"),
@@ -131,6 +133,13 @@ def negotiate(server: Server, model: str, options: GenerationOptions, schema: An
             log.warning(
                 "The server's model %s.", "shows no reasoning" if options.think else "thinks, and has no switch"
             )
+    if options.choices and (answer.has_thought or not any(step.others for step in answer.steps)):
+        log.warning(
+            "The server gives no log-probabilities to score --choices with. Each caption is the choice that its "
+            "plain answer names, and `probability` is null."
+        )
+        plain = {name: value for name, value in dialect.fields.items() if not name.endswith("logprobs")}
+        dialect = replace(dialect, fields=plain | dict.fromkeys(plain.keys() & set(_LIMITS), options.max_new_tokens))
     return replace(dialect, unconfirmed=frozenset(doubts), awaited_marker=answer.awaited_marker)
 
 
@@ -139,6 +148,10 @@ def _wanted_fields(
 ) -> dict[str, Any]:
     fields = {"model": model, **dict.fromkeys(_LIMITS, options.max_new_tokens), "temperature": options.temperature}
     fields[_THINKING] = dict.fromkeys(("enable_thinking", "thinking"), options.think)
+    fields["logprobs"] = True
+    if options.choices:  # no token is shorter than a byte
+        longest = min(options.max_new_tokens, max(len(choice.encode()) for choice in options.choices) + 2)
+        fields |= {"top_logprobs": _TOP_LOGPROBS, **dict.fromkeys(_LIMITS, longest)}
     if options.temperature:
         fields |= {"top_p": options.top_p, "seed": 0, _DO_SAMPLE: '{"do_sample": true}'}
     if options.repetition_penalty:
@@ -151,13 +164,20 @@ def _wanted_fields(
 
 def _remedies(refusal: Refusal, fields: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Other fields to try: without the one that is blamed or named first, or else without one that is only a hint."""
-    names = "|".join([*_LIMITS, *_SAMPLING, *_PENALTIES, _THINKING, _DO_SAMPLE, "response_format"])
+    names = "|".join(
+        [*_LIMITS, *_SAMPLING, *_PENALTIES, _THINKING, _DO_SAMPLE, "response_format", "top_logprobs", "logprobs"]
+    )
     blamed = [name for name in re.findall(rf"\b({names})\b", f"{refusal.field} {refusal}") if name in fields]
     remedies = []
-    for name in blamed[:1] or [own for own in (_DO_SAMPLE, _THINKING, _LIMITS[0], "response_format") if own in fields]:
+    hints = _DO_SAMPLE, _THINKING, _LIMITS[0], "logprobs", "response_format"
+    for name in blamed[:1] or [own for own in hints if own in fields]:
         rest = {own: value for own, value in fields.items() if own != name}
         if name in _LIMITS:
             rest |= {other: fields[name] for other in _LIMITS if other != name}
+        elif name.endswith("logprobs") and fields.get("top_logprobs") == _TOP_LOGPROBS:
+            rest = {**fields, "top_logprobs": _FEWER_LOGPROBS}
+        elif name.endswith("logprobs"):
+            rest = {own: value for own, value in fields.items() if not own.endswith("logprobs")}
         elif name == "response_format":  # OpenAI's strict mode takes only some schemas
             rest[name] = {**fields[name], "json_schema": {**fields[name]["json_schema"], "strict": False}}
         remedies.append(rest)

@@ -2,13 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmtool.core.errors import ItemError
 from mmtool.core.loading.reasoning import MARKERS, Reply, is_marker, split_reply
 from mmtool.core.storage.names import printable
 
 _BROKEN_OFF = ("content_filter", "abort", "error", "server_interrupted", "tool_calls", "function_call")
+
+
+class Step(NamedTuple):
+    token: str
+    logprob: float
+    others: list[tuple[str, float]]
+    """The likeliest tokens that were not chosen."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,12 @@ class Completion:
     awaited_marker: str
     """What closed reasoning that the reply did not open. So the server's template opens it, for every reply."""
     problem: str | None
+    steps: list[Step]
+    """Empty where the server gives no log-probabilities."""
+
+    @property
+    def logprob(self) -> float | None:
+        return sum(step.logprob for step in self.steps) / len(self.steps) if self.steps else None
 
 
 def parse_completion(body: Mapping[str, Any], awaited: str = "") -> Completion:
@@ -41,7 +54,23 @@ def parse_completion(body: Mapping[str, Any], awaited: str = "") -> Completion:
     if refusal := message.get("refusal"):
         problem = f"the model refused: {printable(str(refusal))[:300]}"
     has_thought = bool(reply.reasoning or reply.is_thinking or is_hidden)
-    return Completion(reply, finish or None, tokens if type(tokens) is int else None, has_thought, closing, problem)
+    tokens = tokens if type(tokens) is int else None
+    return Completion(reply, finish or None, tokens, has_thought, closing, problem, _steps(choice))
+
+
+def _steps(choice: Mapping[str, Any]) -> list[Step]:
+    try:
+        listed = [(own, own.get("top_logprobs") or []) for own in choice["logprobs"]["content"]]
+        return [
+            Step(
+                str(own["token"]),
+                float(own["logprob"]),
+                [(str(one["token"]), float(one["logprob"])) for one in top if one["token"] != own["token"]],
+            )
+            for own, top in listed
+        ]
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return []
 
 
 def _texts(content: Any) -> tuple[str, str]:

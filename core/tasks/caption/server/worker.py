@@ -13,11 +13,12 @@ from mmtool.core.errors import ItemError
 from mmtool.core.registry.decoding import Decoded, decode
 from mmtool.core.registry.modalities import DecodeOptions
 from mmtool.core.run.task import Job, Jobs, Outcome, Worker
-from mmtool.core.sources.prompts import fill
+from mmtool.core.sources.prompts import asked
 from mmtool.core.storage.names import printable
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.results import RowMaker
 from mmtool.core.tasks.caption.server.dialect import Dialect
+from mmtool.core.tasks.caption.server.labelling import label_of
 from mmtool.core.tasks.caption.server.payload import USEFUL_SIDE, image_parts
 
 CONCURRENCY = 32
@@ -49,7 +50,7 @@ class ServerWorker(Worker[Decoded]):
 
     def _work(self, job: Job, decoded: Decoded, finished: queue.Queue[Outcome | Exception]) -> None:
         try:
-            texts = [fill(prompt, job.item) for prompt in self._options.prompt]
+            texts = asked(self._options.prompt, job.item)
             finished.put((job, [[{"prompt": text, **self._row(job, decoded, text)} for text in texts]]))
         except Exception as error:
             finished.put(error)
@@ -64,10 +65,14 @@ class ServerWorker(Worker[Decoded]):
             self._dialect = replace(self._dialect, awaited_marker=answer.awaited_marker)
         if answer.problem:
             return {"error": answer.problem}
+        size = decoded.width, decoded.height
+        if self._options.choices:
+            values = label_of(answer, self._options.choices)
+            return values if "error" in values else self._rows.label(values, size)
         schema, given = self._rows.schema, answer.reply.answer
         if schema and given.strip() and answer.finish != "length" and not _is_valid(given, schema.document):
             return {"error": "the server's answer does not follow the schema; it may not support `response_format`"}
-        return self._rows.row(answer.reply, answer.finish, answer.tokens, decoded.width, decoded.height)
+        return self._rows.row(answer.reply, answer.finish, answer.tokens, answer.logprob, size)
 
     def _check_server(self) -> None:
         """A failure is an item's own only if the same request succeeds for a plain picture."""

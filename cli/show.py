@@ -1,0 +1,119 @@
+"""`mmtool show`."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from mmtool.cli import options as shared
+from mmtool.cli.console import count, plain, print_json
+from mmtool.cli.options import flag
+from mmtool.cli.session import command
+from mmtool.core.errors import require
+from mmtool.core.storage.names import one_line, printable
+
+EXAMPLES = """Examples:
+
+`mmtool show captions.parquet`
+
+`mmtool show t.parquet --where "finish = 'length'" --paths | mmtool caption - --redo --max-new-tokens 512 -o t.parquet`
+"""
+_LONGEST_TEXT = 160
+
+
+def show(
+    table: shared.TableName,
+    where: shared.Where = None,
+    as_json: Annotated[bool, flag("--json", panel="Output", help="Print one JSON object.")] = False,
+    paths: Annotated[bool, flag("--paths", panel="Output", help="Print only the rows' paths, for a pipe.")] = False,
+    null: Annotated[bool, flag("-0", "--null", panel="Output", help="End each path with NUL, for xargs -0.")] = False,
+    debug: shared.Debug = False,
+) -> None:
+    """Say what a table holds, and find its worst rows. It needs no model."""
+    with command(quiet=False, debug=debug, resumable=False):
+        from mmtool import core
+
+        require(not (paths and as_json), "Choose --paths or --json.")
+        require(paths or not null, "-0 applies to --paths.")
+        if paths:
+            _print_paths(core.selected_paths(table, where=where), null)
+        elif as_json:
+            print_json(core.show(table, where=where))
+        else:
+            _print_overview(core.show(table, where=where))
+
+
+def _print_paths(paths: Iterable[str], null: bool) -> None:
+    is_terminal = sys.stdout.isatty()
+    for path in paths:
+        text = plain(printable(path)) if is_terminal else path if null else one_line(path)
+        sys.stdout.buffer.write(os.fsencode(text) + (b"\0" if null else b"\n"))
+    sys.stdout.buffer.flush()
+
+
+def _print_overview(found: Mapping[str, Any]) -> None:
+    out, counts = Console(highlight=False, markup=False, emoji=False), found["counts"]
+    out.width = out.width if out.is_terminal else 120
+    totals = [count(counts["rows"], "row")]
+    totals += [count(counts["items"], "item"), f"{counts['failed']:,} failed"] if "items" in counts else []
+    where = f" where {found['where']}" if found["where"] else ""
+    out.print(
+        Text(plain(printable(f"{found['table']}: {found['kind']}{where}. {', '.join(totals)}.")), "bold"),
+        soft_wrap=True,
+    )
+    if found["unfinished"]:
+        out.print("Its run is still going, or was killed. Its rows so far are included.")
+    settings = [[name, value] for name, value in found["settings"].items() if value is not None and value is not False]
+    spreads = [[name, *own.values()] for name, own in (found["lengths"] | found["columns"]).items()]
+    sections: dict[str, tuple[Sequence[str], Sequence[Sequence[Any]]]] = {
+        "Settings": ((), settings),
+        "Redone with": ((), [list(own.values()) for own in found.get("redone", ())]),
+        "Errors by cause": ((), [[own["rows"], own["example"], own["path"]] for own in found["errors"]]),
+        "Finish": ((), _shares(found.get("finish", {}), counts["rows"])),
+        "Labels": ((), _shares(found.get("labels", {}), counts["rows"])),
+        "Classes": (("name", "pixels", "km2"), [list(own.values()) for own in found.get("classes", ())]),
+        "Lengths and numbers": (("", "min", "median", "mean", "95%", "max"), spreads),
+        "Commonest openings": ((), _shares({own["opening"]: own["rows"] for own in found["openings"]}, counts["rows"])),
+    }
+    for name, rows in found["worst"].items():
+        shown = [own for own in rows[0] if own != "prompt" or len(found["prompts"]) > 1]
+        sections[f"Worst by {name}"] = ((), [[row[own] for own in shown] for row in rows])
+    for title, (header, rows) in sections.items():
+        if rows:
+            out.print(Text(f"\n{title}", "bold"))
+            out.print(Padding.indent(_table(header, rows), 2))
+
+
+def _shares(tally: Mapping[str, int], total: int) -> list[list[Any]]:
+    return [[rows, f"{rows / total:4.0%}", text] for text, rows in tally.items()]
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:
+    table = Table(box=None, pad_edge=False, show_header=bool(header), header_style="dim")
+    for number, cells in enumerate(zip(*rows, strict=True)):
+        is_numeric = all(isinstance(cell, int | float | None) for cell in cells)
+        table.add_column(
+            header[number] if header else "",
+            justify="right" if is_numeric else "left",
+            overflow="fold",
+            no_wrap=is_numeric,
+        )
+    for row in rows:
+        table.add_row(*(Text(_text(cell)) for cell in row))
+    return table
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    if type(value) is int:
+        return f"{value:,}"
+    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = " ".join(text.split("\n"))
+    return plain(text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "...")

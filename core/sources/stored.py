@@ -1,0 +1,100 @@
+"""Finding the images of a table's rows again, without the command that made it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from mmtool.core.errors import MmtoolError, describe
+from mmtool.core.media.clips import Clip
+from mmtool.core.sources.datasets.opening import open_dataset
+from mmtool.core.sources.datasets.rows import Selection
+from mmtool.core.sources.folders import Walker
+from mmtool.core.sources.items import MEMORY_STAMP, Item, file_item
+from mmtool.core.sources.memory import InMemory
+from mmtool.core.sources.naming import HUB_PREFIX
+from mmtool.core.storage import fs
+from mmtool.core.storage.names import printable
+from mmtool.core.storage.urls import admit, is_url, is_web
+from mmtool.core.table.identity import Stamp
+from mmtool.core.table.places import container_of
+from mmtool.core.table.spec import Row
+
+
+@dataclass(frozen=True)
+class StoredItem:
+    place: str
+    """Its path from here."""
+    rows: list[Row]
+    clip: Clip | None = None
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp.parse(self.rows[0]["item_stamp"])
+
+    @property
+    def container(self) -> str | None:
+        is_link = self.stamp.content.startswith("url-")
+        return None if is_link else container_of(self.place)
+
+
+def clip_of(row: Row, has_clips: bool) -> Clip | None:
+    return Clip(row["start"], row["end"]) if has_clips and row["start"] is not None else None
+
+
+def located(stored: Iterable[StoredItem], selection: Selection) -> Iterator[tuple[StoredItem, Item]]:
+    """Each with its content as it is now, or with a problem. Give a container's items together, to read it once."""
+    for container, group in groupby(stored, lambda own: own.container):
+        pairs = _members(container, group, selection) if container else _files(group, selection)  # noqa: B031
+        yield from ((own, replace(item, path=own.rows[0]["path"], clip=own.clip)) for own, item in pairs)
+
+
+def _files(stored: Iterable[StoredItem], selection: Selection) -> Iterator[tuple[StoredItem, Item]]:
+    return ((own, _file(own, selection)) for own in stored)
+
+
+def _file(stored: StoredItem, selection: Selection) -> Item:
+    path = stored.place
+    if stored.stamp.content == MEMORY_STAMP:
+        return _missing("it was handed over in memory, so the table does not say where it is")
+    if is_web(path):  # a table is data, as a manifest is
+        return selection.links.item(path)
+    if "|" in path and not is_url(path) and not fs.exists(path):
+        return next(InMemory(path.split("|"), 0).items(Walker(selection.kind, Counter())))
+    return file_item(admit(path) if is_url(path) else path)
+
+
+def _members(container: str, stored: Iterable[StoredItem], selection: Selection) -> Iterator[tuple[StoredItem, Item]]:
+    wanted, skipped, problem = (
+        defaultdict(list),
+        len(printable(container)) + 1,
+        f"{printable(container)} no longer has it",
+    )
+    for own in stored:
+        wanted[printable(own.place)[skipped:]].append(own)
+    try:
+        for part in _selections(container, wanted, selection):
+            for source in open_dataset(container, part):
+                for item in source.items(Walker(selection.kind, Counter())):
+                    yield from ((own, item) for own in wanted.pop(item.path[skipped:], ()))
+                    if not wanted:
+                        return
+    except (MmtoolError, OSError) as error:
+        problem = printable(describe(error))
+    yield from ((own, _missing(problem)) for left in wanted.values() for own in left)
+
+
+def _selections(container: str, names: Iterable[str], selection: Selection) -> list[Selection]:
+    """A Hugging Face dataset's row is named `subset/split/number`."""
+    if is_url(container) and not container.startswith(HUB_PREFIX):
+        if is_web(container) and not selection.links.fetch:
+            raise MmtoolError("it is behind a URL, which mmtool does not fetch without --fetch-urls")
+        admit(container, public_only=is_web(container) and not selection.links.allow_private)
+    elif is_url(container) or fs.is_folder(container):
+        parts = dict.fromkeys(name.rpartition("/")[0].rpartition("/") for name in names)
+        return [replace(selection, split=split, subset=subset or None) for subset, _, split in parts]
+    return [selection]
+
+
+def _missing(problem: str) -> Item:
+    return Item("", "", problem=problem)

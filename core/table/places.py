@@ -1,0 +1,62 @@
+"""Where a row's path leads from here. It was written as seen from where its run started."""
+
+import os
+import re
+from contextlib import suppress
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+from mmtool.core.storage import fs
+from mmtool.core.storage.urls import is_url
+from mmtool.core.table.identity import Stamp, origin_of
+
+_MAX_SUBFOLDERS = 200
+
+
+class Places:
+    """A row holds only digests of that folder, so the folders around the table and around this one are tried."""
+
+    def __init__(self, table_folder: str) -> None:
+        self._here, self._folder = fs.real_path("."), table_folder
+        self._starts = cache(self._starts_of)
+
+    def from_here(self, path: str, stamp: str | None) -> str:
+        """It is as stored where that is right, or where nothing better is found."""
+        if is_url(path):
+            return path
+        starts = [""] if os.path.isabs(path) else self._starts(Stamp.parse(stamp or "").origin)
+        spellings = list(dict.fromkeys([path, _unescaped(path)]))
+        if starts == [""] and len(spellings) == 1:
+            return path
+        tried = (os.path.join(start, spelling) for start in starts for spelling in spellings)
+        return next((own for own in tried if fs.exists(own) or container_of(own)), path)
+
+    def _starts_of(self, origin: str) -> list[str]:
+        """Relative to this folder, the likeliest first."""
+        if origin == "".join(origin_of(self._here, self._folder)):
+            return [""]
+        near = [self._here, self._folder, *map(str, [*Path(self._folder).parents, *Path(self._here).parents])]
+        for parent in dict.fromkeys([self._here, self._folder, os.path.dirname(self._folder)]):
+            with suppress(OSError):
+                near += islice(
+                    (os.path.join(parent, name) for name in next(fs.walk(parent), ("", []))[1]), _MAX_SUBFOLDERS
+                )
+        halves = {start: origin_of(start, self._folder) for start in near}
+        scores = {start: 2 * origin.startswith(own[0]) + origin.endswith(own[1]) for start, own in halves.items()}
+        likely = [start for start in sorted(scores, key=lambda start: -scores[start]) if scores[start]]
+        ordered = dict.fromkeys([*likely, self._here, self._folder])
+        return ["" if start == self._here else os.path.relpath(start, self._here) for start in ordered]
+
+
+def container_of(path: str) -> str | None:
+    """The archive, Parquet file, manifest or dataset, for a path such as `shard.tar#0001`."""
+    if "#" not in path or (not is_url(path) and fs.exists(path)):
+        return None
+    heads = (path[: mark.start()] for mark in re.finditer("#", path))
+    return next((head for head in heads if is_url(head) or fs.exists(head)), None)
+
+
+def _unescaped(path: str) -> str:
+    """The reverse of `printable`."""
+    return re.sub(r"\\x([89a-f][0-9a-f])", lambda match: chr(0xDC00 + int(match[1], 16)), path)

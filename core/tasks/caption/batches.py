@@ -1,0 +1,106 @@
+"""The rows and batches that `datasets.map` and Ray Data hand to a `Captioner`, and what they take back."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from mmtool.core.errors import require
+from mmtool.core.registry.registry import registry
+from mmtool.core.sources.datasets import rows
+from mmtool.core.sources.folders import Walker
+from mmtool.core.sources.items import Item
+from mmtool.core.sources.memory import InMemory
+from mmtool.core.storage.urls import admit, is_url, is_web
+from mmtool.core.table.spec import Row
+from mmtool.core.tasks.caption.settings import CaptionSettings
+
+_LIKELY = ("image", "images", "bytes", "video", "img", "jpg", "png", "webp")
+"""Columns that hold the content itself. They go before one of paths."""
+
+
+class Batch:
+    def __init__(self, data: Mapping[str, Any], settings: CaptionSettings) -> None:
+        self._data, self._settings = data, settings
+        self._images = _image_columns(list(data), settings)
+        self._is_lazy = type(data).__module__.startswith("datasets.")
+        """Such a mapping decodes a column when it is read, and `datasets` joins our columns to the others."""
+        self._is_row = type(data).__name__ == "LazyRow" if self._is_lazy else not _has_equal_columns(data)
+
+    def items(self) -> list[Item]:
+        wanted = rows.Selection(fields=self._settings.intake.placeholders)
+        fields = {field: self._column(name) for field, name in rows.found_fields(wanted, self._data).items()}
+        items = []
+        for number, cells in enumerate(zip(*map(self._column, self._images), strict=True)):
+            own = {field: _plain(values[number]) for field, values in fields.items()}
+            items.append(replace(self._item(number, cells), fields=own))
+        return items
+
+    def with_results(self, results: list[list[Row]], types: Mapping[str, pa.DataType], prefix: str) -> dict[str, Any]:
+        """With several prompts, each value is a list in their order."""
+        is_listed, added = len(self._settings.generation.prompt) > 1, {}
+        for name, kind in types.items():
+            values = [[row[name] for row in own] if is_listed else own[0][name] for own in results]
+            if self._is_lazy:  # it takes a column's type from the first rows, where `error` may be all null
+                values = list(pa.array(values, pa.list_(kind) if is_listed else kind))
+            added[prefix + name] = values[0] if self._is_row else values
+        return added if self._is_lazy else {**self._data, **added}
+
+    def _column(self, name: str) -> Any:
+        return [self._data[name]] if self._is_row else self._data[name]
+
+    def _item(self, number: int, cells: tuple[Any, ...]) -> Item:
+        parts = [_part(one) for cell in cells for one in (cell if _is_several(cell) else [cell])]
+        if len(parts) == 1 and is_web(parts[0]):
+            return self._settings.dataset.links.item(parts[0])
+        if any(part is None or is_web(part) for part in parts):
+            return Item(f"<input {number}>", "", problem="the row has no image, or has URLs among several")
+        parts = [admit(part) if is_url(part) else part for part in parts]
+        return next(InMemory(parts, number).items(Walker(registry.decodable_files(), Counter())))
+
+
+def _image_columns(names: list[str], settings: CaptionSettings) -> list[str]:
+    listed = f"Its columns are: {', '.join(names[:30])}."
+    if asked := settings.dataset.image_columns:
+        require(set(asked) <= set(names), f"The data has no column {', '.join(asked)}. {listed}")
+        return list(asked)
+    likely = [*_LIKELY, *(["url", "image_url"] if settings.dataset.links.fetch else [])]
+    found = [*filter(None, (rows.find_column(name, names) for name in likely)), *filter(rows.is_usual_name, names)]
+    require(found, f"No image column in the data. {listed} Name it with image_column.")
+    return found[:1]
+
+
+def _has_equal_columns(data: Mapping[str, Any]) -> bool:
+    return all(map(_is_several, data.values())) and len({len(values) for values in data.values()}) == 1
+
+
+def _is_several(value: Any) -> bool:
+    """Unlike an image, which as an array has two or three dimensions of numbers."""
+    dimensions = getattr(value, "ndim", 0)
+    return (
+        isinstance(value, list | tuple)
+        or dimensions == 1
+        or dimensions > 3
+        or (dimensions > 1 and not _is_pixels(value))
+    )
+
+
+def _is_pixels(value: Any) -> bool:
+    return "uint8" in str(value.dtype) or (value.ndim == 3 and value.shape[0] == 3)
+
+
+def _part(value: Any) -> Any:
+    if isinstance(value, Mapping):  # an image that `datasets` has not decoded
+        return value.get("bytes") or value.get("path")
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] in ((), (2,), (3,), (4,)):
+        return Image.fromarray(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else _plain(value)
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,1 @@
+"""`--redo`: replacing some items' rows, with other settings if need be."""

@@ -1,0 +1,1 @@
+"""`export`: from a table of captions and its images to what a trainer reads."""

@@ -1,0 +1,144 @@
+"""`mmtool.core.export`."""
+
+import json
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from itertools import groupby
+
+from mmtool.core.engine.options import several
+from mmtool.core.errors import MmtoolError, describe, require
+from mmtool.core.registry.registry import registry
+from mmtool.core.sources.datasets.rows import Selection
+from mmtool.core.sources.guard import OutputGuard
+from mmtool.core.sources.links import Links
+from mmtool.core.sources.prompts import placeholders
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.table import query
+from mmtool.core.table.places import Places, container_of
+from mmtool.core.table.snapshot import Snapshot, kind_of, own_column, snapshot
+from mmtool.core.tasks.caption.intake import Intake
+from mmtool.core.tasks.caption.report import Report
+from mmtool.core.tasks.caption.sidecars import Sidecars
+from mmtool.core.tasks.caption.wording import Wording
+from mmtool.core.tasks.export.exporter import Exported, Exporter
+from mmtool.core.tasks.export.metadata import Metadata
+from mmtool.core.tasks.export.rows import chosen_prompt, stored_items, with_images
+from mmtool.core.tasks.export.token_limit import token_limit
+from mmtool.core.tasks.export.webdataset import WebDataset
+
+_TAKEN = ("file_name", "text", "image", "path")
+
+
+def export(
+    table: AnyPath,
+    *,
+    where: str | None = None,
+    prompt: str | None = None,
+    sidecar: str | None = None,
+    metadata: AnyPath | None = None,
+    webdataset: AnyPath | None = None,
+    report: AnyPath | None = None,
+    keep: str | Iterable[str] = (),
+    prefix: str = "",
+    suffix: str = "",
+    single_line: bool = False,
+    strip_opening: bool = False,
+    tokenizer: str | None = None,
+    max_tokens: int | None = None,
+    fetch_urls: bool = False,
+    allow_private_urls: bool = False,
+    overwrite_sidecars: bool = False,
+    overwrite: bool = False,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> Exported:
+    """Write a table's captions as trainers read them. Each keyword is the `mmtool export` flag of the same name.
+
+    `on_progress` takes the rows done and their total. The table is never changed.
+    """
+    is_for_training = bool(sidecar or metadata or webdataset or tokenizer or max_tokens)
+    require(is_for_training or report, "Say what to export: --sidecar .txt, --metadata, --webdataset or --report.")
+    require(sidecar or not overwrite_sidecars, "--overwrite-sidecars needs --sidecar.")
+    require(fetch_urls or not allow_private_urls, "--allow-private-urls needs --fetch-urls.")
+    wording = Wording(prefix, suffix, single_line, strip_opening)
+    with ExitStack() as stack:
+        stored = stack.enter_context(snapshot(table))
+        kind = kind_of(stored.footer)
+        require(kind == "captions", f"`export` is for a table of captions, and this one holds {kind}.")
+        prompts = _prompts(stored)
+        rows = stack.enter_context(query.selected(stored, where))
+        chosen = None if prompt is None else chosen_prompt(prompt, prompts)
+        has_several = len(stored.footer["prompt"]) > 1 and chosen is None
+        sidecars = None if sidecar is None else Sidecars(sidecar, wording, overwrite_sidecars)
+        if sidecars:
+            sidecars.check_hints(Intake(tuple(placeholders(prompts))).hints)
+            listed = "".join(f"\n  {own}" for own in stored.footer["prompt"])
+            require(not has_several or where, f"A sidecar holds one caption. Choose a prompt with --prompt:{listed}")
+        endings = rows.all(r"SELECT DISTINCT lower(regexp_extract(path, '\.\w+$')) AS e FROM t WHERE error IS NULL")
+        exporter = Exporter(
+            wording,
+            _columns(stored, several(keep), names_prompt=has_several or bool(placeholders(prompts))),
+            None,
+            sidecars,
+            None if metadata is None else Metadata(metadata, overwrite),
+            None if webdataset is None else WebDataset(webdataset, {row["e"] for row in endings}, overwrite),
+            None if report is None else _report(report, overwrite, stored),
+        )
+        _check_not_sources([metadata, report, *(exporter.webdataset.old_shards if exporter.webdataset else ())], stored)
+        exporter.limit = token_limit(tokenizer, max_tokens) if is_for_training else None
+        stack.callback(exporter.discard)
+        columns, links = tuple(stored.footer.get("image_column") or ()), Links(fetch_urls, allow_private_urls)
+        selection, total = (
+            Selection(columns, kind=registry.decodable_files(), links=links),
+            rows.one("SELECT count(*) FROM t"),
+        )
+        pairs = with_images(stored_items(stored, rows, chosen, prompts), selection)
+        try:
+            for _, group in groupby(pairs, lambda pair: pair[0].place):
+                exporter.add([(item, own.rows) for own, item in group])
+                if on_progress:
+                    on_progress(exporter.result.captions + exporter.result.error_rows, total)
+            return exporter.publish()
+        except OSError as error:
+            raise MmtoolError(f"Cannot write {error.filename or 'the export'}: {describe(error)}.") from error
+
+
+def _prompts(table: Snapshot) -> list[str]:
+    """The table's own, and those of its redone rows."""
+    prompts = list(table.footer["prompt"])
+    if column := own_column(table, "made_with"):
+        used = {text for rows in table.row_groups([column]) for text in rows[column].drop_null().unique().to_pylist()}
+        prompts += [prompt for text in sorted(used) for prompt in json.loads(text)["prompt"]]
+    return list(dict.fromkeys(prompts))
+
+
+def _columns(table: Snapshot, keep: Iterable[str], names_prompt: bool) -> dict[str, str]:
+    names = [
+        *(["prompt"] if names_prompt else []),
+        *(["start", "end"] if table.footer.get("clip_seconds") else []),
+        *keep,
+    ]
+    for name in names:
+        require(
+            name in table.schema.names, f"The table has no column {name!r}. It has: {', '.join(table.schema.names)}."
+        )
+    return {f"source_{name}" if name in _TAKEN else name: name for name in names}
+
+
+def _report(path: AnyPath, overwrite: bool, table: Snapshot) -> Report:
+    report = Report(path, overwrite)
+    names = {name: own_column(table, name) or "" for name in report.worst}
+    report.model, report.name_of = table.footer["model"], names.__getitem__
+    report.has_choices = bool(table.footer.get("choices"))
+    return report
+
+
+def _check_not_sources(outputs: Iterable[AnyPath | None], table: Snapshot) -> None:
+    guard, places = OutputGuard(outputs), Places(table.folder)
+    guard.check(*table.files)
+    guard.check_kind(registry.decodable_files())
+    checked = set()
+    for rows in table.row_groups(["path", "item_stamp"]):
+        for path, stamp in zip(*rows.to_pydict().values(), strict=True):
+            if "#" in path and (head := path.rpartition("#")[0]) not in checked:
+                checked.add(head)
+                guard.check(container_of(places.from_here(path, stamp)))

@@ -1,0 +1,118 @@
+"""Handing each caption to the outputs that were asked for."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from mmtool.core.errors import ItemError
+from mmtool.core.run.summary import MAX_LISTED_ERRORS
+from mmtool.core.sources.items import Item
+from mmtool.core.table.spec import Row
+from mmtool.core.tasks.caption.report import Report
+from mmtool.core.tasks.caption.sidecars import Sidecars
+from mmtool.core.tasks.caption.wording import Wording
+from mmtool.core.tasks.export.metadata import Metadata
+from mmtool.core.tasks.export.token_limit import TokenLimit
+from mmtool.core.tasks.export.webdataset import WebDataset
+
+
+@dataclass
+class Exported:
+    """Counts are of rows."""
+
+    captions: int = 0
+    """Selected, and without an error in the table."""
+    error_rows: int = 0
+    """Selected, and shown only in the report."""
+    failed: int = 0
+    """Captions that some output lacks."""
+    errors: list[tuple[str, str]] = field(default_factory=list)
+    """The path and message of the first few of those."""
+    metadata_rows: int = 0
+    samples: int = 0
+    converted: int = 0
+    """Samples whose image was converted to the WebDataset's format."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """Of sidecars, as in `Summary.counts`."""
+    tokenizer: str | None = None
+    max_tokens: int | None = None
+    too_long: int | None = None
+    """Captions past `max_tokens`. None where there is no tokenizer."""
+
+
+@dataclass
+class Exporter:
+    wording: Wording
+    columns: Mapping[str, str]
+    """Those that go with the text: the table's name for each exported one."""
+    limit: TokenLimit | None
+    sidecars: Sidecars | None
+    metadata: Metadata | None
+    webdataset: WebDataset | None
+    report: Report | None
+    result: Exported = field(default_factory=Exported)
+    _items: Counter[bool] = field(default_factory=Counter)
+    """By whether they failed."""
+
+    @property
+    def _files(self) -> list[Metadata | WebDataset]:
+        return [own for own in (self.metadata, self.webdataset) if own]
+
+    def add(self, pairs: Sequence[tuple[Item, list[Row]]]) -> None:
+        """All items with one path."""
+        good = [(item, row) for item, rows in pairs for row in rows if row["error"] is None]
+        self.result.error_rows += sum(len(rows) for _, rows in pairs) - len(good)
+        for item, row in good:
+            self._add_caption(item, row, is_alone=len({own["caption"] for _, own in good}) == 1)
+        for item, rows in pairs if self.report else ():
+            self._items[any(row["error"] is not None for row in rows)] += 1
+            assert self.report
+            self.report.add(Item(item.path, "", clip=item.clip, variant=item.variant) if item.problem else item, rows)
+
+    def publish(self) -> Exported:
+        for output in self._files:
+            output.publish()
+        if self.report:
+            self.report.write(self._items[False], self._items[True])
+        result = self.result
+        result.metadata_rows = self.metadata.written if self.metadata else 0
+        result.samples, result.converted = (
+            (self.webdataset.written, self.webdataset.converted) if self.webdataset else (0, 0)
+        )
+        if self.limit:
+            result.tokenizer, result.max_tokens, result.too_long = (
+                self.limit.name,
+                self.limit.tokens,
+                result.too_long or 0,
+            )
+        return result
+
+    def discard(self) -> None:
+        for output in self._files:
+            output.discard()
+
+    def _add_caption(self, item: Item, row: Row, is_alone: bool) -> None:
+        result, text = self.result, self.wording(row["caption"])
+        result.captions += 1
+        if self.limit and self.limit.count(text) > self.limit.tokens:
+            result.too_long = (result.too_long or 0) + 1
+        columns = {name: row[own] for name, own in self.columns.items()}
+        steps: list[Callable[[], None]] = [partial(own.add, item, text, columns) for own in self._files]
+        steps += [partial(self._add_sidecar, self.sidecars, item, row, is_alone)] if self.sidecars else []
+        problems = [item.problem] if item.problem else []
+        for step in () if problems else steps:
+            try:
+                step()
+            except ItemError as error:
+                problems.append(str(error))
+        if problems:
+            result.failed += 1
+            result.errors += [(item.path, problems[0])][: MAX_LISTED_ERRORS - len(result.errors)]
+
+    def _add_sidecar(self, sidecars: Sidecars, item: Item, row: Row, is_alone: bool) -> None:
+        if not sidecars.fits(item):
+            raise ItemError("only an image that is a single local file can have a sidecar; use --webdataset")
+        if not is_alone:
+            raise ItemError("it has several captions, and a sidecar holds one; choose with --where")
+        sidecars.write(item, row, lambda: [row], self.result.counts, replaces_own=True)

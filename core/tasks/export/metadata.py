@@ -1,0 +1,69 @@
+"""`--metadata`: the list of captions that the `imagefolder` loader of `datasets` reads."""
+
+import csv
+import io
+import json
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmtool.core.errors import ItemError, require
+from mmtool.core.sources.items import Item
+from mmtool.core.storage import fs
+from mmtool.core.storage.content import File
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.names import printable
+from mmtool.core.storage.urls import is_url
+from mmtool.core.table.values import as_text
+from mmtool.core.tasks.export.drafts import Draft, check_replaceable
+
+log = logging.getLogger(__name__)
+
+
+class Metadata:
+    def __init__(self, path: AnyPath, overwrite: bool) -> None:
+        self.path = Path(path).expanduser()
+        require(not is_url(path), "--metadata is written to a local file.")
+        require(
+            self.path.suffix.lower() in (".jsonl", ".csv"), f"--metadata must end in .jsonl or .csv, unlike {path}."
+        )
+        check_replaceable(self.path, overwrite)
+        if self.path.stem != "metadata":
+            log.warning("The imagefolder loader looks only for the name metadata%s.", self.path.suffix.lower())
+        self._draft: Draft | None = None
+        self.written = 0
+
+    def add(self, item: Item, text: str, columns: Mapping[str, Any]) -> None:
+        record = {"file_name": self._file_name(item), "text": text, **columns}
+        is_first, self._draft = self._draft is None, self._draft or Draft(self.path)
+        if self.path.suffix.lower() == ".csv":
+            cells = [value if isinstance(value, int | float | None) else as_text(value) for value in record.values()]
+            writer = csv.writer(lines := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+            writer.writerows([[*record], cells] if is_first else [cells])
+            line = lines.getvalue()
+        else:
+            line = json.dumps(record, ensure_ascii=False, default=str) + "\n"
+        self._draft.file.write(line.encode(errors="replace"))
+        self.written += 1
+
+    def publish(self) -> None:
+        if self._draft:
+            self._draft.publish()
+
+    def discard(self) -> None:
+        if self._draft:
+            self._draft.discard()
+
+    def _file_name(self, item: Item) -> str:
+        if len(item.parts) != 1 or not isinstance(item.parts[0], File) or is_url(item.name):
+            raise ItemError("--metadata lists only images that are single local files; use --webdataset")
+        for spelt in os.path.abspath, fs.real_path:
+            folder, name = os.path.split(item.name)
+            relative = Path(os.path.relpath(os.path.join(spelt(folder or "."), name), spelt(self.path.parent)))
+            if os.pardir not in relative.parts:
+                if printable(relative.as_posix()) != relative.as_posix():
+                    raise ItemError("its name is not UTF-8, which --metadata cannot hold")
+                return relative.as_posix()
+        raise ItemError(f"imagefolder reads only what lies in the folder of {self.path}; put that above the images")

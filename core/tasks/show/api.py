@@ -1,0 +1,44 @@
+"""`mmtool.core.show` and `mmtool.core.selected_paths`."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from mmtool.core.errors import require
+from mmtool.core.storage import fs
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.urls import is_url
+from mmtool.core.table.places import Places
+from mmtool.core.table.query import selected
+from mmtool.core.table.snapshot import kind_of, snapshot
+from mmtool.core.tasks.show.overview import Overview
+
+_SCALES = "scales.parquet"
+
+
+def show(table: AnyPath, *, where: str | None = None) -> dict[str, Any]:
+    """What `mmtool show --json` prints, for any table of mmtool's. `where` is a DuckDB expression."""
+    with snapshot(_table_at(table)) as stored, selected(stored, where) as rows:
+        settings = {name: value for name, value in stored.footer.items() if name != "table"}
+        head = {"table": os.fspath(stored.output.shown), "kind": kind_of(stored.footer), "where": where}
+        return head | {"unfinished": stored.is_unfinished, "settings": settings, **Overview(stored, rows).all()}
+
+
+def selected_paths(table: AnyPath, *, where: str | None = None) -> Iterator[str]:
+    """Each path once, in sorted order, as it leads from the current folder."""
+    with snapshot(_table_at(table)) as stored, selected(stored, where) as rows:
+        require("item_stamp" in stored.schema.names, f"A table of {kind_of(stored.footer)} has no paths.")
+        places = Places(stored.folder)
+        query = (
+            "SELECT path, min(item_stamp) AS stamp FROM t GROUP BY path, split_part(item_stamp, ';', 2) ORDER BY path"
+        )
+        last = None
+        for row in rows.stream(query):
+            if (path := places.from_here(row["path"], row["stamp"])) != last:
+                yield (last := path)
+
+
+def _table_at(name: AnyPath) -> AnyPath:
+    """A calibration's folder stands for its scales."""
+    scales = os.path.join(os.path.expanduser(name), _SCALES)
+    return scales if not is_url(name) and fs.is_file(scales) else name

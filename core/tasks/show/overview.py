@@ -1,0 +1,143 @@
+"""The queries behind `show`."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+
+from mmtool.core.table.query import Selection, quoted
+from mmtool.core.table.snapshot import Snapshot, kind_of, own_column
+from mmtool.core.table.spec import Row
+
+_TOP, _WORST = 10, 5
+_OPENING_WORDS = 3
+_PARTICULARS = r"\S*\w\.[A-Za-z]\w{1,7}\b|\b\d+[,.]\d[\d,.]*|\b\d{4,}\b|\b\d{1,2}\b|0x[0-9a-f]+"
+"""File names and numbers, other than HTTP's statuses. Errors that differ only in these have one cause."""
+_SPREAD = "struct_pack(min := min({0}), median := median({0}), mean := avg({0}), p95 := quantile_disc({0}, 0.95), "
+_SPREAD += "max := max({0}))"
+_LARGEST = "list_max(list_transform({}, lambda value: abs(value)))"
+_SORTED_BY = {
+    "segments": {"iou": "iou", "warnings": "-len(warnings)", "nodata_pixels": "-nodata_pixels"},
+    "zones": {"seen_share": "seen_share"},
+    "scales": {"k_scale": "-" + _LARGEST.format("k_scale"), "v_scale": "-" + _LARGEST.format("v_scale")},
+    "stats": {"absmax": "-" + _LARGEST.format("absmax")},
+    "profile": {"items_per_second": "items_per_second"},
+}
+"""For each kind of table, what makes a row bad. Each value is lowest for the worst."""
+_NAMES = {
+    "zones": ["path", "zone_index"],
+    "scales": ["layer"],
+    "stats": ["layer", "tensor", "head"],
+    "profile": ["batch_size"],
+}
+
+
+class Overview:
+    def __init__(self, table: Snapshot, rows: Selection) -> None:
+        self._table, self._rows = table, rows
+        self._kind, self._columns = kind_of(table.footer), set(table.schema.names)
+        self._has_choices = bool(table.footer.get("choices"))
+
+    def all(self) -> dict[str, Any]:
+        found = {"counts": self._counts(), "errors": self._errors(), "lengths": {}, "openings": []}
+        if self._kind == "captions":
+            found |= self._captions()
+        elif "classes" in self._columns or self._kind == "polygons":
+            found["classes"] = self._classes()
+        elif self._kind == "features":
+            found["lengths"] = self._spreads({"positions": "shape[1]"})
+        numeric = [
+            own.name for own in self._table.schema if pa.types.is_integer(own.type) or pa.types.is_floating(own.type)
+        ]
+        columns = {name: quoted(name) for name in numeric if name not in found["lengths"]}
+        return found | {"columns": self._spreads(columns), "worst": self._worst()}
+
+    def _counts(self) -> dict[str, int]:
+        if "item_id" not in self._columns:
+            return self._rows.all("SELECT count(*) AS rows FROM t")[0]
+        return self._rows.all(
+            "SELECT count(*) AS rows, count(DISTINCT item_id) AS items, count(*) - count(error) AS succeeded, "
+            "count(error) AS failed FROM t"
+        )[0]
+
+    def _errors(self) -> list[Row]:
+        if "error" not in self._columns:
+            return []
+        return self._rows.all(
+            f"SELECT regexp_replace(error, '{_PARTICULARS}', '...', 'g') AS cause, count(*) AS rows, "
+            "min(path) AS path, arg_min(error, path) AS example FROM t WHERE error IS NOT NULL "
+            f"GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT {2 * _TOP}"
+        )
+
+    def _captions(self) -> dict[str, Any]:
+        words = {"words": r"len(regexp_extract_all(caption, '\S+'))", "characters": "length(caption)"}
+        found = {"finish": self._tally("finish"), "prompts": self._tally("prompt"), "redone": self._redone()}
+        if self._has_choices:
+            return found | {"labels": self._tally("caption")}
+        opening = rf"regexp_replace(regexp_extract(caption, '^\S+(\s+\S+){{0,{_OPENING_WORDS - 1}}}'), '\s+', ' ', 'g')"
+        openings = [{"opening": text, "rows": rows} for text, rows in self._tally(opening).items()]
+        return found | {"lengths": self._spreads({"tokens": "tokens", **words}), "openings": openings}
+
+    def _redone(self) -> list[Row]:
+        """How the rows that were redone differ from the table's settings."""
+        if not (column := own_column(self._table, "made_with")):
+            return []
+        footer = self._table.footer
+        return [
+            {
+                "rows": rows,
+                "settings": {
+                    name: value
+                    for name, value in json.loads(text).items()
+                    if value != footer.get(name) and (value or name in footer)
+                },
+            }
+            for text, rows in self._tally(quoted(column)).items()
+        ]
+
+    def _classes(self) -> list[Row]:
+        source = "(SELECT unnest(classes, recursive := true) FROM t)"
+        if self._kind == "polygons":
+            source = "(SELECT class_name AS name, pixels, area_km2 FROM t WHERE class_name IS NOT NULL)"
+        return self._rows.all(
+            f"SELECT name, sum(pixels)::BIGINT AS pixels, sum(area_km2) AS area_km2 FROM {source} "
+            f"GROUP BY name HAVING sum(pixels) > 0 ORDER BY 2 DESC, 1 LIMIT {2 * _TOP}"
+        )
+
+    def _worst(self) -> dict[str, list[Row]]:
+        orders, names = _SORTED_BY.get(self._kind, {}), _NAMES.get(self._kind, ["path"])
+        if self._kind == "captions":
+            names = ["path", *(["start"] if self._table.footer.get("clip_seconds") else []), "prompt", "caption"]
+            signs = (
+                {"probability": "", "coverage": ""}
+                if self._has_choices
+                else {"repetition": "-", "logprob": "", "tokens": "-"}
+            )
+            orders = {
+                name: sign + quoted(own) for name, sign in signs.items() if (own := own_column(self._table, name))
+            }
+        found = {}
+        for name, order in orders.items():
+            value, is_bad = order.removeprefix("-"), f"{order} < 0" if order[0] == "-" else f"{order} IS NOT NULL"
+            found[name] = self._rows.all(
+                f"SELECT {value} AS {quoted(name)}, {', '.join(map(quoted, names))} FROM t WHERE {is_bad} "
+                f"ORDER BY 1 {'DESC' * (order != value)}, {', '.join(map(quoted, names))} LIMIT {_WORST}"
+            )
+        return {name: rows for name, rows in found.items() if rows}
+
+    def _tally(self, value: str) -> dict[str, int]:
+        """The commonest values."""
+        query = f"SELECT v, count(*) AS n FROM (SELECT {value} AS v FROM t) WHERE v IS NOT NULL GROUP BY v"
+        query += f" ORDER BY n DESC, v LIMIT {_TOP}"
+        return {row["v"]: row["n"] for row in self._rows.all(query)}
+
+    def _spreads(self, values: dict[str, str]) -> dict[str, Row]:
+        if not values:
+            return {}
+        inner = ", ".join(
+            f"CASE WHEN isfinite({value}) THEN {value} END AS v{n}" for n, value in enumerate(values.values())
+        )
+        (row,) = self._rows.all(
+            f"SELECT {', '.join(_SPREAD.format(f'v{n}') for n in range(len(values)))} FROM (SELECT {inner} FROM t)"
+        )
+        return {name: own for name, own in zip(values, row.values(), strict=True) if own["min"] is not None}
