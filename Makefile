@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint pytest bench
+BROWSER := $(shell command -v chromium || command -v chromium-browser || command -v google-chrome)
+
+.PHONY: browser demo test lint pytest bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -24,7 +26,11 @@ lint: .venv/installed-dev
 	MYPYPATH=.typing $(BIN)/mypy --strict -p mmtool
 	PYTHONPATH=.typing $(BIN)/lint-imports --no-cache
 
-test: .venv/installed-dev
+# For the report's test. Where it cannot be installed, that test skips and says so.
+browser:
+	-[ -n "$(BROWSER)" ] || [ "$$(id -u)" != 0 ] || { apt-get update -qq && apt-get install -qq --no-install-recommends chromium; } > /dev/null
+
+test: .venv/installed-dev browser
 	$(MAKE) --jobs=2 lint pytest
 
 pytest: .venv/installed-dev
@@ -32,6 +38,6 @@ pytest: .venv/installed-dev
 	$(BIN)/pytest
 
 bench: .venv/installed-dev
-	set -e; for name in rates caption precision startup quality schema_accuracy features segment calibrate kv_cache memory_model large_jobs large_datasets storage ray_driver faults; do \
+	set -e; for name in rates caption precision startup quality schema_accuracy labels dataset_loop features segment calibrate kv_cache memory_model large_jobs large_datasets storage ray_driver faults; do \
 		$(BIN)/python benchmarks/$$name.py; \
 	done

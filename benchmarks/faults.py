@@ -20,6 +20,7 @@ from pathlib import Path
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 import pyarrow.parquet as pq
+import pytest
 from harness import HERE, print_header, print_row
 
 sys.path.append(str(HERE.parent))
@@ -67,11 +68,13 @@ def outcome():
     rows, files = [], {}
     for path in filter(Path.is_file, sorted(Path("out").rglob("*"))):
         if path.suffix == ".parquet":
-            rows += map(str, pq.ParquetFile(path).read(use_threads=False).to_pylist())
+            for row in pq.ParquetFile(path).read(use_threads=False).to_pylist():
+                logprob = row.pop("logprob", None)  # its last bits vary with the batch
+                rows.append((str(row), pytest.approx(logprob, abs=1e-4)))
         else:
             files[str(path)] = hashlib.sha256(path.read_bytes()).hexdigest()
     shutil.rmtree("out")
-    return sorted(rows), files
+    return sorted(rows, key=lambda row: row[0]), files
 
 
 def preload(words):

@@ -65,26 +65,15 @@ def caption(
             "--stop-on-loop/--no-stop-on-loop", panel="Captions", help="End an answer that has begun to repeat itself."
         ),
     ] = False,
-    choices: Annotated[
-        str | None,
-        flag("--choices", panel="Captions", metavar="A,B|FILE", help="Score these answers instead of generating."),
-    ] = None,
+    choices: shared.Choices = None,
     schema: shared.Schema = None,
-    include: Annotated[
-        list[str] | None, flag("--include", panel="Input", metavar="GLOB", help="Take only files named so.")
-    ] = None,
-    exclude: Annotated[
-        list[str] | None, flag("--exclude", panel="Input", metavar="GLOB", help="Leave out files named so.")
-    ] = None,
-    min_size: Annotated[
-        int | None, flag("--min-size", panel="Input", metavar="PIXELS", help="Skip images with a shorter side.")
-    ] = None,
+    include: shared.Include = None,
+    exclude: shared.Exclude = None,
+    min_size: shared.MinSize = None,
     exif: Annotated[
         bool, flag("--exif", panel="Input", help="Add the time taken, the camera and the position.")
     ] = False,
-    clip_seconds: Annotated[
-        float | None, flag("--clip-seconds", panel="Input", metavar="N", help="Give a video a row for every N seconds.")
-    ] = None,
+    clip_seconds: shared.ClipSeconds = None,
     frames: shared.Frames = DEFAULT_FRAMES,
     pad: shared.Pad = False,
     split: shared.Split = None,
@@ -179,5 +168,6 @@ def _show(rows: list[dict[str, Any]], is_label: bool) -> None:
     for row in sorted(rows, key=lambda row: str(row["path"])):
         text = " ".join(row["caption"].split())
         text += f" ({row['probability']:.0%})" if is_label and row.get("probability") is not None else ""
+        text = f"{row['prompt']} {text}" if is_label else text
         table.add_row(Text(plain(row["path"])), Text(plain(text if len(text) <= 240 else text[:237] + "...")))
     console.print(table)

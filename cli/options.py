@@ -122,3 +122,19 @@ TableName = Annotated[str, typer.Argument(metavar="TABLE", help="A .parquet file
 Where = Annotated[
     str | None, flag("--where", panel="Rows", metavar="SQL", help="Only these rows, as a DuckDB expression.")
 ]
+Choices = Annotated[
+    str | None,
+    flag("--choices", panel="Captions", metavar="A,B|FILE", help="Score these answers instead of generating."),
+]
+Include = Annotated[
+    list[str] | None, flag("--include", panel="Input", metavar="GLOB", help="Take only files named so.")
+]
+Exclude = Annotated[
+    list[str] | None, flag("--exclude", panel="Input", metavar="GLOB", help="Leave out files named so.")
+]
+MinSize = Annotated[
+    int | None, flag("--min-size", panel="Input", metavar="PIXELS", help="Skip images with a shorter side.")
+]
+ClipSeconds = Annotated[
+    float | None, flag("--clip-seconds", panel="Input", metavar="N", help="Give a video a row for every N seconds.")
+]

@@ -63,6 +63,7 @@ def profile(
     seed: shared.Seed = 0,
     repetition_penalty: shared.RepetitionPenalty = None,
     schema: shared.Schema = None,
+    choices: shared.Choices = None,
     context: Annotated[
         int | None,
         flag("--context", panel="Deployment", metavar="N", help="Tokens in a sequence. Default: up to 4096."),
@@ -81,6 +82,10 @@ def profile(
         int | None, flag("--frames", panel="Input", metavar="N", help="Of a video. With no source, profile one.")
     ] = None,
     pad: shared.Pad = False,
+    include: shared.Include = None,
+    exclude: shared.Exclude = None,
+    min_size: shared.MinSize = None,
+    clip_seconds: shared.ClipSeconds = None,
     split: shared.Split = None,
     subset: shared.Subset = None,
     image_column: shared.ImageColumn = None,

@@ -76,14 +76,17 @@ def _print_overview(found: Mapping[str, Any]) -> None:
         "Redone with": ((), [list(own.values()) for own in found.get("redone", ())]),
         "Errors by cause": ((), [[own["rows"], own["example"], own["path"]] for own in found["errors"]]),
         "Finish": ((), _shares(found.get("finish", {}), counts["rows"])),
-        "Labels": ((), _shares(found.get("labels", {}), counts["rows"])),
+        "Labels": ((), [[own["rows"], own["label"], own["prompt"]] for own in found.get("labels", ())]),
         "Classes": (("name", "pixels", "km2"), [list(own.values()) for own in found.get("classes", ())]),
         "Lengths and numbers": (("", "min", "median", "mean", "95%", "max"), spreads),
         "Commonest openings": ((), _shares({own["opening"]: own["rows"] for own in found["openings"]}, counts["rows"])),
     }
     for name, rows in found["worst"].items():
         shown = [own for own in rows[0] if own != "prompt" or len(found["prompts"]) > 1]
-        sections[f"Worst by {name}"] = ((), [[row[own] for own in shown] for row in rows])
+        sections["Longest" if name == "tokens" else f"Worst by {name}"] = (
+            (),
+            [[row[own] for own in shown] for row in rows],
+        )
     for title, (header, rows) in sections.items():
         if rows:
             out.print(Text(f"\n{title}", "bold"))

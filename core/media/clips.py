@@ -79,7 +79,7 @@ class _Player:
         return self._shown
 
     def _seek(self, seconds: float) -> None:
-        for start in dict.fromkeys(max(0, seconds - run_up) for run_up in _RUN_UPS):
+        for start in dict.fromkeys(max(-_NEARBY, seconds - run_up) for run_up in _RUN_UPS):
             self._container.seek(self._first + int(start / self._stream.time_base), stream=self._stream)
             self._frames = (own for own in decodable_frames(self._container, self._stream) if _time_of(own) is not None)
             self._shown, self._next = None, next(self._frames, None)

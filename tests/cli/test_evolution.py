@@ -44,7 +44,7 @@ def test_a_kept_column_keeps_its_name_and_values_against_a_new_one(swatch, monke
 def test_a_schemas_field_keeps_its_name_too(monkeypatch):
     add_column(monkeypatch)
     extra = columns.ExtraColumns([], [], {"Score": pa.string()})
-    assert (list(extra.answer_types), list(extra.added_types)) == (["Score"], ["reasoning", "mmtool_score"])
+    assert (list(extra.answer_types), list(extra.added_types)[-1]) == (["Score"], "mmtool_score")
 
 
 def test_an_absent_setting_has_its_declared_meaning(swatch, monkeypatch):

@@ -30,7 +30,7 @@ def test_features_give_the_same_captions_without_the_tower(name, tiny_model, mon
 
     monkeypatch.setattr(Tuned, "load", spying)
     run(tiny_model(name), "features.parquet", "-o", "again.parquet")
-    assert rows("again.parquet") == rows()
+    assert rows("again.parquet") == [row | {"logprob": pytest.approx(row["logprob"], abs=1e-5)} for row in rows()]
     assert footer("again.parquet") == footer()
     assert tower_layers == [[]]
 

@@ -29,7 +29,12 @@ class Handler(BaseHTTPRequestHandler):
         if refusal := self.server.refuse(request):
             return self.answer(400, {"error": refusal})
         message, finish, *usage = self.server.reply(request)
-        self.answer(200, {"choices": [{"message": message, "finish_reason": finish}], "usage": dict(*usage)})
+        choice = {
+            "message": message,
+            "finish_reason": finish,
+            "logprobs": request.get("logprobs") and self.server.logprobs,
+        }
+        self.answer(200, {"choices": [choice], "usage": dict(*usage)})
 
     def answer(self, status, body):
         with suppress(OSError):
@@ -43,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Mock(ThreadingHTTPServer):
-    request_queue_size, owner = 64, "someone"
+    request_queue_size, owner, logprobs = 64, "someone", None
 
     def refuse(self, request):
         return None
@@ -86,7 +91,7 @@ def test_openais_reasoning_models(mock):
     mock.refuse = refusing("max_tokens", "temperature", "chat_template_kwargs", "repeat_penalty", "repetition_penalty")
     job = "--repetition-penalty", 1.2, "--max-new-tokens", 99
     messages = mock.caption("a.png", *job)
-    assert set(mock.requests[-1]) == {"model", "messages", "max_completion_tokens"}
+    assert set(mock.requests[-1]) == {"model", "messages", "max_completion_tokens", "logprobs"}
     assert "refuses --temperature 0.0" in messages
     assert "refuses --repetition-penalty 1.2" in messages
     assert [footer()[name] for name in ("temperature", "repetition_penalty", "max_new_tokens")] == [None, None, 99]
@@ -336,3 +341,22 @@ def test_a_server_option_overrides_no_flag_unseen(mock):
     assert json.loads(mock.requests[-1]["generation_config"]) == {"do_sample": True}
     twice = "--repetition-penalty", 1.1, "--server-option", "repetition_penalty=1.5"
     assert "once" in mock.caption("a.png", "-o", "other.parquet", *twice, status=2)
+
+
+def test_choices_use_log_probabilities_with_as_many_as_the_server_allows(mock):
+    top = [{"token": token, "logprob": np.log(p)} for token, p in [("Yes", 0.6), (" yes", 0.15), ("No", 0.25)]]
+    mock.logprobs, mock.reply = {"content": [top[0] | {"top_logprobs": top}]}, lambda _: ({"content": "Yes"}, "stop")
+    mock.refuse = lambda request: request["top_logprobs"] > 5 and {"message": "top_logprobs must be at most 5"}
+    assert "Warning" not in mock.caption("a.png", "--choices", "yes,no")
+    assert (rows()[0]["caption"], rows()[0]["probability"]) == ("yes", pytest.approx(0.75))
+    mock.refuse = refusing()
+    mock.caption("a.png", "--overwrite")
+    assert rows()[0]["logprob"] == pytest.approx(np.log(0.6))
+
+
+@pytest.mark.parametrize("refused", [[], ["logprobs"]])
+def test_choices_say_so_where_the_server_gives_no_log_probabilities(mock, refused):
+    mock.refuse, mock.reply = refusing(*refused), lambda _: ({"content": "No, it is not."}, "stop")
+    assert "gives no log-probabilities" in mock.caption("a.png", "--choices", "yes,no")
+    assert (rows()[0]["caption"], rows()[0]["probability"]) == ("no", None)
+    assert "none of the choices" in mock.caption("a.png", "--choices", "yes,not", "-o", "other.parquet", status=3)

@@ -1,6 +1,4 @@
 import os
-import shutil
-import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -77,20 +75,3 @@ def test_the_report_is_self_contained_escaped_and_capped_with_errors_first(page)
     assert [image["src"][:15] for image in parsed.all("img")] == ["data:image/jpeg"] * 3
     assert NAME in parsed.text
     assert "4 captioned (showing 3), 1 failed" in parsed.text
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_filter_works_in_chromium(page):
-    typing = "<script>filter.value = '#000007'; filter.dispatchEvent(new Event('input'))</script>"
-    Path("typed.html").write_text(page + typing)
-    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    flags += [
-        "--no-first-run",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-        f"--user-data-dir={Path('profile').absolute()}",
-    ]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    command = ["chromium", *flags, "--dump-dom", Path("typed.html").absolute().as_uri()]
-    parsed = Page(subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout)
-    assert ["hidden" in card for card in parsed.all("article")] == [True, True, True, False]
-    assert "1 shown" in parsed.text

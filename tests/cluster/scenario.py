@@ -62,6 +62,20 @@ def start_cluster():
     return cluster, cluster.add_node(num_cpus=1)
 
 
+def mapped_by_ray_data(swatch, address):
+    import ray
+
+    from mmtool.core import Captioner
+
+    ray.init(address, ignore_reinit_error=True)
+    images = ray.data.read_images([os.path.abspath(path) for path in Path("photos").glob("*.png")], include_paths=True)
+    pool = ray.data.ActorPoolStrategy(size=1)
+    mapped = images.map_batches(
+        Captioner, fn_constructor_kwargs={"model": swatch.folder}, compute=pool, batch_size=5, num_cpus=0
+    )
+    return {os.path.relpath(row["path"]): row["caption"] for row in mapped.take_all()}
+
+
 def main():
     bring_up_loopback()
     s3 = S3().new_bucket()  # before the cluster, whose workers inherit its address
@@ -120,6 +134,9 @@ def main():
         assert row["caption"] == expected.pop(row["path"]) == Path(row["path"]).with_suffix(".txt").read_text()
         assert row["caption"] in Path("report.html").read_text()
     assert list(expected) == ["photos/0005-poison.png"]
+    assert mapped_by_ray_data(swatch, cluster.address) == {
+        path: text for path, text in captions("parts").items() if text
+    }
     sys.stdout.write("as expected")
     sys.stdout.flush()
     os._exit(0)  # the namespace takes the cluster with it

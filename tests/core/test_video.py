@@ -158,7 +158,8 @@ def test_too_many_frames_are_reported_with_the_numbers(tiny_model, swatch, monke
     assert "context is 2,048; use fewer than its 200 images" in result.stdout
     monkeypatch.setattr("tests.plugin.mmtool_swatch.Swatch.input_limit", 4)
     swatch.caption("a.mp4", "a.png", status=3)
-    assert [row["error"] for row in rows()] == ["the item has 8 images or frames, and the model takes at most 4", None]
+    message = "the item has 8 images or frames, and the model takes at most 4; for a video, lower --frames"
+    assert [row["error"] for row in rows()] == [message, None]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 The config may hold `seconds`, the time an image takes; `log`, a file that records each load and each image seen;
 `hurry`, a file whose presence cancels `seconds`; `pids`, a file of the processes that loaded it; and `dies_on`, a
-colour that kills the process.
+colour that kills the process. What follows "say " in a prompt is added to the caption.
 """
 
 import os
@@ -38,7 +38,7 @@ class Swatch(CaptionFamily):
         return bytes(tokens).decode(errors="replace")
 
     def prompt(self, visual, text, system):
-        return Prompt(self.tokenize(visual.layout.get("colours", "") + text), visual)
+        return Prompt(self.tokenize(visual.layout.get("colours", "") + text), visual, text)
 
     def encode(self, visuals):
         for visual in visuals:
@@ -48,7 +48,9 @@ class Swatch(CaptionFamily):
             time.sleep(0 if os.path.exists(self.config.get("hurry", "")) else self.config.get("seconds", 0))
 
     def generate(self, prompts, choose):
-        answers = [self.tokenize(prompt.visual.layout["colours"]) for prompt in prompts]
+        answers = [
+            self.tokenize(prompt.visual.layout["colours"] + prompt.text.partition("say ")[2]) for prompt in prompts
+        ]
         for step in range(max(map(len, answers)) + 1):
             wanted = torch.tensor([answer[step] if step < len(answer) else END for answer in answers])
             if all(token is None for token in choose(torch.nn.functional.one_hot(wanted, END + 1) * 50.0)):

@@ -4,10 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from mmtool.core.compute.hardware import Hardware
-from mmtool.core.engine.options import GenerationOptions, several
 from mmtool.core.errors import require
-from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.registry.defaults import (
     DEFAULT_CAPTION_MODEL,
     DEFAULT_FRAMES,
@@ -21,23 +18,18 @@ from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import Summary, Tally
 from mmtool.core.run.task import TaskFactory
 from mmtool.core.sources.guard import OutputGuard
-from mmtool.core.sources.links import Links
 from mmtool.core.sources.memory import named_sources
-from mmtool.core.sources.prompts import placeholders
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import layout_of
+from mmtool.core.tasks.caption.flags import CaptioningFlags, settings_of
 from mmtool.core.tasks.caption.inputs import CaptionInputs
-from mmtool.core.tasks.caption.intake import Intake
-from mmtool.core.tasks.caption.labels import choices_file, parse_choices, warn_of_low_coverage
+from mmtool.core.tasks.caption.labels import choices_file, warn_of_low_coverage
 from mmtool.core.tasks.caption.redo.inheriting import inherits_on_redo
 from mmtool.core.tasks.caption.redo.source import Redone
 from mmtool.core.tasks.caption.redo.task import RedoTask
 from mmtool.core.tasks.caption.report import Report
-from mmtool.core.tasks.caption.schema import AnswerSchema
-from mmtool.core.tasks.caption.server.client import Server
-from mmtool.core.tasks.caption.server.dialect import parse_server_options
-from mmtool.core.tasks.caption.settings import CaptionSettings, DatasetOptions, open_kv_cache
+from mmtool.core.tasks.caption.settings import CaptionSettings
 from mmtool.core.tasks.caption.sidecars import Sidecars
 from mmtool.core.tasks.caption.task import CaptionTask
 from mmtool.core.tasks.caption.wording import Wording
@@ -120,40 +112,46 @@ def caption(
     options = RunOptions(outputs, limit, overwrite, on_row, on_progress, Shard.parse(shard), ray)
     require(not (report and shard), "--report covers a whole job. Add it to a last run without --shard.")
     require(not (server and ray), "--ray does not apply with --server.")
-    require(fetch_urls or not allow_private_urls, "--allow-private-urls needs --fetch-urls.")
-    fields = parse_server_options(server_option)
-    require(server or not fields, "--server-option needs --server.")
     require(sidecar or not (prefix or suffix or overwrite_sidecars), "--prefix, --suffix and the like need --sidecar.")
-    settings = CaptionSettings(
-        model=ModelChoice(model, revision, trust_remote_code),
-        hardware=Hardware.parse(device, precision, batch_size, memory),
-        generation=GenerationOptions(
-            prompt=(prompts := several(prompt)),
-            system=system or None,
-            max_new_tokens=max_new_tokens,
-            detail=detail,
-            temperature=temperature,
-            top_p=top_p,
-            seed=seed,
-            repetition_penalty=repetition_penalty,
-            whole_sentences=whole_sentences,
-            frames=frames,
-            pad=pad,
-            think=think,
-            max_pixels=max_pixels,
-            stop_on_loop=stop_on_loop,
-            choices=parse_choices(choices),
-        ),
-        dataset=DatasetOptions(
-            several(image_column), several(keep), split, subset, Links(fetch_urls, allow_private_urls)
-        ),
-        schema=None if schema is None else AnswerSchema(schema),
-        kv_cache=open_kv_cache(kv_cache),
-        saves_features=save_features is not None,
-        sidecars=Sidecars(sidecar, Wording(prefix, suffix), overwrite or overwrite_sidecars) if sidecar else None,
-        server=None if server is None else Server(server, server_timeout, fields),
-        intake=Intake(tuple(placeholders(prompts)), several(include), several(exclude), min_size, exif, clip_seconds),
+    flags = CaptioningFlags(
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        prompt=prompt,
+        system=system,
+        max_new_tokens=max_new_tokens,
+        think=think,
+        detail=detail,
+        max_pixels=max_pixels,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        repetition_penalty=repetition_penalty,
+        whole_sentences=whole_sentences,
+        stop_on_loop=stop_on_loop,
+        choices=choices,
+        frames=frames,
+        pad=pad,
+        schema=schema,
+        include=include,
+        exclude=exclude,
+        min_size=min_size,
+        exif=exif,
+        clip_seconds=clip_seconds,
+        split=split,
+        subset=subset,
+        image_column=image_column,
+        fetch_urls=fetch_urls,
+        allow_private_urls=allow_private_urls,
+        kv_cache=kv_cache,
+        server_timeout=server_timeout,
+        server_option=server_option,
+        device=device,
+        precision=precision,
+        batch_size=batch_size,
+        memory=memory,
     )
+    sidecars = Sidecars(sidecar, Wording(prefix, suffix), overwrite or overwrite_sidecars) if sidecar else None
+    settings = settings_of(model, flags, server=server, keep=keep, saves_features=len(outputs) > 1, sidecars=sidecars)
     page = None if report is None else Report(report, overwrite)
     guard = OutputGuard([*outputs, report])
     guard.check(None if isinstance(schema, Mapping) else schema, *(fs.matching(kv_cache, "*") if kv_cache else ()))

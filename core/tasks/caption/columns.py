@@ -24,8 +24,8 @@ CAPTIONS = {
 """Those of the first release. A new one goes into `ADDED_COLUMNS`."""
 ADDED_COLUMNS: dict[str, pa.DataType] = {
     "reasoning": pa.string(),
-    "logprob": pa.float32(),
-    "repetition": pa.float32(),
+    "logprob": pa.float64(),
+    "repetition": pa.float64(),
     "made_with": pa.string(),
 }
 """Nullable columns that a stored table may lack."""

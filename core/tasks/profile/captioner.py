@@ -63,12 +63,14 @@ class CaptionProfiler:
         self.task, self.listing = CaptionTask(settings, inputs, None, settings.hardware, None), inputs.listing
         assert isinstance(self.task.start_worker, CaptionLoader)
         self._loader, self._dummy_images = self.task.start_worker, dummy_images
+        self._intake = settings.intake
         self._options, self.model = self._loader.options, self._loader.model
 
     @torch.inference_mode()
     def run(self, items: Iterator[Item] | None, runtime: Runtime, watch: Stopwatch, profile: Profile) -> None:
         self._runtime, self._watch, self._profile = runtime, watch, profile
-        self._survey = survey(items, self._options.frames) if items else None
+        wanted = (item for item in items or () if not self._intake.is_too_small(item))
+        self._survey = survey(wanted, self._options.frames) if items else None
         loader, backend = self._loader, runtime.backend
         self._family = family = loader.new_family()
         self._item = self._largest_item()

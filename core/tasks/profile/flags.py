@@ -3,18 +3,16 @@
 import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from dataclasses import replace
+from typing import TypedDict
 
 from mmtool.core.compute.hardware import Hardware
-from mmtool.core.engine.options import GenerationOptions, several
 from mmtool.core.errors import require
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.registry.defaults import DEFAULT_TILE
-from mmtool.core.sources.prompts import placeholders
 from mmtool.core.storage.fs import AnyPath
-from mmtool.core.tasks.caption.intake import Intake
-from mmtool.core.tasks.caption.schema import AnswerSchema
-from mmtool.core.tasks.caption.settings import CaptionSettings, DatasetOptions, open_kv_cache
+from mmtool.core.tasks.caption.flags import CaptioningFlags, settings_of
+from mmtool.core.tasks.caption.settings import CaptionSettings
 from mmtool.core.tasks.profile.serving.profiler import ServingOptions
 from mmtool.core.tasks.segment.labels import Labels
 from mmtool.core.tasks.segment.options import SegmentOptions, band_list
@@ -23,7 +21,17 @@ from mmtool.core.tasks.segment.refinements import Refinements
 from mmtool.core.tasks.segment.settings import SegmentSettings
 
 
-class SharedFlags(TypedDict, total=False):
+class CaptionFlags(CaptioningFlags, total=False):
+    null: bool
+    limit: int | None
+    keep: str | Iterable[str]
+    save_features: AnyPath | None
+    prefix: str
+    suffix: str
+    overwrite_sidecars: bool
+
+
+class SegmentFlags(TypedDict, total=False):
     revision: str | None
     trust_remote_code: bool
     device: str
@@ -32,37 +40,6 @@ class SharedFlags(TypedDict, total=False):
     memory: int | str | None
     null: bool
     limit: int | None
-
-
-class CaptionFlags(SharedFlags, total=False):
-    prompt: str | Iterable[str]
-    system: str | None
-    max_new_tokens: int
-    think: bool
-    detail: str
-    max_pixels: int | None
-    temperature: float
-    top_p: float
-    seed: int
-    repetition_penalty: float | None
-    whole_sentences: bool
-    frames: int
-    pad: bool
-    schema: AnyPath | Mapping[str, Any] | None
-    split: str | None
-    subset: str | None
-    image_column: str | Iterable[str]
-    keep: str | Iterable[str]
-    save_features: AnyPath | None
-    kv_cache: AnyPath | None
-    prefix: str
-    suffix: str
-    overwrite_sidecars: bool
-    server_timeout: float
-    server_option: Mapping[str, Any] | str | Iterable[str]
-
-
-class SegmentFlags(SharedFlags, total=False):
     config: AnyPath | None
     terratorch_version: str | None
     masks: AnyPath
@@ -118,34 +95,11 @@ def hardware_of(flags: ProfileFlags) -> Hardware:
 def caption_settings(model: ModelChoice, hardware: Hardware, flags: CaptionFlags) -> CaptionSettings:
     sidecar_flags = flags.get("prefix") or flags.get("suffix") or flags.get("overwrite_sidecars")
     require(not sidecar_flags, "--prefix, --suffix and the like need --sidecar.")
-    require(not flags.get("server_option"), "--server-option needs --server.")
-    usual, schema = GenerationOptions(), flags.get("schema")
-    generation = GenerationOptions(
-        prompt=several(flags.get("prompt", usual.prompt)),
-        system=flags.get("system") or None,
-        max_new_tokens=flags.get("max_new_tokens", usual.max_new_tokens),
-        detail=flags.get("detail", usual.detail),
-        temperature=flags.get("temperature", usual.temperature),
-        top_p=flags.get("top_p", usual.top_p),
-        seed=flags.get("seed", usual.seed),
-        repetition_penalty=flags.get("repetition_penalty"),
-        whole_sentences=flags.get("whole_sentences", usual.whole_sentences),
-        frames=flags.get("frames", usual.frames),
-        pad=flags.get("pad", usual.pad),
-        think=flags.get("think", usual.think),
-        max_pixels=flags.get("max_pixels"),
-    )
-    columns = several(flags.get("image_column", ())), several(flags.get("keep", ()))
-    return CaptionSettings(
-        model,
-        hardware,
-        generation,
-        DatasetOptions(*columns, flags.get("split"), flags.get("subset")),
-        schema=None if schema is None else AnswerSchema(schema),
-        kv_cache=open_kv_cache(flags.get("kv_cache")),
-        saves_features=flags.get("save_features") is not None,
-        intake=Intake(tuple(placeholders(generation.prompt))),
-    )
+    saves_features = flags.get("save_features") is not None
+    settings = settings_of(model.model, flags, keep=flags.get("keep", ()), saves_features=saves_features)
+    if settings.generation.choices:  # scoring costs about as much as an answer of one token
+        settings = replace(settings, generation=replace(settings.generation, choices=(), max_new_tokens=1))
+    return replace(settings, hardware=hardware)
 
 
 def segment_settings(model: ModelChoice, hardware: Hardware, flags: SegmentFlags) -> SegmentSettings:
@@ -187,6 +141,8 @@ def command_line(command: str, sources: list[str], flags: Mapping[str, object]) 
     for name, value in flags.items():
         if name == "bands" and isinstance(value, Iterable):
             value = ",".join(band_list(value))
+        if name == "choices" and isinstance(value, list | tuple):
+            value = ",".join(f'"{choice}"' if "," in choice else choice for choice in value)
         if name == "aoi" and isinstance(value, list | tuple):
             value = ",".join(map(str, value))
         if name == "cloud_mask" and isinstance(value, bool):

@@ -1,9 +1,9 @@
 """Looking over a captioning job's items by their headers alone."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from PIL import Image
 
@@ -11,7 +11,8 @@ from mmtool.core.errors import ItemError, MmtoolError
 from mmtool.core.media.images import header_size
 from mmtool.core.registry.decoding import open_part
 from mmtool.core.sources.items import Item
-from mmtool.core.storage.content import File
+from mmtool.core.storage.content import File, downloaded
+from mmtool.core.storage.urls import Access
 
 SAMPLED = 6
 
@@ -42,9 +43,19 @@ def survey(items: Iterator[Item], frames: int) -> Survey:
                 sample.append(item)
             elif (place := chance.randrange(count)) < SAMPLED:
                 sample[place] = item
-    if not count:
+    sample = list(_fetched(sample))
+    if not sample:
         raise MmtoolError("No item of the sources can be read.")
-    return Survey(count, list({item.key: item for _, item in leaders.values()}.values()), sample)
+    return Survey(
+        count, list(_fetched({item.key: item for _, item in leaders.values()}.values())) or sample[:1], sample
+    )
+
+
+def _fetched(items: Iterable[Item]) -> Iterator[Item]:
+    """Of the URLs in rows, only these few are fetched, so the largest image may be missed."""
+    for item in items:
+        with suppress(MmtoolError, OSError):
+            yield replace(item, parts=tuple(downloaded(own) if isinstance(own, Access) else own for own in item.parts))
 
 
 def _sizes(item: Item, part: object, frames: int) -> list[tuple[int, int]]:

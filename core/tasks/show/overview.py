@@ -73,10 +73,19 @@ class Overview:
         words = {"words": r"len(regexp_extract_all(caption, '\S+'))", "characters": "length(caption)"}
         found = {"finish": self._tally("finish"), "prompts": self._tally("prompt"), "redone": self._redone()}
         if self._has_choices:
-            return found | {"labels": self._tally("caption")}
+            return found | {"labels": self._labels()}
         opening = rf"regexp_replace(regexp_extract(caption, '^\S+(\s+\S+){{0,{_OPENING_WORDS - 1}}}'), '\s+', ' ', 'g')"
         openings = [{"opening": text, "rows": rows} for text, rows in self._tally(opening).items()]
         return found | {"lengths": self._spreads({"tokens": "tokens", **words}), "openings": openings}
+
+    def _labels(self) -> list[Row]:
+        """For each prompt apart, unless the rows fill it in."""
+        prompts = self._table.footer["prompt"]
+        is_fixed = self._rows.one("SELECT count(DISTINCT prompt) FROM t") <= len(prompts)
+        return self._rows.all(
+            f"SELECT {'prompt' if is_fixed else 'NULL'} AS prompt, caption AS label, count(*) AS rows FROM t "
+            f"WHERE error IS NULL GROUP BY 1, 2 ORDER BY 1, 3 DESC, 2 LIMIT {5 * _TOP}"
+        )
 
     def _redone(self) -> list[Row]:
         """How the rows that were redone differ from the table's settings."""

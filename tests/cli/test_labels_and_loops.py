@@ -1,0 +1,101 @@
+import math
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mmtool.core.engine.loops import MIN_REPEATED, LoopDetector
+from mmtool.core.tasks.caption.labels import parse_choices
+from mmtool.core.tasks.caption.repetition import repetition
+from mmtool.core.tasks.caption.server.labelling import label_of
+from mmtool.core.tasks.caption.server.replies import parse_completion
+from tests.helpers import captions, footer, paint, paint_folder, rows
+
+
+def test_the_label_is_spelt_as_the_user_did_and_the_job_resumes(swatch):
+    paint("a.png", 0xAB), paint("b.png", 0xCD)
+    job = ".", "--choices", "#0000AB, #0000cd"
+    assert "coverage" not in swatch.caption(*job).stderr
+    assert captions() == {"a.png": "#0000AB", "b.png": "#0000cd"}
+    assert rows()[0]["probabilities"] == pytest.approx({"#0000AB": 1, "#0000cd": 0})
+    assert footer()["choices"] == ["#0000AB", "#0000cd"]
+    assert "Nothing to do" in swatch.caption(*job).stderr
+    assert "--choices was" in swatch.caption(".", "--choices", "a,b", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("c.txt", "café\nhot dog, cold\n".encode()),
+        ("c.txt", "café \r\n\r\nhot dog, cold".encode("utf-16")),
+        ("c.csv", 'café, "hot dog, cold"\r\n'.encode("utf-8-sig")),
+        ("c.json", '["café",\n "hot dog, cold"]'.encode()),
+    ],
+)
+def test_a_file_of_choices_as_people_save_it(name, data):
+    Path(name).write_bytes(data)
+    assert parse_choices(name) == ("café", "hot dog, cold")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["missing.txt"], "two or more"),
+        (["yes,Yes"], "twice"),
+        ([",".join(map(str, range(1001)))], "limit of 1,000"),
+        (["a,b", "--temperature", 1], "--temperature does not apply"),
+    ],
+)
+def test_wrong_choices(swatch, words, message):
+    paint("a.png", 1)
+    assert message in swatch.caption("a.png", "--choices", *words, status=2).stderr
+    assert not swatch.loads
+
+
+def completion(*steps):
+    """Each step lists its tokens with their probabilities, the chosen one first."""
+    listed = [[{"token": token, "logprob": math.log(p)} for token, p in step.items()] for step in steps]
+    content = [top[0] | {"top_logprobs": top} for top in listed]
+    message = {"content": "".join(own["token"] for own in content)}
+    return parse_completion({"choices": [{"message": message, "logprobs": {"content": content}}]})
+
+
+def test_a_servers_spellings_are_added_up_along_its_answer():
+    answer = completion({" Red": 0.5, "blue": 0.2, " Bl": 0.1, "None": 0.2}, {" car": 0.6, ".": 0.3, "dish": 0.1})
+    row = label_of(answer, ["red", "red car", "Blue", "no"])
+    assert row["probabilities"] == pytest.approx({"red": 0.2, "red car": 0.4, "Blue": 0.4, "no": 0})
+    assert row["coverage"] == pytest.approx(0.75)
+
+
+@pytest.mark.parametrize(
+    ("text", "share"),
+    [
+        ("a cat", 0),
+        ("A cat sat on a mat.", 0),
+        ("The cat sat. The cat sat.", 1 / 4),
+        ("no " * 12, 0.9),
+        ("猫が猫が猫が", 0.5),
+    ],
+)
+def test_repetition(text, share):
+    assert repetition(text) == pytest.approx(share)
+
+
+@given(st.integers(0, 30), st.integers(1, 60))
+def test_a_loop_is_found_once_it_has_gone_round_again_and_no_sooner(lead, period):
+    tokens, detector = [*range(100, 100 + lead), *list(range(period)) * 40], LoopDetector()
+    end = next(count for count in range(1, len(tokens)) if detector.has_looped(tokens[:count]))
+    assert end == lead + period + max(period, MIN_REPEATED)
+
+
+def test_stop_on_loop(swatch):
+    paint_folder(1)
+    job = "photos", "-p", "say " + " and a cat" * 20, "-p", "say  and one cat, and one dog"
+    swatch.caption(*job, "-o", "plain.parquet")
+    assert "Ended 1 caption that had begun to loop" in swatch.caption(*job, "--stop-on-loop").stderr
+    (looping, sound), (ended, same) = rows("plain.parquet"), rows()
+    assert (looping["finish"], ended["finish"], same) == ("stop", "loop", sound)
+    assert looping["caption"].startswith(ended["caption"])
+    assert (ended["tokens"], sound["repetition"]) == (len("#000000") + 10 + MIN_REPEATED, 0)
+    assert looping["repetition"] > 0.9
