@@ -4,7 +4,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 BROWSER := $(shell command -v chromium || command -v chromium-browser || command -v google-chrome)
 
-.PHONY: browser demo test lint pytest bench
+.PHONY: browser demo docs test lint pytest bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -36,6 +36,9 @@ test: .venv/installed-dev browser
 pytest: .venv/installed-dev
 	$(BIN)/python -m compileall -q cli core models quant
 	$(BIN)/pytest
+
+docs: .venv/installed-dev
+	set -e; for way in wheel git; do $(BIN)/python -u -m tests.release.run_docs $$way; done
 
 bench: .venv/installed-dev
 	set -e; for name in rates caption precision startup quality schema_accuracy labels dataset_loop features segment calibrate kv_cache memory_model large_jobs large_datasets storage ray_driver faults; do \

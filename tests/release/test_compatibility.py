@@ -50,7 +50,7 @@ def test_the_public_api_and_the_flags_are_pinned():
     assert not found - pinned, "add these to interface.json"
 
 
-@pytest.mark.parametrize("command", ["caption", "segment", "calibrate-kv", "profile"])
+@pytest.mark.parametrize("command", ["caption", "show", "export", "segment", "calibrate-kv", "profile"])
 def test_help_has_an_example(command):
     assert f"mmtool {command}" in cli(command, "--help").stdout.split("Examples:")[1]
 

@@ -29,7 +29,7 @@ def run(*words):
     return done.stdout.strip()
 
 
-def test_all_four_commands_run_from_the_wheel(tiny_model):
+def test_all_commands_run_from_the_wheel(tiny_model):
     shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "demo"))
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-index", "--no-build-isolation", "./source")
     shutil.rmtree("source")
@@ -53,6 +53,8 @@ def test_all_four_commands_run_from_the_wheel(tiny_model):
     samples, model = site / "mmtool/samples", ("-m", tiny_model("smolvlm"), "--max-new-tokens", 3)
     commands = [
         ["caption", samples / "photos", *model, "--report", "report.html"],
+        ["show", "captions.parquet"],
+        ["export", "captions.parquet", "--report", "exported.html"],
         ["segment", samples / "scenes", "-m", "mndwi"],
         ["calibrate-kv", *model],
         ["profile", *model],

@@ -59,6 +59,7 @@ class SegmentFlags(TypedDict, total=False):
     threshold: str | float | None
     min_area: float | None
     allow_remote_vrt: bool
+    allow_private_urls: bool
     zones: AnyPath | None
 
 
@@ -127,6 +128,7 @@ def segment_settings(model: ModelChoice, hardware: Hardware, flags: SegmentFlags
             flags.get("allow_remote_vrt", False),
         ),
         labels=None if labels is None else Labels(os.path.expanduser(labels)),
+        allow_private_urls=flags.get("allow_private_urls", False),
     )
 
 
