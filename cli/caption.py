@@ -62,7 +62,9 @@ def caption(
     stop_on_loop: Annotated[
         bool,
         flag(
-            "--stop-on-loop/--no-stop-on-loop", panel="Captions", help="End an answer that has begun to repeat itself."
+            "--stop-on-loop/--no-stop-on-loop",
+            panel="Captions",
+            help="End an answer that repeats itself. Not with --server.",
         ),
     ] = False,
     choices: shared.Choices = None,
@@ -124,29 +126,32 @@ def caption(
     redo: Annotated[
         bool, flag("--redo", panel="Output", help="Replace these items' rows. Settings not given are the table's.")
     ] = False,
+    where: Annotated[
+        str | None, flag("--where", panel="Output", metavar="SQL", help="With --redo: only these of their rows.")
+    ] = None,
     quiet: shared.Quiet = False,
     debug: shared.Debug = False,
 ) -> None:
     """Caption images and videos with a vision-language model. Run it again to finish an interrupted job."""
-    streams = output == "-"
+    streams, unit = output == "-", "item" if clip_seconds else "image"
     first_rows: list[dict[str, Any]] = []
 
     def remember(row: dict[str, Any]) -> None:
-        if len(first_rows) < SHOWN_CAPTIONS and row["error"] is None:
+        if len(first_rows) < SHOWN_CAPTIONS and row["error"] is None and (not redo or row.get("made_with")):
             first_rows.append(row)
 
     with command(quiet=quiet, debug=debug, resumable=not streams):
         from mmtool import core
 
-        with progress("image", quiet=quiet or (streams and sys.stdout.isatty())) as on_progress:
+        with progress(unit, quiet=quiet or (streams and sys.stdout.isatty())) as on_progress:
             flags = shared.typed_flags(context, "sources", "output")
             on_row = print_json if streams else remember
             summary = core.caption(
                 sources, None if streams else output, **flags, on_row=on_row, on_progress=on_progress
             )
         if not quiet:
-            _show(first_rows, bool(choices))
-            summarise(summary, "Captioned", "image", output)
+            _show(first_rows, bool(choices), bool(clip_seconds))
+            summarise(summary, "Captioned", unit, output)
             if full := summary.counts[Tally.CUT_BY_CONTEXT]:
                 say(f"{count(full, 'caption')} filled the model's context. Use a shorter prompt, or smaller images.")
             if cut := summary.counts[Tally.CUT] - full:
@@ -155,19 +160,23 @@ def caption(
                 say(f"{count(cut, 'caption')} reached the token limit. Raise --max-new-tokens{redo_note}{remedy}.")
             if loops := summary.counts[Tally.LOOPS]:
                 say(f"Ended {count(loops, 'caption')} that had begun to loop.")
+            if redo and summary.processed and not sidecar:
+                say("Any sidecars and other exports still have the old captions. `mmtool export` renews them.")
         note_sidecars(summary.counts, quiet, "Join the lines with `mmtool export --single-line`.")
-        exit_if_errors(summary, "image", keeps_old_rows=redo)
+        exit_if_errors(summary, unit, keeps_old_rows=redo)
 
 
-def _show(rows: list[dict[str, Any]], is_label: bool) -> None:
+def _show(rows: list[dict[str, Any]], is_label: bool, has_clips: bool) -> None:
     if not rows:
         return
     table = Table(box=None, pad_edge=False, show_header=False)
     table.add_column(style="cyan", overflow="fold", max_width=40)
     table.add_column(overflow="fold")
+    names_prompts = len({row["item_id"] for row in rows}) < len(rows)
     for row in sorted(rows, key=lambda row: str(row["path"])):
         text = " ".join(row["caption"].split())
         text += f" ({row['probability']:.0%})" if is_label and row.get("probability") is not None else ""
-        text = f"{row['prompt']} {text}" if is_label else text
-        table.add_row(Text(plain(row["path"])), Text(plain(text if len(text) <= 240 else text[:237] + "...")))
+        text = f"{row['prompt']} {text}" if is_label or names_prompts else text
+        start = f" at {row['start']:g} s" if has_clips and row["start"] is not None else ""
+        table.add_row(Text(plain(row["path"] + start)), Text(plain(text if len(text) <= 240 else text[:237] + "...")))
     console.print(table)

@@ -103,7 +103,7 @@ def _summarise(done: Exported, metadata: str | None, webdataset: str | None, rep
             say(
                 f"Wrote {count(written, noun)} to {plain(path)}{note}."
                 if written
-                else f"{plain(path)} is left as it was."
+                else f"Nothing was written to {plain(path)}."
             )
     if report:
         say(f"Report: {plain(report)}")

@@ -25,6 +25,7 @@ EXAMPLES = """Examples:
 `mmtool show t.parquet --where "finish = 'length'" --paths | mmtool caption - --redo --max-new-tokens 512 -o t.parquet`
 """
 _LONGEST_TEXT = 160
+_INTERNAL = ("format_version", "command", "dealing")
 
 
 def show(
@@ -69,11 +70,15 @@ def _print_overview(found: Mapping[str, Any]) -> None:
     )
     if found["unfinished"]:
         out.print("Its run is still going, or was killed. Its rows so far are included.")
-    settings = [[name, value] for name, value in found["settings"].items() if value is not None and value is not False]
+    settings = [
+        [name, value]
+        for name, value in found["settings"].items()
+        if name not in _INTERNAL and value is not False and value not in (None, {})
+    ]
     spreads = [[name, *own.values()] for name, own in (found["lengths"] | found["columns"]).items()]
     sections: dict[str, tuple[Sequence[str], Sequence[Sequence[Any]]]] = {
         "Settings": ((), settings),
-        "Redone with": ((), [list(own.values()) for own in found.get("redone", ())]),
+        "Redone with": ((), [[own["rows"], own["settings"] or "the same settings"] for own in found.get("redone", ())]),
         "Errors by cause": ((), [[own["rows"], own["example"], own["path"]] for own in found["errors"]]),
         "Finish": ((), _shares(found.get("finish", {}), counts["rows"])),
         "Labels": ((), [[own["rows"], own["label"], own["prompt"]] for own in found.get("labels", ())]),

@@ -1,5 +1,6 @@
 """How many threads to use, and threads that work beside the model's."""
 
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -19,6 +20,14 @@ def usable_cores() -> int:
 
 def decode_threads(prefetch: int) -> int:
     return min(prefetch, usable_cores(), _MAX_DECODE_THREADS)
+
+
+@cache
+def use_one_core_after_forks() -> None:
+    """A forked child has none of its parent's OpenMP threads, and would wait for them for ever."""
+    import torch
+
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 @contextmanager

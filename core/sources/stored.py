@@ -27,6 +27,8 @@ class StoredItem:
     """Its path from here."""
     rows: list[Row]
     clip: Clip | None = None
+    spared: frozenset[str] = frozenset()
+    """The prompts of its rows that a selection leaves out."""
 
     @property
     def stamp(self) -> Stamp:

@@ -20,7 +20,7 @@ def quoted(column: str) -> str:
 
 
 class Selection:
-    """The rows that `--where` selects, under the name `t`."""
+    """The rows that `--where` selects, under the name `t`. All rows are `whole`."""
 
     def __init__(self, database: duckdb.DuckDBPyConnection) -> None:
         self._database = database
@@ -56,6 +56,7 @@ def selected(table: Snapshot, where: str | None) -> Iterator[Selection]:
         database.execute("SET enable_external_access = false")
         try:
             rows = database.read_parquet(names, hive_partitioning=False)
+            rows.create_view("whole")
             (rows.filter(duckdb.SQLExpression(where)) if where is not None else rows).create_view("t")
             yield Selection(database)
         except duckdb.Error as error:

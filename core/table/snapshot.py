@@ -10,6 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from mmtool.core.errors import Unreachable, UsageError, describe, require
+from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.staging import fetched
 from mmtool.core.table import parquet
@@ -54,7 +55,9 @@ def own_column(table: Snapshot, name: str) -> str | None:
 
 @contextmanager
 def snapshot(table: AnyPath) -> Iterator[Snapshot]:
-    require(os.fspath(table) != "-", "Name a table: a .parquet file, or a folder of parts.")
+    name = os.fspath(table)
+    is_named = name.lower().endswith((".parquet", "/")) or "://" in name or fs.is_folder(os.path.expanduser(name))
+    require(is_named, f"There is no table at {name}. A table is a .parquet file, or a folder of parts.")
     output = layout_of(table)
     with tempfile.TemporaryDirectory(prefix="mmtool-") as scratch:
         try:

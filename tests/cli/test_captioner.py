@@ -1,9 +1,11 @@
 import itertools
+import os
 import pickle
 
 import datasets
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from mmtool.core import Captioner, UsageError
@@ -44,3 +46,13 @@ def test_rows_and_batches_of_arrays_as_ray_gives_them(swatch):
     batch = captioner({"image": images, "id": np.arange(2)})
     assert (batch["caption"], batch["image"] is images) == ([["#000000a", "#000000b"], ["#010101a", "#010101b"]], True)
     assert captioner({"image": images[1]})["caption"] == batch["caption"][1]
+    grey = captioner({"image": images[..., 0], "id": np.arange(2)})
+    assert grey["caption"] == batch["caption"]
+    assert "must be uint8" in captioner({"image": images.astype(np.float32)})["error"][0][0]
+
+
+def test_a_process_that_is_forked_after_its_use_waits_for_no_openmp_team(swatch, two_threads):
+    next(Captioner(swatch.folder)(Image.new("RGB", (8, 8))))
+    if not (child := os.fork()):
+        os._exit(torch.get_num_threads())
+    assert (os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), torch.get_num_threads()) == (1, 2)

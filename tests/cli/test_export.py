@@ -86,6 +86,24 @@ def test_a_sidecar_follows_the_table_and_the_flags_until_the_user_edits_it(swatc
     assert (sidecars()[1], Path("captions.parquet").read_bytes()) == ("ohwx, #000001 B.", table)
 
 
+def test_the_first_command_keeps_the_exported_wording_of_a_redone_row(swatch):
+    paint_folder(2)
+    swatch.caption("photos")
+    cli("caption", "photos/0000.png", "--redo", "-p", "say !")
+    export("--sidecar", ".txt", "--prefix", "x ")
+    swatch.caption("photos", "--sidecar", ".txt")
+    assert sidecars() == ["x #000000!", "x #000001"]
+    assert "have sidecars already (1)" in export("--sidecar", ".txt", "--where", "made_with IS NULL")
+
+
+def test_names_that_look_like_splits_get_advice_that_works(swatch):
+    paint("d/train/a.png", 1), paint("d/test_tube.png", 2)
+    swatch.caption("d")
+    assert 'data_files="FOLDER/**"' in export("--metadata", "d/metadata.jsonl")
+    found = load_dataset("imagefolder", data_files=f"{Path('d').absolute()}/**", split="train", cache_dir="cache")
+    assert sorted(found["text"]) == ["#000001", "#000002"]
+
+
 def test_a_changed_or_missing_image_gets_no_caption(swatch):
     paint_folder(3)
     swatch.caption("photos")
@@ -114,6 +132,8 @@ def test_no_export_replaces_a_source_a_hint_or_the_users_file(swatch):
         ("The image shows a cat.", "A cat."),
         ("In this image, we can see two dogs.", "Two dogs."),
         ("This is a photo of iPhones.", "iPhones."),
+        ("The picture shows off a car.", "The picture shows off a car."),
+        ("The image shows a cat and has a border.", "The image shows a cat and has a border."),
         ("The image is blurry.", "The image is blurry."),
         ("The image shows", "The image shows"),
         ("A sign. The image shows more.", "A sign. The image shows more."),

@@ -1,6 +1,7 @@
 """Hint files, filters, EXIF tags and clips."""
 
 import os
+import shutil
 import zipfile
 from datetime import datetime
 from pathlib import Path
@@ -30,6 +31,16 @@ def test_a_hint_is_part_of_its_image(swatch):
     assert "such as in/a.tgas" in swatch.caption("in", "-p", "{tgas}", "-o", "-", status=2).stderr
 
 
+def test_an_exported_metadata_file_hides_no_image_and_an_archive_may_lack_no_hint(swatch):
+    paint_folder(2), Path("photos/0000.tags").write_text("a")
+    Path("photos/metadata.jsonl").write_text('{"file_name": "0000.png", "text": "old"}')
+    shutil.make_archive("all", "zip", "photos")
+    swatch.caption("photos", "all.zip", "-p", "say {tags}", status=3)
+    missing = "the hint file {}0001.tags is missing"
+    found = sorted(row["error"] or row["caption"] for row in rows())
+    assert found == ["#000000a", "#000000a", missing.format(""), missing.format("photos/")]
+
+
 def test_a_hint_beside_a_manifests_questions(swatch):
     paint("a.png", 1)
     Path("list.csv").write_text("image,q\na.png,1\na.png,2\n")
@@ -45,7 +56,7 @@ def test_filters_are_counted_and_are_no_settings(swatch):
     paint("in/small.png", 9, (100, 63))
     with zipfile.ZipFile("more.zip", "w") as archive:
         archive.write("in/a.png", "d.png"), archive.write("in/a.png", "d-masklabel.png")
-    filters = "--include", "*.png", "--exclude", "*-masklabel.png", "--exclude", "thumbs/", "--min-size", 64
+    filters = "--include", "*.{png,gif}", "--exclude", "*-masklabel.png", "--exclude", "thumbs", "--min-size", 64
     assert (
         "Skipped 5 files: 3 excluded, 1 not included, 1 too small" in swatch.caption("in", "more.zip", *filters).stderr
     )
@@ -121,6 +132,10 @@ def test_clips_resume_by_stretch_and_follow_their_video(swatch):
         (0, "From 0.0 s"),
         (6, "From 6.0 s"),
     ]
+    assert cli("show", "captions.parquet", "--where", "start >= 0", "--paths").stdout == "a.mp4\n"
+    one = cli("show", "captions.parquet", "--where", "start = 6", "--paths").stdout.strip()
+    cli("caption", one, "--redo", "--frames", 1)
+    assert (one, [row["start"] for row in rows() if row["made_with"]]) == ("a.mp4#t=6,12", [6])
     cli("caption", "a.mp4", "--redo", "--frames", 1)
     assert {len(row["caption"]) for row in rows()} == {7}
     assert "Nothing to do. 5 already" in swatch.caption(*job).stderr

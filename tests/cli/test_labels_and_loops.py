@@ -62,7 +62,9 @@ def completion(*steps):
 
 
 def test_a_servers_spellings_are_added_up_along_its_answer():
-    answer = completion({" Red": 0.5, "blue": 0.2, " Bl": 0.1, "None": 0.2}, {" car": 0.6, ".": 0.3, "dish": 0.1})
+    answer = completion(
+        {" Red": 0.5, "blue": 0.2, " Blu": 0.1, "None": 0.1, "N": 0.1}, {" car": 0.6, ".": 0.3, "dish": 0.1}
+    )
     row = label_of(answer, ["red", "red car", "Blue", "no"])
     assert row["probabilities"] == pytest.approx({"red": 0.2, "red car": 0.4, "Blue": 0.4, "no": 0})
     assert row["coverage"] == pytest.approx(0.75)

@@ -86,7 +86,19 @@ def test_the_context_bounds_the_cache_whatever_the_token_limit(tiny_model):
 
 def test_profile_takes_each_commands_keywords():
     for command, flags in (core.caption, CaptionFlags), (core.segment, SegmentFlags):
-        others = {"sources", "output", "model", "overwrite", "on_row", "on_progress", "server", "ray", "shard", "redo"}
+        others = {
+            "sources",
+            "output",
+            "model",
+            "overwrite",
+            "on_row",
+            "on_progress",
+            "server",
+            "ray",
+            "shard",
+            "redo",
+            "where",
+        }
         assert flags.__optional_keys__ == set(inspect.signature(command).parameters) - others - {"sidecar", "report"}
 
 

@@ -176,3 +176,27 @@ def test_what_a_redo_refuses(swatch, words, message):
     with pytest.raises(core.UsageError, match="takes paths"):
         core.caption(Image.open("a.png"), redo=True)
     assert rows() == before
+
+
+def test_where_spares_an_items_other_rows_and_a_slip_in_the_prompt_is_refused(swatch):
+    paint("a.png", 1)
+    swatch.caption("a.png", "-p", "say a", "-p", "say bbb", "--max-new-tokens", 9)
+    redo("a.png", "--where", "finish = 'length'", "--max-new-tokens", 20)
+    before = rows()
+    assert sorted((row["caption"][7:], bool(row["made_with"])) for row in before) == [("a", False), ("bbb", True)]
+    assert "close to the table's prompt 'say bbb'" in redo("a.png", "-p", "bbb ", status=2)
+    assert rows() == before
+    messages = redo("a.png", "-p", "say c")
+    assert "replaces the rows of all 2 prompts" in messages
+    assert "An earlier redo made 1 of these rows with another --max-new-tokens" in messages
+    assert captions() == {"a.png": "#000001c"}
+
+
+def test_the_same_redo_goes_on_where_it_stopped_but_follows_a_hint(swatch):
+    for path in paint_folder(3):
+        Path(path).with_suffix(".tags").write_text("a")
+    swatch.caption("photos", "-p", "say {tags}", "--max-new-tokens", 3)
+    redo("photos", "--max-new-tokens", 20, "--limit", 2)
+    Path("photos/0000.tags").write_text("b")
+    assert "1 already done" in redo("photos", "--max-new-tokens", 20)
+    assert (sorted(swatch.seen[5:]), captions()["photos/0000.png"]) == (["#000000", "#000002"], "#000000b")

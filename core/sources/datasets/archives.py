@@ -40,6 +40,7 @@ class Archive(Source):
         self._container, self.location = rows.Container.on_disk(path), path
         self._selection = selection
         self._values: dict[str, list[Any]] = {}
+        self._hints: set[str] = set()
         skipped: Counter[str] = Counter()
         unseen: set[str] = set()
         try:
@@ -101,7 +102,8 @@ class Archive(Source):
 
     def _note_columns(self, member: Member) -> None:
         if self._selection.fields and extension_of(member.name) not in self._selection.kind.extensions:
-            text = self._text_of(member)
+            text, own = self._text_of(member), [extension_of(member.name)[1:], column_of(member.name)]
+            self._hints |= rows.found_fields(self._selection, own).keys() & self._selection.hints
             for name, value in _columns(
                 [(extension_of(member.name)[1:], text), (column_of(member.name), text)]
             ).items():
@@ -140,6 +142,9 @@ class Archive(Source):
         if not is_whole and (lacks_a_field or any(isinstance(value, ItemError) for value in found.values())):
             return  # its text may be what was cut off, and the archive's own error row stands for it
         needed = [*(data for _, data in group), *(columns if lacks_a_field else found).values()]
+        needed += [
+            ItemError(f"the hint file {stem_of(name)}.{own} is missing") for own in sorted(self._hints - set(found))
+        ]
         if problem := next((one for one in needed if isinstance(one, ItemError)), None):
             item = self._container.bad_row(name, str(problem))
             fields = {field: None if isinstance(value, ItemError) else value for field, value in fields.items()}

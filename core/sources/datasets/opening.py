@@ -40,8 +40,9 @@ def open_dataset(name: str, selection: Selection, *, lazily: bool = False) -> li
         return _file(name, selection, named=True, lazily=lazily)
     if (is_folder := fs.is_folder(name)) and selection.fields:  # the layout that `datasets` calls imagefolder
         for metadata in (os.path.join(name, f"metadata.{ending}") for ending in ("csv", "jsonl")):
-            if fs.is_file(metadata):
-                return _open_file(metadata, selection, named=True)
+            # One that has none of the wanted columns, as `export` may have left it, must not hide the other images.
+            if fs.is_file(metadata) and (listed := _open_file(metadata, selection, named=True))[0].types:
+                return listed
     # A stray archive among photos is clutter. Only a folder or glob without any is a set of shards.
     files = Files(name)
     if next(files.items(Walker(selection.kind, Counter())), None):

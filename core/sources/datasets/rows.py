@@ -39,6 +39,8 @@ class Selection:
     kind: FileKind = MEDIA
     """The files that count as a row's input."""
     links: Links = field(default_factory=Links)
+    hints: tuple[str, ...] = ()
+    """The fields that a prompt reads. Where one is an archive's member, no sample may lack it."""
 
 
 def loosely(name: str) -> str:

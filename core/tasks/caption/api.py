@@ -90,6 +90,7 @@ def caption(
     limit: int | None = None,
     overwrite: bool = False,
     redo: bool = False,
+    where: str | None = None,
     on_row: Callable[[dict[str, Any]], None] | None = None,
     on_progress: Callable[[Summary], None] | None = None,
 ) -> Summary:
@@ -111,6 +112,7 @@ def caption(
         require(outputs[0] is None or outputs[0].path != stored.path, "--save-features must differ from the output.")
     options = RunOptions(outputs, limit, overwrite, on_row, on_progress, Shard.parse(shard), ray)
     require(not (report and shard), "--report covers a whole job. Add it to a last run without --shard.")
+    require(redo or where is None, "--where needs --redo.")
     require(not (server and ray), "--ray does not apply with --server.")
     require(sidecar or not (prefix or suffix or overwrite_sidecars), "--prefix, --suffix and the like need --sidecar.")
     flags = CaptioningFlags(
@@ -158,7 +160,7 @@ def caption(
     guard.check(choices_file(choices))
     named = list(named_sources(sources))
     if redo and output is not None:
-        source = Redone(named, null, output, settings)
+        source = Redone(named, null, output, settings, where)
         inputs = source.inputs(settings)
         task: TaskFactory = partial(RedoTask, source, settings, inputs, page)
     else:

@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -51,6 +52,9 @@ class Batch:
             added[prefix + name] = values[0] if self._is_row else values
         return added if self._is_lazy else {**self._data, **added}
 
+    def clashes(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self._data]
+
     def _column(self, name: str) -> Any:
         return [self._data[name]] if self._is_row else self._data[name]
 
@@ -60,6 +64,8 @@ class Batch:
             return self._settings.dataset.links.item(parts[0])
         if any(part is None or is_web(part) for part in parts):
             return Item(f"<input {number}>", "", problem="the row has no image, or has URLs among several")
+        if odd := next((str(part.dtype) for part in parts if isinstance(part, np.ndarray)), None):
+            return Item(f"<input {number}>", "", problem=f"a colour image must be uint8 (H, W, 3), and this is {odd}")
         parts = [admit(part) if is_url(part) else part for part in parts]
         return next(InMemory(parts, number).items(Walker(registry.decodable_files(), Counter())))
 
@@ -91,14 +97,18 @@ def _is_several(value: Any) -> bool:
 
 
 def _is_pixels(value: Any) -> bool:
-    return "uint8" in str(value.dtype) or (value.ndim == 3 and value.shape[0] == 3)
+    """NumPy's images have their channels last, so three dimensions may be a batch of grey ones."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "uf" and (value.ndim == 2 or value.shape[2] <= 4)
+    return True
 
 
 def _part(value: Any) -> Any:
     if isinstance(value, Mapping):  # an image that `datasets` has not decoded
         return value.get("bytes") or value.get("path")
-    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] in ((), (2,), (3,), (4,)):
-        return Image.fromarray(value)
+    if isinstance(value, np.ndarray):
+        with suppress(TypeError, IndexError):
+            return Image.fromarray(value[..., 0] if value.shape[2:] == (1,) else value)
     return os.fspath(value) if isinstance(value, os.PathLike) else _plain(value)
 
 

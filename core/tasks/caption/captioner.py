@@ -1,5 +1,6 @@
 """`mmtool.core.Captioner`: a model that is loaded once, for call after call."""
 
+import logging
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -8,6 +9,7 @@ from functools import cache
 from itertools import islice
 from typing import Any, Unpack, overload
 
+from mmtool.core.compute.threads import use_one_core_after_forks
 from mmtool.core.errors import require
 from mmtool.core.registry.defaults import (
     DEFAULT_CAPTION_MODEL,
@@ -31,6 +33,8 @@ from mmtool.core.tasks.caption.inputs import CaptionInputs
 from mmtool.core.tasks.caption.labels import warn_of_low_coverage
 from mmtool.core.tasks.caption.task import CaptionTask
 
+log = logging.getLogger(__name__)
+
 _LARGEST_GROUP = 128
 _NOT_FOR_BATCHES = ("path", "prompt", "width", "height", "sha256", "made_with", *RESUME_COLUMNS)
 
@@ -40,6 +44,8 @@ class Captioner:
 
     The weights are loaded on first use. It is pickled without them, so a process that gets it loads its own.
     """
+
+    _has_warned = False
 
     def __init__(
         self,
@@ -57,7 +63,11 @@ class Captioner:
 
     def __getstate__(self) -> dict[str, Any]:
         """`datasets` caches by a hash of this, so it names the model's revision too."""
-        kept = {name: value for name, value in vars(self).items() if name not in ("_settings", "_task", "_lock")}
+        kept = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_settings", "_task", "_lock", "_has_warned")
+        }
         return kept | {"_made_with": dict(self._task.tables[0].settings)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -82,6 +92,9 @@ class Captioner:
         batch = Batch(data, self._settings)
         schema = self._task.tables[0].schema
         types = {column.name: column.type for column in schema if column.name not in _NOT_FOR_BATCHES}
+        if not self._has_warned and (taken := batch.clashes(self._column_prefix + name for name in types)):
+            self._has_warned = True
+            log.warning("The data's own %s will be replaced. To keep it, give a column_prefix.", ", ".join(taken))
         return batch.with_results(self._rows(batch.items()), types, self._column_prefix)
 
     def caption(self, sources: object) -> Iterator[Row]:
@@ -116,6 +129,7 @@ class Captioner:
         found: dict[str, list[Row]] = defaultdict(list)
         options = RunOptions([None], on_row=lambda row: found[row["item_id"]].append(row))
         listing = Listing([Listed(numbered)], registry.decodable_files())
+        use_one_core_after_forks()  # `datasets.map` forks for num_proc
         with self._lock:
             summary = run_here(lambda *_: self._task, self._settings.hardware, listing, options)
         warn_of_low_coverage(summary.counts[Tally.DOUBTFUL_LABELS])

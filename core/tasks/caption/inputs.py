@@ -49,7 +49,13 @@ class CaptionInputs:
         dataset, intake, kind = settings.dataset, settings.intake, registry.decodable_files()
         fields = [name for name in intake.placeholders if name not in intake.columns]
         selection = Selection(
-            dataset.image_columns, several([*dataset.keep, *fields]), dataset.split, dataset.subset, kind, dataset.links
+            dataset.image_columns,
+            several([*dataset.keep, *fields]),
+            dataset.split,
+            dataset.subset,
+            kind,
+            dataset.links,
+            tuple(intake.hints),
         )
         opener, listing = partial(_opened, selection, guard, is_shared), None
         if named is not None:

@@ -1,5 +1,6 @@
 """The report's cards for `caption`: a thumbnail, and all that was asked about the image."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 from html import escape
@@ -28,10 +29,16 @@ class Report(Page):
         names = [name for name in self.worst if self.has_choices or name not in ("probability", "coverage")]
         measures: list[Measures] = [{name: row.get(self.name_of(name)) for name in names} for row in rows]
         names_prompts = len(rows) > 1 or bool(item.variant)
-        body = "".join(_answer(row, own, names_prompts) for row, own in zip(rows, measures, strict=True))
+        body = "".join(
+            _answer(row, own, names_prompts) + self._redo_note(row) for row, own in zip(rows, measures, strict=True)
+        )
         body = f"<h3>{item.clip.start:g} to {item.clip.end:g} s</h3>{body}" if item.clip else body
         failed, start = any(row.get("error") is not None for row in rows), item.clip.start if item.clip else 0
         self.add_card(item.path, partial(self._picture, item), body, measures, failed=failed, start=start)
+
+    def _redo_note(self, row: Row) -> str:
+        made_with = row.get(self.name_of("made_with"))
+        return f"<small>Redone by {escape(json.loads(made_with)['model'])}</small>" if made_with else ""
 
     def _picture(self, item: Item) -> Image.Image | None:
         try:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
+from typing import Literal
 
 from mmtool.core.errors import MmtoolError, describe, require
 from mmtool.core.registry.registry import registry
@@ -17,6 +18,7 @@ from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import replacing
 from mmtool.core.storage.content import File
 from mmtool.core.storage.kinds import extension_of
+from mmtool.core.storage.names import digest
 from mmtool.core.storage.urls import is_url
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.wording import Wording
@@ -26,7 +28,9 @@ log = logging.getLogger(__name__)
 _LISTED_CLASHES = 10
 _MAX_BYTES = 16 << 20
 _MARK = "user.mmtool.sidecar"
-"""An extended attribute, with the hashes of the image and of the text."""
+"""An extended attribute, with the hashes of the image, of the text and of the caption that it was made from."""
+
+Follows = Literal["image", "caption", "wording"]
 
 
 class Sidecars:
@@ -49,6 +53,9 @@ class Sidecars:
     def fits(self, item: Item) -> bool:
         return len(item.parts) == 1 and isinstance(item.parts[0], File) and not is_url(item.name)
 
+    def has_one(self, image: str) -> bool:
+        return not is_url(image) and fs.is_file(os.path.splitext(image)[0] + self._extension)
+
     def check_hints(self, hints: Iterable[str]) -> None:
         require(
             self._extension.lower() not in (f".{hint.lower()}" for hint in hints),
@@ -62,9 +69,9 @@ class Sidecars:
         earlier: Callable[[], list[Row]],
         counts: Counter[str],
         *,
-        replaces_own: bool = False,
+        follows: Follows = "image",
     ) -> None:
-        """`earlier` gives the rows that this one replaces. With `replaces_own`, any unedited sidecar is outdated."""
+        """`earlier` gives the rows that this one replaces. `follows` says what change outdates an unedited sidecar."""
         if not self.fits(item):
             counts[Tally.SIDECARS_IMPOSSIBLE] += 1
             return
@@ -77,7 +84,7 @@ class Sidecars:
             if counts[Tally.SIDECARS_CLASHING] <= _LISTED_CLASHES:
                 log.warning("%r gets no sidecar: %r would belong to %r too.", item.path, path.name, owner)
             return
-        data, image = self._text(row), row["sha256"]
+        data = self._text(row)
         try:
             found = fs.read_bytes(path, _MAX_BYTES) if fs.is_file(path) else None
             has_lines = len(data.strip().splitlines()) > 1
@@ -85,16 +92,14 @@ class Sidecars:
                 counts[Tally.SIDECARS_MULTILINE] += has_lines
                 return
             is_outdated = (
-                found is not None
-                and not fs.is_link(path)
-                and self._is_outdated(path, found, None if replaces_own else image, earlier)
+                found is not None and not fs.is_link(path) and self._is_outdated(path, found, row, follows, earlier)
             )
             if fs.exists(path, follow_links=False) and not (self._overwrite or is_outdated):
                 counts[Tally.SIDECARS_KEPT] += 1
                 return
             with replacing(path) as draft:
                 fs.write_bytes(draft, data)
-                fs.set_attribute(draft, _MARK, f"{image} {sha256(data).hexdigest()}")
+                fs.set_attribute(draft, _MARK, f"{row['sha256']} {sha256(data).hexdigest()} {digest(row['caption'])}")
         except OSError as error:
             raise MmtoolError(
                 f"Cannot write the sidecar {path}: {describe(error)}. Finished captions are kept."
@@ -114,12 +119,15 @@ class Sidecars:
     def _text(self, row: Row) -> bytes:
         return self._wording(row["caption"]).encode(errors="replace")
 
-    def _is_outdated(self, path: Path, found: bytes, image: str | None, earlier: Callable[[], list[Row]]) -> bool:
+    def _is_outdated(
+        self, path: Path, found: bytes, row: Row, follows: Follows, earlier: Callable[[], list[Row]]
+    ) -> bool:
         """Whether it is still as mmtool wrote it, for another image or an earlier row. A copy may lack its mark."""
-        marked_image, _, marked_text = fs.attribute(path, _MARK).partition(" ")
-        if marked_text == sha256(found).hexdigest() and marked_image != image:
+        image, text, caption = [*fs.attribute(path, _MARK).split(" "), "", ""][:3]
+        is_other = {"image": False, "caption": caption != digest(row["caption"]), "wording": True}[follows]
+        if text == sha256(found).hexdigest() and (is_other or image != row["sha256"]):
             return True
-        captions = (row["caption"] for row in earlier() if row["error"] is None)
+        captions = (own["caption"] for own in earlier() if own["error"] is None)
         return any(found.decode(errors="replace") in (caption, self._wording(caption)) for caption in captions)
 
 

@@ -32,6 +32,7 @@ from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.results import RowMaker
 from mmtool.core.tasks.caption.server.job import ServerJob
 from mmtool.core.tasks.caption.settings import CaptionSettings
+from mmtool.core.tasks.caption.sidecars import Follows
 
 _PIXEL_SETTINGS = ("detail", "frames", "pad", "max_pixels", "video")
 ON_A_SERVER = "server"
@@ -146,8 +147,8 @@ class CaptionTask(Task):
     ) -> None:
         """The outputs other than the table."""
         if self._settings.sidecars and rows[0].get("error") is None:
-            is_newer = rows[0].get(self._made_with) is not None
-            self._settings.sidecars.write(item, rows[0], earlier, summary.counts, replaces_own=is_newer)
+            follows: Follows = "caption" if rows[0].get(self._made_with) or self._settings.intake.hints else "image"
+            self._settings.sidecars.write(item, rows[0], earlier, summary.counts, follows=follows)
         if self._report:
             self._report.add(item, rows)
 

@@ -9,7 +9,9 @@ _SEEN = r"(?:(?:we|I|you|one) (?:can )?(?:see|observe)|there (?:is|are))"
 _OPENING = re.compile(
     rf"(?:(?:the|this) {_PICTURE} {_SHOWS}(?: that)?"
     rf"|(?:this|it|the {_PICTURE}) is an? {_PICTURE} (?:of|showing|depicting)"
-    rf"|in (?:the|this) {_PICTURE}(?:,? {_SEEN}|,))[:,]?\s+(?=\S)",
+    rf"|in (?:the|this) {_PICTURE}(?:,? {_SEEN}|,))[:,]?\s+(?=\S)"
+    # What follows must stand alone: no "shows off", and no second verb for "the image".
+    r"(?!(?:off|up|itself|the viewer)\b|[^.]* and (?:also )?(?:has|is|was|features|shows|depicts|includes)\b)",
     re.IGNORECASE,
 )
 

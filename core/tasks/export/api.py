@@ -1,6 +1,7 @@
 """`mmtool.core.export`."""
 
 import json
+import logging
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from itertools import groupby
@@ -25,6 +26,8 @@ from mmtool.core.tasks.export.metadata import Metadata
 from mmtool.core.tasks.export.rows import chosen_prompt, stored_items, with_images
 from mmtool.core.tasks.export.token_limit import token_limit
 from mmtool.core.tasks.export.webdataset import WebDataset
+
+log = logging.getLogger(__name__)
 
 _TAKEN = ("file_name", "text", "image", "path")
 
@@ -76,7 +79,9 @@ def export(
         endings = rows.all(r"SELECT DISTINCT lower(regexp_extract(path, '\.\w+$')) AS e FROM t WHERE error IS NULL")
         exporter = Exporter(
             wording,
-            _columns(stored, several(keep), names_prompt=has_several or bool(placeholders(prompts))),
+            _columns(
+                stored, several(keep), names_prompt=has_several or (chosen is None and _has_questions(stored, rows))
+            ),
             None,
             sidecars,
             None if metadata is None else Metadata(metadata, overwrite),
@@ -85,6 +90,8 @@ def export(
         )
         _check_not_sources([metadata, report, *(exporter.webdataset.old_shards if exporter.webdataset else ())], stored)
         exporter.limit = token_limit(tokenizer, max_tokens) if is_for_training else None
+        if sidecars and where:
+            _warn_of_other_sidecars(stored, rows, sidecars)
         stack.callback(exporter.discard)
         columns, links = tuple(stored.footer.get("image_column") or ()), Links(fetch_urls, allow_private_urls)
         selection, total = (
@@ -111,6 +118,24 @@ def _prompts(table: Snapshot) -> list[str]:
     return list(dict.fromkeys(prompts))
 
 
+def _has_questions(table: Snapshot, rows: query.Selection) -> bool:
+    """Whether a dataset asks several about one image."""
+    times = ", start" if table.footer.get("clip_seconds") else ""
+    return bool(rows.all(f"SELECT 1 FROM whole GROUP BY path{times} HAVING count(DISTINCT prompt) > 1 LIMIT 1"))
+
+
+def _warn_of_other_sidecars(table: Snapshot, rows: query.Selection, sidecars: Sidecars) -> None:
+    others, places = (
+        rows.stream("SELECT path, min(item_stamp) FROM whole ANTI JOIN t USING (path) GROUP BY 1"),
+        Places(table.folder),
+    )
+    paths = (places.from_here(*row.values()) for row in others)
+    if count := sum(sidecars.has_one(path) for path in paths if not container_of(path)):
+        log.warning(
+            "--where leaves out images that have sidecars already (%s). A trainer still reads those.", f"{count:,}"
+        )
+
+
 def _columns(table: Snapshot, keep: Iterable[str], names_prompt: bool) -> dict[str, str]:
     names = [
         *(["prompt"] if names_prompt else []),
@@ -126,7 +151,7 @@ def _columns(table: Snapshot, keep: Iterable[str], names_prompt: bool) -> dict[s
 
 def _report(path: AnyPath, overwrite: bool, table: Snapshot) -> Report:
     report = Report(path, overwrite)
-    names = {name: own_column(table, name) or "" for name in report.worst}
+    names = {name: own_column(table, name) or "" for name in (*report.worst, "made_with")}
     report.model, report.name_of = table.footer["model"], names.__getitem__
     report.has_choices = bool(table.footer.get("choices"))
     return report

@@ -115,4 +115,4 @@ class Exporter:
             raise ItemError("only an image that is a single local file can have a sidecar; use --webdataset")
         if not is_alone:
             raise ItemError("it has several captions, and a sidecar holds one; choose with --where")
-        sidecars.write(item, row, lambda: [row], self.result.counts, replaces_own=True)
+        sidecars.write(item, row, lambda: [row], self.result.counts, follows="wording")

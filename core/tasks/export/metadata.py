@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,15 @@ from mmtool.core.tasks.export.drafts import Draft, check_replaceable
 
 log = logging.getLogger(__name__)
 
+_NAMES = {"metadata.jsonl", "metadata.csv", "metadata.parquet"}
+_PITFALLS = {
+    r"(?:^|[-/._ 0-9])(?:train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?)[-/._ 0-9]": (
+        "The imagefolder loader guesses splits from names such as %r, and then misses the captions. "
+        'Load it with data_files="FOLDER/**" in place of data_dir.'
+    ),
+    r"(?i)\.hei[cf]$": "The imagefolder loader cannot open %r without pillow-heif. --webdataset converts such images.",
+}
+
 
 class Metadata:
     def __init__(self, path: AnyPath, overwrite: bool) -> None:
@@ -32,11 +42,18 @@ class Metadata:
         check_replaceable(self.path, overwrite)
         if self.path.stem != "metadata":
             log.warning("The imagefolder loader looks only for the name metadata%s.", self.path.suffix.lower())
+        if others := {own.name for own in fs.matching(self.path.parent, "metadata.*")} & _NAMES - {self.path.name}:
+            log.warning("The imagefolder loader takes one metadata file, and %s lies beside this one.", min(others))
         self._draft: Draft | None = None
+        self._warned: set[str] = set()
         self.written = 0
 
     def add(self, item: Item, text: str, columns: Mapping[str, Any]) -> None:
         record = {"file_name": self._file_name(item), "text": text, **columns}
+        for pattern in _PITFALLS.keys() - self._warned:
+            if re.search(pattern, record["file_name"]):
+                self._warned.add(pattern)
+                log.warning(_PITFALLS[pattern], record["file_name"])
         is_first, self._draft = self._draft is None, self._draft or Draft(self.path)
         if self.path.suffix.lower() == ".csv":
             cells = [value if isinstance(value, int | float | None) else as_text(value) for value in record.values()]

@@ -8,7 +8,7 @@ from mmtool.core.errors import require
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.urls import is_url
-from mmtool.core.table.places import Places
+from mmtool.core.table.places import Places, stretch_path
 from mmtool.core.table.query import selected
 from mmtool.core.table.snapshot import kind_of, snapshot
 from mmtool.core.tasks.show.overview import Overview
@@ -25,16 +25,18 @@ def show(table: AnyPath, *, where: str | None = None) -> dict[str, Any]:
 
 
 def selected_paths(table: AnyPath, *, where: str | None = None) -> Iterator[str]:
-    """Each path once, in sorted order, as it leads from the current folder."""
+    """Each path once, in sorted order, as it leads from the current folder. Some of a video's clips are named apart."""
     with snapshot(_table_at(table)) as stored, selected(stored, where) as rows:
         require("item_stamp" in stored.schema.names, f"A table of {kind_of(stored.footer)} has no paths.")
         places = Places(stored.folder)
-        query = (
-            "SELECT path, min(item_stamp) AS stamp FROM t GROUP BY path, split_part(item_stamp, ';', 2) ORDER BY path"
-        )
-        last = None
-        for row in rows.stream(query):
-            if (path := places.from_here(row["path"], row["stamp"])) != last:
+        stretch = "NULL AS start, NULL AS stop"
+        if stored.footer.get("clip_seconds"):
+            is_partial = "path IN (SELECT path FROM whole ANTI JOIN t USING (item_id))"
+            stretch = f'CASE WHEN {is_partial} THEN start END AS start, CASE WHEN {is_partial} THEN "end" END AS stop'
+        last, origin = None, "';' || split_part(item_stamp, ';', 2)"
+        for row in rows.stream(f"SELECT DISTINCT path, {origin} AS stamp, {stretch} FROM t ORDER BY ALL"):
+            path = places.from_here(row["path"], row["stamp"])
+            if (path := path if row["start"] is None else stretch_path(path, row["start"], row["stop"])) != last:
                 yield (last := path)
 
 

@@ -18,7 +18,7 @@ from mmtool.core.storage import fs
 from mmtool.core.storage.names import one_line, printable
 from mmtool.core.storage.urls import is_url, is_web, without_secrets
 from mmtool.core.table.identity import Stamp
-from mmtool.core.table.places import Places
+from mmtool.core.table.places import Places, stretch_path
 from mmtool.core.table.snapshot import Snapshot
 from mmtool.core.table.spec import Row
 
@@ -31,7 +31,7 @@ class Found:
     skipped: Counter[str] = field(default_factory=Counter)
 
 
-def find_stored(names: Sequence[str], table: Snapshot, selection: Selection) -> Found:
+def find_stored(names: Sequence[str], table: Snapshot, selection: Selection, where: str | None) -> Found:
     """A name is a row's path, in any spelling, or else any source, such as a folder or a whole archive."""
     found, places = Found(), Places(table.folder)
     ids, met = _matching({_normal(name) for name in names}, table, places)
@@ -48,21 +48,34 @@ def find_stored(names: Sequence[str], table: Snapshot, selection: Selection) -> 
     for group in table.row_groups() if ids else ():
         for row in group.filter([key in ids for key in group["item_id"].to_pylist()]).to_pylist():
             rows[row["item_id"]].append(row)
-    for own in rows.values():
-        clip = clip_of(own[0], bool(table.footer.get("clip_seconds")))
-        found.items.append(StoredItem(places.from_here(own[0]["path"], own[0]["item_stamp"]), own, clip))
+    chosen = None if where is None else _chosen(table, where, ids)
+    for key, own in rows.items():
+        spared = frozenset(row["prompt"] for row in own if chosen is not None and (key, row["prompt"]) not in chosen)
+        if any(row["prompt"] not in spared for row in own):
+            clip = clip_of(own[0], bool(table.footer.get("clip_seconds")))
+            found.items.append(StoredItem(places.from_here(own[0]["path"], own[0]["item_stamp"]), own, clip, spared))
     found.items.sort(key=lambda item: item.container or "")
     return found
+
+
+def _chosen(table: Snapshot, where: str, ids: set[str]) -> set[tuple[str, str]]:
+    from mmtool.core.table.query import selected  # no other run needs DuckDB
+
+    with selected(table, where) as rows:
+        pairs = ((row["item_id"], row["prompt"]) for row in rows.stream("SELECT item_id, prompt FROM t"))
+        return {pair for pair in pairs if pair[0] in ids}
 
 
 def _matching(marks: set[str], table: Snapshot, places: Places) -> tuple[set[str], set[str]]:
     """The ids of the items that have one of the marks, and the marks that some item has."""
     ids, met = set(), set()
-    for group in table.row_groups(["path", "item_id", "item_stamp"]):
-        for path, key, stamp in zip(*group.to_pydict().values(), strict=True):
+    times = ["start", "end"] if table.footer.get("clip_seconds") else []
+    for group in table.row_groups(["path", "item_id", "item_stamp", *times]):
+        for path, key, stamp, *stretch in zip(*group.to_pydict().values(), strict=True):
             place = places.from_here(path, stamp)
             as_stored = _normal(path) if place != path and not fs.exists(path) else ""
-            if own := marks & {_normal(place), as_stored, key, Stamp.parse(stamp).group}:
+            as_clip = _normal(stretch_path(place, *stretch)) if stretch and stretch[0] is not None else ""
+            if own := marks & {_normal(place), as_stored, as_clip, key, Stamp.parse(stamp).group}:
                 ids.add(key)
                 met |= own
     return ids, met

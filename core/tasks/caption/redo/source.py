@@ -26,7 +26,9 @@ from mmtool.core.tasks.caption.settings import CaptionSettings
 class Redone(Source):
     """The named items of a table, with its values for their kept columns."""
 
-    def __init__(self, named: Sequence[object], null: bool, output: AnyPath, settings: CaptionSettings) -> None:
+    def __init__(
+        self, named: Sequence[object], null: bool, output: AnyPath, settings: CaptionSettings, where: str | None
+    ) -> None:
         paths = [os.fspath(name) for name in named if isinstance(name, str | os.PathLike)]
         require(len(paths) == len(named), "--redo takes paths, not objects in memory.")
         names = [path for name in paths for path in (stdin_paths(null) if name == "-" else [name])]
@@ -37,7 +39,7 @@ class Redone(Source):
         )
         with snapshot(output) as table:
             self.schema, self.footer = table.schema, table.footer
-            self._found = find_stored(names, table, self._selection)
+            self._found = find_stored(names, table, self._selection, where)
         self._selection = replace(self._selection, fields=fields)
         self.stored = {item.rows[0]["item_id"]: item for item in self._found.items}
         self.types = dict.fromkeys(self._dataset.keep, pa.null())
@@ -61,6 +63,7 @@ class Redone(Source):
             first = stored.rows[0]
             fields = {**item.fields, **{field: first.get(name) for field, name in self._kept.items()}}
             stamp, variant = item.stamp or UNREADABLE_STAMP, stored.stamp.variant
+            stamp = stored.stamp.content if stored.stamp.content.startswith(f"{stamp}+") else stamp  # with its hints'
             yield replace(item, key=first["item_id"], stamp=stamp, variant=variant, fields=fields, source="")
 
     def count(self, walker: Walker) -> int:

@@ -8,6 +8,9 @@ from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.labels import label_values
 from mmtool.core.tasks.caption.server.replies import Completion, Step
 
+_TELLING = 3
+"""Characters. A shorter start begins too many other words."""
+
 
 def label_of(answer: Completion, choices: Sequence[str]) -> Row:
     words = [_folded(choice) for choice in choices]
@@ -27,7 +30,7 @@ def _masses(steps: Sequence[Step], words: list[str]) -> list[float]:
     masses, text, logprob = [0.0] * len(words), "", 0.0
 
     def credit(written: str, logprob: float) -> None:
-        begun = [number for number, word in enumerate(words) if written and word.startswith(written)]
+        begun = [number for number, word in enumerate(words) if len(written) >= _TELLING and word.startswith(written)]
         if (number := _named(written, words)) is not None or len(begun) == 1:
             masses[begun[0] if number is None else number] += math.exp(logprob)
 
