@@ -163,8 +163,10 @@ def test_a_real_server(tiny_model):
             job = "caption", photo, "-m", model, "-p", "What is this?", "--max-new-tokens", 12
             cli(*job, "--server", url := f"http://127.0.0.1:{port}")
             cli(*job, "--server", url, "--temperature", 30, "-o", "sampled.parquet")
+            labelling = cli(*job, "--server", url, "--choices", "yes,no", "-o", "-", status=3)
         finally:
             server.kill()
+    assert "gives no log-probabilities" in labelling.stderr
     reference = Reference(model)
     expected = reference.answer(reference.inputs([Image.open(photo)], "What is this?"), 12)[0]
     assert len(expected) > 3

@@ -50,6 +50,6 @@ class Report(Page):
 
 def _answer(row: Row, measures: Measures, names_prompt: bool) -> str:
     prompt = f"<h3>{escape(row['prompt'])}</h3>" if names_prompt else ""
-    known = ", ".join(f"{name} {round(value, 2):g}" for name, value in measures.items() if value is not None)
+    known = ", ".join(f"{name} {round(value, 2) + 0:g}" for name, value in measures.items() if value is not None)
     text, marked = escape(row.get("error") or row["caption"]), _FINISH_CLASSES.get(row.get("finish") or "", "")
     return f'{prompt}<p dir="auto"{marked}>{text}</p>' + (f"<small>{known}</small>" if known else "")
