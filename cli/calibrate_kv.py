@@ -11,7 +11,7 @@ from mmtool.cli.options import flag
 from mmtool.cli.outcome import SHOWN_ERRORS
 from mmtool.cli.progress import step_progress
 from mmtool.cli.session import SOME_ERRORS, command
-from mmtool.core.registry.defaults import DEFAULT_CAPTION_MODEL, DEFAULT_FRAMES, DEFAULT_PROMPT
+from mmtool.core.registry.defaults import DEFAULT_CAPTION_MODEL, DEFAULT_FRAMES
 from mmtool.quant.settings import (
     DEFAULT_ANSWER_TOKENS,
     DEFAULT_EVAL_SAMPLES,
@@ -31,6 +31,7 @@ EXAMPLES = """Examples:
 
 
 def calibrate_kv(
+    context: typer.Context,
     sources: Annotated[
         list[str] | None,
         typer.Argument(metavar="[SOURCE...]", help="Text files, JSONL, Parquet, datasets or images. Default: samples."),
@@ -71,7 +72,7 @@ def calibrate_kv(
     detail: shared.Detail = "low",
     max_pixels: shared.MaxPixels = None,
     frames: shared.Frames = DEFAULT_FRAMES,
-    held_out: Annotated[
+    eval: Annotated[
         list[str] | None,
         flag("--eval", panel="Evaluation", metavar="SOURCE", help="Default: samples held out of the sources."),
     ] = None,
@@ -94,8 +95,10 @@ def calibrate_kv(
     tensor_parallel: Annotated[
         int, flag("--tensor-parallel", panel="Output", metavar="N", help="Ranks, for sglang and aphrodite.")
     ] = 1,
-    device: shared.Device = "auto",
-    precision: shared.Precision = "auto",
+    device: Annotated[str, flag("--device", panel="Hardware", help="auto, cpu, mps, cuda or cuda:N.")] = "auto",
+    precision: Annotated[
+        str, flag("--precision", panel="Hardware", help="auto, float32, bfloat16 or float16.")
+    ] = "auto",
     batch_size: shared.BatchSize = "auto",
     memory: shared.Memory = None,
     null: shared.Null = False,
@@ -108,41 +111,8 @@ def calibrate_kv(
         from mmtool import quant
 
         with step_progress("layer", quiet=quiet) as on_layer:
-            report = quant.calibrate_kv(
-                sources or (),
-                output,
-                model=model,
-                revision=revision,
-                trust_remote_code=trust_remote_code,
-                format=format,
-                granularity=granularity,
-                symmetric=symmetric,
-                samples=samples,
-                seq_len=seq_len,
-                eval=held_out or (),
-                no_eval=no_eval,
-                eval_samples=eval_samples,
-                compare=compare,
-                max_kl=max_kl,
-                prompt=prompt or DEFAULT_PROMPT,
-                max_new_tokens=max_new_tokens,
-                detail=detail,
-                max_pixels=max_pixels,
-                frames=frames,
-                split=split,
-                subset=subset,
-                text_column=text_column,
-                image_column=image_column or (),
-                export=export or (),
-                tensor_parallel=tensor_parallel,
-                device=device,
-                precision=precision,
-                batch_size=batch_size,
-                memory=memory,
-                null=null,
-                overwrite=overwrite,
-                on_layer=on_layer,
-            )
+            flags = shared.typed_flags(context, "sources", "output")
+            report = quant.calibrate_kv(sources or (), output, **flags, on_layer=on_layer)
         if not quiet:
             if "kl" in report:
                 show_evaluation(report, output)

@@ -51,40 +51,21 @@ def caption(
     top_p: shared.TopP = 1.0,
     seed: shared.Seed = 0,
     repetition_penalty: shared.RepetitionPenalty = None,
-    whole_sentences: Annotated[
-        bool,
-        flag(
-            "--whole-sentences/--no-whole-sentences",
-            panel="Captions",
-            help="Trim a cut caption to its last full sentence.",
-        ),
-    ] = False,
-    stop_on_loop: Annotated[
-        bool,
-        flag(
-            "--stop-on-loop/--no-stop-on-loop",
-            panel="Captions",
-            help="End an answer that repeats itself. Not with --server.",
-        ),
-    ] = False,
+    whole_sentences: shared.WholeSentences = False,
+    stop_on_loop: shared.StopOnLoop = False,
     choices: shared.Choices = None,
     schema: shared.Schema = None,
     include: shared.Include = None,
     exclude: shared.Exclude = None,
     min_size: shared.MinSize = None,
-    exif: Annotated[
-        bool, flag("--exif", panel="Input", help="Add the time taken, the camera and the position.")
-    ] = False,
+    exif: shared.Exif = False,
     clip_seconds: shared.ClipSeconds = None,
     frames: shared.Frames = DEFAULT_FRAMES,
     pad: shared.Pad = False,
     split: shared.Split = None,
     subset: shared.Subset = None,
     image_column: shared.ImageColumn = None,
-    keep: Annotated[
-        list[str] | None,
-        flag("--keep", panel="Input", metavar="COLUMN", help="Carry a dataset's column into the output."),
-    ] = None,
+    keep: shared.Keep = None,
     fetch_urls: shared.FetchUrls = False,
     allow_private_urls: shared.AllowPrivateUrls = False,
     save_features: Annotated[

@@ -76,7 +76,7 @@ def export(
     with command(quiet=quiet, debug=debug, resumable=False):
         from mmtool import core
 
-        with step_progress("row", quiet=quiet) as on_progress:
+        with step_progress("image", quiet=quiet) as on_progress:
             done = core.export(table, **shared.typed_flags(context, "table"), on_progress=on_progress)
         if not quiet:
             _summarise(done, metadata, webdataset, report)

@@ -83,7 +83,7 @@ AllowRemoteVrt = Annotated[
 
 Prompt = Annotated[
     list[str] | None,
-    flag("-p", "--prompt", panel="Captions", show_default=DEFAULT_PROMPT, help="Repeat it for several an image."),
+    flag("-p", "--prompt", panel="Captions", show_default=DEFAULT_PROMPT, help="Repeat it for several prompts."),
 ]
 System = Annotated[str | None, flag("--system", panel="Captions", help="A system prompt.")]
 MaxNewTokens = Annotated[int, flag("--max-new-tokens", panel="Captions", metavar="N", help="The longest answer.")]
@@ -137,4 +137,25 @@ MinSize = Annotated[
 ]
 ClipSeconds = Annotated[
     float | None, flag("--clip-seconds", panel="Input", metavar="N", help="Give a video a row for every N seconds.")
+]
+WholeSentences = Annotated[
+    bool,
+    flag(
+        "--whole-sentences/--no-whole-sentences",
+        panel="Captions",
+        help="Trim a cut caption to its last full sentence.",
+    ),
+]
+StopOnLoop = Annotated[
+    bool,
+    flag(
+        "--stop-on-loop/--no-stop-on-loop",
+        panel="Captions",
+        help="End an answer that repeats itself. Not with --server.",
+    ),
+]
+Exif = Annotated[bool, flag("--exif", panel="Input", help="Add the time taken, the camera and the position.")]
+Keep = Annotated[
+    list[str] | None,
+    flag("--keep", panel="Input", metavar="COLUMN", help="Carry a dataset's column into the output."),
 ]

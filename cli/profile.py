@@ -47,7 +47,9 @@ def profile(
         bool, flag("--estimate", panel="Output", help="From the config alone: no weights, no run.")
     ] = False,
     trace: Annotated[str | None, flag("--trace", panel="Output", metavar="FILE", help="Write a Chrome trace.")] = None,
-    model: shared.Model = DEFAULT_CAPTION_MODEL,
+    model: Annotated[
+        str, flag("-m", "--model", panel="Model", metavar="NAME", help="A captioner, a segmenter or a language model.")
+    ] = DEFAULT_CAPTION_MODEL,
     revision: shared.Revision = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     config: shared.Config = None,
@@ -63,6 +65,8 @@ def profile(
     seed: shared.Seed = 0,
     repetition_penalty: shared.RepetitionPenalty = None,
     schema: shared.Schema = None,
+    whole_sentences: shared.WholeSentences = False,
+    stop_on_loop: shared.StopOnLoop = False,
     choices: shared.Choices = None,
     context: Annotated[
         int | None,
@@ -89,6 +93,10 @@ def profile(
     split: shared.Split = None,
     subset: shared.Subset = None,
     image_column: shared.ImageColumn = None,
+    keep: shared.Keep = None,
+    exif: shared.Exif = False,
+    fetch_urls: shared.FetchUrls = False,
+    allow_private_urls: shared.AllowPrivateUrls = False,
     bands: shared.Bands = None,
     scale: shared.Scale = None,
     offset: shared.Offset = None,
@@ -102,14 +110,16 @@ def profile(
     memory: shared.Memory = None,
     null: shared.Null = False,
     limit: shared.Limit = None,
-    overwrite: shared.Overwrite = False,
+    overwrite: Annotated[
+        bool, flag("--overwrite", panel="Output", help="Replace a profile of other settings.")
+    ] = False,
     quiet: shared.Quiet = False,
     debug: shared.Debug = False,
 ) -> None:
     """Find out whether a job fits, how long it takes, and which batch size to use."""
-    own = {"sources", "output", "estimate", "trace", "model", "overwrite", "quiet", "debug"}
+    typed = shared.typed_flags(invocation, "sources", "output", "estimate", "trace", "model", "overwrite")
     defaults = {parameter.name: parameter.default for parameter in invocation.command.params}
-    given = {k: v for k, v in invocation.params.items() if k not in own and v not in (defaults[k], None, (), [])}
+    given = {name: typed[name] for name in defaults if name in typed and typed[name] != defaults[name]}
     with command(quiet=quiet, debug=debug, resumable=False):
         from mmtool import core
 

@@ -27,6 +27,7 @@ EXAMPLES = """Examples:
 
 
 def segment(
+    context: typer.Context,
     sources: Annotated[
         list[str],
         typer.Argument(metavar="SOURCE...", help="GeoTIFFs, products, photos, folders, globs, or - for stdin."),
@@ -105,45 +106,11 @@ def segment(
 
         require(not (cloud_mask and no_cloud_mask), "Give --cloud-mask or --no-cloud-mask, not both.")
         with progress("scene", quiet=quiet or (streams and sys.stdout.isatty())) as on_progress:
+            flags = shared.typed_flags(context, "sources", "output", "no_cloud_mask") | {"masks": masks}
+            flags |= {"cloud_mask": False} if no_cloud_mask else {}
+            on_row = print_json if streams else seen.add
             summary = core.segment(
-                sources,
-                None if streams else output,
-                model=model,
-                revision=revision,
-                config=config,
-                terratorch_version=terratorch_version,
-                trust_remote_code=trust_remote_code,
-                masks=masks,
-                bands=bands,
-                scale=scale,
-                offset=offset,
-                tile=tile,
-                overlap=overlap,
-                coords=coords,
-                cloud_mask=False if no_cloud_mask else cloud_mask,
-                aoi=aoi,
-                baseline=baseline,
-                threshold=threshold,
-                min_area=min_area,
-                allow_remote_vrt=allow_remote_vrt,
-                allow_private_urls=allow_private_urls,
-                zones=zones,
-                report=report,
-                probabilities=probabilities,
-                polygons=polygons,
-                preview=preview,
-                labels=labels,
-                shard=shard,
-                ray=ray,
-                device=device,
-                precision=precision,
-                batch_size=batch_size,
-                memory=memory,
-                null=null,
-                limit=limit,
-                overwrite=overwrite,
-                on_row=print_json if streams else seen.add,
-                on_progress=on_progress,
+                sources, None if streams else output, **flags, on_row=on_row, on_progress=on_progress
             )
         if not quiet:
             seen.show()

@@ -39,3 +39,8 @@ def require(condition: object, message: str) -> None:
 
 def missing_extra(purpose: str, extra: str) -> str:
     return f"{purpose} needs mmtool's `{extra}` extra. In mmtool's folder, run: pip install '.[{extra}]'"
+
+
+def flag_of(keyword: str) -> str:
+    """Messages name a setting as the command line does."""
+    return "--" + keyword.replace("_", "-")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from mmtool.core.errors import require
+from mmtool.core.errors import flag_of, require
 from mmtool.core.registry.defaults import DEFAULT_FRAMES, DEFAULT_MAX_NEW_TOKENS, DEFAULT_PROMPT
 from mmtool.core.sources.items import MAX_IMAGES
 from mmtool.core.storage.names import digest
@@ -51,7 +51,7 @@ class GenerationOptions:
         penalty = self.repetition_penalty
         require(penalty is None or 0 < penalty < math.inf, "--repetition-penalty must be above 0; 1 turns it off.")
         for flag in ("think", "temperature", "stop_on_loop", "repetition_penalty") if self.choices else ():
-            require(not getattr(self, flag), f"--{flag.replace('_', '-')} does not apply with --choices.")
+            require(not getattr(self, flag), f"{flag_of(flag)} does not apply with --choices.")
 
     def seed_for(self, content: str, text: str) -> int:
         """It depends on the item alone, so that order and batches do not matter."""

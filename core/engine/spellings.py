@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from mmtool.core.engine.choices import cases
+from mmtool.core.engine.enums import cases
 
 Tokens = tuple[int, ...]
 Edges = Mapping[Tokens, Sequence[float]]

@@ -19,7 +19,7 @@ def quoted(column: str) -> str:
     return '"' + column.replace('"', '""') + '"'
 
 
-class Selection:
+class SelectedRows:
     """The rows that `--where` selects, under the name `t`. All rows are `whole`."""
 
     def __init__(self, database: duckdb.DuckDBPyConnection) -> None:
@@ -40,7 +40,7 @@ class Selection:
 
 
 @contextmanager
-def selected(table: Snapshot, where: str | None) -> Iterator[Selection]:
+def selected(table: Snapshot, where: str | None) -> Iterator[SelectedRows]:
     """The expression can reach no other file, and DuckDB downloads no extension."""
     offline: dict[str, Any] = dict.fromkeys(
         ("autoinstall_known_extensions", "autoload_known_extensions", "python_enable_replacements"), False
@@ -58,7 +58,7 @@ def selected(table: Snapshot, where: str | None) -> Iterator[Selection]:
             rows = database.read_parquet(names, hive_partitioning=False)
             rows.create_view("whole")
             (rows.filter(duckdb.SQLExpression(where)) if where is not None else rows).create_view("t")
-            yield Selection(database)
+            yield SelectedRows(database)
         except duckdb.Error as error:
             cause = str(error).split("\n\n")[0]
             if where is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from mmtool.core.errors import UsageError
+from mmtool.core.errors import UsageError, flag_of
 from mmtool.core.storage.fs import AnyPath
 
 Row = dict[str, Any]
@@ -118,7 +118,7 @@ def check_settings(old: Footer, new: Footer, path: AnyPath) -> None:
 
 
 def _label(name: str) -> str:
-    return name if name in ("command", "sources") else "--" + name.replace("_", "-")
+    return name if name in ("command", "sources") else flag_of(name)
 
 
 def _brief(value: object) -> str:

@@ -68,6 +68,8 @@ def test_members_and_mixed_formats_make_one_webdataset(swatch):
     assert [row["txt"] for row in found] == ["#000000", "#000001", "#000002", "#000003", "#ffffff"]
     assert {row["jpg"].size for row in found} == {(8, 6), (8, 8)}
     assert Path("white.jpg").read_bytes() in Path("wds/00000.tar").read_bytes()
+    assert "converted" not in export("--webdataset", "wds", "--where", "path LIKE 'shards%'")
+    assert [colour(row["png"]) for row in loaded("webdataset", "wds")] == [f"#00000{n}" for n in range(4)]
     assert "4 captions could not be exported" in export("--sidecar", ".txt", status=3)
 
 
@@ -94,6 +96,15 @@ def test_the_first_command_keeps_the_exported_wording_of_a_redone_row(swatch):
     swatch.caption("photos", "--sidecar", ".txt")
     assert sidecars() == ["x #000000!", "x #000001"]
     assert "have sidecars already (1)" in export("--sidecar", ".txt", "--where", "made_with IS NULL")
+
+
+def test_a_row_redone_with_a_new_prompt_stands_only_for_the_one_that_it_replaced(swatch):
+    paint_folder(1)
+    swatch.caption("photos", "-p", "say A", "-p", "say B")
+    cli("caption", "photos", "--redo", "--where", "prompt = 'say B'", "-p", "say X")
+    for prompt, text in {"say A": "#000000A", "say B": "#000000X", "say X": "#000000X"}.items():
+        export("--sidecar", ".txt", "-p", prompt)
+        assert sidecars() == [text]
 
 
 def test_names_that_look_like_splits_get_advice_that_works(swatch):

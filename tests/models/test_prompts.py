@@ -80,7 +80,7 @@ def test_reasoning_has_its_own_column_and_no_answer_is_an_error(name, flags, tin
             outcomes.add(row["error"] or bool(row["reasoning"]))
     assert {
         True,
-        "the model was still thinking at the token limit; raise --max-new-tokens, with another output or --overwrite",
+        "the model was still thinking at the token limit; raise --max-new-tokens, with --redo",
     } <= outcomes
 
 

@@ -1,4 +1,4 @@
-"""Run every command that the docs show, in a new environment outside the checkout. Give `wheel` or `git`.
+"""Run the commands that the docs show, in a new environment outside the checkout. Give `wheel` or `git`.
 
 What the docs take for granted is made here: photos, scenes, a bucket and servers on loopback. So is a stand-in for each
 model that is too large, or is on no hub at hand.
@@ -29,7 +29,6 @@ from tests.servers import S3, serving
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_RUN = {
     "make demo": "it is for a clone",
-    "pip install": "this script has just done that",
     "--ray auto": "Ray needs a network namespace, as in tests/cluster",
     "MMTOOL_FLOOD_MODEL": "it needs the published weights",
 }
@@ -39,7 +38,7 @@ def install(way, folder):
     subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
     pip = [folder / "env/bin/python", "-m", "pip", "--quiet"]
     subprocess.run(["git", "clone", "--quiet", ROOT, folder / "clone"], check=True)
-    package = f"mmtool[clip,s3,video] @ git+file://{folder}/clone"
+    package = f"mmtool[clip,s3,video] @ git+file://localhost{folder}/clone"
     if way == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, folder / "clone"], check=True)
         package = f"{next(folder.glob('*.whl'))}[clip,s3,video]"

@@ -1,1 +1,1 @@
-"""Running a task's model on a Ray cluster. The listing, resume and the table stay in the driver's run loop."""
+"""Running a job on a Ray cluster. The driver deals out partitions, and each actor runs the loop on its shares."""

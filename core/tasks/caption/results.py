@@ -11,7 +11,7 @@ from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.caption.sentences import whole_sentences
 
 Size = tuple[int | None, int | None]
-_ANEW = "with another output or --overwrite"
+_ANEW = "with --redo"
 
 
 @dataclass(frozen=True)

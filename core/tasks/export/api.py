@@ -56,7 +56,7 @@ def export(
 ) -> Exported:
     """Write a table's captions as trainers read them. Each keyword is the `mmtool export` flag of the same name.
 
-    `on_progress` takes the rows done and their total. The table is never changed.
+    `on_progress` takes the paths done and their total. The table is never changed.
     """
     is_for_training = bool(sidecar or metadata or webdataset or tokenizer or max_tokens)
     require(is_for_training or report, "Say what to export: --sidecar .txt, --metadata, --webdataset or --report.")
@@ -96,14 +96,14 @@ def export(
         columns, links = tuple(stored.footer.get("image_column") or ()), Links(fetch_urls, allow_private_urls)
         selection, total = (
             Selection(columns, kind=registry.decodable_files(), links=links),
-            rows.one("SELECT count(*) FROM t"),
+            rows.one("SELECT count(DISTINCT path) FROM t"),
         )
         pairs = with_images(stored_items(stored, rows, chosen, prompts), selection)
         try:
-            for _, group in groupby(pairs, lambda pair: pair[0].place):
+            for done, (_, group) in enumerate(groupby(pairs, lambda pair: pair[0].place), 1):
                 exporter.add([(item, own.rows) for own, item in group])
                 if on_progress:
-                    on_progress(exporter.result.captions + exporter.result.error_rows, total)
+                    on_progress(done, total)
             return exporter.publish()
         except OSError as error:
             raise MmtoolError(f"Cannot write {error.filename or 'the export'}: {describe(error)}.") from error
@@ -118,13 +118,13 @@ def _prompts(table: Snapshot) -> list[str]:
     return list(dict.fromkeys(prompts))
 
 
-def _has_questions(table: Snapshot, rows: query.Selection) -> bool:
+def _has_questions(table: Snapshot, rows: query.SelectedRows) -> bool:
     """Whether a dataset asks several about one image."""
     times = ", start" if table.footer.get("clip_seconds") else ""
     return bool(rows.all(f"SELECT 1 FROM whole GROUP BY path{times} HAVING count(DISTINCT prompt) > 1 LIMIT 1"))
 
 
-def _warn_of_other_sidecars(table: Snapshot, rows: query.Selection, sidecars: Sidecars) -> None:
+def _warn_of_other_sidecars(table: Snapshot, rows: query.SelectedRows, sidecars: Sidecars) -> None:
     others, places = (
         rows.stream("SELECT path, min(item_stamp) FROM whole ANTI JOIN t USING (path) GROUP BY 1"),
         Places(table.folder),

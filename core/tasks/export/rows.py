@@ -13,7 +13,7 @@ from mmtool.core.storage.content import downloaded
 from mmtool.core.storage.names import printable
 from mmtool.core.table import query
 from mmtool.core.table.places import Places
-from mmtool.core.table.snapshot import Snapshot, own_column
+from mmtool.core.table.snapshot import Snapshot
 from mmtool.core.table.spec import Row
 
 
@@ -29,22 +29,22 @@ def chosen_prompt(given: str, prompts: Sequence[str]) -> str:
 
 
 def stored_items(
-    table: Snapshot, rows: query.Selection, prompt: str | None, prompts: Sequence[str]
+    table: Snapshot, rows: query.SelectedRows, prompt: str | None, prompts: Sequence[str]
 ) -> Iterator[StoredItem]:
     """By path, which keeps an archive's members together, and all that was asked about one image."""
     places, has_clips = Places(table.folder), bool(table.footer.get("clip_seconds"))
     ordered = rows.stream(f"SELECT * FROM t ORDER BY path, {'start, ' * has_clips}item_id, prompt")
-    chosen = (row for row in ordered if prompt is None or _answers(row, prompt, prompts, table))
-    for _, group in groupby(chosen, lambda row: row["item_id"]):
+    for _, group in groupby(ordered, lambda row: row["item_id"]):
         own = list(group)
-        yield StoredItem(places.from_here(own[0]["path"], own[0]["item_stamp"]), own, clip_of(own[0], has_clips))
+        if own := own if prompt is None else _answers(own, prompt, prompts, table):
+            yield StoredItem(places.from_here(own[0]["path"], own[0]["item_stamp"]), own, clip_of(own[0], has_clips))
 
 
-def _answers(row: Row, prompt: str, prompts: Sequence[str], table: Snapshot) -> bool:
-    """A row that was redone with a prompt of its own stands for the one that it replaced."""
-    found = prompt_of(row["prompt"], prompts)
-    is_redone = bool((column := own_column(table, "made_with")) and row[column])
-    return found == prompt or (is_redone and found not in table.footer["prompt"] and prompt in table.footer["prompt"])
+def _answers(rows: list[Row], prompt: str, prompts: Sequence[str], table: Snapshot) -> list[Row]:
+    """An item's rows for the prompt. Where a redo has replaced those with a prompt of its own, they are the redo's."""
+    sources, usual = [prompt_of(row["prompt"], prompts) for row in rows], table.footer["prompt"]
+    is_replaced = prompt in usual and prompt not in sources
+    return [row for row, own in zip(rows, sources, strict=True) if (own not in usual if is_replaced else own == prompt)]
 
 
 def with_images(stored: Iterator[StoredItem], selection: Selection) -> Iterator[tuple[StoredItem, Item]]:

@@ -13,7 +13,7 @@ from mmtool.core.sources.items import Item
 from mmtool.core.storage import fs
 from mmtool.core.storage.content import File, open_content
 from mmtool.core.storage.fs import AnyPath
-from mmtool.core.storage.kinds import SIGNATURE_BYTES, VIDEOS
+from mmtool.core.storage.kinds import SIGNATURE_BYTES, VIDEOS, extension_of
 from mmtool.core.storage.urls import is_url
 from mmtool.core.tasks.export.drafts import Draft, check_replaceable
 
@@ -36,13 +36,14 @@ class WebDataset:
         self.old_shards = fs.matching(self.folder, "[0-9]" * 5 + ".tar")
         for path in self.old_shards:
             check_replaceable(path, overwrite)
-        is_uniform = len(endings) == 1 and endings <= {*_FORMATS, *VIDEOS.extensions}
-        self._ending = min(endings) if is_uniform else ".jpg"
+        self._ending = "" if endings == {""} else _common_ending(endings)
+        """A dataset's rows have none in their paths, and then the first decides."""
         self._drafts: list[Draft] = []
         self._tar: tarfile.TarFile | None = None
         self.written = self.converted = self._in_shard = 0
 
     def add(self, item: Item, text: str, columns: Mapping[str, Any]) -> None:
+        self._ending = self._ending or _common_ending({extension_of(item.name) or _sniffed(item)})
         members = {
             self._ending: self._content(item),
             ".txt": text.encode(errors="replace"),
@@ -97,3 +98,12 @@ class WebDataset:
             raise ItemError(f"cannot convert it to {self._ending}: {describe(error)}") from error
         self.converted += 1
         return converted.getvalue()
+
+
+def _common_ending(endings: set[str]) -> str:
+    return min(endings) if len(endings) == 1 and endings <= {*_FORMATS, *VIDEOS.extensions} else ".jpg"
+
+
+def _sniffed(item: Item) -> str:
+    data = item.parts[0] if isinstance(item.parts[0], bytes) else b""
+    return next((ending for ending, (start, _) in _FORMATS.items() if data.startswith(start)), "")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypedDict
 
 from mmtool.core.compute.hardware import Hardware
-from mmtool.core.errors import require
+from mmtool.core.errors import flag_of, require
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.registry.defaults import DEFAULT_TILE
 from mmtool.core.storage.fs import AnyPath
@@ -81,7 +81,7 @@ def check_flags(flags: ProfileFlags, command: str) -> None:
     known = ServingFlags.__optional_keys__ | _FOR_SERVING if command == "serve" else known
     purpose = "sizing a deployment" if command == "serve" else f"profiling `{command}`"
     for name in flags:
-        require(name in known, f"{_spelled(name)} does not apply to {purpose}.")
+        require(name in known, f"{flag_of(name)} does not apply to {purpose}.")
 
 
 def model_of(model: AnyPath, flags: ProfileFlags) -> ModelChoice:
@@ -95,7 +95,7 @@ def hardware_of(flags: ProfileFlags) -> Hardware:
 
 def caption_settings(model: ModelChoice, hardware: Hardware, flags: CaptionFlags) -> CaptionSettings:
     sidecar_flags = flags.get("prefix") or flags.get("suffix") or flags.get("overwrite_sidecars")
-    require(not sidecar_flags, "--prefix, --suffix and the like need --sidecar.")
+    require(not sidecar_flags, "--prefix, --suffix and the like need --sidecar, and a profile writes none.")
     saves_features = flags.get("save_features") is not None
     settings = settings_of(model.model, flags, keep=flags.get("keep", ()), saves_features=saves_features)
     if settings.generation.choices:  # scoring costs about as much as an answer of one token
@@ -151,9 +151,5 @@ def command_line(command: str, sources: list[str], flags: Mapping[str, object]) 
             name, value = "no_cloud_mask", not value
         for one in value if isinstance(value, list | tuple) else [value]:
             if one is not None and one is not False:
-                words += [_spelled(name)] if one is True else [_spelled(name), str(one)]
+                words += [flag_of(name)] if one is True else [flag_of(name), str(one)]
     return shlex.join(words)
-
-
-def _spelled(name: str) -> str:
-    return "--" + name.replace("_", "-")

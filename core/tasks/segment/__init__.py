@@ -1,1 +1,1 @@
-"""`mmtool segment`: class masks for georeferenced scenes."""
+"""`mmtool segment`: class masks for georeferenced scenes, and for photos."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import Budget
-from mmtool.core.errors import require
+from mmtool.core.errors import flag_of, require
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.rasters.reflectance import LARGEST_REFLECTANCE
 from mmtool.core.registry.registry import registry
@@ -67,7 +67,7 @@ def _check_for_photos(name: str, settings: SegmentSettings) -> None:
         "zones": settings.zones,
     }
     for flag, value in given.items():
-        require(not value, f"--{flag.replace('_', '-')} is for scenes, and {name} is a model for photos.")
+        require(not value, f"{flag_of(flag)} is for scenes, and {name} is a model for photos.")
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from mmtool.core.table.query import Selection, quoted
+from mmtool.core.table.query import SelectedRows, quoted
 from mmtool.core.table.snapshot import Snapshot, kind_of, own_column
 from mmtool.core.table.spec import Row
 
@@ -33,7 +33,7 @@ _NAMES = {
 
 
 class Overview:
-    def __init__(self, table: Snapshot, rows: Selection) -> None:
+    def __init__(self, table: Snapshot, rows: SelectedRows) -> None:
         self._table, self._rows = table, rows
         self._kind, self._columns = kind_of(table.footer), set(table.schema.names)
         self._has_choices = bool(table.footer.get("choices"))

@@ -8,7 +8,7 @@ from inspect import signature
 from typing import Any, ParamSpec, TypeVar
 
 from mmtool.core.engine.options import GenerationOptions
-from mmtool.core.errors import require
+from mmtool.core.errors import flag_of, require
 from mmtool.core.table.snapshot import kind_of, snapshot
 from mmtool.core.table.spec import Footer
 from mmtool.core.tasks.caption.server.job import UNCONFIRMED
@@ -44,7 +44,7 @@ def inherits_on_redo(caption: Callable[P, T]) -> Callable[P, T]:
 def _inherited(footer: Footer, given: Mapping[str, Any]) -> dict[str, Any]:
     require(kind_of(footer) == "captions", f"--redo is for a table of captions, and this one holds {kind_of(footer)}.")
     for name in _REFUSED:
-        require(not given.get(name), f"--{name.replace('_', '-')} does not apply with --redo.")
+        require(not given.get(name), f"{flag_of(name)} does not apply with --redo.")
     stored = {**footer, **(footer.get(UNCONFIRMED) or {})}
     names = _INHERITED - set(given)
     if footer["revision"] == ON_A_SERVER:

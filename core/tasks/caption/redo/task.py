@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mmtool.core.compute.hardware import Hardware
-from mmtool.core.errors import ItemError, require
+from mmtool.core.errors import ItemError, flag_of, require
 from mmtool.core.run.summary import Summary
 from mmtool.core.run.task import Job, Question, Results
 from mmtool.core.sources.items import Item, content_hash
@@ -54,11 +54,7 @@ class RedoTask(CaptionTask):
         )
         columns = {own.name: own.type for own in source.schema if own.name not in ("path", "error", *RESUME_COLUMNS)}
         columns = {**inputs.columns.added_types, **columns}
-        flags = [
-            f"--{name.replace('_', '-')}"
-            for name in _SHAPING
-            if spec.settings[name] != {**ADDED_SETTINGS, **footer}.get(name)
-        ]
+        flags = [flag_of(name) for name in _SHAPING if spec.settings[name] != {**ADDED_SETTINGS, **footer}.get(name)]
         require(
             columns == spec.columns and "--clip-seconds" not in flags,
             f"--redo keeps the table's columns and items. Leave out {', '.join(flags)}, or write another table.",
@@ -128,7 +124,7 @@ class RedoTask(CaptionTask):
         for text, count in texts.items():
             made = json.loads(text or "{}")
             if lost := [name for name in made if name in footer and made[name] != used.get(name) == footer[name]]:
-                names = ", ".join(f"--{name.replace('_', '-')}" for name in lost)
+                names = ", ".join(flag_of(name) for name in lost)
                 log.warning(
                     "An earlier redo made %d of these rows with another %s. They get the table's.", count, names
                 )

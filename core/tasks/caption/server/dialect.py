@@ -11,7 +11,7 @@ from typing import Any
 from PIL import Image
 
 from mmtool.core.engine.options import GenerationOptions, several
-from mmtool.core.errors import ItemError, MmtoolError, UsageError, require
+from mmtool.core.errors import ItemError, MmtoolError, UsageError, flag_of, require
 from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.caption.server.client import Refusal, Server
 from mmtool.core.tasks.caption.server.payload import image_part, lossless
@@ -32,7 +32,7 @@ _TOP_LOGPROBS, _FEWER_LOGPROBS = 20, 5
 _SAMPLING = ("temperature", "top_p", "seed")
 _HAS_A_FLAG = {
     **dict.fromkeys(_LIMITS, "--max-new-tokens"),
-    **{name: "--" + name.replace("_", "-") for name in _SAMPLING},
+    **{name: flag_of(name) for name in _SAMPLING},
     "response_format": "--schema",
     "model": "-m",
     "messages": "-p",
@@ -125,7 +125,7 @@ def negotiate(server: Server, model: str, options: GenerationOptions, schema: An
     if options.repetition_penalty not in (None, 1) and len(taken) != 1:
         doubts["repetition_penalty"] = "may ignore" if taken else "refuses"
     for name, verb in doubts.items():
-        flag, value = "--" + name.replace("_", "-"), getattr(options, name)
+        flag, value = flag_of(name), getattr(options, name)
         log.warning("The server %s %s %s, so the table does not record it as applied.", verb, flag, value)
     if answer.has_thought != options.think:
         doubts["think"] = "ignores"

@@ -14,7 +14,7 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import MIB
 from mmtool.core.compute.precision import PrecisionTraits, overflows_float16, resolve_precision
 from mmtool.core.compute.runtime import Runtime
-from mmtool.core.errors import require
+from mmtool.core.errors import flag_of, require
 from mmtool.core.loading.checkpoint import Checkpoint, model_settings
 from mmtool.core.loading.pretrained import load_config, load_model
 from mmtool.core.storage import fs
@@ -50,7 +50,7 @@ class ServingOptions:
 
     def __post_init__(self) -> None:
         for name in "context", "concurrency", "tensor_parallel":
-            value, flag = getattr(self, name), "--" + name.replace("_", "-")
+            value, flag = getattr(self, name), flag_of(name)
             require(value is None or 1 <= value < 1 << 31, f"{flag} must be a whole number from 1.")
 
 
