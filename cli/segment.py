@@ -106,7 +106,8 @@ def segment(
 
         require(not (cloud_mask and no_cloud_mask), "Give --cloud-mask or --no-cloud-mask, not both.")
         with progress("scene", quiet=quiet or (streams and sys.stdout.isatty())) as on_progress:
-            flags = shared.typed_flags(context, "sources", "output", "no_cloud_mask") | {"masks": masks}
+            flags = shared.typed_flags(context, "sources", "output", "no_cloud_mask")
+            flags["masks"] = masks
             flags |= {"cloud_mask": False} if no_cloud_mask else {}
             on_row = print_json if streams else seen.add
             summary = core.segment(
