@@ -1,12 +1,14 @@
 """Choosing kernels. The clock is simulated, so each kernel takes exactly the time that a test gives it."""
 
 import logging
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 
 from mmtool.core.compute.backends import onednn, products, selection, trials
+from mmtool.core.compute.backends.cpu import CpuBackend
 from mmtool.core.compute.backends.kernels import Kernel, plain_kernel, unpack
 from mmtool.core.compute.backends.selection import KernelChoice, TunedProduct
 from mmtool.core.compute.backends.trials import Shape
@@ -170,3 +172,29 @@ def test_each_real_kernel_gives_the_exact_sums(dtype, kernel, outputs, width):
             assert torch.equal(plain_kernel(dtype).pack(weight, 0)(rows, vector), sums * vector)
         else:
             torch.testing.assert_close(product(rows, vector), sums + vector, atol=2e-4, rtol=1e-5)
+
+
+@needs_avx2
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize(
+    ("cost_alone", "error_together", "pays", "compiled"),
+    [(0.3, 0, True, True), (5, 0, False, False), (0.3, 1e-3, True, False)],
+)
+def test_a_team_that_stalls_on_a_busy_machine_changes_no_result(
+    bench, monkeypatch, cost_alone, error_together, pays, compiled
+):
+    def is_team():
+        return torch.get_num_threads() > 1
+
+    name = products.as_kernel(products.supported_targets()[0]).name
+    kernel = bench.kernel(
+        name, torch.int8, lambda rows: 5 if is_team() else cost_alone, lambda rows: error_together * is_team()
+    )
+
+    @cache
+    def typical(dtype, threads):
+        return KernelChoice([kernel] if dtype == torch.int8 else [], Shape(24, 40, dtype), ROWS)
+
+    monkeypatch.setattr(products, "_typical", typical)
+    assert (CpuBackend(torch.device("cpu")).why_no_int8() is None) == pays
+    assert (products.compiled_kernel_wins(), torch.get_num_threads()) == (compiled, 2)

@@ -14,6 +14,7 @@ from mmtool.core.compute.backends.jit.target import supported_targets
 from mmtool.core.compute.backends.ops import Heads, Ops
 from mmtool.core.compute.backends.products import time_against_float32, tuned_kernels
 from mmtool.core.compute.backends.self_test import bfloat16_target, compiled_target
+from mmtool.core.compute.backends.trials import wins_or_wins_alone
 from mmtool.core.compute.threads import single_core_threads
 
 
@@ -39,7 +40,8 @@ class CpuBackend(Backend):
         return "bfloat16" if listed and time_against_float32(torch.bfloat16) < 0.75 else "float32"
 
     def why_no_int8(self) -> str | None:
-        return None if time_against_float32(torch.int8) < 0.9 else "no int8 kernel is both right and fast on this CPU"
+        pays = wins_or_wins_alone(lambda: time_against_float32(torch.int8) < 0.9)
+        return None if pays else "no int8 kernel is both right and fast on this CPU"
 
     def packs(self, dtype: torch.dtype) -> bool:
         return bool(tuned_kernels(dtype))

@@ -13,7 +13,7 @@ from mmtool.core.compute.backends.jit.matmul import as_kernel
 from mmtool.core.compute.backends.jit.target import supported_targets
 from mmtool.core.compute.backends.kernels import Kernel, Product, plain_kernel
 from mmtool.core.compute.backends.selection import KernelChoice, TunedProduct
-from mmtool.core.compute.backends.trials import Shape, keeps_up
+from mmtool.core.compute.backends.trials import Shape, keeps_up, wins_or_wins_alone
 
 ANY_ROWS = (1, 16, 64, 384)
 """One row, two decoding batches and a prefill."""
@@ -58,6 +58,11 @@ def compiled_kernel_wins() -> bool:
     """Whether the compiled int8 product is right, and near enough to the best for its fused neighbours to decide."""
     choice = _typical(torch.int8, torch.get_num_threads())
     name = as_kernel(supported_targets()[0]).name
+    return wins_or_wins_alone(lambda: _is_near_best(name)) and choice.against_best(name, ANY_ROWS[0]) < math.inf
+
+
+def _is_near_best(name: str) -> bool:
+    choice = _typical(torch.int8, torch.get_num_threads())
 
     def wins() -> bool:
         return median(choice.against_best(name, rows) for rows in ANY_ROWS) < _FUSION_GAIN

@@ -14,7 +14,7 @@ from mmtool.core.compute.backends.jit.compiler import source_digest
 from mmtool.core.compute.backends.jit.target import Target, supported_targets
 from mmtool.core.compute.backends.ops import Heads, Ops, Prologue, plain_linear
 from mmtool.core.compute.backends.products import compiled_kernel_wins
-from mmtool.core.compute.backends.trials import keeps_up, machine_key, timed
+from mmtool.core.compute.backends.trials import keeps_up, machine_key, timed, wins_or_wins_alone
 from mmtool.core.storage.cache import read_cached, write_cached
 from mmtool.core.storage.names import digest
 
@@ -96,15 +96,20 @@ def _attention_problem(ops: Ops) -> str | None:
     return None if _agree(*(call().float() for call in _attention_calls(ops))) else "their attention is wrong here"
 
 
-@torch.inference_mode()
 def _speed_problem(ops: Ops) -> str | None:
+    keeps_pace = wins_or_wins_alone(partial(_attention_keeps_up, ops))
+    return None if keeps_pace else "their attention is slower than torch's here"
+
+
+@torch.inference_mode()
+def _attention_keeps_up(ops: Ops) -> bool:
     """The two take turns, and a loss is timed again, so that one busy moment decides nothing."""
     calls, best = _attention_calls(ops), [math.inf, math.inf]
     for turn in range(1, _MOST_TURNS + 1):
         best = [min(seconds, timed(call)[1]) for seconds, call in zip(best, calls, strict=True)]
         if turn >= _FEWEST_TURNS and keeps_up(*best):
-            return None
-    return "their attention is slower than torch's here"
+            return True
+    return False
 
 
 def _attention_calls(ops: Ops) -> list[Callable[[], Tensor]]:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mmtool.core.compute.backends.kernels import Kernel, Product
+from mmtool.core.compute.threads import single_core_threads
 from mmtool.core.errors import describe
 from mmtool.core.storage.cache import read_cached, write_cached
 from mmtool.core.storage.names import digest
@@ -50,6 +51,17 @@ class Shape:
 def keeps_up(seconds: float, plain_seconds: float) -> bool:
     """Whether a time is no longer than the plain kernel's, within what two timings of one kernel differ by."""
     return seconds <= 1.2 * plain_seconds + 50e-6
+
+
+def wins_or_wins_alone(race: Callable[[], bool]) -> bool:
+    """For a race whose loss would change results. It is run again on one thread before the loss counts.
+
+    On a busy machine an OpenMP team waits at each barrier for a thread that has lost its core, and times only that.
+    """
+    if (won := race()) or torch.get_num_threads() == 1:
+        return won
+    with single_core_threads(1) as pool:
+        return pool.submit(race).result()
 
 
 def run_trials(kernels: Sequence[Kernel], shape: Shape, usual_rows: int, row_counts: Sequence[int]) -> TrialResults:
