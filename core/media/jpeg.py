@@ -15,8 +15,7 @@ def completed(data: bytes) -> bytes | None:
     whole = data.removesuffix(b"\xff") + END_OF_IMAGE
     try:
         with (
-            gdal_settings(),
-            rasterio.Env(GDAL_ERROR_ON_LIBJPEG_WARNING="TRUE"),
+            gdal_settings(GDAL_ERROR_ON_LIBJPEG_WARNING="TRUE"),
             rasterio.MemoryFile(whole) as file,
             file.open(driver="JPEG") as image,
         ):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rasterio.windows import Window
 
 from mmtool.core.errors import WriteFailure
-from mmtool.core.rasters.gdal import gdal_reason
+from mmtool.core.rasters.gdal import gdal_reason, gdal_settings
 from mmtool.core.rasters.grid import Grid
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import hidden_beside, replacing
@@ -64,7 +64,7 @@ class CogWriter:
     def finish(self) -> None:
         floats = {"resampling": "average", "predictor": "yes", "level": "1"}  # they hardly compress at any level
         options = {"resampling": "mode"} if self._is_classes else floats
-        with self._explained(), replacing(self._path) as target, rasterio.Env(GDAL_PAM_ENABLED="NO"):
+        with self._explained(), replacing(self._path) as target, gdal_settings(GDAL_PAM_ENABLED="NO"):
             self._draft.close()
             fs.remove(target)
             source = fs.local_path(self._draft_path)

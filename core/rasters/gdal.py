@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 import rasterio
 from rasterio.errors import NotGeoreferencedWarning
+from rasterio.session import DummySession
 
 from mmtool.core.errors import ItemError, Unreachable, describe
 from mmtool.core.rasters import vrt
@@ -25,10 +26,11 @@ warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 
 
 @contextmanager
-def gdal_settings() -> Iterator[None]:
+def gdal_settings(**more: str) -> Iterator[None]:
+    """Left to itself, rasterio builds a boto3 session for each call wherever AWS keys are set, which is slow."""
     # Listing a folder of a million files for each one's side files would take longer than reading it.
     unlisted = {"GDAL_DISABLE_READDIR_ON_OPEN": "TRUE", "CPL_VSIL_GZIP_WRITE_PROPERTIES": "NO"}
-    with rasterio.Env(GDAL_CACHEMAX=CACHE_BYTES, GDAL_VRT_ENABLE_PYTHON="NO", **unlisted):
+    with rasterio.Env(DummySession(), GDAL_CACHEMAX=CACHE_BYTES, GDAL_VRT_ENABLE_PYTHON="NO", **unlisted, **more):
         yield
 
 

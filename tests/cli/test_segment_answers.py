@@ -282,3 +282,11 @@ def test_the_report(monkeypatch):
             words in page for words in ["&lt;b&gt;&amp;.tif", "0.19 km²", "as bright as cloud", "is empty", "<img"]
         )
         assert name not in page
+
+
+def test_aws_keys_in_the_environment_cost_a_local_mask_no_boto3_session(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_ACCESS_KEY_ID", "id"), patch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
+        patch.setattr(rasterio.session.AWSSession, "__init__", lambda *_, **__: pytest.fail("a session was built"))
+        cli("segment", "a.tif", "-m", "mndwi", "--probabilities")
+    assert (read(rows("segments.parquet")[0]["mask_path"]) == WATER).all()

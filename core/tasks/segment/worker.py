@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Generator, Iterator
 from concurrent.futures import Executor
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
@@ -56,7 +56,7 @@ class SegmentWorker(Worker[ScenePlan]):
         self._counts = counts
         self._waiting, self._open = [], []
         self._writer = writer = SceneWriter(self._results, self._predictor.batch + 1)
-        with gdal_settings(), closing(writer), single_core_threads(1) as reader:
+        with gdal_settings(), closing(writer), _reader_thread() as reader:
             while True:
                 if taken := jobs.take(1, wait=not self._waiting and not writer.is_finishing):
                     yield from self._take_in(*taken[0], reader)
@@ -131,6 +131,18 @@ class SegmentWorker(Worker[ScenePlan]):
                 self._writer.finish(scene)
                 yield from self._writer.outcomes()
         yield from self._writer.outcomes()
+
+
+@contextmanager
+def _reader_thread() -> Iterator[Executor]:
+    """rasterio keeps its settings for each thread, so this one enters and leaves them itself."""
+    with single_core_threads(1) as pool:
+        settings = ExitStack()
+        pool.submit(settings.enter_context, gdal_settings()).result()
+        try:
+            yield pool
+        finally:
+            pool.submit(settings.close).result()
 
 
 def _prefetched(values: Generator[T], pool: Executor) -> Iterator[T]:
