@@ -61,6 +61,14 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _reused_pages():
+    """Page faults are slow, and an earlier test's `profile` may have made glibc map every tensor afresh."""
+    from mmtool.core.compute.backends.host import keep_freed_memory
+
+    keep_freed_memory()
+
+
 @pytest.fixture
 def pictures():
     from tests.captioning import save_pictures

@@ -87,7 +87,8 @@ def test_tarsier_on_the_packaged_samples():
 
 
 @needs_shared
-def test_fp8_scales_equal_llm_compressors():
+def test_fp8_scales_equal_llm_compressors(monkeypatch):
+    monkeypatch.setattr("mmtool.quant.calibration.joined_length", lambda *_: 0)  # test_rotated.py checks the joined KL
     result = calibrate(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         SHARED / "data/kv/calib-ids.json",
