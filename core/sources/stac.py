@@ -6,7 +6,6 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -112,11 +111,18 @@ def _read(path: str) -> dict[str, Any] | None:
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {describe(error)}.") from error
     require(len(data) <= MAX_BYTES, f"{path} is over the limit of 256 MiB for a STAC document.")
-    with suppress(ValueError, RecursionError, AttributeError, KeyError, TypeError):
-        document = json.loads(decode_text(data))
+    text, cause = decode_text(data), 'it needs a "type" of "Feature", and "assets"'
+    try:
+        document = json.loads(text)
         features = document["features"] if document.get("type") == "FeatureCollection" else [document]
         if all(own.get("type") == "Feature" and "assets" in own for own in features[:1]):
             return {"features": features, "links": document.get("links") if "features" in document else ()}
-    if extension_of(path) in _JSON and not is_url(path):
-        return None  # a stray file, which the listing passes over or names
-    raise UsageError(f"{path} is not a STAC Item or ItemCollection.")
+    except (ValueError, RecursionError) as error:
+        cause = f"it is not valid JSON ({describe(error)})"
+    except (AttributeError, KeyError, TypeError):
+        pass
+    problem = f"{path} is not a STAC Item or ItemCollection: {cause}."
+    require(extension_of(path) in _JSON and not is_url(path), problem)
+    if '"assets"' in text:  # any other is a stray file, which the listing passes over or names
+        log.warning("%s", problem)
+    return None

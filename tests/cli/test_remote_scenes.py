@@ -128,3 +128,14 @@ def test_one_id_in_two_collections_and_a_scale_for_only_some_bands():
     assert (found["items.json#x/same"]["error"], "only some" in found["items.json#y/same"]["error"]) == (None, True)
     write("tagged.tif", counts(2), ["B03", "B11"], scales=(1, 1e-4))
     assert "only some" in segment_one("tagged.tif", status=3)["error"]
+
+
+def test_a_damaged_stac_item_among_good_ones_is_named_with_its_cause():
+    text = json.dumps(stac_item("one", counts() + 1000))
+    files = {"good": text, "comma": text[:-1] + ",}", "type": text.replace("Feature", "feature"), "stray": "{}"}
+    for name, own in files.items():
+        Path(f"{name}.json").write_text(own)
+    said = " ".join(cli("segment", "*.json", "-m", "mndwi").stderr.split())
+    assert "comma.json is not a STAC Item or ItemCollection: it is not valid JSON" in said
+    assert 'type.json is not a STAC Item or ItemCollection: it needs a "type"' in said
+    assert ("stray.json" in said, len(rows("segments.parquet"))) == (False, 1)
