@@ -58,7 +58,7 @@ def compiled_kernel_wins() -> bool:
     """Whether the compiled int8 product is right, and near enough to the best for its fused neighbours to decide."""
     choice = _typical(torch.int8, torch.get_num_threads())
     name = as_kernel(supported_targets()[0]).name
-    return wins_or_wins_alone(lambda: _is_near_best(name)) and choice.against_best(name, ANY_ROWS[0]) < math.inf
+    return wins_or_wins_alone(lambda: _is_near_best(name)) and choice.is_right(name)
 
 
 def _is_near_best(name: str) -> bool:

@@ -39,7 +39,7 @@ class KernelChoice:
         if not is_cached:
             outputs = min(shape.outputs, max(1, _MAX_TRIAL_WEIGHTS // shape.inputs // 64) * 64)
             self._try(replace(shape, outputs=outputs), row_counts)
-        self._ranking = sorted(filter(self._is_right, self._kernels), key=self._relative_time)
+        self._ranking = sorted((k for k in self._kernels if self.is_right(k.name)), key=self._relative_time)
         self.settled: dict[tuple[int, int], Kernel] = {}
         """For the thread and row counts that real calls have had."""
         for count in row_counts:
@@ -62,8 +62,11 @@ class KernelChoice:
     def against_best(self, name: str, rows: int) -> float:
         """A kernel's time over the fastest one's, at one of the row counts that were tried. Infinite if it is wrong."""
         seconds = self._results[torch.get_num_threads(), rows]
-        is_right = all(own[name] < math.inf for own in self._results.values())
-        return seconds[name] / min(seconds.values()) if is_right else math.inf
+        return seconds[name] / min(seconds.values()) if self.is_right(name) else math.inf
+
+    def is_right(self, name: str) -> bool:
+        """One wrong answer rules a kernel out at every row count."""
+        return all(seconds[name] < math.inf for seconds in list(self._results.values()))
 
     def kernel_for(self, rows: int) -> Kernel:
         """The best one that passed the nearest trial on each side of this row count."""
@@ -89,12 +92,8 @@ class KernelChoice:
         self._report(rows, why)
 
     def _best_in(self, trials: Sequence[Seconds]) -> Kernel:
-        right = filter(self._is_right, self._ranking)
+        right = (k for k in self._ranking if self.is_right(k.name))
         return next(k for k in right if all(keeps_up(own[k.name], own[self.plain.name]) for own in trials))
-
-    def _is_right(self, kernel: Kernel) -> bool:
-        """One wrong answer rules a kernel out at every row count."""
-        return all(seconds[kernel.name] < math.inf for seconds in list(self._results.values()))
 
     def _tried_counts(self) -> list[int]:
         return sorted(rows for threads, rows in self._results if threads == torch.get_num_threads())
