@@ -69,6 +69,14 @@ def _reused_pages():
     keep_freed_memory()
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """No test's random numbers depend on the tests that ran before it."""
+    import torch
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def pictures():
     from tests.captioning import save_pictures

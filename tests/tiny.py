@@ -240,8 +240,10 @@ def idefics3():
     return tf.Idefics3Config(**parts), tf.Idefics3Processor(images, processor.tokenizer, **options)
 
 
-def randomise(model, seed=0):
+def random_model(auto_class, config, seed=0):
     """Weights large enough that every token depends on the image and on the positions."""
+    torch.manual_seed(seed)  # some vectors are drawn as the model is built
+    model = auto_class.from_config(config)
     torch.manual_seed(seed)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -252,7 +254,7 @@ def randomise(model, seed=0):
 
 def save(name, folder):
     config, processor = globals()[name]()
-    model = randomise(tf.AutoModelForImageTextToText.from_config(config), SEEDS.get(name, 0))
+    model = random_model(tf.AutoModelForImageTextToText, config, SEEDS.get(name, 0))
     with torch.no_grad():  # favour letters, so that captions are readable
         letters = processor.tokenizer.convert_tokens_to_ids(list(string.ascii_letters))
         head = model.get_output_embeddings().weight
@@ -322,5 +324,5 @@ LANGUAGE = {
 
 
 def save_language_model(name, folder):
-    randomise(tf.AutoModelForCausalLM.from_config(LANGUAGE[name]())).save_pretrained(folder)
+    random_model(tf.AutoModelForCausalLM, LANGUAGE[name]()).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
