@@ -40,14 +40,15 @@ class Hardware:
         batch = None if batch_size == "auto" else int(batch_size)
         return cls(device, precision, batch, None if memory is None else _parse_bytes(str(memory)))
 
-    def runtime(self, precision: str) -> Runtime:
+    def runtime(self, precision: str, kernels: str | None = None) -> Runtime:
         from mmtool.core.compute.runtime import Runtime
 
         first, *others = find_devices(self.device)
-        runtime = Runtime(first, precision, tuple(others))
+        runtime = Runtime(first, precision, tuple(others), kernels)
         require(
-            precision != "int8" or runtime.backend.has_int8,
-            "The output was begun in int8, which is for CPUs. Go on with --device cpu, or use --overwrite.",
+            precision != "int8" or runtime.backend.int8_kernels(kernels),
+            f"The output was begun in int8, on the {kernels or 'x86'} kernels, which {runtime.device_names} here "
+            "cannot run.\nGo on with --device cpu on a machine that can, or write the rest to another output.",
         )
         return runtime
 

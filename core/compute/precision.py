@@ -53,6 +53,15 @@ def resolve_precision(
     return safe
 
 
+def resolve_kernels(hardware: Hardware, precision: str, stored: Mapping[str, Any]) -> str | None:
+    """The kernel set for int8. An output that is being resumed keeps its own, even where a faster one is at hand."""
+    if precision != "int8":
+        return None
+    if stored.get("precision") == "int8":
+        return stored.get("kernels")
+    return backend_for(*find_devices(hardware.device)).int8_kernels()
+
+
 def _on_the_device(hardware: Hardware, wanted: str, traits: PrecisionTraits) -> str:
     """For `auto` and `int8`."""
     if hardware.on_remote_gpus:
@@ -60,10 +69,11 @@ def _on_the_device(hardware: Hardware, wanted: str, traits: PrecisionTraits) -> 
         return "bfloat16" if hardware.remote_bfloat16 else "float16"
     backend = backend_for(*find_devices(hardware.device))
     if wanted == "auto":
-        if traits.int8_by_default and backend.why_no_int8() is None:
+        if traits.int8_by_default and backend.int8_kernels():
             return "int8"
         return backend.float_precision(prefers_bfloat16=traits.prefers_bfloat16)
-    if reason := backend.why_no_int8() if traits.offers_int8 else "this model's family does not offer it":
-        log.warning("Running in float32, not int8: %s.", reason)
-        return "float32"
-    return "int8"
+    if traits.offers_int8 and backend.int8_kernels():
+        return "int8"
+    reason = "it needs an x86 CPU with AVX2" if traits.offers_int8 else "this model's family does not offer it"
+    log.warning("Running in float32, not int8: %s.", reason)
+    return "float32"

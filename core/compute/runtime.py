@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from mmtool.core.compute.backends.base import Backend
 from mmtool.core.compute.backends.devices import backend_for
+from mmtool.core.compute.backends.ops import Ops
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Runtime:
     """float32, bfloat16, float16 or int8."""
     further_devices: tuple[torch.device, ...] = ()
     """For a model that is split by layers. Its input and its logits are on `device`."""
+    kernels: str | None = None
+    """The kernel set for int8. Sets round differently, so a table keeps to one. None is the best at hand."""
     backend: Backend = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -35,10 +38,15 @@ class Runtime:
         dtype: torch.dtype = torch.float32 if self.precision == "int8" else getattr(torch, self.precision)
         return dtype
 
+    @property
+    def ops(self) -> Ops:
+        """What fused layers are made of."""
+        return self.backend.ops(self.precision, self.kernels)
+
     def send(self, tensor: Tensor) -> Tensor:
         """To the device."""
         return self.backend.send(tensor)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None, *, rows: int = 0) -> nn.Module:
         """A linear layer in this precision, on the fastest kernel. Give `rows` if every call will have that many."""
-        return self.backend.ops(self.precision).linear(weight, bias, rows)
+        return self.ops.linear(weight, bias, rows)

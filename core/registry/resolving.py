@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from mmtool.core.compute.hardware import Hardware
-from mmtool.core.compute.precision import PrecisionTraits, overflows_float16, resolve_precision
+from mmtool.core.compute.precision import PrecisionTraits, overflows_float16, resolve_kernels, resolve_precision
 from mmtool.core.loading.checkpoint import Checkpoint, ModelChoice
 from mmtool.core.registry.family import Family
 from mmtool.core.registry.registry import preset_revision, registry
@@ -21,6 +21,11 @@ class ResolvedModel(Generic[F]):
     """The kind of family that the command needs."""
     checkpoint: Checkpoint
     precision: str
+    kernels: str | None = None
+
+    def settings(self) -> dict[str, str]:
+        """For a table's footer."""
+        return {"precision": self.precision} | ({"kernels": self.kernels} if self.kernels else {})
 
     @property
     def family_type(self) -> type[F]:
@@ -35,7 +40,8 @@ def resolve_model(checkpoint: Checkpoint, base: type[F], hardware: Hardware, sto
         is_measured, overflows = checkpoint.name in family.int8_measured, overflows_float16(checkpoint.config)
         return PrecisionTraits(family.offers_int8, is_measured, family.prefers_bfloat16, overflows)
 
-    return ResolvedModel(base, checkpoint, resolve_precision(hardware, (stored or {}).get("precision"), traits))
+    precision = resolve_precision(hardware, (stored or {}).get("precision"), traits)
+    return ResolvedModel(base, checkpoint, precision, resolve_kernels(hardware, precision, stored or {}))
 
 
 def find_checkpoint(choice: ModelChoice, base: type[Family], stored: Footer | None) -> Checkpoint:

@@ -118,7 +118,7 @@ def check_settings(old: Footer, new: Footer, path: AnyPath) -> None:
 
 
 def _label(name: str) -> str:
-    return name if name in ("command", "sources") else flag_of(name)
+    return name if name in ("command", "sources", "kernels", "server_model") else flag_of(name)
 
 
 def _brief(value: object) -> str:

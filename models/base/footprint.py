@@ -10,7 +10,7 @@ from mmtool.core.registry.caption_family import TextSizes
 
 _WITHOUT_KEYS = ("linear_attention", "conv", "mamba", "moe", "mlp")
 _LOADING_BYTES = 200 * MIB
-"""Calibration, kernel trials, and what the allocator keeps of the layers that were converted."""
+"""Calibration, and what the allocator keeps of the layers that were converted."""
 
 
 def _first(config: Any, *names: str) -> int:
@@ -66,6 +66,6 @@ def vision_bytes(config: Any, pixels: Tensor | None, runtime: Runtime, workers: 
     kept = 5 if workers else 2 + _first(config, "num_hidden_layers")
     working = layer_working_bytes(at_once, width, mlp, size)
     if workers and runtime.precision == "int8":  # its MLP takes a block of rows at a time
-        in_mlp = min(at_once, runtime.backend.ops("int8").row_block())
+        in_mlp = min(at_once, runtime.ops.row_block())
         working = layer_working_bytes(at_once, width, 0, size) + layer_working_bytes(in_mlp, 0, mlp, size)
     return working + kept * patches * width * size + 2 * pixels.numel() * size

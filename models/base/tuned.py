@@ -86,7 +86,7 @@ class Tuned(General, TunedFamily):
 
     def _fuse(self, runtime: Runtime) -> None:
         """Put fused layers in the place of transformers' own, and give the rest the run's precision."""
-        model, ops = self.model, runtime.backend.ops(runtime.precision)
+        model, ops = self.model, runtime.ops
         if self.fallback_reason is None and decoder.fits(self.text_config):
             marked_up = self.markup(0, "Describe this picture.", None) + self.codec.escape(_EXAMPLE_ANSWER)
             example = torch.tensor([self.codec.encode(marked_up, add_special_tokens=self.lacks_start_token(marked_up))])
@@ -113,7 +113,7 @@ class Tuned(General, TunedFamily):
     def cache_dtype(self, runtime: Runtime) -> torch.dtype:
         if self.fallback_reason or not decoder.fits(self.text_config):
             return runtime.dtype
-        return runtime.backend.ops(runtime.precision).cache_dtype(decoder.head_size(self.text_config))
+        return runtime.ops.cache_dtype(decoder.head_size(self.text_config))
 
     def process_images(self, images: Sequence[Image.Image]) -> Visual:
         options = {**getattr(self.processor, "images_kwargs", {}), **self.image_size.options}

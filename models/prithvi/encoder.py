@@ -119,7 +119,7 @@ class Encoder(nn.Module):
 
     def fuse(self, runtime: Runtime, rows: int) -> None:
         """A block at a time, so that no weight is held twice."""
-        ops = runtime.backend.ops(runtime.precision)
+        ops = runtime.ops
         for index in range(len(self.blocks)):
             self.blocks[index] = cast(Block, self.blocks[index]).to(runtime.device).fused(ops, rows)
 

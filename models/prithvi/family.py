@@ -75,7 +75,7 @@ class Prithvi(TerraTorchTrained):
         exact = None
         if self._unchecked:  # the weights become int8 only after one real tile has been through them
             exact = self.network(*self.batched(tiles[:1]))[0].argmax(0)
-            self.network.quantize_convolutions(self.runtime.backend.ops("int8"))
+            self.network.quantize_convolutions(self.runtime.ops)
             host.release_freed_memory()
             self.network.encoder.fuse(self.runtime, self.positions(tiles[0]))
             self._unchecked = False

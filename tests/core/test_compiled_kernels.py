@@ -5,15 +5,16 @@ import logging
 from pathlib import Path
 
 import pytest
+import scipy.linalg
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from mmtool.core.compute.backends import host, self_test
 from mmtool.core.compute.backends.compiled_ops import Bfloat16Ops, CompiledOps
-from mmtool.core.compute.backends.int8 import hadamard
 from mmtool.core.compute.backends.jit import compiler, decoding, matmul
+from mmtool.core.compute.backends.jit.language import Builder
 from mmtool.core.compute.backends.jit.target import supported_targets
 from mmtool.core.compute.backends.ops import ACTIVATIONS, Heads, Ops, Prologue, plain_linear
 from tests.helpers import SAMPLES, captions, cli, footer, needs_avx2
@@ -22,6 +23,21 @@ pytestmark = needs_avx2
 each_target = pytest.mark.parametrize("target", supported_targets(), ids=lambda target: target.name)
 few = settings(max_examples=20)
 PLAIN = Ops(torch.float32)
+
+
+def hadamard(size):
+    return torch.from_numpy(scipy.linalg.hadamard(size)).float() / size**0.5
+
+
+def bare_product(target, codes, weight):
+    outputs, inputs = matmul.padded(len(weight)), matmul.padded(weight.shape[1])
+    whole = pad(weight, (0, inputs - weight.shape[1], 0, outputs - len(weight)))
+    panels = whole.view(torch.int32).view(-1, target.panel, inputs // 4).transpose(1, 2).contiguous()
+    codes, result = pad(codes, (0, inputs - codes.shape[1])), torch.empty(len(codes), outputs)
+    zeros, ones = torch.zeros(outputs), torch.ones(outputs)
+    arrays = codes, torch.ones(len(codes)), panels, zeros.view(torch.int32), ones, zeros, result
+    compiler.compiled(matmul.int8_matmul, target)(*arrays, len(codes), inputs, outputs, 0)
+    return result[:, : len(weight)]
 
 
 def error(found, expected):
@@ -39,9 +55,7 @@ def test_a_cpu_with_avx2_has_a_target_that_passes_its_self_test():
 def test_the_product_gives_the_exact_sums(target, count, width, outputs):
     torch.manual_seed(count)
     weight, codes = torch.randint(-64, 65, (outputs, width)).char(), torch.randint(0, 256, (count, width)).byte()
-    assert torch.equal(
-        matmul.as_kernel(target).pack(weight, 0)(codes, None), (codes.double() @ weight.double().T).float()
-    )
+    assert torch.equal(bare_product(target, codes, weight), (codes.double() @ weight.double().T).float())
 
 
 @each_target
@@ -182,21 +196,24 @@ def test_machine_code_is_cached_and_damaged_code_is_compiled_again(monkeypatch, 
         assert [compiles(), compiles()] == [True, False]
 
 
-def test_a_wrong_kernel_gives_way_to_torch_with_a_warning(tiny_model, monkeypatch, request):
+def test_a_wrong_kernel_gives_way_to_float32_with_a_warning(tiny_model, monkeypatch, request):
     command = ("caption", SAMPLES, "-m", tiny_model("smolvlm_wide"), "--precision", "int8", "--max-new-tokens", 1)
-    assert "runs through torch" not in cli(*command, "-o", "compiled.parquet").stderr
+    assert "Warning" not in cli(*command, "-o", "compiled.parquet").stderr
     monkeypatch.setenv("MMTOOL_CACHE", "cache")
     monkeypatch.setattr(
         CompiledOps, "full_attention", lambda self, mixed, heads: PLAIN.full_attention(mixed, heads) * 1.1
     )
-    self_test.compiled_target.cache_clear()
-    request.addfinalizer(self_test.compiled_target.cache_clear)
-    assert (
-        "runs through torch, which is slower than the compiled kernels: their attention is wrong"
-        in cli(*command).stderr
-    )
-    assert footer()["precision"] == "int8"
+    self_test.passes.cache_clear()
+    request.addfinalizer(self_test.passes.cache_clear)
+    assert "are not used: their attention is wrong" in cli(*command).stderr
+    assert footer()["precision"] == "float32"
     assert sum(captions("compiled.parquet")[path] == text for path, text in captions().items()) >= 3
+
+
+@pytest.mark.parametrize("misuse", [lambda value: bool(value < 1), lambda value: value == 1])
+def test_python_cannot_branch_on_a_kernels_value(misuse):
+    with pytest.raises(TypeError, match=r"k\.when"):
+        misuse(Builder("kernel", supported_targets()[0]).arguments[0])
 
 
 def test_only_pages_that_a_file_backs_are_released():

@@ -1,12 +1,17 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mmtool.core import Runtime
-from mmtool.core.compute.backends import cpu, cpu_ops
+from mmtool.core.compute.backends import cpu, cpu_ops, onednn
+from mmtool.core.compute.backends.compiled_ops import CompiledOps, CompiledProjection
 from mmtool.core.compute.backends.cpu import CpuBackend, cpu_limits
-from mmtool.core.compute.backends.int8 import Int8Linear, hadamard
+from mmtool.core.compute.backends.jit.target import AVX2, VNNI, supported_targets
+from mmtool.core.compute.backends.ops import Prologue
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.precision import PrecisionTraits, resolve_precision
 from mmtool.core.loading.checkpoint import ModelChoice
@@ -17,28 +22,33 @@ from tests.helpers import SAMPLES, cli, footer, needs_avx2, needs_shared, rows
 from tests.scenes import FLOOD, PRITHVI, SPAIN, read, segment_one
 
 
+def int8_layer(weight, bias=None, examples=None):
+    return CompiledProjection(supported_targets()[0], [weight], [bias], Prologue(), examples)
+
+
+@needs_avx2
 @given(st.integers(1, 40), st.sampled_from([6, 48, 64, 200]), st.integers(1, 70), st.booleans(), st.integers(0, 99))
 def test_int8_is_close_and_no_row_affects_another(count, width, outputs, calibrated, seed):
     torch.manual_seed(seed)
     inputs, weight, bias = torch.randn(count + 1, width), torch.randn(outputs, width), torch.randn(outputs)
     inputs[:, 3] *= 20
     inputs[-1] *= 1e4
-    layer = Int8Linear(weight, bias, inputs[:-1] + torch.randn(8, 1, width) if calibrated else None)
+    layer = int8_layer(weight, bias, (inputs[:-1] + torch.randn(8, 1, width)).flatten(0, 1) if calibrated else None)
     together = layer(inputs)
     assert torch.equal(together[:1], layer(inputs[:1].repeat(count + 1, 1))[:1])
     sizes = (inputs.norm(dim=1, keepdim=True) + 20) * weight.norm(dim=1)
     assert ((together - inputs @ weight.T - bias).abs() < 0.03 * sizes).all()
 
 
+@needs_avx2
 def test_an_int8_row_is_the_same_at_every_row_count():
-    """These weights are large enough for tuned kernels, which are chosen by row count."""
     torch.manual_seed(0)
-    layer, inputs = Int8Linear(torch.randn(320, 256), None), torch.randn(400, 256)
+    layer, inputs = int8_layer(torch.randn(320, 256)), torch.randn(400, 256)
     whole = layer(inputs)
     assert all(torch.equal(layer(inputs[:count]), whole[:count]) for count in (1, 2, 16, 32, 33, 64, 200))
 
 
-@pytest.mark.parametrize("rows_expected", [0, 64])
+@pytest.mark.parametrize("rows_expected", [0, 64, 1024])
 @given(
     st.lists(st.integers(1, 9), max_size=3),
     st.sampled_from([1, 7, 70, 260]),
@@ -53,9 +63,17 @@ def test_packed_products_are_torchs(rows_expected, shape, width, outputs, biased
         torch.testing.assert_close(packed(rows_given), plain(rows_given))
 
 
-def test_sums_do_not_saturate():
-    weight = torch.ones(256, 256) @ torch.block_diag(*[hadamard(32)] * 8)
-    assert Int8Linear(weight, None)(weight[:1]).flatten().tolist() == pytest.approx([256] * 256, rel=0.01)
+@needs_avx2
+def test_a_wrong_packed_product_gives_way_to_torchs(monkeypatch, request):
+    def kind():
+        onednn.can_pack.cache_clear()
+        return type(Runtime(torch.device("cpu"), "float32").linear(torch.randn(300, 300)))
+
+    request.addfinalizer(onednn.can_pack.cache_clear)
+    assert kind() is onednn.PackedLinear
+    forward = onednn.PackedLinear.forward
+    monkeypatch.setattr(onednn.PackedLinear, "forward", lambda self, rows: forward(self, rows) * 1.01)
+    assert kind() is torch.nn.Linear
 
 
 def test_gelu_is_torchs():
@@ -66,26 +84,47 @@ def test_gelu_is_torchs():
     )
 
 
-def test_the_fallback_to_float32_announces_itself(tiny_model, monkeypatch):
-    monkeypatch.setattr(cpu, "time_against_float32", lambda dtype: 25.0)
-    result = cli("caption", SAMPLES, "-m", tiny_model("llava"), "--precision", "int8", "--max-new-tokens", 2)
-    assert "Running in float32, not int8: no int8 kernel is both right and fast" in result.stderr
-    assert footer()["precision"] == "float32"
+@needs_avx2
+def test_an_int8_table_keeps_to_its_kernel_set(tiny_model, monkeypatch):
+    job = "caption", SAMPLES, "-m", tiny_model("llava"), "--precision", "int8", "--max-new-tokens", 2
+    used, build = set(), CompiledOps.__init__
+    monkeypatch.setattr(CompiledOps, "__init__", lambda self, target: used.add(target.name) or build(self, target))
+    monkeypatch.setattr(cpu, "passes", lambda target: True)
+    monkeypatch.setattr(cpu, "supported_targets", lambda: (AVX2,))
+    cli(*job, "--limit", 1)
+    monkeypatch.setattr(cpu, "supported_targets", lambda: (VNNI, AVX2))
+    cli(*job, "--limit", 2)
+    assert (footer()["kernels"], used) == ("AVX2", {"AVX2"})
+    monkeypatch.setattr(cpu, "supported_targets", tuple)
+    assert "Nothing to do" in cli(*job, "--limit", 2).stderr
+    assert "begun in int8, on the AVX2 kernels" in cli(*job, status=2).stderr
+    assert len(rows()) == 2
+    assert "Running in float32, not int8: it needs an x86 CPU" in cli(*job, "-o", "new.parquet").stderr
+    assert (footer("new.parquet")["precision"], "kernels" in footer("new.parquet")) == ("float32", False)
+
+
+def test_no_back_end_reads_the_clock():
+    """Only the compiler does, for its log."""
+    sources = Path(cpu.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if re.search(r"import time|from time", path.read_text())] == ["compiler.py"]
 
 
 @pytest.mark.parametrize(
-    ("flags", "ratio", "captions", "others"),
+    ("flags", "cap", "grants_amx", "captions", "others"),
     [
-        (["avx2"], 0.1, "float32", "float32"),
-        (["avx2", "avx512_f"], 0.1, "float32", "float32"),
-        (["avx2", "avx512_bf16"], 0.5, "bfloat16", "float32"),
-        (["avx2", "avx512_bf16"], 10, "float32", "float32"),
-        (["avx2", "avx512_bf16", "amx_bf16"], 0.1, "bfloat16", "bfloat16"),
+        (["avx2"], "", False, "float32", "float32"),
+        (["avx2", "avx512_f"], "", False, "float32", "float32"),
+        (["avx2", "avx512_bf16"], "", False, "bfloat16", "float32"),
+        (["avx2", "avx512_bf16"], "avx2", False, "float32", "float32"),
+        (["avx2", "avx512_bf16", "amx_bf16"], "", True, "bfloat16", "bfloat16"),
+        (["avx2", "avx512_bf16", "amx_bf16"], "", False, "bfloat16", "float32"),
+        (["avx2", "avx512_bf16", "amx_bf16"], "AVX512_CORE_BF16", True, "bfloat16", "float32"),
     ],
 )
-def test_auto_follows_what_the_cpu_is_fast_at(flags, ratio, captions, others, monkeypatch):
+def test_auto_follows_the_cpus_flags(flags, cap, grants_amx, captions, others, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(flags, True))
-    monkeypatch.setattr(cpu, "time_against_float32", lambda dtype: ratio)
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: grants_amx)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", cap)
     for batch_size in (None, 1, 64):
         hardware = Hardware("cpu", batch_size=batch_size)
         assert resolve_precision(hardware, None, lambda: PrecisionTraits(prefers_bfloat16=True)) == captions
@@ -110,6 +149,7 @@ def test_every_tuned_family_runs_in_int8(tiny_model, name):
     assert sum(exact["caption"] == fast["caption"] for exact, fast in pairs) >= 3
 
 
+@needs_avx2
 @pytest.mark.parametrize("name", ["llava", "gemma3", "qwen2_5_vl", "qwen3_vl", "smolvlm", "smolvlm_wide"])
 def test_int8_follows_float32_through_the_decoding_steps(tiny_model, name):
     tokens = torch.randint(8, 264, (3, 10), generator=torch.Generator().manual_seed(0))

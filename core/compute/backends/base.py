@@ -43,8 +43,6 @@ class Backend(ABC):
     """Whether reading and decoding take time from the model."""
     is_launch_bound = True
     """Whether a call costs more than its arithmetic, so that padding pays where it saves calls or new shapes."""
-    has_int8 = False
-    """Whether it can compute in int8 at all. `why_no_int8` says whether that pays."""
     zeros_are_lazy = False
     """Whether `zeros` takes memory only where it is written."""
 
@@ -59,14 +57,15 @@ class Backend(ABC):
         """For a model that overflows float16."""
         return "float32"
 
-    def why_no_int8(self) -> str | None:
-        return "it is for CPUs"
+    def int8_kernels(self, wanted: str | None = None) -> str | None:
+        """The name of the kernel set that int8 would run on: the wanted one, or else the best. None if it cannot."""
+        return None
 
     def packs(self, dtype: torch.dtype) -> bool:
         """Whether a linear layer keeps its own copy of such weights."""
         return False
 
-    def ops(self, precision: str) -> Ops:
+    def ops(self, precision: str, kernels: str | None = None) -> Ops:
         return Ops(getattr(torch, precision))
 
     def map_views(self, work: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:

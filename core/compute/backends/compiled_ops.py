@@ -9,18 +9,25 @@ from torch.nn import functional
 from mmtool.core.compute.backends import host
 from mmtool.core.compute.backends.coding import ROTATED, CodedLayer, code_bytes
 from mmtool.core.compute.backends.cpu_ops import Float32Ops, PackedOps
-from mmtool.core.compute.backends.int8 import smoothquant
 from mmtool.core.compute.backends.jit import attention, decoding, matmul, quantize, quantized_attention
 from mmtool.core.compute.backends.jit.compiler import compiled
 from mmtool.core.compute.backends.jit.matmul import padded
 from mmtool.core.compute.backends.jit.target import Target
 from mmtool.core.compute.backends.ops import Heads, Prologue
+from mmtool.core.compute.backends.smoothquant import smoothquant
 
 _PACKED_AT_ONCE = 1 << 23
 
 
 class CompiledProjection(nn.Module):
-    """W8A8 as in `Int8Linear`, in two kernels: the prologue with quantization, and the product with the residual."""
+    """W8A8 in two kernels: the prologue with quantization, and the product with the residual.
+
+    The weights have a scale for each output, and the inputs one for each row, so no row affects another.
+
+    Outlier channels would take up a row's whole range. A block Hadamard rotation of inputs and weights, as in QuaRot,
+    spreads each over its neighbours and leaves the product as it is. Given `examples` of the input, each channel's mean
+    also moves into the bias, and SmoothQuant is applied.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""CPUs: autotuned products, a view of an image to each core, and limits that follow the number of cores."""
+"""CPUs: kernels chosen by instruction set, a view of an image to each core, and limits that grow with the cores."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,20 +9,19 @@ from mmtool.core.compute.backends import host
 from mmtool.core.compute.backends.base import Backend, Limits
 from mmtool.core.compute.backends.coding import CodedLayer
 from mmtool.core.compute.backends.compiled_ops import Bfloat16Ops, CompiledOps, attend_in_codes
-from mmtool.core.compute.backends.cpu_ops import Float32Ops, Int8Ops, PackedOps
-from mmtool.core.compute.backends.jit.target import supported_targets
+from mmtool.core.compute.backends.cpu_ops import Float32Ops, PackedOps
+from mmtool.core.compute.backends.jit.target import Target, supported_targets
+from mmtool.core.compute.backends.onednn import bfloat16_unit, can_pack
 from mmtool.core.compute.backends.ops import Heads, Ops
-from mmtool.core.compute.backends.products import time_against_float32, tuned_kernels
-from mmtool.core.compute.backends.self_test import bfloat16_target, compiled_target
-from mmtool.core.compute.backends.trials import wins_or_wins_alone
+from mmtool.core.compute.backends.self_test import passes
 from mmtool.core.compute.threads import single_core_threads
+from mmtool.core.errors import MmtoolError
 
 
 class CpuBackend(Backend):
     batches_views = False  # one view already overflows the caches
     uses_host_cores = True
     is_launch_bound = False
-    has_int8 = True
     zeros_are_lazy = True
 
     def __init__(self, device: torch.device) -> None:
@@ -34,25 +33,24 @@ class CpuBackend(Backend):
 
     def float_precision(self, *, prefers_bfloat16: bool) -> str:
         # Masks and calibration scales move in bfloat16, so those commands take it only for AMX's far larger gain.
-        flags = ("amx_bf16", "avx512_bf16") if prefers_bfloat16 else ("amx_bf16",)
-        listed = any(map(torch.cpu.get_capabilities().get, flags))
-        # A virtual machine can list an instruction set and still withhold it, so the flag is confirmed by timing.
-        return "bfloat16" if listed and time_against_float32(torch.bfloat16) < 0.75 else "float32"
+        unit = bfloat16_unit()
+        return "bfloat16" if unit == "AMX" or (unit and prefers_bfloat16) else "float32"
 
-    def why_no_int8(self) -> str | None:
-        pays = wins_or_wins_alone(lambda: time_against_float32(torch.int8) < 0.9)
-        return None if pays else "no int8 kernel is both right and fast on this CPU"
+    def int8_kernels(self, wanted: str | None = None) -> str | None:
+        target = _compiled_target(wanted)
+        return target.name if target else None
 
     def packs(self, dtype: torch.dtype) -> bool:
-        return bool(tuned_kernels(dtype))
+        return can_pack(dtype)
 
-    def ops(self, precision: str) -> Ops:
-        if precision == "bfloat16" and (target := bfloat16_target()):
-            return Bfloat16Ops(target)
-        if precision != "int8":
-            return Float32Ops() if precision == "float32" else PackedOps(getattr(torch, precision))
-        target = compiled_target()
-        return Int8Ops() if target is None else CompiledOps(target)
+    def ops(self, precision: str, kernels: str | None = None) -> Ops:
+        if precision == "int8":
+            if (target := _compiled_target(kernels)) is None:
+                raise MmtoolError("int8 needs the compiled kernels, which this CPU cannot run.")
+            return CompiledOps(target)
+        if precision == "bfloat16" and bfloat16_unit() != "AMX" and (target := _compiled_target(None)):
+            return Bfloat16Ops(target)  # with AMX, torch's own attention uses it
+        return Float32Ops() if precision == "float32" else PackedOps(getattr(torch, precision))
 
     def map_views(self, work: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:
         """Data parallelism: with a view each, cores neither wait for one another nor fetch each other's results.
@@ -80,6 +78,11 @@ class CpuBackend(Backend):
 
     def synchronize(self) -> None:
         """Every call has ended when it returns."""
+
+
+def _compiled_target(name: str | None) -> Target | None:
+    """The named one or else the best, if this CPU has its instructions and it passes the self-test."""
+    return next((target for target in supported_targets() if name in (None, target.name) and passes(target)), None)
 
 
 def cpu_limits(threads: int) -> Limits:

@@ -1,8 +1,7 @@
 """A CPU's operations through torch: prepacked products, and faster or batch-invariant forms of torch's own."""
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -10,19 +9,25 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mmtool.core.compute.backends import host
-from mmtool.core.compute.backends.int8 import Int8Linear
-from mmtool.core.compute.backends.ops import Ops, Projection, Prologue, joined
-from mmtool.core.compute.backends.products import ANY_ROWS, PackedLinear, tuned_kernels
+from mmtool.core.compute.backends.onednn import PackedLinear, can_pack
+from mmtool.core.compute.backends.ops import Ops
 
 _CHUNK_VALUES = 1 << 19
 _ONE = torch.ones(())
+_FEWEST_PACKED_WEIGHTS = 1 << 16
+_MANY_ROWS = 384
 
 
 class PackedOps(Ops):
     def linear(self, weight: Tensor, bias: Tensor | None, rows: int = 0) -> nn.Module:
-        if not tuned_kernels(self.dtype):
-            return super().linear(weight, bias)
-        layer = PackedLinear(weight.to(self.dtype), None if bias is None else bias.to(self.dtype), _row_counts(rows))
+        is_small = weight.numel() < _FEWEST_PACKED_WEIGHTS or min(weight.shape) < 16
+        # Over many rows repacking costs little, and without AVX-512 torch's own product is a sixth faster.
+        torch_is_faster = rows >= _MANY_ROWS and torch.backends.cpu.get_cpu_capability() != "AVX512"
+        layer: nn.Module
+        if is_small or torch_is_faster or not can_pack(self.dtype):
+            layer = super().linear(weight, bias)
+        else:
+            layer = PackedLinear(weight.to(self.dtype), None if bias is None else bias.to(self.dtype), rows)
         host.release_pages(weight)
         return layer
 
@@ -60,31 +65,6 @@ class Float32Ops(PackedOps):
         table = values.as_strided(((rows * heads - 1) * capacity + width, size), (size, 1))
         indexes = _cache_indexes(rows * heads, queries.shape[2], width, capacity)
         return functional.embedding_bag(indexes, table, mode="sum", per_sample_weights=weights.view(-1, width))
-
-
-class Int8Ops(Float32Ops):
-    """The fallback where the compiled kernels cannot be used."""
-
-    quantizes = True
-
-    def linear(self, weight: Tensor, bias: Tensor | None, rows: int = 0) -> nn.Module:
-        if weight.shape[1] == 1:
-            return super().linear(weight, bias, rows)
-        return self._quantized(weight, bias, rows, None)
-
-    def _projection(
-        self, layers: Sequence[nn.Linear], prologue: Prologue, rows: int, examples: Tensor | None
-    ) -> nn.Module:
-        return Projection(partial(self.apply, prologue), self._quantized(*joined(layers), rows, examples))
-
-    def _quantized(self, weight: Tensor, bias: Tensor | None, rows: int, examples: Tensor | None) -> nn.Module:
-        layer = Int8Linear(weight, None if bias is None else bias.float(), examples, _row_counts(rows))
-        host.release_pages(weight)
-        return layer
-
-
-def _row_counts(rows: int) -> Sequence[int]:
-    return (rows,) if rows else ANY_ROWS
 
 
 @lru_cache(1)

@@ -1,63 +1,58 @@
-"""oneDNN's matrix products with prepacked weights. This is the only module that calls torch's private operators.
+"""Float products through oneDNN, on prepacked weights. This is the only module that calls torch's private operators.
 
-torch's own product repacks the weights on every call, which can triple the time of a decoding step. oneDNN does the
-same, in scalar code and without a word, if it wants another layout for a row count than the weights were packed for.
-When that happens depends on the CPU and the shape, so `selection.py` times each kernel before it is used.
+torch's own product repacks the weights on every call, which can triple the time of a decoding step.
 """
 
+import logging
+import os
+from contextlib import suppress
+from functools import cache
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
-from mmtool.core.compute.backends.kernels import Kernel, Product
+log = logging.getLogger(__name__)
 
-_STRIDE = _DILATION = (1, 1)
-_PADDING = (0, 0)
-_NO_POST_OP = ("none", (), "")
-_UNIT_SCALE = (1.0, 0)
-"""A scale and a zero point that change nothing."""
-
-
-def _pack_matmul(weight: Tensor, usual_rows: int) -> Product:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
-    multiply = torch.ops.mkldnn._linear_pointwise.default
-    return lambda rows, bias: multiply(rows, packed, bias, *_NO_POST_OP)
+_DECODING_ROWS = 64
+_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.04}
+"""The error allowed, as a share of the largest output."""
 
 
-def _pack_convolution(weight: Tensor, usual_rows: int) -> Product:
-    geometry, image_shape = (_PADDING, _STRIDE, _DILATION, 1), [1, weight.shape[1], 1, usual_rows]
-    packed = torch.ops.mkldnn._reorder_convolution_weight(weight[:, :, None, None], *geometry, image_shape)
-    convolve = torch.ops.mkldnn._convolution_pointwise.default
-    return lambda rows, bias: _as_rows(convolve(_as_image(rows), packed, bias, *geometry, *_NO_POST_OP))
+class PackedLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None, usual_rows: int = 0) -> None:
+        super().__init__()
+        self.weight = torch.empty(0, dtype=weight.dtype)  # transformers' models read their input's type off this
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), usual_rows or _DECODING_ROWS)
+        self._bias = None if bias is None else bias.detach().clone()
+
+    def forward(self, rows: Tensor) -> Tensor:
+        flat = rows.reshape(-1, rows.shape[-1])
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(flat, self._packed, self._bias, "none", (), "")
+        return product.view(*rows.shape[:-1], -1)
 
 
-def _pack_int8_matmul(weight: Tensor, usual_rows: int) -> Product:
-    packed = torch.ops.onednn.qlinear_prepack(weight, [usual_rows, weight.shape[1]])
-    rest = (torch.zeros(len(weight), dtype=torch.long), None, *_UNIT_SCALE, torch.float32, *_NO_POST_OP)
-    multiply = torch.ops.onednn.qlinear_pointwise.default
-    return lambda codes, scales: multiply(codes, *_UNIT_SCALE, packed, scales, *rest)
+@cache
+def can_pack(dtype: torch.dtype) -> bool:
+    """Whether these operators exist here and agree with torch's. They have been tried only on x86."""
+    if dtype not in _TOLERANCES or not torch.cpu.get_capabilities().get("avx2"):
+        return False
+    generator = torch.Generator().manual_seed(0)
+    weight, bias, rows = (torch.randn(size, generator=generator).to(dtype) for size in [(96, 200), (96,), (70, 200)])
+    expected = functional.linear(rows, weight, bias)
+    with suppress(AttributeError, RuntimeError, TypeError):
+        layer, allowed = PackedLinear(weight, bias), _TOLERANCES[dtype] * expected.abs().max()
+        if all((layer(rows[:count]) - expected[:count]).abs().max() <= allowed for count in (1, 16, 70)):
+            return True
+    log.debug("oneDNN has no right product in %s here, so torch's own is used.", dtype)
+    return False
 
 
-def _pack_int8_convolution(weight: Tensor, usual_rows: int) -> Product:
-    geometry, image_shape = (_STRIDE, _PADDING, _DILATION, 1), [1, weight.shape[1], 1, usual_rows]
-    filters, ones = weight[:, :, None, None], torch.ones(len(weight))
-    packed = torch.ops.onednn.qconv_prepack(filters, ones, *_UNIT_SCALE, *geometry, image_shape)
-    rest = (torch.zeros(len(weight), dtype=torch.long), None, *geometry, *_UNIT_SCALE, torch.float32, *_NO_POST_OP)
-    convolve = torch.ops.onednn.qconv_pointwise.default
-    return lambda codes, scales: _as_rows(convolve(_as_image(codes), *_UNIT_SCALE, packed, scales, *rest))
-
-
-def _as_image(rows: Tensor) -> Tensor:
-    """A product is a 1 x 1 convolution over one line of pixels, stored channels-last."""
-    count, width = rows.shape
-    return rows.contiguous().as_strided((1, width, 1, count), (rows.numel(), 1, rows.numel(), width))
-
-
-def _as_rows(image: Tensor) -> Tensor:
-    return image.permute(0, 2, 3, 1).reshape(image.shape[3], image.shape[1])
-
-
-KERNELS: dict[torch.dtype, tuple[Kernel, ...]] = {
-    torch.float32: (Kernel("oneDNN matmul", _pack_matmul), Kernel("oneDNN convolution", _pack_convolution)),
-    torch.bfloat16: (Kernel("oneDNN matmul", _pack_matmul),),
-    torch.int8: (Kernel("oneDNN matmul", _pack_int8_matmul), Kernel("oneDNN convolution", _pack_int8_convolution)),
-}
+def bfloat16_unit() -> str | None:
+    """What multiplies bfloat16 in hardware: "AMX", "AVX-512" or nothing. oneDNN's cap on instruction sets counts."""
+    flags = torch.cpu.get_capabilities()
+    cap = (os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "DEFAULT").upper()
+    allows_amx = cap in ("ALL", "DEFAULT") or "AMX" in cap
+    if flags.get("amx_bf16") and allows_amx and torch.cpu._init_amx():  # a virtual machine can list AMX and withhold it
+        return "AMX"
+    return "AVX-512" if flags.get("avx512_bf16") and (allows_amx or cap.endswith(("BF16", "FP16"))) else None

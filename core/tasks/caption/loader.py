@@ -42,7 +42,7 @@ class CaptionLoader:
         from mmtool.core.tasks.caption.label_worker import LabelWorker
         from mmtool.core.tasks.caption.worker import CaptionWorker
 
-        runtime, family = self.hardware.runtime(self.model.precision), self.new_family()
+        runtime, family = self.hardware.runtime(self.model.precision, self.model.kernels), self.new_family()
         budget = Budget.of(self.hardware, runtime.backend)
         budget.check_weights(family.weight_bytes(runtime), _smaller_weights(runtime))
         self.load(family, runtime)

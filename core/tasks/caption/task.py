@@ -53,17 +53,18 @@ class CaptionTask(Task):
         rows = RowMaker(options.whole_sentences, settings.schema, inputs.columns, settings.saves_features)
         self._server_settings: Footer = {}
         if settings.server:
-            self._checkpoint, precision = Checkpoint(os.fspath(settings.model.model), ON_A_SERVER), ON_A_SERVER
+            self._checkpoint = Checkpoint(os.fspath(settings.model.model), ON_A_SERVER)
+            arithmetic = {"precision": ON_A_SERVER}
             job = ServerJob(settings.server, self._checkpoint.name, options, rows, hardware.batch_size, stored)
             self.start_worker, self._server_settings = job, job.settings()
         else:
             model = _resolved_model(settings, inputs, hardware, stored)
-            self._checkpoint, precision = model.checkpoint, model.precision
+            self._checkpoint, arithmetic = model.checkpoint, model.settings()
             self.start_worker = CaptionLoader(model, hardware, options, rows, settings.kv_cache, inputs.needs_tower)
         self._placeholders = prompts.placeholders(options.prompt)
         self._unread_facts = {name: f"{{{name}}}" for name in [*settings.intake.hints, *settings.intake.columns]}
         self._made_with = inputs.columns.name_of("made_with")
-        self.tables = self._tables(precision, stored)
+        self.tables = self._tables(arithmetic, stored)
         self.decoder = partial(decode, options=DecodeOptions(options.frames))
         self.has_report = report is not None
         if report:
@@ -152,12 +153,12 @@ class CaptionTask(Task):
         if self._report:
             self._report.add(item, rows)
 
-    def _tables(self, precision: str, stored: Footer | None) -> list[TableSpec]:
+    def _tables(self, arithmetic: Footer, stored: Footer | None) -> list[TableSpec]:
         settings, extra = self._settings, self._columns
         common = {
             "command": "caption",
             **model_settings(self._checkpoint, stored),
-            "precision": precision,
+            **arithmetic,
             "image_column": list(settings.dataset.image_columns) or None,
             "keep": sorted(settings.dataset.keep) or None,
         }

@@ -98,6 +98,7 @@ def profile(
         )
         # What `auto` means may differ between machines and releases, and the same command must still work.
         same = {"precision": precision} if hardware.precision == "auto" else {}
+        same |= {name: footer.get(name) for name in ("kernels", "stop_on_loop") if name not in options}
         check_replaceable(stored and {**evolution.upgraded(stored, footer), **same}, footer, layout)
         if hardware.on_remote_gpus:
             first, *others = map(torch.device, device_names(hardware.device))

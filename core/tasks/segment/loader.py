@@ -80,7 +80,10 @@ class SegmentLoader:
 
     def __call__(self) -> Worker[Any]:
         settings, checkpoint = self.settings, self.model.checkpoint
-        runtime, family = self.hardware.runtime(self.model.precision), segment_family(checkpoint, settings)
+        runtime, family = (
+            self.hardware.runtime(self.model.precision, self.model.kernels),
+            segment_family(checkpoint, settings),
+        )
         budget, weights = Budget.of(self.hardware, runtime.backend), family.weight_bytes(runtime)
         budget.check_weights(weights, "a smaller model or a lower --precision")
         worker: Worker[Any]

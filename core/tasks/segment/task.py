@@ -59,8 +59,8 @@ class SegmentTask(Task):
         """Not loaded."""
         self.decodes_while_running = on_scenes = isinstance(self.family, SegmentFamily)
         model = resolve_model(checkpoint, Segmenter, hardware, stored)  # type: ignore[type-abstract]
-        self.model = replace(model, precision="float32") if self.family.per_pixel else model
-        footer = {"command": "segment", **model_settings(checkpoint, stored), "precision": self.model.precision}
+        self.model = replace(model, precision="float32", kernels=None) if self.family.per_pixel else model
+        footer = {"command": "segment", **model_settings(checkpoint, stored), **self.model.settings()}
         refinements, added = settings.refinements, settings.refinements.settings(stored) if on_scenes else {}
         if on_scenes and added["cloud_mask"] is None and refinements.masks_clouds is None:
             log.warning(_WITHOUT_CLOUDS)

@@ -72,6 +72,12 @@ class Value:
         compare = self.k.ir.fcmp_ordered if self.element == F32 else self.k.ir.icmp_signed
         return Value(self.k, compare("<", *self.k.aligned(self, other)))
 
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's value is not known while it is compiled; branch with k.when() or k.select()")
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("a kernel's values cannot be compared with ==; use < with k.when() or k.select()")
+
     def __abs__(self) -> Value:
         return (self.bits_as(I32) & 0x7FFFFFFF).bits_as(F32)
 

@@ -6,15 +6,10 @@ that the inner loop reads it from front to back.
 
 from collections.abc import Callable, Sequence
 
-import torch
 from llvmlite import ir
-from torch import Tensor
-from torch.nn import functional
 
-from mmtool.core.compute.backends.jit.compiler import Bytes, Floats, Int, Words, compiled, source_digest
+from mmtool.core.compute.backends.jit.compiler import Bytes, Floats, Int, Words
 from mmtool.core.compute.backends.jit.language import F32, I8, I16, I32, Builder, Operand, Pointer, Value, Variable
-from mmtool.core.compute.backends.jit.target import Target
-from mmtool.core.compute.backends.kernels import Kernel, Product
 
 BLOCK = 64
 """Inputs and outputs are padded with zeros to a multiple of this."""
@@ -122,24 +117,3 @@ def int8_matmul(
             tile(first, end, target.tile_rows, column, following + part * words * 16)
         for first in k.range(tail, end, _TAIL_ROWS):
             tile(first, end, _TAIL_ROWS, column, following)
-
-
-def as_kernel(target: Target) -> Kernel:
-    """The bare product, to be tried beside the other int8 kernels."""
-
-    def pack(weight: Tensor, _: int) -> Product:
-        outputs, inputs = padded(len(weight)), padded(weight.shape[1])
-        whole = functional.pad(weight, (0, inputs - weight.shape[1], 0, outputs - len(weight)))
-        panels = whole.view(torch.int32).view(-1, target.panel, inputs // 4).transpose(1, 2).contiguous()
-        zeros, count = torch.zeros(outputs), len(weight)
-
-        def product(codes: Tensor, scales: Tensor | None) -> Tensor:
-            codes, result = functional.pad(codes, (0, inputs - codes.shape[1])), torch.empty(len(codes), outputs)
-            scales = functional.pad(torch.ones(count) if scales is None else scales, (0, outputs - count))
-            arrays = codes, torch.ones(len(codes)), panels, zeros.view(torch.int32), scales, zeros, result
-            compiled(int8_matmul, target)(*arrays, len(codes), inputs, outputs, 0)
-            return result[:, :count]
-
-        return product
-
-    return Kernel(f"compiled for {target.name} ({source_digest()[:6]})", pack)
