@@ -70,6 +70,7 @@ def compare(title, job, ours, precisions, batches):
 
 def defaults():
     job = {"model": SMOLVLM["500M"], "prompt": "Write a short caption for this image.", "tokens": 256, "photos": photos}
+    job["is_default"] = True
     best = "bfloat16" if has_bfloat16() else "float32"
     contenders = {"auto": 2}, [best], {"OpenVINO": [20], "transformers": [20]}
     answers = zip(*(run.result["captions"] for run in compare("The defaults", job, *contenders).values()), strict=True)

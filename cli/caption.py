@@ -52,7 +52,7 @@ def caption(
     seed: shared.Seed = 0,
     repetition_penalty: shared.RepetitionPenalty = None,
     whole_sentences: shared.WholeSentences = False,
-    stop_on_loop: shared.StopOnLoop = False,
+    stop_on_loop: shared.StopOnLoop = None,
     choices: shared.Choices = None,
     schema: shared.Schema = None,
     include: shared.Include = None,
@@ -75,10 +75,10 @@ def caption(
     sidecar: Annotated[
         str | None, flag("--sidecar", panel="Output", metavar=".txt", help="Also write each caption beside its image.")
     ] = None,
-    prefix: Annotated[str, flag("--prefix", panel="Output", help="Text before each sidecar's caption.")] = "",
-    suffix: Annotated[str, flag("--suffix", panel="Output", help="Text after each sidecar's caption.")] = "",
+    prefix: shared.Prefix = None,
+    suffix: shared.Suffix = None,
     overwrite_sidecars: Annotated[
-        bool, flag("--overwrite-sidecars", panel="Output", help="Replace existing sidecars, but resume the table.")
+        bool, flag("--overwrite-sidecars", panel="Output", help="Replace sidecars that you wrote or edited, too.")
     ] = False,
     report: Annotated[
         str | None,
@@ -140,7 +140,7 @@ def caption(
                 remedy = "" if whole_sentences else ", or trim them with --whole-sentences"
                 say(f"{count(cut, 'caption')} reached the token limit. Raise --max-new-tokens{redo_note}{remedy}.")
             if loops := summary.counts[Tally.LOOPS]:
-                say(f"Ended {count(loops, 'caption')} that had begun to loop.")
+                say(f"Ended {count(loops, 'caption')} that had begun to loop, and cut the repeats.")
             if redo and summary.processed and not sidecar:
                 say("Any sidecars and other exports still have the old captions. `mmtool export` renews them.")
         note_sidecars(summary.counts, quiet, "Join the lines with `mmtool export --single-line`.")

@@ -47,14 +47,19 @@ def export(
         list[str] | None,
         flag("--keep", panel="Output", metavar="COLUMN", help="Add a column to --metadata and --webdataset."),
     ] = None,
-    prefix: Annotated[str, flag("--prefix", panel="Text", help="Text before each caption.")] = "",
-    suffix: Annotated[str, flag("--suffix", panel="Text", help="Text after each caption.")] = "",
+    keep_metadata: Annotated[
+        bool, flag("--keep-metadata", panel="Output", help="Leave positions, serial numbers and full paths in shards.")
+    ] = False,
+    prefix: shared.Prefix = None,
+    suffix: shared.Suffix = None,
     single_line: Annotated[
-        bool, flag("--single-line", panel="Text", help="Join a caption's lines, as kohya's scripts need.")
-    ] = False,
+        bool | None,
+        flag("--single-line/--no-single-line", panel="Text", help="Join a caption's lines, as kohya's scripts need."),
+    ] = None,
     strip_opening: Annotated[
-        bool, flag("--strip-opening", panel="Text", help="Drop 'The image shows' and the like.")
-    ] = False,
+        bool | None,
+        flag("--strip-opening/--no-strip-opening", panel="Text", help="Drop 'The image shows' and the like."),
+    ] = None,
     tokenizer: Annotated[
         str | None, flag("--tokenizer", panel="Text", metavar="NAME", help="Count tokens with this one, not CLIP's.")
     ] = None,
@@ -67,7 +72,7 @@ def export(
         bool, flag("--overwrite-sidecars", panel="Output", help="Replace sidecars that you wrote or edited, too.")
     ] = False,
     overwrite: Annotated[
-        bool, flag("--overwrite", panel="Output", help="Replace other files that no export wrote.")
+        bool, flag("--overwrite", panel="Output", help="Replace another table's export, or other files.")
     ] = False,
     quiet: shared.Quiet = False,
     debug: shared.Debug = False,
@@ -94,7 +99,7 @@ def export(
 def _summarise(done: Exported, metadata: str | None, webdataset: str | None, report: str | None) -> None:
     left_out = f" Left out {count(done.error_rows, 'error row')}." if done.error_rows else ""
     say(f"Selected {count(done.captions, 'caption')}.{left_out}")
-    converted = f" ({done.converted:,} converted, so that all have one format)" if done.converted else ""
+    converted = f" ({done.converted:,} converted, so that all are upright and in one format)" if done.converted else ""
     for path, written, noun, note in (
         (metadata, done.metadata_rows, "row", ""),
         (webdataset, done.samples, "sample", converted),

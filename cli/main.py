@@ -3,14 +3,30 @@
 import atexit
 import gc
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from mmtool.cli import calibrate_kv, caption, export, profile, segment, show
 
+
+class _Commands(TyperGroup):
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        """Typer's help shows `<bool>` beside a switch, which takes no value."""
+        command = super().get_command(ctx, cmd_name)
+        for option in [*self.get_params(ctx), *(command.get_params(ctx) if command else ())]:
+            if getattr(option, "is_flag", False):
+                option.metavar = ""
+        return command
+
+
 app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+    cls=_Commands,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
 )
 app.command(epilog=caption.EXAMPLES)(caption.caption)
 app.command(epilog=show.EXAMPLES)(show.show)

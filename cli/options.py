@@ -57,6 +57,11 @@ Output = Annotated[
     str, flag("-o", "--output", panel="Output", metavar="PATH", help="name.parquet, folder/, or - for JSON Lines.")
 ]
 Overwrite = Annotated[bool, flag("--overwrite", panel="Output", help="Start again instead of resuming the output.")]
+Prefix = Annotated[
+    str | None,
+    flag("--prefix", panel="Text", help="Text before each caption. Sidecars keep their last one."),
+]
+Suffix = Annotated[str | None, flag("--suffix", panel="Text", help="Text after each caption, kept in the same way.")]
 Quiet = Annotated[bool, flag("-q", "--quiet", panel="Output", help="Show only warnings and errors.")]
 Debug = Annotated[bool, flag("--debug", panel="Output", help="Show tracebacks and the libraries' own messages.")]
 
@@ -104,7 +109,7 @@ RepetitionPenalty = Annotated[
 ]
 Schema = Annotated[
     str | None,
-    flag("--schema", panel="Captions", metavar="FILE", help="Answer in JSON of this schema, as typed columns."),
+    flag("--schema", panel="Captions", metavar="FILE|JSON", help="Answer in JSON of this schema, as typed columns."),
 ]
 Frames = Annotated[int, flag("--frames", panel="Input", metavar="N", help="Frames taken from a video.")]
 Pad = Annotated[bool, flag("--pad/--no-pad", panel="Input", help="Pad to a square, instead of stretching or cropping.")]
@@ -147,11 +152,11 @@ WholeSentences = Annotated[
     ),
 ]
 StopOnLoop = Annotated[
-    bool,
+    bool | None,
     flag(
         "--stop-on-loop/--no-stop-on-loop",
         panel="Captions",
-        help="End an answer that repeats itself. Not with --server.",
+        help="End an answer that loops, and cut its repeats. On for a new table.",
     ),
 ]
 Exif = Annotated[bool, flag("--exif", panel="Input", help="Add the time taken, the camera and the position.")]

@@ -66,7 +66,7 @@ def profile(
     repetition_penalty: shared.RepetitionPenalty = None,
     schema: shared.Schema = None,
     whole_sentences: shared.WholeSentences = False,
-    stop_on_loop: shared.StopOnLoop = False,
+    stop_on_loop: shared.StopOnLoop = None,
     choices: shared.Choices = None,
     context: Annotated[
         int | None,

@@ -37,6 +37,8 @@ def command(*, quiet: bool, debug: bool, resumable: bool = True) -> Iterator[Non
             say(traceback.format_exc().rstrip())
         if isinstance(error, MmtoolError):
             say(f"Error: {error}", "red")
+        elif isinstance(error, OSError) and error.errno and error.filename:
+            say(f"Error: {error.filename}: {describe(error)}.", "red")
         else:
             say(f"Error: {describe(error)} ({type(error).__name__}).\nAdd --debug to see where it happened.", "red")
         raise typer.Exit(WRONG_USAGE if isinstance(error, UsageError) else FAILED) from None

@@ -14,7 +14,7 @@ class ItemError(MmtoolError):
 
 
 class WriteFailure(MmtoolError):
-    """An output cannot be written. That is no item's fault."""
+    """An output cannot be written, or read back. That is no item's fault."""
 
 
 class Unreachable(MmtoolError, OSError):

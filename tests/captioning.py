@@ -21,7 +21,7 @@ def save_pictures():
 
 def caption_rows(model, *arguments):
     """The rows and the messages. A random model may say nothing, which is the only error allowed."""
-    job = "-m", model, "-o", "-", "--precision", "float32", "--max-new-tokens", 30
+    job = "-m", model, "-o", "-", "--precision", "float32", "--max-new-tokens", 30, "--no-stop-on-loop"
     result = cli("caption", *job, *arguments, status=(0, 3))
     found = json_rows(result.stdout)
     assert all(row["error"] is None or "empty" in row["error"] for row in found), result.stderr

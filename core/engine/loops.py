@@ -1,21 +1,52 @@
-"""Finding that an answer has begun to repeat itself."""
+"""Finding that an answer repeats itself. It works on text, so a server's answers are judged as a local model's are.
 
-from collections.abc import Sequence
+A cycle in prose is a loop once it is long. Lists and rules of dashes repeat by right, so a cycle of lines or marks
+is a loop only if the model never leaves it. One in a table or in JSON never is.
+"""
 
-MIN_REPEATED = 16
-"""Tokens. Ordinary prose repeats shorter phrases."""
+import re
+
+_LONG = 160
+"""Characters that only repeat what came before. Ordinary prose repeats shorter phrases."""
+_LONG_AT_THE_LIMIT = 48
+_PROBE, _TRIES = 24, 16
+"""A cycle is found by the last places where a text's last characters stood before."""
+_STRIDE = 32
+_DATA = re.compile(r"[|\t{]|</?\w+>")
+_ENDINGS = [re.compile(pattern) for pattern in (r"[.!?]\S?(?=\s)|[\n\u3002]", r"[,;\u3001\uff0c]", r"\S(?=\s)")]
+"""Where to cut, the best first: after a sentence, a clause or a word."""
 
 
-class LoopDetector:
-    """A loop is a cycle of tokens that has gone round in full again, for at least `MIN_REPEATED` tokens."""
+def is_looping(text: str) -> bool:
+    """Whether an answer that has come this far should be ended."""
+    return _period(text.rstrip("\ufffd"), is_cut=False) is not None
 
-    def __init__(self) -> None:
-        self._ends: dict[tuple[int, ...], int] = {}
-        """Where each n-gram last ended."""
 
-    def has_looped(self, tokens: Sequence[int]) -> bool:
-        """Call it after each new token."""
-        gram = tuple(tokens[-MIN_REPEATED:])
-        period = len(tokens) - self._ends.get(gram, len(tokens))
-        self._ends[gram] = len(tokens)
-        return period > 0 and (period <= MIN_REPEATED or tokens[-period:] == tokens[-2 * period : -period])
+def without_loop(text: str, *, is_cut: bool) -> str | None:
+    """The text up to the end of its loop's first round. None if it has no loop. `is_cut`: the model had not ended."""
+    text = text.rstrip("\ufffd")  # half of a character
+    for end in [*range(_LONG, len(text), _STRIDE), len(text)]:
+        if period := _period(text[:end], is_cut=is_cut and end == len(text)):
+            while end > period and text[end - 1] == text[end - 1 - period]:
+                end -= 1
+            last = len(text[:end].rstrip()) - 1
+            endings = (ending.search(text, last, end + period) for ending in _ENDINGS)
+            return text[: next((ending.end() for ending in endings if ending), end)].rstrip(" \n,;\u3001\uff0c")
+    return None
+
+
+def _period(text: str, *, is_cut: bool) -> int | None:
+    """The length of a round, if the text ends in a loop."""
+    probe, end = text[-_PROBE:], len(text)
+    for _ in range(_TRIES):
+        if (start := text.rfind(probe, 0, max(0, end - 1))) < 0:
+            return None
+        end = start + len(probe)
+        period = len(text) - end
+        unit = text[-period:]
+        is_prose = "\n" not in unit and any(map(str.isalpha, unit))
+        repeated = max(_LONG_AT_THE_LIMIT if is_prose else _LONG, period) if is_cut else max(_LONG, 2 * period)
+        if (is_prose or is_cut) and text[-repeated:] == text[-repeated - period : -period]:
+            is_in_brackets = text.count("[") + text.count("{") > text.count("]") + text.count("}")
+            return None if is_in_brackets or _DATA.search(unit) else period
+    return None

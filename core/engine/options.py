@@ -32,7 +32,8 @@ class GenerationOptions:
     pad: bool = False
     think: bool = False
     max_pixels: int | None = None
-    stop_on_loop: bool = False
+    stop_on_loop: bool | None = None
+    """None is on for a new table, and else as the table was made."""
     choices: tuple[str, ...] = ()
     video: str = "native"
     """It has no flag. "frames" is for outputs that were begun when a model got every video as images."""

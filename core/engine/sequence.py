@@ -1,10 +1,12 @@
 """What the engine is asked for: requests, and the sequences that answer them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from mmtool.core.engine.loops import LoopDetector
 from mmtool.core.registry.inputs import Prompt, Visual
+
+_LOOP_CHECK_TOKENS = 16
 
 
 @dataclass(eq=False)
@@ -14,11 +16,11 @@ class Sequence:
     prompt: Prompt
     max_tokens: int
     seed: int = 0
-    loops: LoopDetector | None = None
+    is_looping: Callable[[list[int]], bool] | None = None
     """With one, an answer that repeats itself is ended."""
     tokens: list[int] = field(default_factory=list)
-    logprob: float = 0.0
-    """The sum over its tokens, before any penalty, grammar or temperature."""
+    logprobs: list[float] = field(default_factory=list)
+    """Each token's, before any penalty, grammar or temperature."""
     finish: str | None = None
     error: str | None = None
     generator: Any = None
@@ -35,7 +37,7 @@ class Sequence:
         return self.finish is not None or self.error is not None
 
     def add(self, token: int, logprob: float = 0.0) -> None:
-        self.logprob += logprob
+        self.logprobs.append(logprob)
         self.tokens.append(token)
         if self.guide:
             self.guide.add(token)
@@ -43,14 +45,14 @@ class Sequence:
             self.error = f"the schema could not be followed: {self.guide.error}"
         elif self.guide and self.guide.is_finished:
             self.finish = "stop"
-        elif self.loops and self.loops.has_looped(self.tokens):
+        elif self.is_looping and len(self.tokens) % _LOOP_CHECK_TOKENS == 0 and self.is_looping(self.tokens):
             self.finish = "loop"
         elif len(self.tokens) >= self.max_tokens:
             self.finish = "length"
 
     def restart(self) -> None:
         self.tokens, self.finish, self.error, self.generator, self.guide = [], None, None, None, None
-        self.logprob, self.loops = 0.0, self.loops and LoopDetector()
+        self.logprobs = []
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ MARKERS = {
     "<seed:think>": "</seed:think>",
 }
 """What opens and what closes the reasoning."""
+_ANSWER_MARKS = re.compile(r"<\|(?:begin|end)_of_box\|>")
+"""GLM puts these around the gist of its answer."""
 _WRAPPED_ANSWER = re.compile(r"\s*<answer>(.*?)(?:</answer>)?\s*", re.DOTALL)
 
 
@@ -33,6 +35,7 @@ def is_marker(marker: str, text: str) -> bool:
 
 
 def split_reply(text: str, awaited: str = "") -> Reply:
+    text = _ANSWER_MARKS.sub("", text)
     for opening, closing in MARKERS.items():
         is_opened = closing == awaited or text.lstrip().startswith(opening)
         if is_opened or (opening in text and is_marker(closing, text.partition(opening)[2])):

@@ -9,12 +9,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from mmtool.core.errors import ItemError, describe
+from mmtool.core.media import jpeg
 from mmtool.core.media.colour import to_eight_bits, to_srgb
 from mmtool.core.media.hdr import HDR_TRANSFERS, tone_mapped
 
+RAW_FILE = "it is a camera's raw file, of which only a preview could be read; develop it to JPEG or TIFF first"
 MAX_PIXELS = 300_000_000
 MAX_SQUARE_SIDE = 4096
 EXACT_SIDE = 2048
@@ -24,12 +26,14 @@ EXACT_SIDE = 2048
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "HEIF", "JPEG2000", "PPM")
 _BIG_TIFF, _FLOAT, _GREY, _RGB = 43, 3, 1, 2
 """TIFF's codes for a version, a sample format and two photometric interpretations."""
-_ZERO_FILL = 64
+_REDUCED = 1
+"""The bit of NewSubfileType that marks a smaller copy of another image."""
 _HUGE_PIXELS = 60_000_000
 _one_huge_image = threading.Lock()
 
 pillow_heif.register_heif_opener()
 Image.init()
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 << 20)  # a monitor's profile passes its 1 MiB
 if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit is below what phones take
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
@@ -45,13 +49,19 @@ class Picture:
 def read_picture(file: BinaryIO, useful_side: int | None = None) -> Picture:
     """A large image may be reduced, as long as both sides keep `useful_side` pixels."""
     try:
+        _refuse_raw(file)
         if _is_deep_tiff(file):
             return _deep_tiff(file, useful_side)
-        image = open_image(file := _without_zero_fill(file))
-        try:
+        image = open_image(file)
+        if image.format not in ("JPEG", "MPO"):
             return as_viewed(image, useful_side)
+        check_size(*image.size)
+        file.seek(0)
+        data = jpeg.without_zero_fill(file.read())
+        try:
+            return as_viewed(open_image(io.BytesIO(data)), useful_side)
         except OSError:
-            if image.format not in ("JPEG", "MPO") or not (whole := _with_end_marker(file)):
+            if not (whole := jpeg.completed(data)):
                 raise
             return as_viewed(open_image(io.BytesIO(whole)), useful_side)
     except ItemError:
@@ -105,7 +115,7 @@ def as_viewed(image: Image.Image, useful_side: int | None = None) -> Picture:
     with _one_huge_image if image.width * image.height > _HUGE_PIXELS else nullcontext():
         image.load()
         # Read after loading: Pillow rotates a TIFF itself, and a PNG may keep its EXIF behind the pixels.
-        orientation, profile = _orientation(image), image.info.get("icc_profile")
+        orientation, profile = orientation_of(image), image.info.get("icc_profile")
         transfer = (image.info.get("nclx_profile") or {}).get("transfer_characteristics")  # in HEIF
         image = to_eight_bits(image)
         if useful_side and (factor := min(image.size) // useful_side) > 1:
@@ -127,20 +137,13 @@ def open_image(file: BinaryIO) -> Image.Image:
         raise ItemError("not an image in a known format, or its header is damaged") from error
 
 
-def _without_zero_fill(file: BinaryIO) -> BinaryIO:
-    """An unfinished download can end in zeros, which libjpeg would take for pixels."""
-    is_jpeg, size = file.read(2) == b"\xff\xd8", file.seek(0, io.SEEK_END)
-    file.seek(max(0, size - _ZERO_FILL))
-    is_filled = is_jpeg and file.read() == bytes(_ZERO_FILL)
+def _refuse_raw(file: BinaryIO) -> None:
+    """A camera's raw file is a TIFF whose first page is a preview."""
+    tags, names = _tiff_tags(file), ExifTags.Base
+    is_canon = file.read(10)[8:] == b"CR"
     file.seek(0)
-    return io.BytesIO(file.read().rstrip(b"\0")) if is_filled else file
-
-
-def _with_end_marker(file: BinaryIO) -> bytes | None:
-    from mmtool.core.media.jpeg import completed  # importing GDAL would slow every start
-
-    file.seek(0)
-    return completed(file.read())
+    if tags and (is_canon or names.DNGVersion in tags or tags.get(names.NewSubfileType, 0) & _REDUCED):
+        raise ItemError(RAW_FILE)
 
 
 def _tiff_tags(file: BinaryIO) -> Mapping[int, Any]:
@@ -190,7 +193,7 @@ def _upright(image: Image.Image, orientation: int) -> Image.Image:
     return tagged
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # viewers show a photo whose EXIF is broken

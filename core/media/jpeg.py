@@ -1,40 +1,123 @@
-"""Telling a JPEG that lacks only its end marker from one that lacks pixels."""
+"""A JPEG file's segments, and whether it has all of its pixels.
 
-import rasterio
-from rasterio.errors import RasterioError
+libjpeg fills in what is missing and only warns. Pillow drops the warning; simplejpeg raises it.
+"""
 
-from mmtool.core.media.jpeg_segments import END_OF_IMAGE, FRAMES, PROGRESSIVE_FRAME, START_OF_SCAN, segments
-from mmtool.core.rasters.gdal import gdal_settings
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import simplejpeg
+
+from mmtool.core.errors import ItemError
+
+START_OF_IMAGE, END_OF_IMAGE = b"\xff\xd8\xff", b"\xff\xd9"
+_START_OF_SCAN, _PROGRESSIVE_FRAME = 0xDA, 0xC2
+_FRAMES = (0xC0, 0xC1, 0xC2)
+"""The Huffman-coded kinds, which every decoder reads."""
+_METADATA = {*range(0xE0, 0xF0), 0xFE} - {0xEE}
+"""Application data and comments, but not Adobe's, which says how the colours are coded."""
+_JFIF_BYTES = 14
+"""A longer JFIF segment holds a thumbnail."""
+_MARKER = re.compile(rb"\xff([^\x00\xff\x01\xd0-\xd8])")
+"""One that has a length, or the end. Within a scan, a data byte of 255 is followed by a zero."""
+_HOLE = bytes(256)
+_PADDING = bytes(64)
+_SURPLUS = "extraneous bytes"
+"""libjpeg's words for data that follows a scan's last pixel."""
+
+
+class Segment(NamedTuple):
+    kind: int
+    start: int
+    body: bytes
+
+    @property
+    def end(self) -> int:
+        return self.start + 4 + len(self.body)
+
+
+def segments(data: bytes) -> Iterator[Segment]:
+    """Up to the first image's end marker, which is the last of them."""
+    place = 0
+    while marker := _MARKER.search(data, place):
+        place = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
+        yield Segment(marker[1][0], marker.start(), data[marker.end() + 2 : place])
+        if marker[0] == END_OF_IMAGE:
+            return
+
+
+def without_metadata(data: bytes, *, keep_profile: bool = False) -> bytes | None:
+    """Also without what follows the image, such as a depth map or a clip. None for a cut or an unusual file."""
+    listed = list(segments(data))
+    if not any(segment.kind in _FRAMES for segment in listed) or listed[-1].kind != END_OF_IMAGE[1]:
+        return None
+    kept, place = [], 0
+    for segment in listed:
+        is_jfif = segment.body.startswith(b"JFIF\0") and len(segment.body) == _JFIF_BYTES
+        is_profile = segment.body.startswith(b"ICC_PROFILE\0")
+        if segment.kind in _METADATA and not (keep_profile and (is_jfif or is_profile)):
+            kept.append(data[place : segment.start])
+            place = segment.end
+    return b"".join([*kept, data[place : listed[-1].start], END_OF_IMAGE])
+
+
+def without_zero_fill(data: bytes) -> bytes:
+    """An unfinished download has zeros at its end or in its middle, which libjpeg would take for pixels.
+
+    A flat area can be coded as zeros too, so the decoder has the last word.
+    """
+    if data.endswith(_PADDING):
+        data = data.rstrip(b"\0")
+    if _HOLE not in data:
+        return data
+    listed = list(segments(data))
+    ends = [segment.start for segment in listed[1:]] + [len(data)]
+    scans = [data[scan.end : end] for scan, end in zip(listed, ends, strict=False) if scan.kind == _START_OF_SCAN]
+    warning = _warning(_up_to_the_last_scan(data)) if any(_HOLE in scan for scan in scans) else ""
+    is_padded = _SURPLUS in warning and not any(_HOLE in scan.rstrip(b"\0") for scan in scans)  # as some cameras do
+    if warning and not is_padded:
+        raise ItemError("the JPEG has zeros in place of some pixels, as a stopped download or copy leaves")
+    return data
 
 
 def completed(data: bytes) -> bytes | None:
-    """With the end marker, if all else is there.
+    """With the end marker, if all else is there. Samsung's panoramas have a trailer in its place."""
+    whole = _up_to_the_last_scan(data)
+    warning = _warning(whole)
+    has_all_pixels = not warning or _SURPLUS in warning
+    return whole if has_all_pixels and _has_every_scan(list(segments(whole))) else None
 
-    Given the marker, libjpeg fills in what is missing and only warns. Pillow drops the warning; GDAL can raise it.
-    """
-    whole = data.removesuffix(b"\xff") + END_OF_IMAGE
+
+def _up_to_the_last_scan(data: bytes) -> bytes:
+    """With the end marker in place of whatever follows the scan that completes the image."""
+    listed: list[Segment] = []
+    for segment in segments(data):
+        if listed and listed[-1].kind == _START_OF_SCAN and _has_every_scan(listed):
+            return data[: segment.start] + END_OF_IMAGE
+        listed.append(segment)
+    return data.removesuffix(b"\xff") + END_OF_IMAGE
+
+
+def _warning(data: bytes) -> str:
+    """libjpeg's first complaint, from a decoding at an eighth of the size."""
     try:
-        with (
-            gdal_settings(GDAL_ERROR_ON_LIBJPEG_WARNING="TRUE"),
-            rasterio.MemoryFile(whole) as file,
-            file.open(driver="JPEG") as image,
-        ):
-            for top in range(0, image.height, 256):
-                image.read(window=((top, min(top + 256, image.height)), (0, image.width)))
-        return whole if _has_every_scan(whole) else None
-    except (RasterioError, IndexError):
-        return None
+        is_cmyk = simplejpeg.decode_jpeg_header(data)[2] in ("CMYK", "YCCK")
+        simplejpeg.decode_jpeg(data, "CMYK" if is_cmyk else "GRAY", min_height=1, min_width=1, strict=True)
+    except ValueError as error:
+        return str(error)
+    return ""
 
 
-def _has_every_scan(data: bytes) -> bool:
+def _has_every_scan(listed: list[Segment]) -> bool:
     """A file that is cut between two scans gives no warning. Each coefficient of each channel needs its last bit."""
     missing: set[tuple[int, int]] = set()
     is_progressive = False
-    for kind, _, body in segments(data):
-        if kind in FRAMES:
-            is_progressive = kind == PROGRESSIVE_FRAME
+    for kind, _, body in listed:
+        if kind in _FRAMES:
+            is_progressive = kind == _PROGRESSIVE_FRAME
             missing = {(channel, coefficient) for channel in body[6::3] for coefficient in range(64)}
-        elif kind == START_OF_SCAN and not (is_progressive and body[-1] & 0x0F):
+        elif kind == _START_OF_SCAN and len(body) > 3 and not (is_progressive and body[-1] & 0x0F):
             coefficients = range(body[-3], body[-2] + 1) if is_progressive else range(64)
             missing -= {(channel, coefficient) for channel in body[1:-3:2] for coefficient in coefficients}
     return not missing

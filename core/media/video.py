@@ -1,6 +1,7 @@
 """Evenly spaced, upright frames of a video. Only the frames around each chosen one are decoded."""
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -45,8 +46,9 @@ def read_video(file: BinaryIO, wanted: int, useful_side: int | None = None) -> V
         times, count = _frame_times(file)
         with opened(file) as (_, stream):
             rate, tick = frame_rate(stream), stream.time_base
-        if times and (pictures := _by_seeking(file, times, wanted, useful_side)):
-            seconds = [float((times[number] - times[0]) * tick) for number in frame_numbers(len(times), wanted)]
+        chosen, moments = _sampled(times, wanted) if times else ([], [])
+        if times and (pictures := _by_seeking(file, chosen, useful_side)):
+            seconds = [float((moment - times[0]) * tick) for moment in moments]
         else:
             pictures, count = _by_counting(file, count, wanted, useful_side)
             seconds = [number / rate for number in frame_numbers(count, wanted)]
@@ -84,11 +86,24 @@ def _is_indexed(container: Any) -> bool:
     return bool(container.format.name.startswith(_INDEXED))
 
 
-def _by_seeking(file: BinaryIO, times: list[int], wanted: int, useful_side: int | None) -> list[Picture] | None:
+def _sampled(times: list[int], wanted: int) -> tuple[list[int], Sequence[float]]:
+    """The times of the chosen frames, and the evenly spaced moments that they stand for.
+
+    At a constant rate they go by number. Where the rate varies, each is the frame that is on show at its moment.
+    """
+    step = (times[-1] - times[0]) / max(1, len(times) - 1)
+    if all(abs(time - times[0] - number * step) <= step for number, time in enumerate(times)):
+        chosen = [times[number] for number in frame_numbers(len(times), wanted)]
+        return chosen, chosen
+    moments = [times[0] + (times[-1] - times[0]) * index / max(1, wanted - 1) for index in range(wanted)]
+    return [times[bisect_right(times, moment) - 1] for moment in moments], moments
+
+
+def _by_seeking(file: BinaryIO, chosen: list[int], useful_side: int | None) -> list[Picture] | None:
     """None where the container's times turn out not to be its frames'."""
     import av
 
-    chosen, pictures = [times[number] for number in frame_numbers(len(times), wanted)], {}
+    pictures = {}
     with opened(file) as (container, stream):
         try:
             for time, frame in _frames_at(container, stream, sorted(set(chosen))):
@@ -178,18 +193,21 @@ def _frame_times(file: BinaryIO) -> tuple[list[int], int]:
 
 def _frames_at(container: Any, stream: Any, times: list[int]) -> Iterator[tuple[int, Any]]:
     nearby = 2 / stream.time_base  # decoding onward for two seconds is cheaper than going back to a key frame
-    frames, position = container.decode(stream), times[0]
+    frames, position, last = decodable_frames(container, stream), times[0], None
     for time in times:
         # A seek can land past a frame that depends on the group before, so it is retried from further back.
         starts = [None if time - position <= nearby else time, time - 5 * nearby, times[0] - nearby]
         for start in starts:
             if start is not None:
                 container.seek(int(max(start, times[0] - nearby)), stream=stream)
-                frames = container.decode(stream)
-            frame = next((frame for frame in frames if frame.pts is not None and frame.pts >= time), None)
-            if frame is not None and frame.pts == time:
+                frames = decodable_frames(container, stream)
+            for frame in frames:  # a frame that cannot be decoded gives way to the next, or to the last one before it
+                last = last if frame.pts is None else frame
+                if frame.pts is not None and frame.pts >= time:
+                    break
+            if last is not None and last.pts == time:
                 break
-        if frame is None:
+        if last is None or abs(last.pts - time) > nearby:
             raise ItemError(f"cannot decode the video at {float(time * stream.time_base):.1f} seconds")
         position = time
-        yield time, frame
+        yield time, last

@@ -35,11 +35,21 @@ def _in_srgb(frame: Any, useful_side: int | None) -> Image.Image:
     return tone_mapped(signal, frame.color_trc, is_bt2020=frame.color_primaries != _BT709)
 
 
-def _turned(image: Image.Image, frame: Any) -> Image.Image:
-    """The matrix takes a point (x, y), with y downwards, to (a x + c y, b x + d y)."""
+def is_turned(frame: Any) -> bool:
+    a, b, c, d = _display_matrix(frame)
+    return bool(b or c or a < 0 or d < 0)
+
+
+def _display_matrix(frame: Any) -> tuple[int, int, int, int]:
+    """It takes a point (x, y), with y downwards, to (a x + c y, b x + d y)."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-        return image
+        return 1, 0, 0, 1
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    return a, b, c, d
+
+
+def _turned(image: Image.Image, frame: Any) -> Image.Image:
+    a, b, c, d = _display_matrix(frame)
     if a * d < b * c:  # a mirror, and then a rotation
         image, a, b = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT), -a, -b
     return image.rotate(-round(np.degrees(np.arctan2(b, a))), expand=True)

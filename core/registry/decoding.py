@@ -10,7 +10,7 @@ from PIL import Image
 from mmtool.core.errors import ItemError, describe
 from mmtool.core.media.clips import read_clip
 from mmtool.core.media.features import ImageFeatures
-from mmtool.core.media.images import Picture, as_viewed, padded
+from mmtool.core.media.images import RAW_FILE, Picture, as_viewed, padded
 from mmtool.core.media.video import Video
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.inputs import Visual
@@ -18,7 +18,7 @@ from mmtool.core.registry.modalities import DecodeOptions, Modality
 from mmtool.core.registry.registry import registry
 from mmtool.core.sources.items import MAX_IMAGES, Item
 from mmtool.core.storage.content import File, open_content
-from mmtool.core.storage.kinds import SIGNATURE_BYTES
+from mmtool.core.storage.kinds import RAW_EXTENSIONS, SIGNATURE_BYTES, extension_of
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ def decode_for(
 def open_part(item: Item, part: File | bytes) -> Iterator[tuple[BinaryIO, Modality]]:
     """An encoded part of the item, with the modality that decodes it."""
     name = part.path if isinstance(part, File) and len(item.parts) > 1 else item.name
+    if extension_of(name) in RAW_EXTENSIONS - registry.decodable_files().extensions:
+        raise ItemError(RAW_FILE)
     try:
         with open_content(part) as file:
             if not (start := file.read(SIGNATURE_BYTES)):

@@ -18,7 +18,7 @@ from mmtool.core.run.task import Job, Question
 from mmtool.core.sources.items import MEMORY_STAMP, UNREADABLE_STAMP, Item
 from mmtool.core.storage import fs
 from mmtool.core.storage.names import digest
-from mmtool.core.table.identity import Identity, Stamp, origin_of
+from mmtool.core.table.identity import Identity, Stamp, origin_of, source_id
 from mmtool.core.table.index import Entry, scratch_database
 from mmtool.core.table.table import Table
 
@@ -62,10 +62,10 @@ class Matcher:
                 )
             job.stored_key = found.key if found else None
 
-    def identity(self, job: Job, *, failed: bool) -> Identity:
+    def identity(self, job: Job) -> Identity:
         item, former = job.item, job.stored_key
         content = CRASH_STAMP if job.crashes_decoder else item.stamp
-        source = self._source_id(item.source) if failed and item.source else ""
+        source = self._source_id(item.source) if item.source else ""
         stamp = Stamp(content, item.variant, self._origin, "" if job.group == item.key else job.group, source)
         return Identity(item.path, item.key, stamp, None if former == item.key else former)
 
@@ -166,4 +166,4 @@ class Matcher:
         return bool(self._database.execute(f"INSERT OR IGNORE INTO {relation} VALUES (?)", (value,)).rowcount)
 
     def _id_of_source(self, source: str) -> str:
-        return digest(os.path.relpath(source, self._folder) if os.path.isabs(source) else source)[:12]
+        return source_id(source, self._folder)

@@ -30,7 +30,7 @@ class Recorder:
         summary = self.summary
         results = self.task.finish(job, results, summary, partial(stored_rows, self.tables[0], job))
         errors = [row["error"] for rows in results for row in rows if row.get("error") is not None]
-        identity, work = self.task.stored_identity(job, self.matcher.identity(job, failed=bool(errors)))
+        identity, work = self.task.stored_identity(job, self.matcher.identity(job))
         stored: Results = [[]]
         if self.task.stores_errors or not errors:
             pairs = zip(self.tables, results, strict=True)

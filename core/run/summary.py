@@ -22,6 +22,7 @@ class Tally(StrEnum):
     OLD_TABLE_KEPT = "old table kept"
     SIDECARS_WRITTEN = "sidecars written"
     SIDECARS_KEPT = "sidecars kept"
+    SIDECARS_OF_OTHERS = "sidecars of another table"
     SIDECARS_CLASHING = "sidecars clashing"
     SIDECARS_IMPOSSIBLE = "sidecars impossible"
     SIDECARS_MULTILINE = "sidecars of several lines"

@@ -10,17 +10,23 @@ from mmtool.core.errors import describe
 from mmtool.core.sources.items import Item, file_item, object_item
 from mmtool.core.storage import fs, remote
 from mmtool.core.storage.kinds import FileKind, extension_of
-from mmtool.core.storage.names import digest, printable
+from mmtool.core.storage.names import LEDGER, digest, printable
 from mmtool.core.storage.objects import Object
 from mmtool.core.storage.urls import is_remote
 
-_CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
+_CLUTTER = {
+    *("__macosx", "network trash folder", "temporary items"),  # macOS
+    *("$recycle.bin", "recycler", "system volume information"),  # Windows
+    *("@eadir", "#recycle", "#snapshot", "@sharebin", "@sharesnap"),  # Synology
+    *("@recycle", "@recently-snapshot", "@__thumb", "@transcode"),  # QNAP
+    "~snapshot",  # NetApp
+}
 _BLOCK_FILES = 128
 """Files are classified in blocks, which keeps this code in the CPU's caches."""
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _CLUTTER
+    return name.startswith(".") or name.lower() in _CLUTTER
 
 
 class Walker:
@@ -82,7 +88,7 @@ class Walker:
             return
         prefix, real_prefix = ("" if folder == "." else os.path.join(folder, "")), os.path.join(real, "")
         shown = [name for name in names if not is_hidden(name)]
-        if hidden := len(names) - len(shown):
+        if hidden := len(names) - len(shown) - (LEDGER in names):
             self.skipped["hidden"] += hidden
         for start in range(0, len(shown), _BLOCK_FILES):
             block = shown[start : start + _BLOCK_FILES]

@@ -10,7 +10,7 @@ from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.kinds import FileKind
 from mmtool.core.storage.urls import is_url
 from mmtool.core.table.layout import Layout, Output, Remote
-from mmtool.core.table.parquet import UNREADABLE, read_schema
+from mmtool.core.table.parquet import UNREADABLE, raise_unless_damage, read_schema
 from mmtool.core.table.spec import read_footer
 
 
@@ -64,5 +64,6 @@ class OutputGuard:
 def _is_dataset(path: AnyPath) -> bool:
     try:
         return fs.is_file(path) and read_footer(read_schema(Path(path)), Path(path)) is None
-    except UNREADABLE:
+    except UNREADABLE as error:
+        raise_unless_damage(error, path)
         return False

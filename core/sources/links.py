@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mmtool.core.sources.items import UNREADABLE_STAMP, Item
 from mmtool.core.storage.names import digest, printable
-from mmtool.core.storage.urls import Access, is_web, without_secrets
+from mmtool.core.storage.urls import Access, has_hidden_value, is_web, without_secrets
 
 MAX_URL = 8192
 
@@ -27,4 +27,6 @@ class Links:
             return "it is a URL that mmtool does not fetch: only http and https are"
         if not self.fetch:
             return "it is a URL, which mmtool does not fetch without --fetch-urls"
+        if has_hidden_value(url):
+            return "a table does not keep the secret in its URL; for a redo, name the list that has it"
         return f"the URL is over the limit of {MAX_URL:,} characters" if len(url) > MAX_URL else None

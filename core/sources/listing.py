@@ -1,6 +1,7 @@
 """All of a run's sources as one stream of items."""
 
 import os
+import shlex
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +21,7 @@ from mmtool.core.sources.stdin import stdin_paths
 from mmtool.core.storage import fs
 from mmtool.core.storage.content import File
 from mmtool.core.storage.fs import AnyPath
-from mmtool.core.storage.kinds import FileKind
+from mmtool.core.storage.kinds import FileKind, extension_of
 from mmtool.core.storage.names import digest
 from mmtool.core.storage.urls import admit, is_url, is_web
 
@@ -122,8 +123,11 @@ class Listing:
         strangers = [s.path for s in self.sources if isinstance(s, Files) and self._is_stranger(s.path)]
         empty = [source.reason for source in self.sources if isinstance(source, Nothing)]
         require(not empty or len(empty) + len(strangers) < len(self.sources), "".join(empty[:1]))
+        lists = [path for path in strangers if extension_of(path) in (".txt", ".lst", ".list")]
+        advice = f" If it is a list of paths, give it as: - < {shlex.quote(lists[0])}" if lists else ""
         require(
-            len(strangers) < len(self.sources), f"No {kind.noun} among the sources; found {', '.join(strangers[:5])}."
+            len(strangers) < len(self.sources),
+            f"No {kind.noun} among the sources; found {', '.join(strangers[:5])}.{advice}",
         )
 
     def only(self, sources: Iterable[Source]) -> "Listing":

@@ -12,6 +12,7 @@ from mmtool.core.errors import UsageError
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item, file_item
 from mmtool.core.storage import fs
+from mmtool.core.storage.kinds import COMPANION_EXTENSIONS, extension_of
 from mmtool.core.storage.urls import is_url, is_web
 
 
@@ -76,6 +77,8 @@ def path_items(path: str, walker: Walker) -> Iterator[Item]:
         yield from walker.folder(path)
     elif os.path.basename(path).startswith("._"):  # macOS companions, which `find -name '*.jpg'` lists too
         walker.skipped["hidden"] += 1
+    elif extension_of(path) in COMPANION_EXTENSIONS:  # as `card/*` names them
+        walker.skipped[extension_of(path)] += 1
     else:
         yield file_item(path)
 

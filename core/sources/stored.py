@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from mmtool.core.errors import MmtoolError, describe
+from mmtool.core.errors import ItemError, MmtoolError, describe
 from mmtool.core.media.clips import Clip
 from mmtool.core.sources.datasets.opening import open_dataset
 from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.folders import Walker
-from mmtool.core.sources.items import MEMORY_STAMP, Item, file_item
+from mmtool.core.sources.items import MEMORY_STAMP, UNREADABLE_STAMP, Item, content_hash, file_item
 from mmtool.core.sources.memory import InMemory
 from mmtool.core.sources.naming import HUB_PREFIX
 from mmtool.core.storage import fs
@@ -29,6 +29,8 @@ class StoredItem:
     clip: Clip | None = None
     spared: frozenset[str] = frozenset()
     """The prompts of its rows that a selection leaves out."""
+    link: Item | None = None
+    """For a URL, its item from a list that the user named. That has the secrets which a table leaves out."""
 
     @property
     def stamp(self) -> Stamp:
@@ -37,7 +39,19 @@ class StoredItem:
     @property
     def container(self) -> str | None:
         is_link = self.stamp.content.startswith("url-")
-        return None if is_link else container_of(self.place)
+        return None if is_link or self.was_refused else container_of(self.place)
+
+    @property
+    def was_refused(self) -> bool:
+        """Whether it is a URL from a dataset's row, which its run was not allowed to open."""
+        return is_url(self.place) and self.stamp.content == UNREADABLE_STAMP
+
+    def check_content(self, item: Item) -> None:
+        """Raise unless the item is the image that the rows are about."""
+        if any(row["error"] is None for row in self.rows):
+            is_untouched = item.stamp == self.stamp.content and not item.stamp.startswith("url-")
+            if not is_untouched and content_hash(item) != self.rows[0]["sha256"]:
+                raise ItemError("the image has changed since it was captioned; run the first `mmtool caption` again")
 
 
 def clip_of(row: Row, has_clips: bool) -> Clip | None:
@@ -59,8 +73,8 @@ def _file(stored: StoredItem, selection: Selection) -> Item:
     path = stored.place
     if stored.stamp.content == MEMORY_STAMP:
         return _missing("it was handed over in memory, so the table does not say where it is")
-    if is_web(path):  # a table is data, as a manifest is
-        return selection.links.item(path)
+    if is_web(path) or stored.was_refused:  # a table is data, as a manifest is
+        return stored.link or selection.links.item(path)
     if "|" in path and not is_url(path) and not fs.exists(path):
         return next(InMemory(path.split("|"), 0).items(Walker(selection.kind, Counter())))
     return file_item(admit(path) if is_url(path) else path)
@@ -89,8 +103,8 @@ def _members(container: str, stored: Iterable[StoredItem], selection: Selection)
 def _selections(container: str, names: Iterable[str], selection: Selection) -> list[Selection]:
     """A Hugging Face dataset's row is named `subset/split/number`."""
     if is_url(container) and not container.startswith(HUB_PREFIX):
-        if is_web(container) and not selection.links.fetch:
-            raise MmtoolError("it is behind a URL, which mmtool does not fetch without --fetch-urls")
+        if is_web(container) and (problem := selection.links.item(container).problem):
+            raise MmtoolError(problem)
         admit(container, public_only=is_web(container) and not selection.links.allow_private)
     elif is_url(container) or fs.is_folder(container):
         parts = dict.fromkeys(name.rpartition("/")[0].rpartition("/") for name in names)

@@ -4,9 +4,11 @@ The calls that read take an admitted URL too (see `urls.py`). Failures are `OSEr
 user.
 """
 
-import glob
+import errno
+import fnmatch
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,23 +19,41 @@ from mmtool.core.storage.urls import is_remote, is_url, is_web
 
 AnyPath = str | os.PathLike[str]
 
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EACCES, errno.EPERM, errno.EINVAL)
+
 
 def exists(path: AnyPath, *, follow_links: bool = True) -> bool:
     if is_remote(path):
         return remote.find(str(path)) is not None
-    return os.path.exists(path) if follow_links else os.path.lexists(path)
+    return _status_if_there(path, follow_links) is not None
 
 
 def is_file(path: AnyPath) -> bool:
     if is_remote(path):
         return (found := remote.find(str(path))) is not None and not found.is_folder
-    return os.path.isfile(path)
+    return (local := _status_if_there(path)) is not None and stat.S_ISREG(local.st_mode)
 
 
 def is_folder(path: AnyPath) -> bool:
     if is_remote(path):
         return not is_web(path) and (found := remote.find(str(path))) is not None and found.is_folder
-    return os.path.isdir(path)
+    return (local := _status_if_there(path)) is not None and stat.S_ISDIR(local.st_mode)
+
+
+def _status_if_there(path: AnyPath, follow_links: bool = True) -> os.stat_result | None:
+    with _unless_absent(), suppress(ValueError):  # a NUL in the name
+        return status(path, follow_links=follow_links)
+    return None
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    """`os.path` and `glob` take a passing I/O error for a missing file, which a run would then write over."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _ABSENT:
+            raise
 
 
 def is_link(path: AnyPath) -> bool:
@@ -88,7 +108,10 @@ def list_folder(folder: AnyPath) -> list[str]:
 
 def matching(folder: AnyPath, pattern: str) -> list[Path]:
     """The folder's entries that match a glob pattern, sorted. As in a shell, only a leading dot matches hidden ones."""
-    return [Path(folder, name) for name in sorted(glob.glob(pattern, root_dir=folder or None))]
+    with _unless_absent():
+        names = fnmatch.filter(os.listdir(folder or "."), pattern)
+        return [Path(folder, name) for name in sorted(names) if pattern.startswith(".") or not name.startswith(".")]
+    return []
 
 
 def walk(folder: AnyPath) -> Iterator[tuple[str, list[str]]]:
@@ -98,6 +121,11 @@ def walk(folder: AnyPath) -> Iterator[tuple[str, list[str]]]:
 
 def open_file(path: AnyPath, mode: Literal["rb", "wb", "r+b", "w+b"] = "rb", *, buffering: int = -1) -> BinaryIO:
     return remote.open_file(str(path)) if mode == "rb" and is_remote(path) else open(path, mode, buffering)
+
+
+def open_to_append(path: AnyPath) -> BinaryIO:
+    """A link is not followed, since the folder may be a stranger's."""
+    return open(path, "ab", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o666))
 
 
 def read_bytes(path: AnyPath, limit: int = -1) -> bytes:
@@ -153,18 +181,6 @@ def symbolic_link(source: AnyPath, target: AnyPath) -> None:
 
 def set_mode(path: AnyPath, mode: int) -> None:
     os.chmod(path, mode)
-
-
-def attribute(path: AnyPath, name: str) -> str:
-    """An extended attribute. It is empty where there is none, as on a file system without them."""
-    with suppress(AttributeError, OSError):
-        return os.getxattr(path, name).decode(errors="replace")
-    return ""
-
-
-def set_attribute(path: AnyPath, name: str, value: str) -> None:
-    with suppress(AttributeError, OSError):
-        os.setxattr(path, name, value.encode())
 
 
 def remove(path: AnyPath) -> None:

@@ -55,13 +55,16 @@ class _Videos(FileKind):
         return super().matches(start) or (start[4:8] == b"ftyp" and not IMAGES.matches(start))
 
 
+RAW_EXTENSIONS = extensions("3fr arw cr2 dcr dng erf iiq mos nef nrw pef sr2 srf srw")
+"""Camera raw files that are TIFFs inside, of which Pillow would show only a thumbnail."""
+COMPANION_EXTENSIONS = extensions("thm lrv lrf")
+"""The thumbnail and the small copy that cameras write beside a video."""
 IMAGES = FileKind(
     "images",
     extensions("jpg jpeg jpe jfif png apng gif webp bmp tif tiff heic heif hif avif mpo jp2 j2k ppm pgm pbm pnm"),
     rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0"
     rb"|....ftyp(?:hei[cxms]|mif1|msf1|avi[fs])",
-    # Camera raw files are TIFFs inside, of which Pillow would show only a thumbnail.
-    lookalikes=extensions("3fr arw cr2 dcr dng erf iiq mos nef nrw pef sr2 srf srw ovr"),
+    lookalikes=RAW_EXTENSIONS | COMPANION_EXTENSIONS | extensions("ovr"),
 )
 VIDEOS = _Videos(
     "videos",

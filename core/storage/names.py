@@ -2,6 +2,9 @@
 
 import hashlib
 
+LEDGER = ".mmtool-written"
+"""The record of what mmtool wrote into a folder."""
+
 
 def digest(*fields: str) -> str:
     """A 128-bit name for some texts. Lengths are hashed too, so ("ab", "c") differs from ("a", "bc")."""

@@ -23,8 +23,8 @@ _MARKED_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
 _BYTE_ENCODINGS = ("utf-8", "cp1252")
 
 
-def decode_text(data: bytes) -> str:
-    return data.decode(_detect(data), "replace").rstrip("\x1a")
+def decode_text(data: bytes, encodings: Sequence[str] = _ENCODINGS) -> str:
+    return data.decode(_detect(data, encodings), "replace").rstrip("\x1a")
 
 
 def decode_stream(chunks: Iterable[bytes], *, holds_nul: bool = False) -> Iterator[str]:

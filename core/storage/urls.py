@@ -62,6 +62,11 @@ def without_secrets(url: str) -> str:
     return f"{head}?{'&'.join(kept)}" if kept else head
 
 
+def has_hidden_value(name: str) -> bool:
+    """Whether this is only a name, from `without_secrets`, and no URL that could be asked for."""
+    return is_web(name) and any(_HIDDEN.fullmatch(pair.partition("=")[2]) for pair in name.partition("?")[2].split("&"))
+
+
 def _hidden(name: str, pair: str) -> str:
     written, _, value = pair.partition("=")
     is_secret = value and _PERHAPS_SECRET.fullmatch(name) and not _HIDDEN.fullmatch(value)

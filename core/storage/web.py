@@ -16,6 +16,7 @@ import httpx2
 
 from mmtool.core.errors import Unreachable, describe
 from mmtool.core.storage.addresses import PublicOnly
+from mmtool.core.storage.background import in_background
 from mmtool.core.storage.urls import Access, host_of, is_web, redacted
 
 ATTEMPTS = 3
@@ -23,6 +24,8 @@ MAX_REDIRECTS = 5
 PER_HOST = 8
 TIMEOUT = 15.0
 """Seconds to connect, and of silence."""
+_HEADER_TIMEOUTS = 3
+"""One each to connect, for TLS and for the answer to begin."""
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 60.0
 _SLOWEST = 8192
@@ -113,13 +116,23 @@ def _following_redirects(
             hosts.append(host := _hosts.setdefault(host_of(str(asked.url)), _Host()))
         with host.places:
             time.sleep(max(0.0, host.quiet_until - time.monotonic()))
-            with closing(client.send(asked, stream=True)) as response:
+            with closing(_headers_of(client, asked)) as response:
                 if response.is_success:
                     return read(response)
                 if response.next_request is None:
                     raise StatusError(response)
                 asked = response.next_request
     raise Unreachable(f"it redirects more than {MAX_REDIRECTS} times")
+
+
+def _headers_of(client: httpx2.Client, asked: httpx2.Request) -> httpx2.Response:
+    """The library's time-out starts again with every byte, so a host that drips its headers would never meet it."""
+    sending = in_background(lambda: client.send(asked, stream=True))
+    try:
+        return sending.result(_HEADER_TIMEOUTS * TIMEOUT)
+    except TimeoutError:
+        sending.add_done_callback(lambda late: None if late.exception() else late.result().close())
+        raise Unreachable("the server sends too slowly") from None
 
 
 def _redact(record: logging.LogRecord) -> bool:

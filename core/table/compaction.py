@@ -7,7 +7,7 @@ import pyarrow as pa
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import replacing
 from mmtool.core.table import parquet
-from mmtool.core.table.journal import Journal
+from mmtool.core.table.journal import ORDER, Journal
 from mmtool.core.table.layout import Layout
 
 MAX_SMALL_PARTS = 32
@@ -27,6 +27,6 @@ def next_compaction(layout: Layout, schema: pa.Schema) -> Path | None:
             if (size := size + fs.size(part)) > _COMPACTED_BYTES:
                 break
             for group in parquet.row_groups(part):
-                journal.append([row | {"_order": number} for number, row in enumerate(group.to_pylist(), order)])
+                journal.append([row | {ORDER: number} for number, row in enumerate(group.to_pylist(), order)])
                 order += len(group)
     return path

@@ -20,7 +20,7 @@ class Stamp(NamedTuple):
     group: str = ""
     """The id of the image and its question, where the row is stored under another."""
     source: str = ""
-    """For an error row, the dataset that listed it."""
+    """The `source_id` of the dataset that listed it. Older tables have it only in error rows."""
 
     @classmethod
     def parse(cls, text: str) -> "Stamp":
@@ -41,6 +41,11 @@ def tagged(content: str, tag: str, count: int | None) -> str:
 def origin_of(start: str, folder: str) -> tuple[str, str]:
     """Two digests of where a run started: as seen from the output's folder, and absolute."""
     return digest(os.path.relpath(start, folder))[:ORIGIN_HALF], digest(start)[:ORIGIN_HALF]
+
+
+def source_id(source: str, folder: str) -> str:
+    """A dataset's real path as seen from the output's folder, or its URL, as a digest."""
+    return digest(os.path.relpath(source, folder) if os.path.isabs(source) else source)[:12]
 
 
 class Identity(NamedTuple):

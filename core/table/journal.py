@@ -19,11 +19,13 @@ from mmtool.core.storage import fs
 from mmtool.core.table.values import array_of
 
 _HEADER = struct.Struct("<QI")
-_EXTRA = (pa.field("_order", pa.int64()), pa.field("_replaces", pa.string()))
+ORDER, REPLACES = "\x1forder", "\x1freplaces"
 """An item's place in the listing, and the id that it had before its folder was moved.
 
 A row with no id of its own is a tombstone: it only removes the one that it replaces.
+These are always the last two columns, and the control character keeps their names apart from a user's.
 """
+_EXTRA = (pa.field(ORDER, pa.int64()), pa.field(REPLACES, pa.string()))
 
 
 class Journal:
@@ -54,7 +56,7 @@ class Journal:
         if payload is None:
             file.close()
             return None
-        return cls(file, pa.ipc.read_schema(pa.py_buffer(payload)), _HEADER.size + len(payload))
+        return cls(file, _read_schema(payload), _HEADER.size + len(payload))
 
     @property
     def id(self) -> str:
@@ -116,7 +118,7 @@ class Journal:
         offset, schema = min(self._schemas), self._schema
         while (payload := _read_frame(self._file, offset)) is not None:
             if (message := pa.ipc.read_message(pa.py_buffer(payload))).type == "schema":
-                schema = pa.ipc.read_schema(pa.py_buffer(payload))
+                schema = _read_schema(payload)
             else:
                 yield pa.ipc.read_record_batch(message, schema)
             offset += _HEADER.size + len(payload)
@@ -126,6 +128,11 @@ class Journal:
 
     def _schema_at(self, offset: int) -> pa.Schema:
         return self._schemas[max(start for start in self._schemas if start <= offset)]
+
+
+def _read_schema(payload: bytes) -> pa.Schema:
+    stored = pa.ipc.read_schema(pa.py_buffer(payload))
+    return pa.schema([*list(stored)[: -len(_EXTRA)], *_EXTRA], stored.metadata)
 
 
 def _write_frame(file: BinaryIO, offset: int, payload: pa.Buffer) -> int:

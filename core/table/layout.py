@@ -115,11 +115,27 @@ class Remote:
     def objects(self) -> list[Object]:
         if not self.shown.endswith("/"):
             return list(filter(None, [remote.find(self.shown)]))
-        named = ((found.url[len(self.shown) :], found) for found in object_stores.walk(self.shown, deep=False))
-        parts = {name: found for name, found in named if name.endswith(".parquet") and not name.startswith(".")}
+        return self._listing()[0]
+
+    def leftovers(self) -> list[str]:
+        """What an --overwrite has replaced and not yet removed, in the order of removal."""
+        return self._listing()[1]
+
+    def marker_for(self, part: str) -> str:
+        """Once both this empty object and the part exist, no part with a lower number counts."""
+        return f"{self.shown}.{part}.replaces"
+
+    def _listing(self) -> tuple[list[Object], list[str]]:
+        listed = {found.url[len(self.shown) :]: found for found in object_stores.walk(self.shown, deep=False)}
+        parts = [name for name in listed if name.endswith(".parquet") and not name.startswith(".")]
         for name in parts:
             check_part(name, self.shown)
-        return [parts[name] for name in sorted(parts, key=lambda name: (number_of(name), name))]
+        parts.sort(key=lambda name: (number_of(name), name))
+        urls = {found.url for found in listed.values()}
+        marked = [name for name in parts if self.marker_for(name) in urls]
+        lowest = max(map(number_of, marked), default=0)
+        replaced = [listed[name].url for name in parts if number_of(name) < lowest]
+        return [listed[name] for name in parts[len(replaced) :]], [*replaced, *map(self.marker_for, marked)]
 
 
 Output = Layout | Remote

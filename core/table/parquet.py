@@ -1,5 +1,7 @@
 """Reading and writing the Parquet files of a table, one row group at a time."""
 
+import errno
+import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,19 +12,28 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from mmtool.core.errors import Unreachable, WriteFailure, describe
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import replacing
 from mmtool.core.storage.fs import AnyPath
-from mmtool.core.table.journal import Journal
+from mmtool.core.table.journal import ORDER, REPLACES, Journal
 from mmtool.core.table.spec import read_footer
 from mmtool.core.table.values import common_type, promoted
 
 GROUP_ROWS = 8192
 GROUP_BYTES = 32 << 20
 UNREADABLE = (OSError, pa.ArrowException, UnicodeError)
-"""What pyarrow raises for a damaged file."""
+"""What pyarrow raises for a file that is damaged, or that the system cannot read. See `raise_unless_damage`."""
 
 Ids = NDArray[np.bytes_]
+
+
+def raise_unless_damage(error: Exception, path: AnyPath) -> None:
+    """An I/O error says nothing about a table's bytes. pyarrow's own complaints have no errno."""
+    if isinstance(error, Unreachable | MemoryError) or getattr(error, "errno", None) not in (None, errno.ENOENT):
+        raise WriteFailure(
+            f"Cannot read {path}: {describe(error)}.\nNothing is lost. Put that right and run the same command."
+        ) from error
 
 
 @contextmanager
@@ -62,10 +73,10 @@ def write_groups(path: Path, schema: pa.Schema, chunks: Iterable[pa.Table], temp
 
 def journal_rows(journal: Journal, schema: pa.Schema) -> Iterator[pa.Table]:
     """The journal's rows, put back in listing order within each row group."""
-    ordered = schema.append(pa.field("_order", pa.int64()))
+    ordered = schema.append(pa.field(ORDER, pa.int64()))
     batches = (pa.table(batch.filter(batch["item_id"].is_valid())) for batch in journal.batches())
     for group in _joined(_conformed(batch, ordered) for batch in batches):
-        yield group.sort_by("_order").select(schema.names)
+        yield group.sort_by(ORDER).select(schema.names)
 
 
 def widened(schema: pa.Schema, names: Collection[str], files: Sequence[Path], journal: Journal | None) -> pa.Schema:
@@ -84,13 +95,20 @@ def widened(schema: pa.Schema, names: Collection[str], files: Sequence[Path], jo
     return schema
 
 
-def replaced_ids(journal: Journal, columns: Sequence[str] = ("item_id", "_replaces")) -> Ids:
+def replaced_ids(journal: Journal, columns: Sequence[str] = ("item_id", REPLACES)) -> Ids:
     """The sorted ids of the stored items that the journal's rows replace."""
     groups = _joined(pa.table(batch).select(list(columns)) for batch in journal.batches())
     found = [_ids(column.drop_null().unique()) for group in groups for column in group.columns]
     ids = np.concatenate(found) if found else np.empty(0, "S32")
     ids.sort()
     return ids
+
+
+def ids_seen_before(path: Path, seen: sqlite3.Connection) -> Ids:
+    """Add the file's ids to the SQLite table `seen`. Returns those that it held already, sorted."""
+    keys = sorted({key for rows in row_groups(path, ["item_id"]) for key in rows["item_id"].to_pylist()})
+    insert = "INSERT OR IGNORE INTO seen VALUES (?)"
+    return np.array([key for key in keys if not seen.execute(insert, (key,)).rowcount], "S32")
 
 
 def among(rows: pa.Table, ids: Ids) -> NDArray[np.bool_]:

@@ -36,7 +36,8 @@ class Places:
         """Relative to this folder, the likeliest first."""
         if origin == "".join(origin_of(self._here, self._folder)):
             return [""]
-        near = [self._here, self._folder, *map(str, [*Path(self._folder).parents, *Path(self._here).parents])]
+        above = [self._here, self._folder, *map(str, [*Path(self._folder).parents, *Path(self._here).parents])]
+        near = above.copy()
         for parent in dict.fromkeys([self._here, self._folder, os.path.dirname(self._folder)]):
             with suppress(OSError):
                 near += islice(
@@ -45,7 +46,7 @@ class Places:
         halves = {start: origin_of(start, self._folder) for start in near}
         scores = {start: 2 * origin.startswith(own[0]) + origin.endswith(own[1]) for start, own in halves.items()}
         likely = [start for start in sorted(scores, key=lambda start: -scores[start]) if scores[start]]
-        ordered = dict.fromkeys([*likely, self._here, self._folder])
+        ordered = dict.fromkeys([*likely, self._here, self._folder] if origin else above)  # the first release has none
         return ["" if start == self._here else os.path.relpath(start, self._here) for start in ordered]
 
 

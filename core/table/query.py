@@ -57,7 +57,10 @@ def selected(table: Snapshot, where: str | None) -> Iterator[SelectedRows]:
         try:
             rows = database.read_parquet(names, hive_partitioning=False)
             rows.create_view("whole")
-            (rows.filter(duckdb.SQLExpression(where)) if where is not None else rows).create_view("t")
+            if where is None:
+                rows.create_view("t")
+            else:  # evaluated once, so that all queries agree on `random() < 0.5`
+                rows.filter(duckdb.SQLExpression(where)).to_table("t")
             yield SelectedRows(database)
         except duckdb.Error as error:
             cause = str(error).split("\n\n")[0]

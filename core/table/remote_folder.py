@@ -5,13 +5,13 @@ only adds a part, or takes out rows that a higher part has too, so no race loses
 such rows until it finds none, so the last to end leaves none doubled.
 
 A part grows by rolling: the whole journal goes up under a higher number, and then its predecessor is removed.
+An --overwrite uploads its first part with a marker that voids all lower ones, and only then removes those.
 """
 
 from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from mmtool.core.errors import UsageError
@@ -19,7 +19,7 @@ from mmtool.core.storage import fs, object_stores
 from mmtool.core.storage.objects import Object
 from mmtool.core.table import parquet
 from mmtool.core.table.index import scratch_database
-from mmtool.core.table.journal import Journal
+from mmtool.core.table.journal import REPLACES, Journal
 from mmtool.core.table.layout import Remote
 from mmtool.core.table.parts import number_of, part_name
 from mmtool.core.table.remote_store import RemoteStore
@@ -50,14 +50,13 @@ class RemoteFolderStore(RemoteStore):
             super().close()
 
     def _published(self) -> list[Path]:
+        self._remove_leftovers()
         self._check_remotely(self._output.objects()[:1])
         return self._settled()
 
     def _upload(self, journal: Journal) -> list[Path]:
-        if self._overwrite:
-            for found in self._output.objects():
-                object_stores.remove(found.url)
-        self._remove_former(journal)
+        if not self._overwrite:
+            self._remove_former(journal)
         schema, path = self._widened([], journal), self._new_path()
         rows = parquet.journal_rows(journal, schema)
         if (first := next(rows, None)) is None:
@@ -65,7 +64,13 @@ class RemoteFolderStore(RemoteStore):
         parquet.write_groups(path, schema, chain([first], rows))
         before = self._output.objects() if self._number is None else []
         number = max([self._number or 0, *(number_of(self._name(found)) for found in before)]) + 1
-        object_stores.upload(str(path), new := self._output.shown + part_name(number, journal.id, self.lane))
+        name = part_name(number, journal.id, self.lane)
+        if replaces := self._overwrite and before:
+            fs.write_bytes(empty := self._new_path(), b"")
+            object_stores.upload(str(empty), self._output.marker_for(name))
+        object_stores.upload(str(path), new := self._output.shown + name)
+        if replaces:
+            self._remove_leftovers()
         if self._number is None:
             self._check_rivals(new)
         if self._rolling and self._rolling[0] == journal.id:
@@ -73,6 +78,10 @@ class RemoteFolderStore(RemoteStore):
             fs.remove(self._rolling[2])
         self._number, self._rolling = number, (journal.id, new, path)
         return [path]
+
+    def _remove_leftovers(self) -> None:
+        for url in self._output.leftovers():
+            object_stores.remove(url)
 
     def _check_rivals(self, own: str) -> None:
         """Of two runs that begin at once with other settings, at least one sees the other here, and withdraws."""
@@ -89,7 +98,7 @@ class RemoteFolderStore(RemoteStore):
 
     def _remove_former(self, journal: Journal) -> None:
         """Rows that go under another id, or for good, go first. Nothing in the parts would show that they should."""
-        ids = parquet.replaced_ids(journal, ["_replaces"])
+        ids = parquet.replaced_ids(journal, [REPLACES])
         while not self._removed.issuperset(ids):
             holders = [(found, path) for found, path in self._own_files() if parquet.count_among(path, ids)[0]]
             for found, path in holders:
@@ -104,15 +113,9 @@ class RemoteFolderStore(RemoteStore):
             with closing(scratch_database()) as seen:
                 seen.execute("CREATE TABLE seen (key PRIMARY KEY) WITHOUT ROWID")
                 for found, path in reversed(parts):
-                    groups = parquet.row_groups(path, ["item_id"])
-                    keys = sorted({key for rows in groups for key in rows["item_id"].to_pylist()})
-                    lost = [
-                        key
-                        for key in keys
-                        if not seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", (key,)).rowcount
-                    ]
-                    if lost or not parquet.read_schema(path).equals(schema):
-                        self._rewrite(found, path, np.array(lost, "S32"), schema)
+                    lost = parquet.ids_seen_before(path, seen)
+                    if len(lost) or not parquet.read_schema(path).equals(schema):
+                        self._rewrite(found, path, lost, schema)
                         is_changed = True
             if not is_changed:
                 return [path for _, path in parts]

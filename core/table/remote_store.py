@@ -103,6 +103,7 @@ class RemoteStore(Store, ABC):
 
     def damaged(self, path: Path, error: Exception) -> None:
         url = next((found.url for found, copy in self._copies.items() if copy == path), self._output.shown)
+        parquet.raise_unless_damage(error, url)
         raise UsageError(f"{url} is not readable Parquet ({describe(error)}). Remove it, and its items will be redone.")
 
     def write_failure(self, error: Exception) -> MmtoolError:
@@ -150,9 +151,8 @@ class RemoteStore(Store, ABC):
     def _footer_of(self, found: Object) -> Footer | None:
         try:
             footer = read_footer(parquet.read_schema(found.url), found.url)
-        except Unreachable:
-            raise
-        except parquet.UNREADABLE:  # gone, or damaged, which `begin` reports
+        except parquet.UNREADABLE as error:  # gone, or damaged, which `begin` reports
+            parquet.raise_unless_damage(error, found.url)
             return None
         if footer is None:
             raise UsageError(

@@ -2,21 +2,22 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
 
-from mmtool.core.errors import Unreachable, UsageError, describe, require
+from mmtool.core.errors import UsageError, describe, require
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.staging import fetched
 from mmtool.core.table import parquet
+from mmtool.core.table.index import scratch_database
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.layout import Layout, Output, layout_of
-from mmtool.core.table.spec import Footer, read_footer
+from mmtool.core.table.spec import IMPLIED_SETTINGS, Footer, OtherSettings, changed_settings, read_footer
 from mmtool.core.table.writers import Writers
 
 
@@ -60,18 +61,25 @@ def snapshot(table: AnyPath) -> Iterator[Snapshot]:
     require(is_named, f"There is no table at {name}. A table is a .parquet file, or a folder of parts.")
     output = layout_of(table)
     with tempfile.TemporaryDirectory(prefix="mmtool-") as scratch:
-        try:
-            found = _read(output, Path(scratch))
-        except Unreachable:
-            raise
-        except parquet.UNREADABLE as error:
-            raise UsageError(f"{output.shown} is not readable Parquet ({describe(error)}).") from error
-        yield found
+        with _reading(output.shown):
+            stored = _read(output, Path(scratch))
+        yield stored
+
+
+@contextmanager
+def _reading(name: AnyPath) -> Iterator[None]:
+    try:
+        yield
+    except parquet.UNREADABLE as error:
+        parquet.raise_unless_damage(error, name)
+        raise UsageError(f"{name} is not readable Parquet ({describe(error)}).") from error
 
 
 def _read(output: Output, scratch: Path) -> Snapshot:
-    files = output.files() if isinstance(output, Layout) else [Path(fetched(url)) for url in output.files()]
+    parts = {str(part): part if isinstance(part, Path) else Path(fetched(part)) for part in output.files()}
+    _check_parts(parts, output)
     names, is_unfinished = (scratch / f"{number}.parquet" for number in range(1 << 30)), False
+    files = _without_overlap(parts, names)
     for path in Writers(output, "").side_files("journal") if isinstance(output, Layout) else ():
         with suppress(FileNotFoundError):  # it has just been published
             if journal := Journal.open(path):
@@ -79,8 +87,7 @@ def _read(output: Output, scratch: Path) -> Snapshot:
                     files, is_unfinished = _with_journal(files, journal, names), True
     require(files, f"There is no table at {output.shown}.")
     schemas = [parquet.read_schema(path) for path in files]
-    if (footer := read_footer(schemas[-1], output.shown)) is None:
-        raise UsageError(f"mmtool did not write {output.shown}.")
+    footer = read_footer(schemas[-1], output.shown) or {}
     schema = parquet.widened(schemas[-1], [name for name in schemas[0].names if name in schemas[-1].names], files, None)
     for number, other in enumerate(schemas):
         if not other.equals(schema):
@@ -89,16 +96,49 @@ def _read(output: Output, scratch: Path) -> Snapshot:
     return Snapshot(output, schema, footer, files, is_unfinished)
 
 
+def _check_parts(parts: Mapping[str, Path], output: Output) -> None:
+    """They must be mmtool's, and all made in one way."""
+    first: tuple[str, Footer] | None = None
+    for name, path in parts.items():
+        with _reading(name if len(parts) > 1 else output.shown):
+            footer = read_footer(parquet.read_schema(path), output.shown)
+        if footer is None:
+            raise UsageError(f"mmtool did not write {output.shown}.")
+        settings = {**IMPLIED_SETTINGS, **footer, "dealing": None}
+        first = first or (name, settings)
+        if changes := changed_settings(first[1], settings):
+            raise OtherSettings(
+                f"{name} was made with other settings than {first[0]}: {changes}.\n"
+                "Move each run's parts into a folder of their own."
+            )
+
+
+def _without_overlap(parts: Mapping[str, Path], names: Iterator[Path]) -> list[Path]:
+    """An item that several parts hold counts in the last of them, as it does for a run."""
+    if len(parts) < 2:
+        return list(parts.values())
+    files = []
+    with closing(scratch_database()) as seen:
+        seen.execute("CREATE TABLE seen (key PRIMARY KEY) WITHOUT ROWID")
+        for name, path in reversed(list(parts.items())):
+            with _reading(name):
+                files.append(_without(path, parquet.ids_seen_before(path, seen), names))
+    return files[::-1]
+
+
+def _without(path: Path, ids: parquet.Ids, names: Iterator[Path]) -> Path:
+    """The file itself, or a copy that lacks these items."""
+    if not len(ids) or not parquet.count_among(path, ids)[0]:
+        return path
+    parquet.write_groups(copy := next(names), parquet.read_schema(path), parquet.rows_without(path, ids))
+    return copy
+
+
 def _with_journal(files: list[Path], journal: Journal, names: Iterator[Path]) -> list[Path]:
     """As publishing would leave them, but in copies."""
     if not next(journal.batches(), None):
         return files
     schema = parquet.widened(journal.table_schema, journal.table_schema.names, [], journal)
     parquet.write_groups(new := next(names), schema, parquet.journal_rows(journal, schema))
-    ids, kept = parquet.replaced_ids(journal), []
-    for path in () if journal.overwrites else files:
-        if parquet.count_among(path, ids)[0]:
-            parquet.write_groups(copy := next(names), parquet.read_schema(path), parquet.rows_without(path, ids))
-            path = copy
-        kept.append(path)
-    return [*kept, new]
+    ids = parquet.replaced_ids(journal)
+    return [*(_without(path, ids, names) for path in files if not journal.overwrites), new]

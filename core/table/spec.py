@@ -18,6 +18,8 @@ ROTATED_CACHE_VERSION = 2
 """That of a calibration in the rotated scheme, whose scales an earlier release would misread."""
 FOOTER_KEY = b"mmtool"
 RESUME_COLUMNS = ("item_id", "item_stamp", "work_id")
+IMPLIED_SETTINGS: Footer = {"think": False, "max_pixels": None, "video": "frames", "stop_on_loop": False, "exif": False}
+"""Settings that a stored footer of captions may lack, each with the value that its absence means."""
 _WAY_OUT = "Use the same settings, another output, or --overwrite to start again."
 
 
@@ -106,15 +108,17 @@ def check_resumable(stored: pa.Schema, spec: TableSpec, path: AnyPath) -> None:
 
 def check_settings(old: Footer, new: Footer, path: AnyPath) -> None:
     """Refuse to mix results made in different ways."""
+    if changes := changed_settings(old, new):
+        raise OtherSettings(f"{path} was made with other settings: {changes}.\n{_WAY_OUT}")
+
+
+def changed_settings(old: Footer, new: Footer) -> str:
+    """In words. Empty if there are none."""
     names = [name for name in {**new, **old} if old.get(name) != new.get(name)]
     for cause in ("command", "model"):  # every other difference follows from these
         if cause in names:
             names = [cause]
-    if names:
-        changes = "; ".join(
-            f"{_label(name)} was {_brief(old.get(name))}, now {_brief(new.get(name))}" for name in names
-        )
-        raise OtherSettings(f"{path} was made with other settings: {changes}.\n{_WAY_OUT}")
+    return "; ".join(f"{_label(name)} was {_brief(old.get(name))}, now {_brief(new.get(name))}" for name in names)
 
 
 def _label(name: str) -> str:

@@ -9,7 +9,8 @@ import pyarrow as pa
 from mmtool.core.storage import fs
 from mmtool.core.table.spec import Row
 
-SPILL = "_spill"
+SPILL = "\x1fspill"
+"""The control character keeps it apart from a user's columns."""
 BATCH_ROWS = 2048
 _BATCH_BYTES = 8 << 20
 

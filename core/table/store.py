@@ -164,8 +164,7 @@ class DiskStore(Store):
     def damaged(self, path: Path, error: Exception) -> None:
         if isinstance(error, FileNotFoundError):  # another shard has replaced all of its rows
             return
-        if isinstance(error, PermissionError):
-            raise MmtoolError(f"Cannot read {path}: {describe(error)}.") from error
+        parquet.raise_unless_damage(error, path)
         if not isinstance(self._layout, Folder):
             raise UsageError(
                 f"{self._layout.shown} exists and is not readable Parquet ({describe(error)}).\n"

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from mmtool.core.table import parquet
 from mmtool.core.table.identity import Identity
 from mmtool.core.table.index import Entry, ItemIndex
-from mmtool.core.table.journal import Journal
+from mmtool.core.table.journal import ORDER, REPLACES, Journal
 from mmtool.core.table.spec import Row, TableSpec
 from mmtool.core.table.spill import SPILL, unspilled
 from mmtool.core.table.store import Store
@@ -106,7 +106,7 @@ class Table:
         names = self.schema.names
         rows = [{name: own[name] if name in own else result.get(name) for name in names} for result in results]
         with self._lock:
-            notes = {"_order": order, "_replaces": item.replaces, SPILL: results[0].get(SPILL) if results else None}
+            notes = {ORDER: order, REPLACES: item.replaces, SPILL: results[0].get(SPILL) if results else None}
             self._enqueue([row | notes for row in rows])
             self._has_result |= succeeded
             if work and all(row["error"] is None for row in rows):
@@ -115,7 +115,7 @@ class Table:
 
     def remove(self, key: str) -> None:
         with self._lock:
-            self._enqueue([{"_replaces": key}])
+            self._enqueue([{REPLACES: key}])
 
     def check(self) -> None:
         """Raise what stopped the saver, if anything did."""
@@ -209,5 +209,6 @@ class Table:
             return source and source.read(chunk)
         try:
             return parquet.row_group(source, chunk)
-        except (*parquet.UNREADABLE, IndexError):  # rewritten since it was indexed
+        except (*parquet.UNREADABLE, IndexError) as error:  # rewritten since it was indexed
+            parquet.raise_unless_damage(error, source)
             return None

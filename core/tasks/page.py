@@ -56,7 +56,7 @@ class Page:
         nearest = fs.nearest_existing(self._path.absolute().parent)
         require(fs.is_folder(nearest) and fs.is_writable(nearest), f"Cannot write the report in {nearest}.")
         self.model = ""
-        self._cards: dict[tuple[str, float], _Card] = {}
+        self._cards: dict[tuple[str, str, float], _Card] = {}
         self._shown = {False: 0, True: 0}
         """Items, by whether they failed."""
         self._thumbnails = Thumbnails(self._path, self.side)
@@ -74,16 +74,17 @@ class Page:
         measures: list[Measures],
         *,
         failed: bool,
+        content: str = "",
         start: float = 0,
     ) -> None:
-        """`body` is HTML. Items with one path share a card, unless they `start` at different times of a video."""
+        """`body` is HTML. Items with one path and `content` share a card, unless they `start` at different times."""
         with self._lock:
             if self._shown[failed] >= (MAX_ERRORS if failed else MAX_ITEMS):
                 return
             self._shown[failed] += 1
-            if (card := self._cards.get((path, start))) is None:
+            if (card := self._cards.get((path, content, start))) is None:
                 head = f"{self._thumbnails.element(picture())}<h2>{escape(path)}</h2>"
-                card = self._cards[path, start] = _Card(head)
+                card = self._cards[path, content, start] = _Card(head)
             card.body.append(body)
             card.failed |= failed
             for name, value in (pair for row in measures for pair in row.items()):

@@ -48,7 +48,7 @@ class OutputFolder:
             report = dict(json.loads(fs.read_bytes(self.path / "report.json")))
             ours = report["command"] == "calibrate-kv"
             check_version(report, self.path)
-        except (OSError, ValueError, KeyError, TypeError):
+        except (FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError):
             ours = False
         require(ours, f"{self.path} holds {taken[0]}, and no report of mmtool's. Use another output, or --overwrite.")
         return report

@@ -13,7 +13,7 @@ from mmtool.quant.output.folder import RESULTS
 
 @contextmanager
 def staged(url: str) -> Iterator[Path]:
-    """Yields a local folder with the results that are there. The report goes first and comes back last."""
+    """Yields a local folder with the results that are there."""
     url = store_output(url).rstrip("/")
     path, stored = staging_folder(url), {own.url[len(url) + 1 :] for own in object_stores.walk(url)}
     stored = {name for name in stored if name.split("/")[0] in RESULTS and ".." not in name.split("/")}
@@ -35,16 +35,20 @@ def staged(url: str) -> Iterator[Path]:
 
 def _results(path: Path) -> dict[str, int]:
     """Each one's time of change."""
-    files = (own for pattern in ("*", "*/*") for own in fs.matching(path, pattern) if fs.is_file(own))
-    return {own.relative_to(path).as_posix(): fs.status(own).st_mtime_ns for own in files}
+    entries = (entry for top in fs.matching(path, "*") for entry in [top, *fs.matching(top, "*")])
+    return {file.relative_to(path).as_posix(): fs.status(file).st_mtime_ns for file in filter(fs.is_file, entries)}
 
 
 def _upload(path: Path, url: str, stored: set[str]) -> None:
-    names = sorted(_results(path), key=lambda name: name == "report.json")
+    """Nothing is removed until the new scales are there. The report, which marks a finished folder, comes last."""
+    names = set(_results(path))
     try:
-        for name in ["report.json", *stored.difference(names)]:
-            object_stores.remove(f"{url}/{name}")
-        for name in names:
+        object_stores.upload(str(path / "scales.parquet"), f"{url}/scales.parquet")
+        object_stores.remove(f"{url}/report.json")
+        for name in sorted(names - {"scales.parquet", "report.json"}):
             object_stores.upload(str(path / name), f"{url}/{name}")
+        for name in stored - names:
+            object_stores.remove(f"{url}/{name}")
+        object_stores.upload(str(path / "report.json"), f"{url}/report.json")
     except OSError as error:
         raise MmtoolError(f"Cannot write {url}: {describe(error)}.\nThe same command uploads it again.") from error

@@ -56,7 +56,7 @@ def test_all_outputs_together_from_another_folder_without_the_model(swatch, monk
     assert sidecars() == list(expected.values())[:2]
     assert "3 captioned, 1 failed" in Path("r.html").read_text()
     export("--webdataset", "wds", "--where", "path = 'photos/0001.png'")
-    assert os.listdir("wds") == ["00000.tar"]
+    assert sorted(os.listdir("wds")) == [".mmtool-written", "00000.tar"]
 
 
 def test_members_and_mixed_formats_make_one_webdataset(swatch):
@@ -145,6 +145,8 @@ def test_no_export_replaces_a_source_a_hint_or_the_users_file(swatch):
         ("This is a photo of iPhones.", "iPhones."),
         ("The picture shows off a car.", "The picture shows off a car."),
         ("The image shows a cat and has a border.", "The image shows a cat and has a border."),
+        ("Here's a short caption for the image:\n\nThe photo shows a bus.", "A bus."),
+        ("Here is a sign: STOP", "Here is a sign: STOP"),
         ("The image is blurry.", "The image is blurry."),
         ("The image shows", "The image shows"),
         ("A sign. The image shows more.", "A sign. The image shows more."),
@@ -156,7 +158,8 @@ def test_strip_opening(caption, text):
 
 def test_captions_past_a_limit_of_tokens_are_counted_as_exported(swatch, tiny_model):
     paint("a.png", 1)
-    swatch.caption("a.png", "-p", "say " + " cat" * 68, "-p", "say " + " cat" * 69, "--max-new-tokens", 400)
+    prompts = "-p", "say " + " cat" * 68, "-p", "say " + " cat" * 69
+    swatch.caption("a.png", *prompts, "--max-new-tokens", 400, "--no-stop-on-loop")
     # For CLIP, "#" and each of the six digits is a token, and the start and the end make two more.
     assert "1 caption past 77 tokens of CLIP" in export("--metadata", "metadata.jsonl")
     named = {"tokenizer": str(tiny_model("smolvlm")), "max_tokens": 7 + 4 * 69 + 1}

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmtool.core.engine.loops import MIN_REPEATED, LoopDetector
+from mmtool.core.engine.loops import is_looping, without_loop
 from mmtool.core.tasks.caption.labels import parse_choices
 from mmtool.core.tasks.caption.repetition import repetition
 from mmtool.core.tasks.caption.server.labelling import label_of
@@ -84,20 +84,42 @@ def test_repetition(text, share):
     assert repetition(text) == pytest.approx(share)
 
 
-@given(st.integers(0, 30), st.integers(1, 60))
-def test_a_loop_is_found_once_it_has_gone_round_again_and_no_sooner(lead, period):
-    tokens, detector = [*range(100, 100 + lead), *list(range(period)) * 40], LoopDetector()
-    end = next(count for count in range(1, len(tokens)) if detector.has_looped(tokens[:count]))
-    assert end == lead + period + max(period, MIN_REPEATED)
+@given(st.integers(0, 30), st.integers(1, 60), st.booleans())
+def test_a_loop_in_prose_is_cut_to_one_round_wherever_it_began_and_ended(lead, words, is_cut):
+    start, cycle = "".join(f"a{n}. " for n in range(lead)), " ".join(f"word{n}" for n in range(words)) + ". "
+    text = (start + cycle * 40)[: -words - 1]
+    assert (is_looping(text), is_looping(start + cycle * 2)) == (True, False)
+    assert without_loop(text, is_cut=is_cut) == (start + cycle).strip()
 
 
-def test_stop_on_loop(swatch):
-    paint_folder(1)
-    job = "photos", "-p", "say " + " and a cat" * 20, "-p", "say  and one cat, and one dog"
-    swatch.caption(*job, "-o", "plain.parquet")
-    assert "Ended 1 caption that had begun to loop" in swatch.caption(*job, "--stop-on-loop").stderr
-    (looping, sound), (ended, same) = rows("plain.parquet"), rows()
-    assert (looping["finish"], ended["finish"], same) == ("stop", "loop", sound)
-    assert looping["caption"].startswith(ended["caption"])
-    assert (ended["tokens"], sound["repetition"]) == (len("#000000") + 10 + MIN_REPEATED, 0)
-    assert looping["repetition"] > 0.9
+@pytest.mark.parametrize(
+    "text",
+    [
+        "| a | b |\n|---|---|\n" + "| yes |  |\n" * 60,
+        "<table>" + "<tr><td>none</td></tr>" * 60,
+        '{"people": [' + '{"kind": "adult"}, ' * 60,
+        '{"kinds": [' + '"adult", ' * 60,
+        "[" + "0, " * 200,
+        "".join(f"{n}. A red apple on the table.\n" for n in range(60)),
+    ],
+)
+def test_tables_json_and_counted_lists_are_never_loops(text):
+    assert not any(is_looping(text[:end]) for end in range(len(text)))
+    assert (without_loop(text, is_cut=False), without_loop(text, is_cut=True)) == (None, None)
+
+
+@pytest.mark.parametrize(("text", "cut"), [("Seen:\n" + "- a car\n" * 60, "Seen:\n- a car"), ("Hi" + "!" * 400, "Hi!")])
+def test_lines_and_marks_are_a_loop_only_if_the_model_never_leaves_them(text, cut):
+    assert (is_looping(text), without_loop(text, is_cut=False), without_loop(text, is_cut=True)) == (False, None, cut)
+
+
+def test_a_loop_is_ended_and_cut_by_default_and_a_table_resumes_as_it_was_made(swatch):
+    paint_folder(2)
+    job = "photos", "-p", "say  and one cat, and one dog", "-p", "say " + " and a cat" * 50, "--max-new-tokens", 600
+    swatch.caption(*job, "-o", "raw.parquet", "--limit", 1, "--no-stop-on-loop")
+    swatch.caption(*job, "-o", "raw.parquet")
+    messages = swatch.caption(*job).stderr
+    assert ("Ended 2 captions" in messages, "--max-new-tokens" in messages) == (True, False)
+    (sound, looping), (same, ended) = rows("raw.parquet")[2:], rows()[2:]
+    assert (looping["finish"], looping["tokens"], same) == ("stop", 507, sound)
+    assert (ended["finish"], ended["caption"], ended["tokens"]) == ("loop", "#000001 and a cat", 17)

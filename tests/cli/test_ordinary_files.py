@@ -187,3 +187,34 @@ def test_a_jpeg_may_end_in_zeros_only_after_its_pixels(swatch, kept, is_whole):
     Path("a.jpg").write_bytes(data[: int(kept * len(data))].ljust(4 * len(data), b"\0"))
     swatch.caption("a.jpg", status=0 if is_whole else 3)
     assert (rows()[0]["error"] is None) == is_whole
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_companions_bins_and_raw_files_get_no_caption(swatch, named):
+    for name in "a.png", "a.THM", "b.LRV", "c.lrf", "#recycle/a.png", "#snapshot/1/a.png", "@Recently-Snapshot/a.png":
+        paint(f"card/{name}", 1)
+    Image.new("RGB", (160, 120)).save("card/d.nef", "TIFF")
+    Image.new("RGB", (160, 120)).save("card/e.tif", tiffinfo={254: 1, 50706: b"\1\4\0\0"})  # a DNG by its tags
+    swatch.caption(*(filter(Path.is_file, Path("card").iterdir()) if named else ["card"]), status=3)
+    assert captions() == {"card/a.png": "#000001", "card/e.tif": None} | ({"card/d.nef": None} if named else {})
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("gbk", ["照片/海边.png", "照片/猫.png"]),
+        ("cp932", ["写真/東京タワー.png"]),
+        ("cp866", ["Фото/море.png"]),
+        ("cp437", ["café.png", "Größe.png"]),
+        ("utf-8", ["猫.png", "é.png"]),
+    ],
+)
+def test_a_zips_unmarked_names_are_read_as_their_system_wrote_them(swatch, monkeypatch, encoding, names):
+    paint("a.png", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(zipfile.ZipInfo, "_encodeFilenameFlags", lambda info: (info.filename.encode(encoding), 0))
+        with zipfile.ZipFile("a.zip", "w") as archive:
+            for name in names:
+                archive.write("a.png", name)
+    swatch.caption("a.zip")
+    assert set(captions()) == {f"a.zip#{name}" for name in names}

@@ -153,7 +153,7 @@ def test_labels_score_the_spain_chip():
         42824,
         915,
     ]
-    shutil.copytree(SCENES / "sen1floods11", "chips")
+    shutil.copytree(SCENES / "sen1floods11", "chips", ignore=shutil.ignore_patterns("*_S1Hand.tif"))
     os.remove("segments.parquet")
     segment("chips/*_S2Hand.tif")
     found = segment("chips", "--labels", "chips")

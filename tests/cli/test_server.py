@@ -13,11 +13,11 @@ import pytest
 from PIL import Image
 
 from mmtool.core.tasks.caption.server import client
-from tests.helpers import MMTOOL, SAMPLES, captions, cli, paint_folder, rows, wait_until
+from tests.helpers import MMTOOL, SAMPLES, captions, cli, footer, paint_folder, rows, wait_until
 from tests.reference import Reference
 
 KEY = "sk-very-secret"
-PROBE = "#808000"
+PROBES = "#808000", "#ff0000", "#0000ff"
 
 
 class Mock(BaseHTTPRequestHandler):
@@ -27,8 +27,8 @@ class Mock(BaseHTTPRequestHandler):
         state, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         url = request["messages"][-1]["content"][0]["image_url"]["url"]
         colour = "#" + bytes(Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))).getpixel((0, 0))).hex()
-        if colour == PROBE and not state.fault(colour):
-            return self.answer(200, completion("Olive."), {})
+        if colour in PROBES and not state.fault(colour):
+            return self.answer(200, completion(colour), {})
         state.requests.append((time.monotonic(), self.path, self.headers["Authorization"], request))
         state.open.append(None)
         state.most_open = max(state.most_open, len(state.open))
@@ -49,10 +49,9 @@ class Mock(BaseHTTPRequestHandler):
         pass
 
 
-def completion(text):
-    return json.dumps(
-        {"choices": [{"message": {"content": text}, "finish_reason": "stop"}], "usage": {"completion_tokens": 3}}
-    )
+def completion(text, **more):
+    choice = {"message": {"content": text}, "finish_reason": "stop"}
+    return json.dumps({"choices": [choice], "usage": {"completion_tokens": 3}, **more})
 
 
 @pytest.fixture
@@ -94,7 +93,7 @@ def test_retry_after_is_honoured(mock):
     assert captions() == expected
 
 
-@pytest.mark.parametrize("fault", [400, 500, 200, "slow"])
+@pytest.mark.parametrize("fault", [400, 403, 500, 200, "slow"])
 def test_one_items_failure_is_its_error_row(mock, fault):
     expected = paint_folder(4)
     mock.fault = lambda colour: (
@@ -107,7 +106,14 @@ def test_one_items_failure_is_its_error_row(mock, fault):
 
 @pytest.mark.parametrize(
     ("status", "message"),
-    [(401, "refuses the key"), (404, "model's name"), (400, "refuses every"), (503, "stays busy"), (500, "is down")],
+    [
+        (401, "refuses the key"),
+        (403, "refuses the key"),
+        (404, "model's name"),
+        (400, "refuses every"),
+        (503, "stays busy"),
+        (500, "is down"),
+    ],
 )
 def test_the_servers_failure_stops_the_run(mock, status, message):
     expected = paint_folder(20)
@@ -120,6 +126,32 @@ def test_the_servers_failure_stops_the_run(mock, status, message):
     mock.fault = lambda _: None
     mock.caption()
     assert captions() == expected
+
+
+def test_a_server_that_sees_no_image_is_warned_of_and_stopped_with_none_of_its_answers_stored(mock):
+    expected = paint_folder(55)
+    mock.fault = lambda _: (200, completion("No picture came."), {})
+    messages = mock.caption(status=1).stderr
+    assert ("may not see images" in messages, "50 of them got the answer" in messages) == (True, True)
+    mock.fault = lambda _: None
+    assert "Warning" not in mock.caption().stderr
+    assert captions() == expected
+
+
+def test_many_images_may_rightly_get_one_answer(mock):
+    paint_folder(55)
+    mock.fault = lambda colour: colour not in PROBES and (200, completion("No."), {})
+    assert "Warning" not in mock.caption().stderr
+    assert list(captions().values()) == ["No."] * 55
+
+
+def test_a_server_that_changes_its_model_stops_the_run_and_the_next(mock):
+    paint_folder(12)
+    mock.fault = lambda colour: (200, completion(colour, model="small" if len(mock.requests) < 9 else "large"), {})
+    assert "changed from small to large" in mock.caption(status=1).stderr
+    before = rows()
+    assert "begun by the server's model small, and large answers" in mock.caption(status=2).stderr
+    assert (0 < len(before) < 6, rows(), footer()["server_model"]) == (True, before, "small")
 
 
 def test_a_server_that_is_down_leaves_no_table(mock):

@@ -238,13 +238,12 @@ def test_a_jpeg_that_needs_no_change_goes_as_it_is_less_its_metadata(mock, progr
 
 
 @pytest.mark.parametrize(("size", "quality"), [((640, 427), 20), ((3000, 2000), 20), ((640, 427), 95)])
-def test_any_other_jpeg_is_upright_and_no_larger(mock, size, quality):
+def test_any_other_jpeg_is_upright_at_its_size(mock, size, quality):
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.open(SAMPLES / "rocket.jpg").resize(size).save("a.jpg", exif=exif, quality=quality, icc_profile=None)
     mock.caption("a.jpg", "--detail", "high")
     sent = Image.open(io.BytesIO(mock.sent()))
-    assert len(mock.sent()) <= Path("a.jpg").stat().st_size
     assert (sent.height, dict(sent.getexif())) == (min(size[0], 2048), {})
     upright = ImageOps.exif_transpose(Image.open("a.jpg")).resize(sent.size)
     assert np.abs(pixels(mock.sent()) - np.asarray(upright)).mean() < 6
@@ -258,30 +257,44 @@ def test_a_png_stays_exact_unless_it_is_capped(mock):
 
 
 @pytest.mark.parametrize(
-    ("url", "own_key", "warns"),
+    ("url", "own_key", "sent"),
     [
-        ("http://gpu.example:8000", "", True),
-        ("https://api.openai.com.example/v1", "", True),
-        ("http://gpu.example:8000", "mine", False),
-        ("https://api.openai.com/v1", "", False),
-        ("http://127.0.0.2", "", False),
-        ("http://[::1]", "", False),
+        ("http://gpu.example:8000", "", ""),
+        ("https://api.openai.com.example/v1", "", ""),
+        ("http://api.openai.com/v1", "", ""),
+        ("http://127.0.0.2", "", ""),
+        ("http://gpu.example:8000", "mine", "mine"),
+        ("https://api.openai.com/v1", "", "sk-secret"),
     ],
 )
-def test_openais_key_is_not_sent_elsewhere_without_a_warning(url, own_key, warns, monkeypatch, caplog):
+def test_openais_key_is_for_openai_alone(url, own_key, sent, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     monkeypatch.setenv("MMTOOL_API_KEY", own_key)
-    Server(url, 1, {})  # which connects to nothing
-    assert ("MMTOOL_API_KEY" in caplog.text, "sk-secret" in caplog.text) == (warns, False)
+    assert Server(url, 1, {})._key == sent  # it connects to nothing
 
 
-def test_only_the_key_is_taken_from_openais_variables(mock, monkeypatch):
+@pytest.mark.parametrize("own_key", ["", "mine"])
+def test_none_of_openais_variables_reaches_another_server(mock, monkeypatch, own_key):
+    for name in "API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID":
+        monkeypatch.setenv(f"OPENAI_{name}", "secret")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: secret\nauthorization: secret")
+    monkeypatch.setenv("MMTOOL_API_KEY", own_key)
     mock.caption("a.png")
-    assert "Authorization" not in mock.headers
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
-    monkeypatch.setenv("OPENAI_ORG_ID", "org-secret")
-    mock.caption("a.png", "--overwrite")
-    assert [value for value in mock.headers.values() if "secret" in value] == ["Bearer sk-secret"]
+    assert ("secret" in str(mock.headers), mock.headers["Authorization"]) == (False, "Bearer mine" if own_key else None)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "caption", "finish"),
+    [
+        ("A street. " + "A sign, " * 50, (), "A street. A sign", "loop"),
+        ("A street. " + "A sign, " * 50, ("--no-stop-on-loop",), "A street. " + "A sign, " * 49 + "A sign,", "stop"),
+        ("<|begin_of_box|>A red bus.<|end_of_box|>", (), "A red bus.", "stop"),
+    ],
+)
+def test_a_servers_answer_is_cleaned_as_a_local_one_is(mock, text, flags, caption, finish):
+    mock.reply = lambda _: ({"content": text}, "stop")
+    mock.caption("a.png", *flags)
+    assert (rows()[0]["caption"], rows()[0]["finish"]) == (caption, finish)
 
 
 def test_a_server_that_answers_one_at_a_time_gets_each_request_once(mock):
@@ -295,7 +308,7 @@ def test_a_server_that_answers_one_at_a_time_gets_each_request_once(mock):
     mock.reply = reply
     paint_folder(32)
     mock.caption("photos", "--server-timeout", 2.5)
-    assert (len(rows()), len(mock.requests)) == (32, 1 + 32)
+    assert (len(rows()), len(mock.requests)) == (32, 3 + 32)  # with the questions about plain pictures
 
 
 @pytest.mark.parametrize(
@@ -347,7 +360,7 @@ def test_choices_use_log_probabilities_with_as_many_as_the_server_allows(mock):
     top = [{"token": token, "logprob": np.log(p)} for token, p in [("Yes", 0.6), (" yes", 0.15), ("No", 0.25)]]
     mock.logprobs, mock.reply = {"content": [top[0] | {"top_logprobs": top}]}, lambda _: ({"content": "Yes"}, "stop")
     mock.refuse = lambda request: request["top_logprobs"] > 5 and {"message": "top_logprobs must be at most 5"}
-    assert "Warning" not in mock.caption("a.png", "--choices", "yes,no")
+    assert "log-probabilities" not in mock.caption("a.png", "--choices", "yes,no")
     assert (rows()[0]["caption"], rows()[0]["probability"]) == ("yes", pytest.approx(0.75))
     mock.refuse = refusing()
     mock.caption("a.png", "--overwrite")

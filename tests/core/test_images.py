@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import rasterio
-from PIL import Image, ImageCms, ImageDraw, ImageOps
+from PIL import Image, ImageCms, ImageDraw, ImageOps, PngImagePlugin
 
 from mmtool.core import ItemError
 from mmtool.core.media.images import header_size, read_picture
@@ -143,6 +143,32 @@ def test_a_jpeg_may_lack_its_end_marker_but_no_pixel(options):
     for end in [*at_markers, len(whole) // 2, len(whole) - 20]:
         with pytest.raises(ItemError, match="image"):
             read_picture(io.BytesIO(whole[:end]))
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"optimize": True}, {"restart_marker_rows": 1}])
+def test_a_jpeg_may_have_a_trailer_or_padding_but_no_zeros_in_place_of_pixels(options):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 255, (96, 256, 3), np.uint8))
+    noise.save("a.jpg", **options)
+    whole, pixels = Path("a.jpg").read_bytes(), Image.open("a.jpg").tobytes()
+    trailer = b"\0\0\x01\x02\x0e\0\0\0Panorama_Video" + np.random.default_rng(1).bytes(200_000) + b"SEFT"
+    for ending in trailer, bytes(1000) + b"\xff\xd9", b"\xff\xd9" + bytes(1000) + trailer:
+        assert read_picture(io.BytesIO(whole[:-2] + ending)).image.tobytes() == pixels
+    third = len(whole) // 3
+    for damaged in whole[:third] + bytes(third) + whole[2 * third :], whole[:third] + trailer:
+        with pytest.raises(ItemError):
+            read_picture(io.BytesIO(damaged))
+
+
+def test_a_flat_jpeg_may_be_coded_as_zeros():
+    Image.new("L", (2000, 2000), 128).save("a.jpg", optimize=True)
+    assert bytes(1000) in Path("a.jpg").read_bytes()
+    assert read_picture(io.BytesIO(Path("a.jpg").read_bytes())).image.getextrema() == ((128, 128),) * 3
+
+
+def test_a_png_may_have_a_large_profile_and_large_notes():
+    notes = PngImagePlugin.PngInfo()
+    notes.add_itxt("XML:com.adobe.xmp", "x" * 3_000_000, zip=True)
+    assert picture_of(encoded(Image.new("RGB", (8, 6)), "PNG", icc_profile=bytes(2_000_000), pnginfo=notes)).width == 8
 
 
 @pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")

@@ -51,7 +51,7 @@ def test_frames_are_evenly_spaced_with_the_first_and_the_last():
         ("a.mp4", {}),
         ("a.mov", {"count": 3}),
         ("a.webm", {"codec": "libvpx-vp9"}),
-        ("a.mkv", {"pace": lambda number: number + number**2 // 50}),
+        ("a.mkv", {"rate": 30}),
         ("open-gop.mp4", {"x264-params": "open-gop=1:bframes=5:b-adapt=0:scenecut=0"}),
     ],
 )
@@ -122,9 +122,22 @@ def test_a_video_takes_the_models_video_path_beside_images(name, tiny_model):
     assert found["c.png", "Go"] == caption(tiny_model(name), "c.png", *job[1:])[0]["c.png", "Go"]
 
 
-def test_frames_have_their_true_times_at_a_varying_rate():
-    video = read_video(io.BytesIO(film("a.mkv", 21, pace=lambda number: number**2)), 3)
-    assert video.times == pytest.approx([0, 100 / 5, 400 / 5])
+@pytest.mark.parametrize("wanted", [1, 3, 8, 30])
+def test_at_a_varying_rate_each_frame_is_the_one_on_show_at_its_moment(wanted):
+    data, frames = film("a.mkv", 21, pace=lambda number: number**2), every_frame("a.mkv")
+    video, ticks = read_video(io.BytesIO(data), wanted), np.linspace(0, 400, wanted)
+    assert video.times == pytest.approx(ticks / 5)
+    assert [frame.tobytes() for frame in video.frames] == [frames[int(tick**0.5)].tobytes() for tick in ticks]
+
+
+@pytest.mark.parametrize("spoilt", [5, 14, 99])
+def test_a_frame_that_cannot_be_decoded_gives_way_to_its_neighbour(spoilt):
+    data = film("a.mp4", bf="0")
+    with av.open("a.mp4") as container:
+        start = [packet.pos for packet in container.demux()][spoilt]
+    video = read_video(io.BytesIO(data[:start] + b"\x7f\xff\xff\xff" + data[start + 4 :]), 8)
+    shades = [frame.getpixel((40, 40))[0] for frame in video.frames]
+    assert shades == pytest.approx([2 * number for number in frame_numbers(100, 8)], abs=6)
 
 
 def test_a_videos_features_and_its_cap(tiny_model):

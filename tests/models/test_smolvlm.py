@@ -23,7 +23,7 @@ def reference():
 
 def test_float32_equals_transformers(reference):
     path = SAMPLES / "chelsea.png"
-    result = cli("caption", path, "-m", SMOLVLM, "--precision", "float32", "--max-new-tokens", 24)
+    result = cli("caption", path, "-m", SMOLVLM, "--precision", "float32", "--max-new-tokens", 24, "--no-stop-on-loop")
     inputs = reference.inputs([Image.open(path)], DEFAULT_PROMPT, do_image_splitting=False)
     assert answer_of(rows()[0]) == reference.answer(inputs, 24)
     assert "cat" in rows()[0]["caption"]

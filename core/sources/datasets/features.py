@@ -47,10 +47,9 @@ class StoredFeatures(ParquetSource):
                 yield batch
                 continue
             for row, values in zip(batch.drop_columns("features").to_pylist(), batch["features"], strict=True):
-                yield rows.with_fields(
-                    replace(_item(row, values), source=self.container.identity),
-                    {field: row[name] for field, name in self.fields.items()},
-                )
+                item = _item(row, values)
+                item = replace(item, source=self.container.identity) if item.problem else item
+                yield rows.with_fields(item, {field: row[name] for field, name in self.fields.items()})
 
 
 def _item(row: Row, values: pa.ListScalar) -> Item:

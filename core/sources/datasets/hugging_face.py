@@ -5,6 +5,7 @@ import re
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from mmtool.core.errors import MmtoolError, UsageError, describe, require
@@ -102,7 +103,9 @@ class HuggingFaceImages(Source):
             for number, row in enumerate(stream):
                 key = f"{self._prefix}/{number}"
                 try:
-                    item = self._container.row(key, [_fetched(row[name]) for name in self._images])
+                    item = self._container.row(
+                        key, [_fetched(row[name], self._container.identity) for name in self._images]
+                    )
                 except FileNotFoundError as error:
                     item = self._container.bad_row(key, f"the dataset lacks the file: {describe(error)}")
                 yield rows.with_fields(item, {field: row.get(name) for field, name in self._fields.items()})
@@ -116,15 +119,23 @@ class HuggingFaceImages(Source):
         return type_of_values(row.get(column) for row in sample)
 
 
-def _fetched(value: object) -> object:
-    """A dataset of loose or zipped files gives each one's address, on the hub or inside its archive."""
+def _fetched(value: object, dataset: str) -> object:
+    """A dataset of loose or zipped files gives each one's address. Only those inside the dataset are opened."""
     if isinstance(value, list):
-        return list(map(_fetched, value))
+        return [_fetched(inner, dataset) for inner in value]
     if isinstance(value, dict) and value.get("bytes") is None:
         path = str(value.get("path"))
-        if re.fullmatch(r"(?:zip://[^:]*::)?hf://datasets/[^:]*|zip://[^:]*::/[^:]*", path):
+        address = re.fullmatch(r"(?:zip://[^:]*::)?(hf://datasets/[^:]*)|zip://[^:]*::(/[^:]*)", path)
+        if address and _is_inside(address[1] or address[2], dataset):
             from datasets.utils.file_utils import xopen
 
             with xopen(path, "rb") as file:
                 return {"bytes": file.read(), "path": path.partition("::")[0]}
     return value
+
+
+def _is_inside(address: str, dataset: str) -> bool:
+    if not dataset.startswith(HUB_PREFIX):
+        return not address.startswith(HUB_PREFIX) and Path(fs.real_path(address)).is_relative_to(dataset)
+    named, asked = _HUB_NAME.fullmatch(dataset), _HUB_NAME.fullmatch(address)
+    return bool(named and asked and named["repo"] == asked["repo"] and ".." not in address.split("/"))

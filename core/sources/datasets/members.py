@@ -7,10 +7,14 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from functools import partial
 from typing import IO, Any, NamedTuple, cast
 
+from mmtool.core.storage.text import decode_text
+
+_IS_UTF8 = 0x800
+_ZIP_ENCODINGS = ("utf-8", "cp850", "cp866", "gb18030", "big5hkscs", "cp932", "cp949")
+"""macOS writes UTF-8 without saying so, and Windows the OEM code page of its language."""
 MAX_MEMBER_BYTES = 256 << 20
 DAMAGE = (
     OSError,
@@ -38,9 +42,10 @@ def zip_members(file: IO[bytes]) -> Generator[Member]:
             with archive.open(info) as member:
                 return member.read(info.file_size + 1)  # bounded, even where the stated size is false
 
-        for info in sorted(archive.infolist(), key=lambda info: info.filename):
+        infos = sorted(archive.infolist(), key=lambda info: info.filename)
+        for info, name in zip(infos, _zip_names(infos), strict=True):
             if not info.is_dir():
-                yield Member(_zip_name(info).removeprefix("./"), info.file_size, partial(read, info))
+                yield Member(name.replace("\\", "/").removeprefix("./"), info.file_size, partial(read, info))
 
 
 def tar_members(stored: IO[bytes]) -> Generator[Member]:
@@ -59,12 +64,12 @@ def tar_members(stored: IO[bytes]) -> Generator[Member]:
         raise tarfile.ReadError("it has no end marker")
 
 
-def _zip_name(info: zipfile.ZipInfo) -> str:
-    name = info.filename.replace("\\", "/")
-    if not info.flag_bits & 0x800:  # macOS writes UTF-8 without saying so
-        with suppress(UnicodeError):
-            return name.encode("cp437").decode()
-    return name
+def _zip_names(infos: list[zipfile.ZipInfo]) -> list[str]:
+    """zipfile reads an unmarked name as code page 437. They are decoded together, as one name is too short to tell."""
+    unmarked = [info for info in infos if not info.flag_bits & _IS_UTF8 and not info.orig_filename.isascii()]
+    lines = b"".join(info.orig_filename.replace("\n", "?").encode("cp437") + b"\n" for info in unmarked)
+    decoded = dict(zip(unmarked, decode_text(lines, _ZIP_ENCODINGS).split("\n"), strict=False)) if unmarked else {}
+    return [decoded.get(info, info.filename) for info in infos]
 
 
 def _refuse_link(info: tarfile.TarInfo) -> bytes:

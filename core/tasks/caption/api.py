@@ -29,10 +29,12 @@ from mmtool.core.tasks.caption.redo.inheriting import inherits_on_redo
 from mmtool.core.tasks.caption.redo.source import Redone
 from mmtool.core.tasks.caption.redo.task import RedoTask
 from mmtool.core.tasks.caption.report import Report
+from mmtool.core.tasks.caption.schema import schema_file
 from mmtool.core.tasks.caption.settings import CaptionSettings
 from mmtool.core.tasks.caption.sidecars import Sidecars
 from mmtool.core.tasks.caption.task import CaptionTask
 from mmtool.core.tasks.caption.wording import Wording
+from mmtool.core.tasks.ledger import Ledger
 
 
 @inherits_on_redo
@@ -54,7 +56,7 @@ def caption(
     seed: int = 0,
     repetition_penalty: float | None = None,
     whole_sentences: bool = False,
-    stop_on_loop: bool = False,
+    stop_on_loop: bool | None = None,
     choices: AnyPath | Iterable[str] | None = None,
     frames: int = DEFAULT_FRAMES,
     pad: bool = False,
@@ -72,8 +74,8 @@ def caption(
     allow_private_urls: bool = False,
     save_features: AnyPath | None = None,
     sidecar: str | None = None,
-    prefix: str = "",
-    suffix: str = "",
+    prefix: str | None = None,
+    suffix: str | None = None,
     overwrite_sidecars: bool = False,
     report: AnyPath | None = None,
     kv_cache: AnyPath | None = None,
@@ -152,11 +154,14 @@ def caption(
         batch_size=batch_size,
         memory=memory,
     )
-    sidecars = Sidecars(sidecar, Wording(prefix, suffix), overwrite or overwrite_sidecars) if sidecar else None
+    sidecars = None
+    if sidecar:
+        wording, ledger = Wording(prefix, suffix), Ledger(str(outputs[0].path) if outputs[0] else "")
+        sidecars = Sidecars(sidecar, wording, ledger, overwrite=overwrite, overwrite_sidecars=overwrite_sidecars)
     settings = settings_of(model, flags, server=server, keep=keep, saves_features=len(outputs) > 1, sidecars=sidecars)
     page = None if report is None else Report(report, overwrite)
     guard = OutputGuard([*outputs, report])
-    guard.check(None if isinstance(schema, Mapping) else schema, *(fs.matching(kv_cache, "*") if kv_cache else ()))
+    guard.check(schema_file(schema), *(fs.matching(kv_cache, "*") if kv_cache else ()))
     guard.check(choices_file(choices))
     named = list(named_sources(sources))
     if redo and output is not None:

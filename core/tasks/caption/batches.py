@@ -17,7 +17,7 @@ from mmtool.core.sources.datasets import rows
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.memory import InMemory
-from mmtool.core.storage.urls import admit, is_url, is_web
+from mmtool.core.storage.urls import is_url
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.settings import CaptionSettings
 
@@ -60,13 +60,12 @@ class Batch:
 
     def _item(self, number: int, cells: tuple[Any, ...]) -> Item:
         parts = [_part(one) for cell in cells for one in (cell if _is_several(cell) else [cell])]
-        if len(parts) == 1 and is_web(parts[0]):
+        if len(parts) == 1 and is_url(parts[0]):
             return self._settings.dataset.links.item(parts[0])
-        if any(part is None or is_web(part) for part in parts):
+        if any(part is None or is_url(part) for part in parts):
             return Item(f"<input {number}>", "", problem="the row has no image, or has URLs among several")
         if odd := next((str(part.dtype) for part in parts if isinstance(part, np.ndarray)), None):
             return Item(f"<input {number}>", "", problem=f"a colour image must be uint8 (H, W, 3), and this is {odd}")
-        parts = [admit(part) if is_url(part) else part for part in parts]
         return next(InMemory(parts, number).items(Walker(registry.decodable_files(), Counter())))
 
 

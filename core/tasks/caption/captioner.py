@@ -119,8 +119,11 @@ class Captioner:
         if isinstance(source, Source):
             items = source.items(Walker(registry.decodable_files(), Counter()))
             yield from self._settings.intake.listed(items, Counter())
-        elif listing := CaptionInputs.open([source], self._settings, False, OutputGuard()).listing:
-            with listing.items() as items:
+        else:
+            inputs = CaptionInputs.open([source], self._settings, False, OutputGuard())
+            self._task.check_inputs(inputs)
+            assert inputs.listing
+            with inputs.listing.items() as items:
                 yield from items
 
     def _rows(self, items: list[Item]) -> list[list[Row]]:

@@ -29,14 +29,6 @@ ADDED_COLUMNS: dict[str, pa.DataType] = {
     "made_with": pa.string(),
 }
 """Nullable columns that a stored table may lack."""
-ADDED_SETTINGS: dict[str, object] = {
-    "think": False,
-    "max_pixels": None,
-    "video": "frames",
-    "stop_on_loop": False,
-    "exif": False,
-}
-"""Settings that a stored footer may lack, each with the value that its absence means."""
 
 
 def check_columns(wanted: Iterable[str], sources: Sequence[Source], asker: str, advice: str = "") -> None:

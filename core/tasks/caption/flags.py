@@ -37,7 +37,7 @@ class CaptioningFlags(TypedDict, total=False):
     seed: int
     repetition_penalty: float | None
     whole_sentences: bool
-    stop_on_loop: bool
+    stop_on_loop: bool | None
     choices: AnyPath | Iterable[str] | None
     frames: int
     pad: bool

@@ -66,13 +66,19 @@ class Intake:
         hints = self.hints
         for item in items:
             is_bad_row = item.stamp == UNREADABLE_STAMP  # it has no name to go by
-            if self.exclude and not is_bad_row and filters.matches(item, self.exclude):
-                skipped["excluded"] += 1
-            elif self.include and not is_bad_row and not filters.matches(item, self.include):
-                skipped["not included"] += 1
+            if not is_bad_row and (reason := self._why_left_out(item)):
+                skipped[reason] += 1
             else:
                 item = with_hint_stamps(item, hints) if hints else item
                 yield from self._clips(item) if self.clip_seconds and _is_video(item) else [item]
+
+    def leaves_out(self, path: str) -> bool:
+        return self._why_left_out(Item(path, "")) is not None
+
+    def _why_left_out(self, item: Item) -> str | None:
+        if self.exclude and filters.matches(item, self.exclude):
+            return "excluded"
+        return "not included" if self.include and not filters.matches(item, self.include) else None
 
     def is_too_small(self, item: Item) -> bool:
         return self.min_size is not None and filters.is_smaller(item, self.min_size)

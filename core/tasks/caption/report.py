@@ -34,7 +34,8 @@ class Report(Page):
         )
         body = f"<h3>{item.clip.start:g} to {item.clip.end:g} s</h3>{body}" if item.clip else body
         failed, start = any(row.get("error") is not None for row in rows), item.clip.start if item.clip else 0
-        self.add_card(item.path, partial(self._picture, item), body, measures, failed=failed, start=start)
+        picture, content = partial(self._picture, item), rows[0].get("sha256") or ""
+        self.add_card(item.path, picture, body, measures, failed=failed, content=content, start=start)
 
     def _redo_note(self, row: Row) -> str:
         made_with = row.get(self.name_of("made_with"))

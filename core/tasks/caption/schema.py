@@ -38,7 +38,7 @@ _AS_JSON = _Column(pa.string(), lambda value: json.dumps(value, ensure_ascii=Fal
 
 class AnswerSchema:
     def __init__(self, source: AnyPath | Mapping[str, Any]) -> None:
-        name = "The schema" if isinstance(source, Mapping) else f"The schema {source}"
+        name = "The schema" if isinstance(source, Mapping) or not schema_file(source) else f"The schema {source}"
         self.document = dict(source) if isinstance(source, Mapping) else _read(os.fspath(source), name)
         require(max(_depths(self.document)) <= MAX_DEPTH, f"{name} is nested deeper than the limit of {MAX_DEPTH}.")
         require(
@@ -124,8 +124,16 @@ def _choices(node: Any) -> list[Any]:
     return [True, False] * ("boolean" in kinds) + [None] * ("null" in kinds) if kinds <= {"boolean", "null"} else []
 
 
+def schema_file(given: AnyPath | Mapping[str, Any] | None) -> AnyPath | None:
+    """None where the schema itself is given, as a mapping or as JSON."""
+    is_json = isinstance(given, str) and given.lstrip().startswith("{") and not fs.exists(given)
+    return None if is_json or isinstance(given, Mapping) else given
+
+
 def _read(path: str, name: str) -> Any:
     try:
+        if not schema_file(path):
+            return json.loads(path)
         require(fs.size(path) <= MAX_BYTES, f"{name} is larger than the limit of {MAX_BYTES:,} bytes.")
         return json.loads("\n".join(file_lines(path)))
     except RecursionError:

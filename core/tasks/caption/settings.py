@@ -69,7 +69,6 @@ class CaptionSettings:
                 "--save-features": self.saves_features,
                 "--kv-cache": self.kv_cache,
                 "--revision": self.model.revision,
-                "--stop-on-loop": self.generation.stop_on_loop,
                 "--memory": self.hardware.memory,
             }
             for flag, value in local_only.items():

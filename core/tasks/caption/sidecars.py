@@ -1,40 +1,44 @@
 """Caption files beside the images, as training scripts expect them."""
 
+import errno
 import logging
 import os
 import re
-from collections import Counter, defaultdict
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Literal
 
 from mmtool.core.errors import MmtoolError, describe, require
 from mmtool.core.registry.registry import registry
 from mmtool.core.run.summary import Tally
 from mmtool.core.sources.items import Item
 from mmtool.core.storage import fs
-from mmtool.core.storage.atomic import replacing
+from mmtool.core.storage.atomic import write_atomically
 from mmtool.core.storage.content import File
-from mmtool.core.storage.kinds import extension_of
-from mmtool.core.storage.names import digest
+from mmtool.core.storage.kinds import IMAGES, extension_of
 from mmtool.core.storage.urls import is_url
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.wording import Wording
+from mmtool.core.tasks.ledger import Entry, Ledger
 
 log = logging.getLogger(__name__)
 
-_LISTED_CLASHES = 10
+_LISTED_PROBLEMS = 10
 _MAX_BYTES = 16 << 20
-_MARK = "user.mmtool.sidecar"
-"""An extended attribute, with the hashes of the image, of the text and of the caption that it was made from."""
-
-Follows = Literal["image", "caption", "wording"]
 
 
 class Sidecars:
-    def __init__(self, extension: str, wording: Wording, overwrite: bool) -> None:
+    """A sidecar follows its row for as long as it is as mmtool wrote it from this table.
+
+    `overwrite` also replaces another table's, and only `overwrite_sidecars` replaces a person's text.
+    """
+
+    def __init__(
+        self, extension: str, wording: Wording, ledger: Ledger, *, overwrite: bool, overwrite_sidecars: bool
+    ) -> None:
         self._extension = "." + extension.removeprefix(".")
         require(
             re.fullmatch(r"(\.[\w-]+)+", self._extension), f"--sidecar takes an ending such as .txt, not {extension!r}."
@@ -43,12 +47,9 @@ class Sidecars:
             extension_of("x" + self._extension) not in registry.decodable_files().extensions,
             "--sidecar must not be an image's ending.",
         )
-        self._wording = wording
-        self._overwrite = overwrite
-        self._shared_stems = lru_cache(maxsize=64)(_shared_stems)
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Sidecars, (self._extension, self._wording, self._overwrite)
+        self._wording, self._ledger = wording, ledger
+        self._replaces_other_tables, self._replaces_people = overwrite or overwrite_sidecars, overwrite_sidecars
+        self._started = time.time()
 
     def fits(self, item: Item) -> bool:
         return len(item.parts) == 1 and isinstance(item.parts[0], File) and not is_url(item.name)
@@ -68,44 +69,21 @@ class Sidecars:
         row: Row,
         earlier: Callable[[], list[Row]],
         counts: Counter[str],
-        *,
-        follows: Follows = "image",
+        is_left_out: Callable[[str], bool] = lambda _: False,
     ) -> None:
-        """`earlier` gives the rows that this one replaces. `follows` says what change outdates an unedited sidecar."""
+        """`earlier` gives the rows that this one replaces. A file that `is_left_out` has no claim to a sidecar."""
+        path = Path(os.path.splitext(item.name)[0] + self._extension)
         if not self.fits(item):
             counts[Tally.SIDECARS_IMPOSSIBLE] += 1
             return
-        folder, name = os.path.split(item.name)
-        stem = os.path.splitext(name)[0]
-        path = Path(folder, stem + self._extension)
-        owner = self._shared_stems(folder).get(stem, name)
-        if owner != name or path.name == name:
-            counts[Tally.SIDECARS_CLASHING] += 1
-            if counts[Tally.SIDECARS_CLASHING] <= _LISTED_CLASHES:
-                log.warning("%r gets no sidecar: %r would belong to %r too.", item.path, path.name, owner)
-            return
-        data = self._text(row)
         try:
-            found = fs.read_bytes(path, _MAX_BYTES) if fs.is_file(path) else None
-            has_lines = len(data.strip().splitlines()) > 1
-            if found == data:
-                counts[Tally.SIDECARS_MULTILINE] += has_lines
-                return
-            is_outdated = (
-                found is not None and not fs.is_link(path) and self._is_outdated(path, found, row, follows, earlier)
-            )
-            if fs.exists(path, follow_links=False) and not (self._overwrite or is_outdated):
-                counts[Tally.SIDECARS_KEPT] += 1
-                return
-            with replacing(path) as draft:
-                fs.write_bytes(draft, data)
-                fs.set_attribute(draft, _MARK, f"{row['sha256']} {sha256(data).hexdigest()} {digest(row['caption'])}")
+            if self._wins_name(item, path, counts, is_left_out):
+                self._write(item, path, row, earlier, counts)
         except OSError as error:
-            raise MmtoolError(
-                f"Cannot write the sidecar {path}: {describe(error)}. Finished captions are kept."
-            ) from error
-        counts[Tally.SIDECARS_WRITTEN] += 1
-        counts[Tally.SIDECARS_MULTILINE] += has_lines
+            if error.errno not in (errno.ENAMETOOLONG, errno.EISDIR):
+                problem = f"Cannot write the sidecar {path}: {describe(error)}. Finished captions are kept."
+                raise MmtoolError(problem) from error
+            _report(counts, item.path, f"{path.name!r} cannot be written ({describe(error)})")
 
     def would_replace(self, path: str) -> bool:
         """Whether this file has the name of some image's sidecar."""
@@ -116,25 +94,67 @@ class Sidecars:
         others = (other for other in fs.list_folder(folder) if other != name and os.path.splitext(other)[0] == stem)
         return any(kind.includes(os.path.join(folder, other)) for other in others)
 
-    def _text(self, row: Row) -> bytes:
-        return self._wording(row["caption"]).encode(errors="replace")
-
-    def _is_outdated(
-        self, path: Path, found: bytes, row: Row, follows: Follows, earlier: Callable[[], list[Row]]
-    ) -> bool:
-        """Whether it is still as mmtool wrote it, for another image or an earlier row. A copy may lack its mark."""
-        image, text, caption = [*fs.attribute(path, _MARK).split(" "), "", ""][:3]
-        is_other = {"image": False, "caption": caption != digest(row["caption"]), "wording": True}[follows]
-        if text == sha256(found).hexdigest() and (is_other or image != row["sha256"]):
+    def _wins_name(self, item: Item, path: Path, counts: Counter[str], is_left_out: Callable[[str], bool]) -> bool:
+        """Of captioned files with one stem, a photo goes before a video, and then the first by name."""
+        entry, name = self._ledger.entry(path), os.path.basename(item.name)
+        if path.name == name:
+            _report(counts, item.path, "it would replace the image")
+            return False
+        rival = os.path.join(os.path.dirname(item.name), entry.get("image", name))
+        is_lapsed = self._replaces_other_tables and not self._is_from_this_run(entry)
+        if rival == item.name or is_lapsed or is_left_out(rival) or not fs.is_file(rival):
             return True
-        captions = (own["caption"] for own in earlier() if own["error"] is None)
-        return any(found.decode(errors="replace") in (caption, self._wording(caption)) for caption in captions)
+        winner, loser = sorted([item.name, rival], key=lambda file: (extension_of(file) not in IMAGES.extensions, file))
+        _report(counts, loser, f"{path.name!r} would belong to {os.path.basename(winner)!r} too")
+        return winner == item.name
+
+    def _write(self, item: Item, path: Path, row: Row, earlier: Callable[[], list[Row]], counts: Counter[str]) -> None:
+        exists = fs.exists(path, follow_links=False)
+        old = self._ledger.entry(path) if exists else {}
+        wording = self._wording.over(old.get("wording", {}))
+        text = Wording(**wording)(row["caption"]).encode(errors="replace")
+        entry = {"image": os.path.basename(item.name), "sha256": row["sha256"][:16], "text": _mark(text)}
+        entry |= {"wording": wording}
+        present = fs.read_bytes(path, _MAX_BYTES) if fs.is_file(path) else None
+        if present == text:
+            if not entry.items() <= old.items() or self._replaces_other_tables:
+                with suppress(OSError), self._ledger.writing(path, entry | {"time": time.time()}):
+                    pass  # the text is right already, and its folder may be read-only
+        elif exists and (reason := self._why_kept(path, present, old, entry, earlier)):
+            counts[reason] += 1
+            return
+        else:
+            with self._ledger.writing(path, entry | {"time": time.time()}):
+                write_atomically(path, text)
+            counts[Tally.SIDECARS_WRITTEN] += not self._is_from_this_run(old)
+        counts[Tally.SIDECARS_MULTILINE] += len(text.strip().splitlines()) > 1
+
+    def _why_kept(
+        self, path: Path, present: bytes | None, old: Entry, new: Entry, earlier: Callable[[], list[Row]]
+    ) -> Tally | None:
+        if self._replaces_people:
+            return None
+        if present is None or fs.is_link(path):
+            return Tally.SIDECARS_KEPT
+        if not old:  # as in a folder that was copied without its ledger
+            captions = [row["caption"] for row in earlier() if row["error"] is None]
+            is_a_caption = present.decode(errors="replace") in [*captions, *map(self._wording, captions)]
+            return None if is_a_caption else Tally.SIDECARS_KEPT
+        if old.get("text") != _mark(present):
+            return Tally.SIDECARS_KEPT
+        is_stale = old.get("image") == new["image"] and old.get("sha256") != new["sha256"]
+        is_ours = old.get("table") == self._ledger.table_id(path)
+        return None if is_ours or is_stale or self._replaces_other_tables else Tally.SIDECARS_OF_OTHERS
+
+    def _is_from_this_run(self, entry: Entry) -> bool:
+        return bool(entry.get("time", 0) >= self._started)
 
 
-def _shared_stems(folder: str) -> dict[str, str]:
-    """For each stem that several images have, the first of them by name, which is the one that gets the sidecar."""
-    names, extensions = defaultdict(list), registry.decodable_files().extensions
-    for name in fs.list_folder(folder or "."):
-        if extension_of(name) in extensions:
-            names[os.path.splitext(name)[0]].append(name)
-    return {stem: min(sharing) for stem, sharing in names.items() if len(sharing) > 1}
+def _mark(text: bytes) -> str:
+    return sha256(text).hexdigest()[:16]
+
+
+def _report(counts: Counter[str], image: str, reason: str) -> None:
+    counts[Tally.SIDECARS_CLASHING] += 1
+    if counts[Tally.SIDECARS_CLASHING] <= _LISTED_PROBLEMS:
+        log.warning("%r gets no sidecar: %s.", image, reason)

@@ -1,5 +1,6 @@
 """Captioning as a task of the run loop. Nothing here imports torch."""
 
+import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -22,9 +23,8 @@ from mmtool.core.sources.datasets import features
 from mmtool.core.sources.items import Item
 from mmtool.core.storage.names import digest
 from mmtool.core.table.index import question_of
-from mmtool.core.table.spec import Evolution, Footer, Row, TableSpec
+from mmtool.core.table.spec import IMPLIED_SETTINGS, Evolution, Footer, Row, TableSpec
 from mmtool.core.tasks.caption import columns
-from mmtool.core.tasks.caption.columns import ADDED_SETTINGS
 from mmtool.core.tasks.caption.inputs import CaptionInputs
 from mmtool.core.tasks.caption.labels import LOW_COVERAGE
 from mmtool.core.tasks.caption.loader import CaptionLoader
@@ -32,7 +32,6 @@ from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.results import RowMaker
 from mmtool.core.tasks.caption.server.job import ServerJob
 from mmtool.core.tasks.caption.settings import CaptionSettings
-from mmtool.core.tasks.caption.sidecars import Follows
 
 _PIXEL_SETTINGS = ("detail", "frames", "pad", "max_pixels", "video")
 ON_A_SERVER = "server"
@@ -50,7 +49,8 @@ class CaptionTask(Task):
     ) -> None:
         self._settings, self._columns, self._report = settings, inputs.columns, report
         self._options = options = _generation_options(settings, inputs, stored)
-        rows = RowMaker(options.whole_sentences, settings.schema, inputs.columns, settings.saves_features)
+        cuts_loops = bool(options.stop_on_loop) and not settings.schema  # the schema says what may repeat
+        rows = RowMaker(options.whole_sentences, cuts_loops, settings.schema, inputs.columns, settings.saves_features)
         self._server_settings: Footer = {}
         if settings.server:
             self._checkpoint = Checkpoint(os.fspath(settings.model.model), ON_A_SERVER)
@@ -74,6 +74,10 @@ class CaptionTask(Task):
     def __getstate__(self) -> dict[str, object]:
         """The report stays with the driver."""
         return vars(self) | {"_report": None}
+
+    def check_inputs(self, inputs: CaptionInputs) -> None:
+        """For sources that come after the task was made, as a `Captioner`'s do."""
+        _check_features(inputs, self._checkpoint)
 
     def shared_paths(self) -> list[str]:
         return list({own.name for own in (self._checkpoint, self._checkpoint.base) if own.is_local})
@@ -133,9 +137,10 @@ class CaptionTask(Task):
         return [] if self.can_reuse(rows) else rows
 
     def _tally(self, rows: list[Row], counts: Counter[str]) -> None:
-        limit = self._options.max_new_tokens
         for row in rows:
             if row.get("finish") == "length":
+                made_with = json.loads(row.get(self._made_with) or "{}")
+                limit = made_with.get("max_new_tokens", self._options.max_new_tokens)
                 counts[Tally.CUT] += 1
                 counts[Tally.CUT_BY_CONTEXT] += (row["tokens"] or limit) < limit
             elif row.get("finish") == "loop":
@@ -148,8 +153,7 @@ class CaptionTask(Task):
     ) -> None:
         """The outputs other than the table."""
         if self._settings.sidecars and rows[0].get("error") is None:
-            follows: Follows = "caption" if rows[0].get(self._made_with) or self._settings.intake.hints else "image"
-            self._settings.sidecars.write(item, rows[0], earlier, summary.counts, follows=follows)
+            self._settings.sidecars.write(item, rows[0], earlier, summary.counts, self._settings.intake.leaves_out)
         if self._report:
             self._report.add(item, rows)
 
@@ -170,12 +174,15 @@ class CaptionTask(Task):
         }
         aliases = model_aliases(self._checkpoint)
         types = columns.CAPTIONS | extra.added_types | extra.optional_types | extra.answer_types | extra.kept_types
-        evolution = Evolution(extra.added_types, ADDED_SETTINGS, aliases, extra.kept_types)
+        evolution = Evolution(extra.added_types, IMPLIED_SETTINGS, aliases, extra.kept_types)
         tables = [TableSpec(types, common | own, evolution=evolution, question_column="prompt")]
         if settings.saves_features:
             own = {"table": "features"} | {name: own[name] for name in _PIXEL_SETTINGS}
             evolution = Evolution(
-                (), {name: ADDED_SETTINGS[name] for name in own if name in ADDED_SETTINGS}, aliases, extra.kept_types
+                (),
+                {name: IMPLIED_SETTINGS[name] for name in own if name in IMPLIED_SETTINGS},
+                aliases,
+                extra.kept_types,
             )
             tables.append(TableSpec(features.COLUMNS | extra.kept_types, common | own, evolution=evolution))
         return tables
@@ -187,12 +194,27 @@ def work_of(item: Item, content: str, texts: Iterable[str]) -> str:
 
 def _generation_options(settings: CaptionSettings, inputs: CaptionInputs, stored: Footer | None) -> GenerationOptions:
     """What shapes the pixels was decided when stored features were made, and the way of videos when the table was."""
+    options = settings.generation
+    if options.stop_on_loop is None:
+        is_resumed = stored is not None and "prompt" in stored  # a table of features says nothing about it
+        stops = {**IMPLIED_SETTINGS, **(stored or {})}["stop_on_loop"] if is_resumed else True
+        options = replace(options, stop_on_loop=stops and not options.choices)
     if not inputs.needs_tower:
-        made: dict[str, Any] = {**ADDED_SETTINGS, **inputs.stored_features[0].footer}
-        return replace(settings.generation, **{name: made[name] for name in _PIXEL_SETTINGS})
+        made: dict[str, Any] = {**IMPLIED_SETTINGS, **inputs.stored_features[0].footer}
+        return replace(options, **{name: made[name] for name in _PIXEL_SETTINGS})
     if stored is not None or settings.server:
-        return replace(settings.generation, video=(stored or {}).get("video", "frames"))
-    return settings.generation
+        return replace(options, video=(stored or {}).get("video", "frames"))
+    return options
+
+
+def _check_features(inputs: CaptionInputs, checkpoint: Checkpoint) -> None:
+    for source in inputs.stored_features:
+        made = source.footer
+        require(
+            made["revision"] in revisions_of(checkpoint),
+            f"The features in {source.container.shown} come from {made['model']} ({made['revision'][:14]}), "
+            f"not {checkpoint.name} ({checkpoint.revision[:14]}). Name their model with -m.",
+        )
 
 
 def _resolved_model(
@@ -205,11 +227,5 @@ def _resolved_model(
     checkpoint = find_checkpoint(settings.model, CaptionFamily, earlier)  # type: ignore[type-abstract]
     if settings.kv_cache:
         settings.kv_cache.check(checkpoint)
-    for source in inputs.stored_features:
-        made = source.footer
-        require(
-            made["revision"] in revisions_of(checkpoint),
-            f"The features in {source.container.shown} come from {made['model']} ({made['revision'][:14]}), "
-            f"not {checkpoint.name} ({checkpoint.revision[:14]}). Name their model with -m.",
-        )
+    _check_features(inputs, checkpoint)
     return resolve_model(checkpoint, CaptionFamily, hardware, earlier)  # type: ignore[type-abstract]

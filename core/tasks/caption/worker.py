@@ -8,7 +8,7 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import Budget
 from mmtool.core.engine.constraint import Constraint
 from mmtool.core.engine.engine import Engine
-from mmtool.core.engine.loops import LoopDetector
+from mmtool.core.engine.loops import is_looping
 from mmtool.core.engine.memory import EngineMemory
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.engine.quantized_cache import CacheFormat
@@ -25,7 +25,7 @@ from mmtool.core.run.task import Job, Jobs, Outcome, Results, Worker
 from mmtool.core.sources.datasets.features import features_row
 from mmtool.core.sources.prompts import asked
 from mmtool.core.table.spec import Row
-from mmtool.core.tasks.caption.results import RowMaker
+from mmtool.core.tasks.caption.results import RowMaker, Tokens
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,11 @@ class CaptionWorker(Worker[PreparedItem]):
             raise ItemError(
                 f"the prompt takes {len(prompt.ids):,} positions and the model's context is {context:,}; use {remedy}"
             )
-        seed, loops = self._options.seed_for(job.content or "", text), self._options.stop_on_loop
-        return Sequence(prompt, self._memory.new_tokens(prompt), seed, LoopDetector() if loops else None)
+        seed, watch = self._options.seed_for(job.content or "", text), self._rows.cuts_loops
+        return Sequence(prompt, self._memory.new_tokens(prompt), seed, self._is_looping if watch else None)
+
+    def _is_looping(self, tokens: list[int]) -> bool:
+        return is_looping(self._family.detokenize(tokens))
 
     def _results(self, prepared: PreparedItem, answers: list[Row]) -> Results:
         pairs, visual = zip(prepared.texts, answers, strict=True), prepared.request.visual
@@ -112,5 +115,5 @@ class CaptionWorker(Worker[PreparedItem]):
         guide, awaited = sequence.guide, sequence.prompt.awaited_marker
         reply = split_reply(self._family.detokenize(guide.thought if guide else sequence.tokens), awaited)
         reply = replace(reply, answer=guide.text) if guide else reply
-        count, size = len(sequence.tokens), (prepared.width, prepared.height)
-        return self._rows.row(reply, sequence.finish, count, sequence.logprob / max(1, count), size)
+        tokens = Tokens(len(sequence.tokens), sequence.logprobs, lambda n: self._family.detokenize(sequence.tokens[:n]))
+        return self._rows.row(reply, sequence.finish, tokens, (prepared.width, prepared.height))

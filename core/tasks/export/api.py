@@ -2,30 +2,36 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from itertools import groupby
+from pathlib import Path
 
 from mmtool.core.engine.options import several
-from mmtool.core.errors import MmtoolError, describe, require
+from mmtool.core.errors import UsageError, require
 from mmtool.core.registry.registry import registry
 from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.links import Links
 from mmtool.core.sources.prompts import placeholders
+from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table import query
+from mmtool.core.table.identity import Stamp, source_id
 from mmtool.core.table.places import Places, container_of
 from mmtool.core.table.snapshot import Snapshot, kind_of, own_column, snapshot
 from mmtool.core.tasks.caption.intake import Intake
 from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.sidecars import Sidecars
 from mmtool.core.tasks.caption.wording import Wording
+from mmtool.core.tasks.export.drafts import held
 from mmtool.core.tasks.export.exporter import Exported, Exporter
 from mmtool.core.tasks.export.metadata import Metadata
 from mmtool.core.tasks.export.rows import chosen_prompt, stored_items, with_images
 from mmtool.core.tasks.export.token_limit import token_limit
 from mmtool.core.tasks.export.webdataset import WebDataset
+from mmtool.core.tasks.ledger import Ledger
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +48,11 @@ def export(
     webdataset: AnyPath | None = None,
     report: AnyPath | None = None,
     keep: str | Iterable[str] = (),
-    prefix: str = "",
-    suffix: str = "",
-    single_line: bool = False,
-    strip_opening: bool = False,
+    keep_metadata: bool = False,
+    prefix: str | None = None,
+    suffix: str | None = None,
+    single_line: bool | None = None,
+    strip_opening: bool | None = None,
     tokenizer: str | None = None,
     max_tokens: int | None = None,
     fetch_urls: bool = False,
@@ -57,10 +64,13 @@ def export(
     """Write a table's captions as trainers read them. Each keyword is the `mmtool export` flag of the same name.
 
     `on_progress` takes the paths done and their total. The table is never changed.
+
+    An earlier export stays if this one would lack any caption, and that raises `MmtoolError`.
     """
     is_for_training = bool(sidecar or metadata or webdataset or tokenizer or max_tokens)
     require(is_for_training or report, "Say what to export: --sidecar .txt, --metadata, --webdataset or --report.")
     require(sidecar or not overwrite_sidecars, "--overwrite-sidecars needs --sidecar.")
+    require(webdataset or not keep_metadata, "--keep-metadata needs --webdataset.")
     require(fetch_urls or not allow_private_urls, "--allow-private-urls needs --fetch-urls.")
     wording = Wording(prefix, suffix, single_line, strip_opening)
     with ExitStack() as stack:
@@ -71,12 +81,17 @@ def export(
         rows = stack.enter_context(query.selected(stored, where))
         chosen = None if prompt is None else chosen_prompt(prompt, prompts)
         has_several = len(stored.footer["prompt"]) > 1 and chosen is None
-        sidecars = None if sidecar is None else Sidecars(sidecar, wording, overwrite_sidecars)
-        if sidecars:
+        ledger, sidecars = Ledger(str(stored.output.path)), None
+        if sidecar is not None:
+            sidecars = Sidecars(sidecar, wording, ledger, overwrite=overwrite, overwrite_sidecars=overwrite_sidecars)
             sidecars.check_hints(Intake(tuple(placeholders(prompts))).hints)
             listed = "".join(f"\n  {own}" for own in stored.footer["prompt"])
             require(not has_several or where, f"A sidecar holds one caption. Choose a prompt with --prompt:{listed}")
-        endings = rows.all(r"SELECT DISTINCT lower(regexp_extract(path, '\.\w+$')) AS e FROM t WHERE error IS NULL")
+        shards = None
+        if webdataset is not None:
+            sql = r"SELECT DISTINCT lower(regexp_extract(path, '\.\w+$')) AS ending FROM t WHERE error IS NULL"
+            endings = {row["ending"] for row in rows.all(sql)}
+            shards = WebDataset(webdataset, endings, stored.folder, keep_metadata, ledger, stack)
         exporter = Exporter(
             wording,
             _columns(
@@ -84,29 +99,29 @@ def export(
             ),
             None,
             sidecars,
-            None if metadata is None else Metadata(metadata, overwrite),
-            None if webdataset is None else WebDataset(webdataset, {row["e"] for row in endings}, overwrite),
+            None if metadata is None else Metadata(metadata, ledger, stack),
+            shards,
             None if report is None else _report(report, overwrite, stored),
         )
-        _check_not_sources([metadata, report, *(exporter.webdataset.old_shards if exporter.webdataset else ())], stored)
+        _check_not_sources([metadata, report, *(shards.drafts.earlier if shards else ())], stored)
+        for output in exporter.files:
+            output.drafts.check_replaceable(overwrite)
+        if report is not None:
+            stack.enter_context(held(page := Path(report).expanduser(), page.parent))
         exporter.limit = token_limit(tokenizer, max_tokens) if is_for_training else None
         if sidecars and where:
             _warn_of_other_sidecars(stored, rows, sidecars)
-        stack.callback(exporter.discard)
         columns, links = tuple(stored.footer.get("image_column") or ()), Links(fetch_urls, allow_private_urls)
         selection, total = (
             Selection(columns, kind=registry.decodable_files(), links=links),
             rows.one("SELECT count(DISTINCT path) FROM t"),
         )
         pairs = with_images(stored_items(stored, rows, chosen, prompts), selection)
-        try:
-            for done, (_, group) in enumerate(groupby(pairs, lambda pair: pair[0].place), 1):
-                exporter.add([(item, own.rows) for own, item in group])
-                if on_progress:
-                    on_progress(done, total)
-            return exporter.publish()
-        except OSError as error:
-            raise MmtoolError(f"Cannot write {error.filename or 'the export'}: {describe(error)}.") from error
+        for done, (_, group) in enumerate(groupby(pairs, lambda pair: pair[0].place), 1):
+            exporter.add([(item, own.rows) for own, item in group])
+            if on_progress:
+                on_progress(min(done, total), total)
+        return exporter.publish()
 
 
 def _prompts(table: Snapshot) -> list[str]:
@@ -157,13 +172,17 @@ def _report(path: AnyPath, overwrite: bool, table: Snapshot) -> Report:
     return report
 
 
-def _check_not_sources(outputs: Iterable[AnyPath | None], table: Snapshot) -> None:
+def _check_not_sources(outputs: list[AnyPath | None], table: Snapshot) -> None:
     guard, places = OutputGuard(outputs), Places(table.folder)
     guard.check(*table.files)
     guard.check_kind(registry.decodable_files())
-    checked = set()
+    checked: set[str] = set()
+    files = [os.path.expanduser(output) for output in outputs if output is not None]
+    sources = {source_id(fs.real_path(file), table.folder): file for file in files}
     for rows in table.row_groups(["path", "item_stamp"]):
         for path, stamp in zip(*rows.to_pydict().values(), strict=True):
             if "#" in path and (head := path.rpartition("#")[0]) not in checked:
                 checked.add(head)
                 guard.check(container_of(places.from_here(path, stamp)))
+            if listed_in := sources.get(Stamp.parse(stamp).source):
+                raise UsageError(f"{listed_in} is the list that this table was made from. Choose another name.")

@@ -1,38 +1,75 @@
-"""Exported files, which appear whole, and replace only what an earlier export wrote."""
+"""An export's files. They appear together, and replace an earlier export only when they are complete."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from mmtool.core.errors import require
+from mmtool.core.errors import MmtoolError, describe, require
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import hidden_beside
 from mmtool.core.storage.content import stamp_of
-
-_MARK = "user.mmtool.export"
-"""An extended attribute with the file's stamp as it was written."""
-
-
-def check_replaceable(path: Path, overwrite: bool) -> None:
-    if fs.exists(path, follow_links=False):
-        require(not fs.is_folder(path), f"{path} is a folder.")
-        is_ours = not fs.is_link(path) and fs.attribute(path, _MARK) == stamp_of(fs.status(path))
-        require(overwrite or is_ours, f"{path} exists, and is not as an export left it. Replace it with --overwrite.")
+from mmtool.core.storage.lock import locked
+from mmtool.core.tasks.ledger import Ledger
 
 
-class Draft:
-    def __init__(self, path: Path) -> None:
-        self.path, self._draft = path, hidden_beside(path, "tmp")
-        fs.make_folder(path.parent)
-        self.file: BinaryIO = fs.open_file(self._draft, "wb")
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except BlockingIOError:
+        raise MmtoolError(f"Another export is writing {target}. Wait for it, or choose another name.") from None
+    except OSError as error:
+        raise MmtoolError(f"Cannot write {target}: {describe(error)}. Any earlier export is kept.") from error
+
+
+@contextmanager
+def held(target: Path, folder: Path) -> Iterator[None]:
+    """Keep other exports out of the target. `folder` is where its files go."""
+    with ExitStack() as stack:
+        with writing(target):
+            if not fs.exists(folder):
+                fs.make_folder(folder)
+                stack.callback(fs.remove_if_empty, folder)
+            stack.enter_context(locked(folder / ".export.lock" if target == folder else hidden_beside(target, "lock")))
+        yield
+
+
+class Drafts:
+    def __init__(self, target: Path, ledger: Ledger, earlier: list[Path]) -> None:
+        """`target` is the file or folder that the user named, and `earlier` are the files that it holds."""
+        self.target, self.earlier = target, earlier
+        self._ledger = ledger
+        self._files: dict[Path, BinaryIO] = {}
+
+    def check_replaceable(self, overwrite: bool) -> None:
+        for path in self.earlier:
+            require(not fs.is_folder(path), f"{path} is a folder.")
+            if not overwrite:
+                entry, way_out = self._ledger.entry(path), "Choose another name, or replace it with --overwrite."
+                is_untouched = not fs.is_link(path) and entry.get("stamp") == stamp_of(fs.status(path))
+                require(is_untouched, f"{path} exists, and is not as an export left it. {way_out}")
+                require(entry["table"] == self._ledger.table_id(path), f"{path} is another table's export. {way_out}")
+
+    def new(self, path: Path) -> BinaryIO:
+        self._files[path] = fs.open_file(hidden_beside(path, "tmp"), "wb")
+        return self._files[path]
 
     def publish(self) -> None:
-        self.file.close()
-        fs.set_attribute(self._draft, _MARK, stamp_of(fs.status(self._draft)))
-        fs.sync(self._draft)
-        fs.rename(self._draft, self.path)
+        for path, file in self._files.items():
+            file.close()
+            fs.sync(hidden_beside(path, "tmp"))
+        for path in self._files:
+            draft = hidden_beside(path, "tmp")
+            with self._ledger.writing(path, {"stamp": stamp_of(fs.status(draft))}):
+                fs.rename(draft, path)
+        for folder in {path.parent for path in self._files}:
+            fs.sync(folder)
+        for path in set(self.earlier) - set(self._files):
+            fs.remove(path)
 
     def discard(self) -> None:
-        try:
-            self.file.close()
-        finally:
-            fs.remove(self._draft)
+        for path, file in self._files.items():
+            with suppress(OSError):  # a full disk has been reported already
+                file.close()
+            fs.remove(hidden_beside(path, "tmp"))

@@ -1,17 +1,17 @@
 """Handing each caption to the outputs that were asked for."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
-from mmtool.core.errors import ItemError
+from mmtool.core.errors import ItemError, MmtoolError
 from mmtool.core.run.summary import MAX_LISTED_ERRORS
 from mmtool.core.sources.items import Item
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.sidecars import Sidecars
 from mmtool.core.tasks.caption.wording import Wording
+from mmtool.core.tasks.export.drafts import writing
 from mmtool.core.tasks.export.metadata import Metadata
 from mmtool.core.tasks.export.token_limit import TokenLimit
 from mmtool.core.tasks.export.webdataset import WebDataset
@@ -32,7 +32,7 @@ class Exported:
     metadata_rows: int = 0
     samples: int = 0
     converted: int = 0
-    """Samples whose image was converted to the WebDataset's format."""
+    """Samples whose image was encoded again, to be upright or in the WebDataset's format."""
     counts: Counter[str] = field(default_factory=Counter)
     """Of sidecars, as in `Summary.counts`."""
     tokenizer: str | None = None
@@ -54,9 +54,10 @@ class Exporter:
     result: Exported = field(default_factory=Exported)
     _items: Counter[bool] = field(default_factory=Counter)
     """By whether they failed."""
+    _first_problems: dict[Metadata | WebDataset, str] = field(default_factory=dict)
 
     @property
-    def _files(self) -> list[Metadata | WebDataset]:
+    def files(self) -> list[Metadata | WebDataset]:
         return [own for own in (self.metadata, self.webdataset) if own]
 
     def add(self, pairs: Sequence[tuple[Item, list[Row]]]) -> None:
@@ -71,10 +72,18 @@ class Exporter:
             self.report.add(Item(item.path, "", clip=item.clip, variant=item.variant) if item.problem else item, rows)
 
     def publish(self) -> Exported:
-        for output in self._files:
-            output.publish()
+        """Raises if an output lacks captions and an earlier export stays in its place. All else is written first."""
+        refusals = []
+        for output in self.files:
+            if output.drafts.earlier and (output in self._first_problems or not output.written):
+                refusals.append(self._why_kept(output))
+            else:
+                with writing(output.drafts.target):
+                    output.publish()
         if self.report:
             self.report.write(self._items[False], self._items[True])
+        if refusals:
+            raise MmtoolError("\n".join(refusals))
         result = self.result
         result.metadata_rows = self.metadata.written if self.metadata else 0
         result.samples, result.converted = (
@@ -88,9 +97,15 @@ class Exporter:
             )
         return result
 
-    def discard(self) -> None:
-        for output in self._files:
-            output.discard()
+    def _why_kept(self, output: Metadata | WebDataset) -> str:
+        kept, total = f"{output.drafts.target} is left as it was", self.result.captions
+        if not total:
+            return f"No caption is selected, so {kept}."
+        return (
+            f"{total - output.written:,} of {total:,} captions cannot be exported, so {kept}. "
+            f"The first is {self._first_problems[output]}.\n"
+            "Bring the images back, leave them out with --where, or export to another name."
+        )
 
     def _add_caption(self, item: Item, row: Row, is_alone: bool) -> None:
         result, text = self.result, self.wording(row["caption"])
@@ -98,14 +113,21 @@ class Exporter:
         if self.limit and self.limit.count(text) > self.limit.tokens:
             result.too_long = (result.too_long or 0) + 1
         columns = {name: row[own] for name, own in self.columns.items()}
-        steps: list[Callable[[], None]] = [partial(own.add, item, text, columns) for own in self._files]
-        steps += [partial(self._add_sidecar, self.sidecars, item, row, is_alone)] if self.sidecars else []
         problems = [item.problem] if item.problem else []
-        for step in () if problems else steps:
+        outputs: list[Metadata | WebDataset | Sidecars] = [*self.files, *([self.sidecars] if self.sidecars else [])]
+        for output in outputs:
             try:
-                step()
+                if item.problem:
+                    raise ItemError(item.problem)
+                if isinstance(output, Sidecars):
+                    self._add_sidecar(output, item, row, is_alone)
+                else:
+                    with writing(output.drafts.target):
+                        output.add(item, text, columns)
             except ItemError as error:
                 problems.append(str(error))
+                if not isinstance(output, Sidecars):
+                    self._first_problems.setdefault(output, f"{item.path}: {error}")
         if problems:
             result.failed += 1
             result.errors += [(item.path, problems[0])][: MAX_LISTED_ERRORS - len(result.errors)]
@@ -115,4 +137,4 @@ class Exporter:
             raise ItemError("only an image that is a single local file can have a sidecar; use --webdataset")
         if not is_alone:
             raise ItemError("it has several captions, and a sidecar holds one; choose with --where")
-        sidecars.write(item, row, lambda: [row], self.result.counts, follows="wording")
+        sidecars.write(item, row, lambda: [row], self.result.counts)

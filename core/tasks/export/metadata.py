@@ -7,8 +7,9 @@ import logging
 import os
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from mmtool.core.errors import ItemError, require
 from mmtool.core.sources.items import Item
@@ -18,11 +19,13 @@ from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import printable
 from mmtool.core.storage.urls import is_url
 from mmtool.core.table.values import as_text
-from mmtool.core.tasks.export.drafts import Draft, check_replaceable
+from mmtool.core.tasks.export.drafts import Drafts, held
+from mmtool.core.tasks.ledger import Ledger
 
 log = logging.getLogger(__name__)
 
 _NAMES = {"metadata.jsonl", "metadata.csv", "metadata.parquet"}
+_FORMULA = re.compile(r"(?![-+]?[\d.]+\Z)[-=+@\t\r]")
 _PITFALLS = {
     r"(?:^|[-/._ 0-9])(?:train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?)[-/._ 0-9]": (
         "The imagefolder loader guesses splits from names such as %r, and then misses the captions. "
@@ -33,18 +36,20 @@ _PITFALLS = {
 
 
 class Metadata:
-    def __init__(self, path: AnyPath, overwrite: bool) -> None:
+    def __init__(self, path: AnyPath, ledger: Ledger, stack: ExitStack) -> None:
         self.path = Path(path).expanduser()
         require(not is_url(path), "--metadata is written to a local file.")
         require(
             self.path.suffix.lower() in (".jsonl", ".csv"), f"--metadata must end in .jsonl or .csv, unlike {path}."
         )
-        check_replaceable(self.path, overwrite)
+        stack.enter_context(held(self.path, self.path.parent))
+        self.drafts = Drafts(self.path, ledger, [self.path] if fs.exists(self.path, follow_links=False) else [])
+        stack.callback(self.drafts.discard)
         if self.path.stem != "metadata":
             log.warning("The imagefolder loader looks only for the name metadata%s.", self.path.suffix.lower())
         if others := {own.name for own in fs.matching(self.path.parent, "metadata.*")} & _NAMES - {self.path.name}:
             log.warning("The imagefolder loader takes one metadata file, and %s lies beside this one.", min(others))
-        self._draft: Draft | None = None
+        self._file: BinaryIO | None = None
         self._warned: set[str] = set()
         self.written = 0
 
@@ -54,24 +59,29 @@ class Metadata:
             if re.search(pattern, record["file_name"]):
                 self._warned.add(pattern)
                 log.warning(_PITFALLS[pattern], record["file_name"])
-        is_first, self._draft = self._draft is None, self._draft or Draft(self.path)
+        is_first, self._file = self._file is None, self._file or self.drafts.new(self.path)
         if self.path.suffix.lower() == ".csv":
-            cells = [value if isinstance(value, int | float | None) else as_text(value) for value in record.values()]
+            record["file_name"] = "./" * bool(_FORMULA.match(record["file_name"])) + record["file_name"]
+            cells = [value if isinstance(value, int | float | None) else self._cell(value) for value in record.values()]
             writer = csv.writer(lines := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
             writer.writerows([[*record], cells] if is_first else [cells])
             line = lines.getvalue()
         else:
             line = json.dumps(record, ensure_ascii=False, default=str) + "\n"
-        self._draft.file.write(line.encode(errors="replace"))
+        self._file.write(line.encode(errors="replace"))
         self.written += 1
 
     def publish(self) -> None:
-        if self._draft:
-            self._draft.publish()
+        self.drafts.publish()
 
-    def discard(self) -> None:
-        if self._draft:
-            self._draft.discard()
+    def _cell(self, value: object) -> str:
+        """The usual apostrophe would become a word of the caption. A trainer's tokenizer drops a space."""
+        if not _FORMULA.match(text := as_text(value)):
+            return text
+        if "formula" not in self._warned:
+            self._warned.add("formula")
+            log.warning("A text such as %r gets a space before it, or a spreadsheet would run it.", text[:40])
+        return " " + text
 
     def _file_name(self, item: Item) -> str:
         if len(item.parts) != 1 or not isinstance(item.parts[0], File) or is_url(item.name):

@@ -1,15 +1,20 @@
 """The selected rows of a table, each item with its image."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
-from itertools import groupby
+from functools import partial
+from itertools import groupby, starmap
 
-from mmtool.core.errors import ItemError, MmtoolError, UsageError, describe
+from mmtool.core.errors import MmtoolError, UsageError, describe
+from mmtool.core.run.downloads import CONCURRENCY
 from mmtool.core.sources.datasets.rows import Selection
-from mmtool.core.sources.items import Item, content_hash
+from mmtool.core.sources.items import Item
 from mmtool.core.sources.prompts import prompt_of
 from mmtool.core.sources.stored import StoredItem, clip_of, located
-from mmtool.core.storage.content import downloaded
+from mmtool.core.storage.background import in_background
+from mmtool.core.storage.content import downloaded, is_download
 from mmtool.core.storage.names import printable
 from mmtool.core.table import query
 from mmtool.core.table.places import Places
@@ -33,7 +38,7 @@ def stored_items(
 ) -> Iterator[StoredItem]:
     """By path, which keeps an archive's members together, and all that was asked about one image."""
     places, has_clips = Places(table.folder), bool(table.footer.get("clip_seconds"))
-    ordered = rows.stream(f"SELECT * FROM t ORDER BY path, {'start, ' * has_clips}item_id, prompt")
+    ordered = rows.stream(f"SELECT * FROM t ORDER BY path, sha256, {'start, ' * has_clips}item_id, prompt")
     for _, group in groupby(ordered, lambda row: row["item_id"]):
         own = list(group)
         if own := own if prompt is None else _answers(own, prompt, prompts, table):
@@ -48,15 +53,25 @@ def _answers(rows: list[Row], prompt: str, prompts: Sequence[str], table: Snapsh
 
 
 def with_images(stored: Iterator[StoredItem], selection: Selection) -> Iterator[tuple[StoredItem, Item]]:
-    """An image that is not the one that was captioned gets a problem."""
-    for own, item in located(stored, selection):
-        item = replace(item, variant=own.stamp.variant)
-        try:
-            if not item.problem and any(row["error"] is None for row in own.rows):
-                item = item if item.clip else replace(item, parts=tuple(map(downloaded, item.parts)))
-                is_same = item.stamp == own.stamp.content and not item.stamp.startswith("url-")
-                if not is_same and content_hash(item) != own.rows[0]["sha256"]:
-                    raise ItemError("the image has changed since it was captioned; run `mmtool caption` again")
-        except (MmtoolError, OSError) as error:
-            item = replace(item, problem=printable(describe(error)))
-        yield own, item
+    """In order, with URLs fetched side by side. An image that is not the one that was captioned gets a problem."""
+    waiting: deque[tuple[StoredItem, Item | Future[Item]]] = deque()
+    for entry, item in located(stored, selection):
+        load = partial(_loaded, entry, replace(item, variant=entry.stamp.variant))
+        waiting.append((entry, in_background(load) if any(map(is_download, item.parts)) else load()))
+        while waiting and (len(waiting) >= CONCURRENCY or isinstance(waiting[0][1], Item)):
+            yield _arrived(*waiting.popleft())
+    yield from starmap(_arrived, waiting)
+
+
+def _arrived(stored: StoredItem, item: Item | Future[Item]) -> tuple[StoredItem, Item]:
+    return stored, item if isinstance(item, Item) else item.result()
+
+
+def _loaded(stored: StoredItem, item: Item) -> Item:
+    try:
+        if not item.problem and any(row["error"] is None for row in stored.rows):
+            item = item if item.clip else replace(item, parts=tuple(map(downloaded, item.parts)))
+            stored.check_content(item)
+    except (MmtoolError, OSError) as error:
+        return replace(item, problem=printable(describe(error)))
+    return item

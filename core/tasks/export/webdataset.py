@@ -2,30 +2,42 @@
 
 import io
 import json
+import os
 import tarfile
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from mmtool.core.errors import ItemError, describe, require
-from mmtool.core.media.images import read_picture
+from mmtool.core.media.stripping import IMAGE_FORMATS, copied_image, copied_video, encoded_image
 from mmtool.core.sources.items import Item
 from mmtool.core.storage import fs
 from mmtool.core.storage.content import File, open_content
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.kinds import SIGNATURE_BYTES, VIDEOS, extension_of
 from mmtool.core.storage.urls import is_url
-from mmtool.core.tasks.export.drafts import Draft, check_replaceable
+from mmtool.core.table.places import container_of
+from mmtool.core.tasks.export.drafts import Drafts, held
+from mmtool.core.tasks.ledger import Ledger
 
 SHARD_SAMPLES, SHARD_BYTES = 10_000, 1 << 30
-_FORMATS = {".jpg": (b"\xff\xd8\xff", "JPEG"), ".png": (b"\x89PNG", "PNG"), ".webp": (b"RIFF", "WEBP")}
-"""By ending, a file's first bytes and Pillow's name."""
+_SHARD_NAME = "[0-9]" * 5 + ".tar"
+_SIGNATURES = {".jpg": b"\xff\xd8\xff", ".png": b"\x89PNG", ".webp": b"RIFF"}
 
 
 class WebDataset:
-    """Loaders need one ending for all samples. A file in another format is converted, and any other is copied."""
+    """Loaders need one ending for all samples, and ignore a file's orientation. A file that meets both is copied."""
 
-    def __init__(self, folder: AnyPath, endings: set[str], overwrite: bool) -> None:
+    def __init__(
+        self,
+        folder: AnyPath,
+        endings: set[str],
+        table_folder: str,
+        keep_metadata: bool,
+        ledger: Ledger,
+        stack: ExitStack,
+    ) -> None:
         """`endings` are those of the rows' paths."""
         self.folder = Path(folder).expanduser()
         require(not is_url(folder), "--webdataset is written to a local folder.")
@@ -33,28 +45,30 @@ class WebDataset:
             fs.is_folder(self.folder) or not fs.exists(self.folder),
             f"--webdataset takes a folder, and {folder} is a file.",
         )
-        self.old_shards = fs.matching(self.folder, "[0-9]" * 5 + ".tar")
-        for path in self.old_shards:
-            check_replaceable(path, overwrite)
+        stack.enter_context(held(self.folder, self.folder))
+        for leftover in fs.matching(self.folder, f".{_SHARD_NAME}.tmp"):
+            fs.remove(leftover)
+        self.drafts = Drafts(self.folder, ledger, fs.matching(self.folder, _SHARD_NAME))
+        stack.callback(self.drafts.discard)
+        self._table_folder, self._keeps_metadata = table_folder, keep_metadata
         self._ending = "" if endings == {""} else _common_ending(endings)
         """A dataset's rows have none in their paths, and then the first decides."""
-        self._drafts: list[Draft] = []
         self._tar: tarfile.TarFile | None = None
-        self.written = self.converted = self._in_shard = 0
+        self.written = self.converted = self._shards = self._in_shard = 0
 
     def add(self, item: Item, text: str, columns: Mapping[str, Any]) -> None:
         self._ending = self._ending or _common_ending({extension_of(item.name) or _sniffed(item)})
         members = {
             self._ending: self._content(item),
             ".txt": text.encode(errors="replace"),
-            ".json": json.dumps({"path": item.path, **columns}, ensure_ascii=False, default=str).encode(
-                errors="replace"
-            ),
+            ".json": json.dumps(
+                {"path": self._shown_path(item.path), **columns}, ensure_ascii=False, default=str
+            ).encode(errors="replace"),
         }
         if self._tar is None or self._in_shard >= SHARD_SAMPLES or self._tar.offset >= SHARD_BYTES:
             self._end_shard()
-            self._drafts.append(Draft(self.folder / f"{len(self._drafts):05}.tar"))
-            self._tar = tarfile.TarFile(fileobj=self._drafts[-1].file, mode="w")
+            self._file = self.drafts.new(self.folder / f"{self._shards:05}.tar")
+            self._tar, self._shards = tarfile.TarFile(fileobj=self._file, mode="w"), self._shards + 1
         for ending, data in members.items():
             member = tarfile.TarInfo(f"{self.written:09}{ending}")
             member.size = len(data)
@@ -63,19 +77,20 @@ class WebDataset:
 
     def publish(self) -> None:
         self._end_shard()
-        for draft in self._drafts:
-            draft.publish()
-        for path in set(self.old_shards) - {draft.path for draft in self._drafts} if self._drafts else ():
-            fs.remove(path)
+        self.drafts.publish()
 
-    def discard(self) -> None:
-        for draft in self._drafts:
-            draft.discard()
+    def _shown_path(self, path: str) -> str:
+        """One that leads out of the project, and so may name its owner, is cut down to the file's name."""
+        if self._keeps_metadata or not (os.path.isabs(path) or path.startswith(os.pardir + os.sep)):
+            return path
+        file, project = container_of(path) or path, self._table_folder
+        is_in_project = project != "/" and Path(file).is_relative_to(project)
+        return (os.path.relpath(file, project) if is_in_project else os.path.basename(file)) + path[len(file) :]
 
     def _end_shard(self) -> None:
         if self._tar:
             self._tar.close()
-            self._drafts[-1].file.close()
+            self._file.close()
         self._tar, self._in_shard = None, 0
 
     def _content(self, item: Item) -> bytes:
@@ -86,24 +101,22 @@ class WebDataset:
                 data = file.read()
         except OSError as error:
             raise ItemError(f"cannot read the file: {describe(error)}") from error
-        if self._ending not in _FORMATS or data.startswith(_FORMATS[self._ending][0]):
-            return data
+        if self._ending not in IMAGE_FORMATS:
+            return copied_video(data, self._ending, keep_metadata=self._keeps_metadata)
         if VIDEOS.matches(data[:SIGNATURE_BYTES]):
             raise ItemError("a WebDataset holds one kind of file; export these videos apart, with --where")
-        image, converted = read_picture(io.BytesIO(data)).image, io.BytesIO()
-        image.info = {}
-        try:
-            image.save(converted, _FORMATS[self._ending][1], quality=95, subsampling=0)
-        except (OSError, ValueError) as error:
-            raise ItemError(f"cannot convert it to {self._ending}: {describe(error)}") from error
+        with suppress(ItemError):  # Pillow cannot open some TIFFs that `encoded_image` reads
+            if copy := copied_image(data, self._ending, keep_metadata=self._keeps_metadata):
+                return copy
+        data = encoded_image(data, self._ending, keep_metadata=self._keeps_metadata)
         self.converted += 1
-        return converted.getvalue()
+        return data
 
 
 def _common_ending(endings: set[str]) -> str:
-    return min(endings) if len(endings) == 1 and endings <= {*_FORMATS, *VIDEOS.extensions} else ".jpg"
+    return min(endings) if len(endings) == 1 and endings <= {*IMAGE_FORMATS, *VIDEOS.extensions} else ".jpg"
 
 
 def _sniffed(item: Item) -> str:
     data = item.parts[0] if isinstance(item.parts[0], bytes) else b""
-    return next((ending for ending, (start, _) in _FORMATS.items() if data.startswith(start)), "")
+    return next((ending for ending, start in _SIGNATURES.items() if data.startswith(start)), "")

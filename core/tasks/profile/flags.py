@@ -1,5 +1,6 @@
 """The keywords of `caption` and `segment` that `profile` takes, and the settings that they stand for."""
 
+import json
 import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
@@ -69,6 +70,7 @@ class ServingFlags(TypedDict, total=False):
     tensor_parallel: int | None
 
 
+_ON_BY_DEFAULT = ("cloud_mask", "coords", "stop_on_loop")
 _FOR_SERVING = {"revision", "trust_remote_code", "device", "precision", "batch_size", "memory", "kv_cache"}
 
 
@@ -147,8 +149,12 @@ def command_line(command: str, sources: list[str], flags: Mapping[str, object]) 
             value = ",".join(f'"{choice}"' if "," in choice else choice for choice in value)
         if name == "aoi" and isinstance(value, list | tuple):
             value = ",".join(map(str, value))
-        if name == "cloud_mask" and isinstance(value, bool):
-            name, value = "no_cloud_mask", not value
+        if name == "schema" and isinstance(value, Mapping):
+            value = json.dumps(value, ensure_ascii=False)
+        if name == "cloud_mask" and value is True:
+            continue
+        if name in _ON_BY_DEFAULT and value is False:
+            name, value = f"no_{name}", True
         for one in value if isinstance(value, list | tuple) else [value]:
             if one is not None and one is not False:
                 words += [flag_of(name)] if one is True else [flag_of(name), str(one)]

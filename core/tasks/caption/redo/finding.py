@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 from mmtool.core.errors import UsageError
 from mmtool.core.sources.datasets.opening import open_dataset
@@ -44,6 +45,9 @@ def find_stored(names: Sequence[str], table: Snapshot, selection: Selection, whe
             found.unknown.append(name)
         elif new:
             found.skipped["not in the table"] += new
+    typed = (selection.links.item(name) for name in names if is_web(name))
+    listed = (item for items in inside.values() for item in items)
+    links = {item.path: item for item in chain(typed, listed) if item.parts}
     rows: dict[str, list[Row]] = defaultdict(list)
     for group in table.row_groups() if ids else ():
         for row in group.filter([key in ids for key in group["item_id"].to_pylist()]).to_pylist():
@@ -53,7 +57,8 @@ def find_stored(names: Sequence[str], table: Snapshot, selection: Selection, whe
         spared = frozenset(row["prompt"] for row in own if chosen is not None and (key, row["prompt"]) not in chosen)
         if any(row["prompt"] not in spared for row in own):
             clip = clip_of(own[0], bool(table.footer.get("clip_seconds")))
-            found.items.append(StoredItem(places.from_here(own[0]["path"], own[0]["item_stamp"]), own, clip, spared))
+            place = places.from_here(own[0]["path"], own[0]["item_stamp"])
+            found.items.append(StoredItem(place, own, clip, spared, links.get(place)))
     found.items.sort(key=lambda item: item.container or "")
     return found
 
@@ -82,12 +87,12 @@ def _matching(marks: set[str], table: Snapshot, places: Places) -> tuple[set[str
 
 
 def _items_of(name: str, selection: Selection) -> Iterator[Item]:
-    """Without their content."""
+    """Without their content, unless that is a URL."""
     with suppress(UsageError):
         if not is_web(name) and (is_url(name) or fs.exists(name) or glob.has_magic(name) or "{" in name):
             opener = partial(open_dataset, selection=selection)
             with Listing([name], selection.kind, opener=opener, links=selection.links).items() as items:
-                yield from (Item(item.path, item.key) for item in items)
+                yield from (item if is_web(item.name) else Item(item.path, item.key) for item in items)
 
 
 def _marks(item: Item) -> tuple[str, str]:

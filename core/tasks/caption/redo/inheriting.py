@@ -52,7 +52,7 @@ def _inherited(footer: Footer, given: Mapping[str, Any]) -> dict[str, Any]:
         names |= {"server_option"} - set(given) if given.get("server") else set()
     if given.get("temperature") == 0:
         names -= {"top_p"}
-    if given.get("server"):
+    if given.get("choices"):
         names -= {"stop_on_loop"}
     if footer.get("kv_cache") and not given.get("kv_cache"):
         log.warning("The table does not say where its --kv-cache is, so these rows are made without one.")

@@ -14,9 +14,9 @@ from mmtool.core.run.summary import Summary
 from mmtool.core.run.task import Job, Question, Results
 from mmtool.core.sources.items import Item, content_hash
 from mmtool.core.storage import fs
+from mmtool.core.storage.urls import is_web
 from mmtool.core.table.identity import Identity
-from mmtool.core.table.spec import RESUME_COLUMNS, Footer, Row
-from mmtool.core.tasks.caption.columns import ADDED_SETTINGS
+from mmtool.core.table.spec import IMPLIED_SETTINGS, RESUME_COLUMNS, Footer, Row
 from mmtool.core.tasks.caption.inputs import CaptionInputs
 from mmtool.core.tasks.caption.redo.asking import Asking
 from mmtool.core.tasks.caption.redo.source import Redone
@@ -54,13 +54,13 @@ class RedoTask(CaptionTask):
         )
         columns = {own.name: own.type for own in source.schema if own.name not in ("path", "error", *RESUME_COLUMNS)}
         columns = {**inputs.columns.added_types, **columns}
-        flags = [flag_of(name) for name in _SHAPING if spec.settings[name] != {**ADDED_SETTINGS, **footer}.get(name)]
+        flags = [flag_of(name) for name in _SHAPING if spec.settings[name] != {**IMPLIED_SETTINGS, **footer}.get(name)]
         require(
             columns == spec.columns and "--clip-seconds" not in flags,
             f"--redo keeps the table's columns and items. Leave out {', '.join(flags)}, or write another table.",
         )
         self._warn_of_earlier_redos(spec.settings, footer)
-        own = {name: value for name, value in {**ADDED_SETTINGS, **footer}.items() if name != "format_version"}
+        own = {name: value for name, value in {**IMPLIED_SETTINGS, **footer}.items() if name != "format_version"}
         self.tables = [replace(spec, settings=own, evolution=replace(spec.evolution, aliases={}))]
 
     @property
@@ -88,6 +88,8 @@ class RedoTask(CaptionTask):
         if self._settings.intake.is_too_small(item):
             return None
         item = replace(item, content=content_hash(item))
+        if stored.container or is_web(stored.place):  # a row's number or a URL may by now stand for any image
+            stored.check_content(replace(item, stamp=""))
         return self._asking.filled(self._asking.divided(stored, item.content)[0], item, stored)
 
     def finish(self, job: Job, results: Results, summary: Summary, earlier: Callable[[], list[Row]]) -> Results:
@@ -104,7 +106,7 @@ class RedoTask(CaptionTask):
         """Those that the first command would give the item."""
         if (stored := self._stored.get(job.item.key)) is None or job.content is None:
             return identity, None
-        first, stamp = stored.rows[0], stored.stamp._replace(source="")
+        first, stamp = stored.rows[0], stored.stamp
         work = first["work_id"]
         with suppress(ItemError):
             work = work_of(job.item, job.content, self._asking.filled(self._asking.own, job.item, stored).prompts)

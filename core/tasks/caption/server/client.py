@@ -1,7 +1,6 @@
 """The connection to a server. The key is held here alone, and taken out of all that the server says."""
 
 import ipaddress
-import logging
 import math
 import os
 import random
@@ -20,8 +19,6 @@ if TYPE_CHECKING:
     import httpx2
     import openai
 
-log = logging.getLogger(__name__)
-
 OWN_KEY, OPENAI_KEY = "MMTOOL_API_KEY", "OPENAI_API_KEY"
 ATTEMPTS = 5
 FIRST_PAUSE = 0.5
@@ -36,6 +33,10 @@ class Refusal(ItemError):
         super().__init__(message)
         self.field = field
         """The one that the server blames, where it says."""
+
+
+class Forbidden(ItemError):
+    """HTTP 403, which hosts give both for a wrong key and for an image that their moderation holds back."""
 
 
 class Server:
@@ -54,15 +55,11 @@ class Server:
         """The user's own request fields."""
         self._timeout, self._window = timeout, Window(timeout)
         own_key, openai_key = (os.environ.get(name, "").strip() for name in (OWN_KEY, OPENAI_KEY))
-        self._key, self._quiet_until = own_key or openai_key, 0.0
+        self._key, self._quiet_until = own_key or (openai_key if self._is_openai else ""), 0.0
         require(self._key.isascii() and self._key.isprintable(), "The API key holds characters that HTTP cannot carry.")
-        if openai_key and not own_key and not self._is_openai and not _is_loopback(self._host):
-            log.warning(
-                "%s will be sent to %s, which is not OpenAI. To send another key, set %s.",
-                OPENAI_KEY,
-                self._host,
-                OWN_KEY,
-            )
+        self._key_advice = f"Set {OWN_KEY}" + (
+            f": {OPENAI_KEY} goes only to OpenAI" * bool(openai_key and not self._key)
+        )
 
     def complete(self, request: Mapping[str, Any]) -> Mapping[str, Any]:
         """Raises `ItemError` for a failure that may be this request's own, and `MmtoolError` for the server's."""
@@ -90,6 +87,9 @@ class Server:
                 f"The server at {self.url} stays busy ({problem}). Run again later, or lower --batch-size."
             )
         raise ItemError(problem)
+
+    def wrong_key(self, problem: object) -> MmtoolError:
+        return MmtoolError(f"The server at {self.url} refuses the key ({problem}). {self._key_advice}.")
 
     def owners(self) -> set[str]:
         """What its list of models says under `owned_by`, which is where most servers give their own name."""
@@ -136,16 +136,22 @@ class Server:
         """Those that the library would add from OpenAI's variables, and that are not for this server."""
         import openai
 
-        account = [] if self._is_openai else ["OpenAI-Organization", "OpenAI-Project"]
-        return dict.fromkeys([*account, *([] if self._key else ["Authorization"])], openai.omit)
+        if self._is_openai:
+            return {} if self._key else {"Authorization": openai.omit}
+        custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()]
+        unsent = [name for name in custom if name and name.lower() != "authorization"]
+        headers: dict[str, Any] = dict.fromkeys([*unsent, "OpenAI-Organization", "OpenAI-Project"], openai.omit)
+        return headers | {"Authorization": f"Bearer {self._key}" if self._key else openai.omit}
 
     @property
     def _is_openai(self) -> bool:
         return self.url.startswith("https://") and f".{self._host}".endswith(".openai.com")
 
     def _check_status(self, status: int, problem: str, field: str) -> None:
-        if status in (401, 403):
-            raise MmtoolError(f"The server at {self.url} refuses the key ({problem}). Set {OWN_KEY}.") from None
+        if status == 401:
+            raise self.wrong_key(problem) from None
+        if status == 403:
+            raise Forbidden(problem) from None
         if status < 400 or status in (404, 405):
             advice = "Check the URL, and the model's name in -m."
             raise MmtoolError(f"The server at {self.url} answers {problem}. {advice}") from None

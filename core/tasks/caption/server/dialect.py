@@ -13,7 +13,7 @@ from PIL import Image
 from mmtool.core.engine.options import GenerationOptions, several
 from mmtool.core.errors import ItemError, MmtoolError, UsageError, flag_of, require
 from mmtool.core.tasks.caption.schema import AnswerSchema
-from mmtool.core.tasks.caption.server.client import Refusal, Server
+from mmtool.core.tasks.caption.server.client import Forbidden, Refusal, Server
 from mmtool.core.tasks.caption.server.payload import image_part, lossless
 from mmtool.core.tasks.caption.server.replies import Completion, parse_completion
 
@@ -66,6 +66,8 @@ class Dialect:
     unconfirmed: frozenset[str] = frozenset()
     """The settings that the server refuses, or is not known to apply."""
     awaited_marker: str = ""
+    model: str | None = None
+    """The one that the server says has answered."""
 
     def ask(self, images: list[object], text: str, seed: int) -> Completion:
         system = [{"role": "system", "content": self.options.system}] if self.options.system else []
@@ -76,8 +78,18 @@ class Dialect:
             request[_THINKING] = self.fields[_THINKING] | request[_THINKING]
         return parse_completion(self.server.complete(request), self.awaited_marker)
 
-    def probe(self) -> Completion:
-        picture = image_part(lossless(Image.new("RGB", (64, 64), "olive")), self.options.detail)
+    def sees_images(self) -> bool:
+        """Whether it names two colours differently. A server for text alone may drop an image without a word."""
+        fields = {name: value for name, value in self.fields.items() if name != "response_format"}
+        fields |= {"temperature": 0} if "temperature" in fields else {}
+        fields |= dict.fromkeys(fields.keys() & set(_LIMITS), self.options.max_new_tokens)
+        plain = replace(self, fields=fields, options=replace(self.options, system=None))
+        with suppress(ItemError):
+            return plain.probe("red").reply != plain.probe("blue").reply
+        return True
+
+    def probe(self, colour: str = "olive") -> Completion:
+        picture = image_part(lossless(Image.new("RGB", (64, 64), colour)), self.options.detail)
         answer = self.ask([picture], _PROBE, 0)
         if answer.finish == "length" and not answer.has_thought and self.options.max_new_tokens < _PATIENT_TOKENS:
             limits = dict.fromkeys(self.fields.keys() & set(_LIMITS), _PATIENT_TOKENS)
@@ -86,6 +98,8 @@ class Dialect:
         return answer
 
     def failure(self, error: ItemError) -> MmtoolError:
+        if isinstance(error, Forbidden):
+            return self.server.wrong_key(error)
         causes = "the model's name in -m" + (" and each --server-option" if self.server.options else "")
         if "response_format" in self.fields:
             causes += ", and whether it takes --schema"
@@ -140,7 +154,7 @@ def negotiate(server: Server, model: str, options: GenerationOptions, schema: An
         )
         plain = {name: value for name, value in dialect.fields.items() if not name.endswith("logprobs")}
         dialect = replace(dialect, fields=plain | dict.fromkeys(plain.keys() & set(_LIMITS), options.max_new_tokens))
-    return replace(dialect, unconfirmed=frozenset(doubts), awaited_marker=answer.awaited_marker)
+    return replace(dialect, unconfirmed=frozenset(doubts), awaited_marker=answer.awaited_marker, model=answer.model)
 
 
 def _wanted_fields(

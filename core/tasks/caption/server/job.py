@@ -33,6 +33,12 @@ class ServerJob:
             f"This server and the one that began the output differ on {', '.join(changed)}. "
             "Use that server, another output, or --overwrite.",
         )
+        now = self._dialect.model
+        require(
+            self._served_model in (None, now) or now is None,
+            f"The output was begun by the server's model {self._served_model}, and {now} answers now. "
+            "Serve the first again, or use another output.",
+        )
         return ServerWorker(self._dialect, self.rows, self.batch_size)
 
     def settings(self) -> Mapping[str, Any]:
@@ -40,7 +46,11 @@ class ServerJob:
         asked = self.options.settings()
         unconfirmed = {name: asked[name] for name in self._unconfirmed}
         own = {"server_option": dict(self.server.options) or None, UNCONFIRMED: None if self._is_older else unconfirmed}
-        return {**dict.fromkeys(unconfirmed), **own}
+        return {**dict.fromkeys(unconfirmed), **own, "server_model": self._served_model}
+
+    @property
+    def _served_model(self) -> str | None:
+        return self._dialect.model if self.stored is None else self.stored.get("server_model")
 
     @property
     def _is_older(self) -> bool:

@@ -9,7 +9,7 @@ from PIL import Image, ImageChops
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import ItemError
 from mmtool.core.media.images import padded, within_area
-from mmtool.core.media.jpeg_segments import without_metadata
+from mmtool.core.media.jpeg import START_OF_IMAGE, without_metadata
 from mmtool.core.registry.decoding import Decoded
 from mmtool.core.registry.registry import registry
 from mmtool.core.sources.items import Item
@@ -17,9 +17,8 @@ from mmtool.core.storage.content import File, open_content
 
 MAX_SIDE = 2048
 USEFUL_SIDE = {"low": 768, "high": MAX_SIDE}
-_JPEG = b"\xff\xd8\xff"
 _LOSSLESS = (b"\x89PNG", b"GIF8", b"BM", b"II*\0", b"MM\0*", b"P")
-_QUALITIES = (90, 80, 70, 60, 45, 30, 15)
+_QUALITY = 90
 
 
 def image_parts(item: Item, decoded: Decoded, options: GenerationOptions) -> list[object]:
@@ -34,7 +33,7 @@ def image_parts(item: Item, decoded: Decoded, options: GenerationOptions) -> lis
 
 
 def image_part(data: bytes, detail: str) -> object:
-    url = f"data:image/{'jpeg' if data.startswith(_JPEG) else 'png'};base64,{base64.b64encode(data).decode()}"
+    url = f"data:image/{'jpeg' if data.startswith(START_OF_IMAGE) else 'png'};base64,{base64.b64encode(data).decode()}"
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
@@ -48,7 +47,7 @@ def _original(part: object) -> bytes:
         return _LOSSLESS[0]
     with open_content(part) as file:
         start = file.read(4)
-        return start + file.read() if start.startswith(_JPEG) else start
+        return start + file.read() if start.startswith(START_OF_IMAGE) else start
 
 
 def _fitted(image: Image.Image, options: GenerationOptions) -> Image.Image:
@@ -59,11 +58,11 @@ def _fitted(image: Image.Image, options: GenerationOptions) -> Image.Image:
 
 def _encoded(image: Image.Image, original: bytes | None) -> bytes:
     """`original` is None for a video's frame."""
-    if original and original.startswith(_JPEG):
-        return _unchanged(original, image) or _jpeg_within(image, len(original))
+    if original and original.startswith(START_OF_IMAGE) and (bare := _unchanged(original, image)):
+        return bare
     if original and original.startswith(_LOSSLESS) and max(image.size) < MAX_SIDE:
         return lossless(image)
-    return _saved(image, "JPEG", quality=_QUALITIES[0])
+    return _saved(image, "JPEG", quality=_QUALITY)
 
 
 def _unchanged(jpeg: bytes, image: Image.Image) -> bytes | None:
@@ -78,16 +77,6 @@ def _unchanged(jpeg: bytes, image: Image.Image) -> bytes | None:
 
 def _past_one(difference: int) -> int:
     return int(difference > 1)
-
-
-def _jpeg_within(image: Image.Image, size: int) -> bytes:
-    while True:
-        for quality in _QUALITIES:
-            if len(data := _saved(image, "JPEG", quality=quality, optimize=True)) <= size:
-                return data
-        if min(image.size) < 32:  # the headers alone are larger
-            return data
-        image = within_area(image, image.width * image.height // 2)
 
 
 def _saved(image: Image.Image, kind: str, **options: int) -> bytes:

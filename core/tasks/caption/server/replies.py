@@ -30,10 +30,7 @@ class Completion:
     problem: str | None
     steps: list[Step]
     """Empty where the server gives no log-probabilities."""
-
-    @property
-    def logprob(self) -> float | None:
-        return sum(step.logprob for step in self.steps) / len(self.steps) if self.steps else None
+    model: str | None
 
 
 def parse_completion(body: Mapping[str, Any], awaited: str = "") -> Completion:
@@ -55,7 +52,8 @@ def parse_completion(body: Mapping[str, Any], awaited: str = "") -> Completion:
         problem = f"the model refused: {printable(str(refusal))[:300]}"
     has_thought = bool(reply.reasoning or reply.is_thinking or is_hidden)
     tokens = tokens if type(tokens) is int else None
-    return Completion(reply, finish or None, tokens, has_thought, closing, problem, _steps(choice))
+    model = printable(body["model"]) if isinstance(body.get("model"), str) else None
+    return Completion(reply, finish or None, tokens, has_thought, closing, problem, _steps(choice), model or None)
 
 
 def _steps(choice: Mapping[str, Any]) -> list[Step]:

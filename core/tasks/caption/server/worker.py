@@ -9,17 +9,18 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from mmtool.core.errors import ItemError
+from mmtool.core.errors import ItemError, MmtoolError
 from mmtool.core.registry.decoding import Decoded, decode
 from mmtool.core.registry.modalities import DecodeOptions
 from mmtool.core.run.task import Job, Jobs, Outcome, Worker
 from mmtool.core.sources.prompts import asked
 from mmtool.core.storage.names import printable
 from mmtool.core.table.spec import Row
-from mmtool.core.tasks.caption.results import RowMaker
+from mmtool.core.tasks.caption.results import RowMaker, Tokens
 from mmtool.core.tasks.caption.server.dialect import Dialect
 from mmtool.core.tasks.caption.server.labelling import label_of
 from mmtool.core.tasks.caption.server.payload import USEFUL_SIDE, image_parts
+from mmtool.core.tasks.caption.server.sight import SightCheck
 
 CONCURRENCY = 32
 
@@ -30,12 +31,19 @@ class ServerWorker(Worker[Decoded]):
         self._rows = rows
         self._concurrency = batch or CONCURRENCY
         self.prefetch = max(4, self._concurrency // 2)
+        is_free = not (rows.schema or self._options.choices)
+        self._sight = SightCheck(dialect.server.url, dialect.sees_images, has_free_answers=is_free)
 
     def prepare(self, job: Job) -> Decoded:
         decoded = decode(job.item, DecodeOptions(self._options.frames, USEFUL_SIDE[self._options.detail]))
         return replace(decoded, inputs=image_parts(job.item, decoded, self._options))
 
     def run(self, jobs: Jobs[Decoded], counts: Counter[str]) -> Iterator[Outcome]:
+        for outcome in self._outcomes(jobs):
+            yield from self._sight.passed(outcome)
+        yield from self._sight.release()
+
+    def _outcomes(self, jobs: Jobs[Decoded]) -> Iterator[Outcome]:
         finished: queue.Queue[Outcome | Exception] = queue.Queue()
         busy = 0
         while (taken := jobs.take(self._concurrency - busy, wait=not busy)) or busy:
@@ -61,6 +69,11 @@ class ServerWorker(Worker[Decoded]):
         except ItemError as error:
             self._check_server()
             return {"error": f"the server failed on this item: {printable(str(error))}"}
+        if answer.model and self._dialect.model not in (None, answer.model):
+            raise MmtoolError(
+                f"The server's model has changed from {self._dialect.model} to {answer.model}.\n"
+                "Finished work is saved. Serve the first again and run the same command, or use another output."
+            )
         if answer.awaited_marker:
             self._dialect = replace(self._dialect, awaited_marker=answer.awaited_marker)
         if answer.problem:
@@ -72,7 +85,9 @@ class ServerWorker(Worker[Decoded]):
         schema, given = self._rows.schema, answer.reply.answer
         if schema and given.strip() and answer.finish != "length" and not _is_valid(given, schema.document):
             return {"error": "the server's answer does not follow the schema; it may not support `response_format`"}
-        return self._rows.row(answer.reply, answer.finish, answer.tokens, answer.logprob, size)
+        logprobs, pieces = [step.logprob for step in answer.steps], [step.token for step in answer.steps]
+        tokens = Tokens(answer.tokens, logprobs, lambda count: "".join(pieces[:count]))
+        return self._rows.row(answer.reply, answer.finish, tokens, size)
 
     def _check_server(self) -> None:
         """A failure is an item's own only if the same request succeeds for a plain picture."""
