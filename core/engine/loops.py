@@ -13,6 +13,8 @@ _PROBE, _TRIES = 24, 16
 """A cycle is found by the last places where a text's last characters stood before."""
 _STRIDE = 32
 _DATA = re.compile(r"[|\t{]|</?\w+>")
+_ONE_ENTRY = re.compile(r"^[^,]*(, \w+(?: \w+)?)\1+,[^,]*$")
+"""A list on one line, such as "empty, empty, empty"."""
 _ENDINGS = [re.compile(pattern) for pattern in (r"[.!?]\S?(?=\s)|[\n\u3002]", r"[,;\u3001\uff0c]", r"\S(?=\s)")]
 """Where to cut, the best first: after a sentence, a clause or a word."""
 
@@ -44,8 +46,9 @@ def _period(text: str, *, is_cut: bool) -> int | None:
         end = start + len(probe)
         period = len(text) - end
         unit = text[-period:]
-        is_prose = "\n" not in unit and any(map(str.isalpha, unit))
-        repeated = max(_LONG_AT_THE_LIMIT if is_prose else _LONG, period) if is_cut else max(_LONG, 2 * period)
+        has_words = "\n" not in unit and any(map(str.isalpha, unit))
+        is_prose = has_words and not _ONE_ENTRY.search(unit * 8)
+        repeated = max(_LONG_AT_THE_LIMIT if has_words else _LONG, period) if is_cut else max(_LONG, 2 * period)
         if (is_prose or is_cut) and text[-repeated:] == text[-repeated - period : -period]:
             is_in_brackets = text.count("[") + text.count("{") > text.count("]") + text.count("}")
             return None if is_in_brackets or _DATA.search(unit) else period

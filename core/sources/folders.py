@@ -131,7 +131,8 @@ def glob_matches(pattern: str, root: str = "") -> Iterator[str]:
             yield from glob_matches(rest, folder if root else folder[2:])
         return
     literal = fs.exists(os.path.join(root, head), follow_links=False)
-    for name in [head] if literal else [match.name for match in fs.matching(root, head)]:
+    matches = (match.name for match in fs.matching(root, head) if match.name.lower() not in _CLUTTER)
+    for name in [head] if literal else matches:
         path = os.path.join(root, name)
         if not rest:
             yield path

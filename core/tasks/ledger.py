@@ -43,6 +43,10 @@ class Ledger:
             row = self._database.execute("SELECT entry FROM entries WHERE file = ?", (key,)).fetchone()
         return dict(json.loads(row[0])) if row else {}
 
+    def latest(self, path: Path) -> Entry:
+        """The last entry that this table made for a file with this one's folder and ending."""
+        return self.entry(path.with_name(_latest_name(self.table_id(path), path.name)))
+
     def table_id(self, path: Path) -> str:
         """The table as seen from the file's folder, so that it holds in a project that was moved or copied."""
         is_local = self._table and not is_url(self._table)
@@ -67,7 +71,13 @@ class Ledger:
             file.seek(end)
             for line in file:
                 with suppress(ValueError, LookupError, TypeError):
-                    file_key = digest(str(folder), json.loads(line)["name"])
-                    self._database.execute("INSERT OR REPLACE INTO entries VALUES (?, ?)", (file_key, line))
+                    entry = json.loads(line)
+                    names = entry["name"], _latest_name(entry["table"], entry["name"])
+                    keyed = [(digest(str(folder), name), line) for name in names]
+                    self._database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?)", keyed)
                     end = file.tell()
         self._database.execute("INSERT OR REPLACE INTO folders VALUES (?, ?)", (key, end))
+
+
+def _latest_name(table_id: str, name: str) -> str:
+    return f"{LEDGER}-{table_id}{os.path.splitext(name)[1]}"

@@ -244,3 +244,23 @@ def test_a_name_too_long_costs_only_its_own_sidecar(swatch):
     paint("photos/" + "a" * 251 + ".png", 1), paint("photos/b.png", 2)
     assert "Left out 1 sidecar" in swatch.caption("photos", "--sidecar", ".caption").stderr
     assert Path("photos/b.caption").read_text() == "#000002"
+
+
+@OUTPUTS
+def test_an_unfinished_table_does_not_replace_a_whole_export(swatch, output):
+    paint_folder(3)
+    swatch.caption("photos"), export(*output)
+    whole = exported()
+    swatch.caption("photos", "--overwrite", "--limit", 1)
+    assert "it has 3 captions, and the table now has 1" in export(*output, status=1)
+    assert exported() == whole
+    export(*output, "--overwrite")
+    assert exported() != whole
+
+
+def test_a_new_sidecar_gets_the_trigger_word_of_its_neighbours(swatch):
+    paint("photos/a.png", 1)
+    swatch.caption("photos", "--sidecar", ".txt", "--prefix", "ohwx, ")
+    paint("photos/b.png", 2)
+    swatch.caption("photos", "--sidecar", ".txt")
+    assert sidecars() == ["ohwx, #000001", "ohwx, #000002"]

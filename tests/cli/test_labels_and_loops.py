@@ -108,8 +108,15 @@ def test_tables_json_and_counted_lists_are_never_loops(text):
     assert (without_loop(text, is_cut=False), without_loop(text, is_cut=True)) == (None, None)
 
 
-@pytest.mark.parametrize(("text", "cut"), [("Seen:\n" + "- a car\n" * 60, "Seen:\n- a car"), ("Hi" + "!" * 400, "Hi!")])
-def test_lines_and_marks_are_a_loop_only_if_the_model_never_leaves_them(text, cut):
+@pytest.mark.parametrize(
+    ("text", "cut"),
+    [
+        ("Seen:\n" + "- a car\n" * 60, "Seen:\n- a car"),
+        ("Hi" + "!" * 400, "Hi!"),
+        ("Seats: " + "empty, " * 40, "Seats: empty"),
+    ],
+)
+def test_lists_and_marks_are_a_loop_only_if_the_model_never_leaves_them(text, cut):
     assert (is_looping(text), without_loop(text, is_cut=False), without_loop(text, is_cut=True)) == (False, None, cut)
 
 

@@ -197,12 +197,14 @@ def test_companions_bins_and_raw_files_get_no_caption(swatch, named):
     Image.new("RGB", (160, 120)).save("card/e.tif", tiffinfo={254: 1, 50706: b"\1\4\0\0"})  # a DNG by its tags
     swatch.caption(*(filter(Path.is_file, Path("card").iterdir()) if named else ["card"]), status=3)
     assert captions() == {"card/a.png": "#000001", "card/e.tif": None} | ({"card/d.nef": None} if named else {})
+    assert "nothing matches" in swatch.caption("card/*/*.png", status=2).stderr
 
 
 @pytest.mark.parametrize(
     ("encoding", "names"),
     [
         ("gbk", ["照片/海边.png", "照片/猫.png"]),
+        ("gbk", [f"相册/IMG_{number:04}.png" for number in range(20)]),
         ("cp932", ["写真/東京タワー.png"]),
         ("cp866", ["Фото/море.png"]),
         ("cp437", ["café.png", "Größe.png"]),

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import re
 import tarfile
 import zipfile
 import zlib
@@ -15,6 +16,8 @@ from mmtool.core.storage.text import decode_text
 _IS_UTF8 = 0x800
 _ZIP_ENCODINGS = ("utf-8", "cp850", "cp866", "gb18030", "big5hkscs", "cp932", "cp949")
 """macOS writes UTF-8 without saying so, and Windows the OEM code page of its language."""
+_WORD = re.compile(rb"[:-\xff]+")
+"""Digits, dots and slashes are never part of a character in those code pages."""
 MAX_MEMBER_BYTES = 256 << 20
 DAMAGE = (
     OSError,
@@ -65,11 +68,16 @@ def tar_members(stored: IO[bytes]) -> Generator[Member]:
 
 
 def _zip_names(infos: list[zipfile.ZipInfo]) -> list[str]:
-    """zipfile reads an unmarked name as code page 437. They are decoded together, as one name is too short to tell."""
-    unmarked = [info for info in infos if not info.flag_bits & _IS_UTF8 and not info.orig_filename.isascii()]
-    lines = b"".join(info.orig_filename.replace("\n", "?").encode("cp437") + b"\n" for info in unmarked)
-    decoded = dict(zip(unmarked, decode_text(lines, _ZIP_ENCODINGS).split("\n"), strict=False)) if unmarked else {}
-    return [decoded.get(info, info.filename) for info in infos]
+    """zipfile reads an unmarked name as code page 437. Their words are decoded together, and each only once.
+
+    One name is too short to tell the code page by, and a folder's name that repeats in every path misleads.
+    """
+    unmarked = {info: info.orig_filename.encode("cp437") for info in infos if not info.flag_bits & _IS_UTF8}
+    words = dict.fromkeys(word for name in unmarked.values() for word in _WORD.findall(name) if not word.isascii())
+    texts = decode_text(b"\n".join([*words, b""]), _ZIP_ENCODINGS).split("\n") if words else []
+    in_utf8 = {word: text.encode() for word, text in zip(words, texts, strict=False)}
+    names = {info: _WORD.sub(lambda word: in_utf8.get(word[0], word[0]), name) for info, name in unmarked.items()}
+    return [info.filename if names.get(info, b"").isascii() else names[info].decode(errors="replace") for info in infos]
 
 
 def _refuse_link(info: tarfile.TarInfo) -> bytes:

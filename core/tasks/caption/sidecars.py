@@ -111,7 +111,7 @@ class Sidecars:
     def _write(self, item: Item, path: Path, row: Row, earlier: Callable[[], list[Row]], counts: Counter[str]) -> None:
         exists = fs.exists(path, follow_links=False)
         old = self._ledger.entry(path) if exists else {}
-        wording = self._wording.over(old.get("wording", {}))
+        wording = self._wording.over((old if exists else self._ledger.latest(path)).get("wording", {}))
         text = Wording(**wording)(row["caption"]).encode(errors="replace")
         entry = {"image": os.path.basename(item.name), "sha256": row["sha256"][:16], "text": _mark(text)}
         entry |= {"wording": wording}

@@ -121,7 +121,7 @@ def export(
             exporter.add([(item, own.rows) for own, item in group])
             if on_progress:
                 on_progress(min(done, total), total)
-        return exporter.publish()
+        return exporter.publish(may_shrink=bool(overwrite or where or prompt))
 
 
 def _prompts(table: Snapshot) -> list[str]:

@@ -55,13 +55,16 @@ class Drafts:
         self._files[path] = fs.open_file(hidden_beside(path, "tmp"), "wb")
         return self._files[path]
 
-    def publish(self) -> None:
+    def earlier_captions(self) -> int:
+        return max((self._ledger.entry(path).get("captions", 0) for path in self.earlier), default=0)
+
+    def publish(self, captions: int) -> None:
         for path, file in self._files.items():
             file.close()
             fs.sync(hidden_beside(path, "tmp"))
         for path in self._files:
             draft = hidden_beside(path, "tmp")
-            with self._ledger.writing(path, {"stamp": stamp_of(fs.status(draft))}):
+            with self._ledger.writing(path, {"stamp": stamp_of(fs.status(draft)), "captions": captions}):
                 fs.rename(draft, path)
         for folder in {path.parent for path in self._files}:
             fs.sync(folder)

@@ -71,12 +71,17 @@ class Exporter:
             assert self.report
             self.report.add(Item(item.path, "", clip=item.clip, variant=item.variant) if item.problem else item, rows)
 
-    def publish(self) -> Exported:
+    def publish(self, *, may_shrink: bool) -> Exported:
         """Raises if an output lacks captions and an earlier export stays in its place. All else is written first."""
         refusals = []
         for output in self.files:
             if output.drafts.earlier and (output in self._first_problems or not output.written):
                 refusals.append(self._why_kept(output))
+            elif not may_shrink and output.written < (count := output.drafts.earlier_captions()):
+                refusals.append(
+                    f"{output.drafts.target} is left as it was: it has {count:,} captions, and the table now has "
+                    f"{output.written:,}.\nFinish the table, or replace the export with --overwrite."
+                )
             else:
                 with writing(output.drafts.target):
                     output.publish()
@@ -104,7 +109,7 @@ class Exporter:
         return (
             f"{total - output.written:,} of {total:,} captions cannot be exported, so {kept}. "
             f"The first is {self._first_problems[output]}.\n"
-            "Bring the images back, leave them out with --where, or export to another name."
+            "Mend that, leave them out with --where, or export to another name."
         )
 
     def _add_caption(self, item: Item, row: Row, is_alone: bool) -> None:

@@ -72,7 +72,7 @@ class Metadata:
         self.written += 1
 
     def publish(self) -> None:
-        self.drafts.publish()
+        self.drafts.publish(self.written)
 
     def _cell(self, value: object) -> str:
         """The usual apostrophe would become a word of the caption. A trainer's tokenizer drops a space."""

@@ -77,7 +77,7 @@ class WebDataset:
 
     def publish(self) -> None:
         self._end_shard()
-        self.drafts.publish()
+        self.drafts.publish(self.written)
 
     def _shown_path(self, path: str) -> str:
         """One that leads out of the project, and so may name its owner, is cut down to the file's name."""
@@ -104,7 +104,9 @@ class WebDataset:
         if self._ending not in IMAGE_FORMATS:
             return copied_video(data, self._ending, keep_metadata=self._keeps_metadata)
         if VIDEOS.matches(data[:SIGNATURE_BYTES]):
-            raise ItemError("a WebDataset holds one kind of file; export these videos apart, with --where")
+            raise ItemError(
+                "a WebDataset holds one kind of file; export each apart, as with --where \"path LIKE '%.mov'\""
+            )
         with suppress(ItemError):  # Pillow cannot open some TIFFs that `encoded_image` reads
             if copy := copied_image(data, self._ending, keep_metadata=self._keeps_metadata):
                 return copy
