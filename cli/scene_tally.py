@@ -19,7 +19,7 @@ class SceneTally:
         self._hits: Counter[str] = Counter()
         self._errors: Counter[str] = Counter()
         self._layers: set[str] = set()
-        self._clouds = self._pixels = 0
+        self._clouds = self._snow = self._pixels = 0
         self.unit = "scene"
 
     def add(self, row: dict[str, Any]) -> None:
@@ -28,7 +28,8 @@ class SceneTally:
         if row["cloud_layer"]:
             self._layers.add(row["cloud_layer"])
             self._clouds += row["cloud_pixels"]
-            self._pixels += row["cloud_pixels"] + sum(own["pixels"] for own in row["classes"])
+            self._snow += (snow := row["snow_pixels"] or 0)
+            self._pixels += row["cloud_pixels"] + snow + sum(own["pixels"] for own in row["classes"])
         if len(self._rows) < SHOWN_SCENES and row["error"] is None:
             self._rows.append(row)
         for own in row["scores"] or []:
@@ -47,7 +48,8 @@ class SceneTally:
             console.print(table)
         if self._pixels:
             layers = plain(", ".join(sorted(self._layers)))
-            say(f"Cloud and shadow hid {self._clouds / self._pixels:.1%} of the ground ({layers}).")
+            snow = f", and snow or ice {self._snow / self._pixels:.1%}" if self._snow else ""
+            say(f"Cloud and shadow hid {self._clouds / self._pixels:.1%} of the ground{snow} ({layers}).")
         for name, hits in self._hits.items():
             if (scores := overlap(hits, self._errors[name]))["iou"] is not None:
                 say(f"Against the labels, {plain(name)}: IoU {scores['iou']:.3f}, F1 {scores['f1']:.3f}")
@@ -55,7 +57,7 @@ class SceneTally:
 
 def _shares(classes: list[dict[str, Any]]) -> str:
     if not (total := sum(own["pixels"] for own in classes)):
-        return "no data"
+        return "no clear ground"
     from mmtool.core.tasks.segment.baseline import has_baseline
 
     shown = sorted((own for own in classes if own["pixels"]), key=lambda own: -own["pixels"])[:3]

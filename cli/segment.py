@@ -56,7 +56,7 @@ def segment(
     cloud_mask: Annotated[
         str | None, flag("--cloud-mask", panel="Mask", metavar="FILE", help="A quality layer. Default: the product's.")
     ] = None,
-    no_cloud_mask: Annotated[bool, flag("--no-cloud-mask", panel="Mask", help="Give clouds a class too.")] = False,
+    no_cloud_mask: Annotated[bool, flag("--no-cloud-mask", panel="Mask", help="Classify clouds and snow too.")] = False,
     threshold: Annotated[
         str | None,
         flag("--threshold", panel="Mask", metavar="X|otsu", help="For an index or a probability; or CLASS=X."),
@@ -65,7 +65,8 @@ def segment(
         float | None, flag("--min-area", panel="Mask", metavar="M2", help="Remove regions under this many m2.")
     ] = None,
     baseline: Annotated[
-        str | None, flag("--baseline", panel="Mask", metavar="RASTER", help="A mask of usual water, to tell new water.")
+        list[str] | None,
+        flag("--baseline", panel="Mask", metavar="RASTER", help="Usual water, to tell new water by. Repeatable."),
     ] = None,
     labels: Annotated[
         str | None, flag("--labels", panel="Input", metavar="PATH", help="Reference masks, for IoU and F1.")

@@ -76,13 +76,14 @@ def _print_overview(found: Mapping[str, Any]) -> None:
         if name not in _INTERNAL and value is not False and value not in (None, {})
     ]
     spreads = [[name, *own.values()] for name, own in (found["lengths"] | found["columns"]).items()]
+    classes = "Classes" + " (rows overlap, and ground counts once for each)" * found.get("overlapping", False)
     sections: dict[str, tuple[Sequence[str], Sequence[Sequence[Any]]]] = {
         "Settings": ((), settings),
         "Redone with": ((), [[own["rows"], own["settings"] or "the same settings"] for own in found.get("redone", ())]),
         "Errors by cause": ((), [[own["rows"], own["example"], own["path"]] for own in found["errors"]]),
         "Finish": ((), _shares(found.get("finish", {}), counts["rows"])),
         "Labels": ((), [[own["rows"], own["label"], own["prompt"]] for own in found.get("labels", ())]),
-        "Classes": (("name", "pixels", "km2"), [list(own.values()) for own in found.get("classes", ())]),
+        classes: (("name", "pixels", "km2"), [list(own.values()) for own in found.get("classes", ())]),
         "Lengths and numbers": (("", "min", "median", "mean", "95%", "max"), spreads),
         "Commonest openings": ((), _shares({own["opening"]: own["rows"] for own in found["openings"]}, counts["rows"])),
     }

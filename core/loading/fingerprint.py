@@ -11,7 +11,8 @@ from mmtool.core.storage import fs
 from mmtool.core.storage.cache import read_cached, write_cached
 from mmtool.core.storage.content import file_sha256
 
-_MODEL_FILES = re.compile(r".*\.(json|jinja|model|ya?ml|safetensors|bin|pt|pth|ckpt|py)|merges\.txt|vocab\.txt")
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt)")
+_MODEL_FILES = re.compile(rf"{_WEIGHTS.pattern}|.*\.(json|jinja|model|ya?ml|py)|merges\.txt|vocab\.txt")
 _SMALL_BYTES = 16 << 20
 _CLOCK_TICK_NS = 2_000_000_000
 """The coarsest file times in use. A file younger than this could change again and keep its times."""
@@ -27,10 +28,19 @@ def sampled_fingerprint(path: Path) -> str:
     return _fingerprint(path, _samples)
 
 
+def weights_folder(folder: Path) -> Path:
+    """Lightning's `version_0/` has the config, and the weights in a folder of their own."""
+    has_own = any(map(_WEIGHTS.fullmatch, fs.list_folder(folder)))
+    return folder / "checkpoints" if not has_own and fs.is_folder(folder / "checkpoints") else folder
+
+
 def _fingerprint(path: Path, summarise_large: Callable[[Path], bytes]) -> str:
-    names = filter(_MODEL_FILES.fullmatch, fs.list_folder(path)) if fs.is_folder(path) else [""]
+    files = [path]
+    if fs.is_folder(path):
+        folders = dict.fromkeys([path, weights_folder(path)])
+        files = [folder / name for folder in folders for name in fs.list_folder(folder) if _MODEL_FILES.fullmatch(name)]
     hasher = hashlib.sha256()
-    for file in filter(fs.is_file, (path / name for name in names)):
+    for file in filter(fs.is_file, files):
         size = fs.size(file)
         hasher.update(str(size).encode())
         hasher.update(fs.read_bytes(file) if size <= _SMALL_BYTES else summarise_large(file))

@@ -52,6 +52,7 @@ _SENSORS = [
         (r"S2[A-D]_|HLS\.?S30\.|T\d\d[A-Z]{3}_|Sentinel[_ -]?2", SENTINEL_2),
     ]
 ]
+_RADAR = re.compile(r"(?<![A-Za-z0-9])(?:(?i:VV|VH|HH|HV|sigma0|gamma0)(?![A-Za-z0-9])|S1[A-D]_(?:IW|EW|S[1-6]))")
 
 
 def label_of(text: str) -> str | None:
@@ -87,3 +88,17 @@ def common_names(descriptions: Sequence[str], file_name: str) -> list[str | None
     elif sensor is None and {"B5", "B7"} <= numbers:
         raise ValueError("these band numbers could be Landsat's or Sentinel-2's")
     return [(sensor or SENTINEL_2).get(label, label) if label else None for label in labels]
+
+
+def is_radar(text: str) -> bool:
+    """For a band's description or a file's name."""
+    return _RADAR.search(text) is not None
+
+
+def is_sentinel_2(descriptions: Sequence[str], file_name: str) -> bool:
+    """Whether these are its own counts, as ESA delivers them. HLS and the Copernicus Browser convert those."""
+    if re.search(r"HLS\.?[SL]30|\(Raw\)", os.path.basename(file_name)):
+        return False
+    if sensor := sensor_of(file_name):
+        return sensor is SENTINEL_2
+    return bool({*map(label_of, descriptions)} & {"B8A", "B11", "B12"}) or len(descriptions) in (12, 13)

@@ -45,6 +45,10 @@ class Doubt(Exception):
         self.readings = first, second
 
 
+class NoFit(Exception):
+    """The values speak against every reading."""
+
+
 def _sentinel(title: str, without: str = "") -> list[Reading]:
     numbers = [number for number in SENTINEL_2 if number != without]
     orders = [
@@ -75,9 +79,10 @@ def likeliest(readings: Sequence[Reading], sample: NDArray[Any], needed: Sequenc
     usual = min((one for one in readings if not one.is_rare), key=costs.__getitem__)
     plausible = [one for one in readings if costs[one] < min(_IMPLAUSIBLE, costs[usual] - _DOUBTFUL)]
     best, *others = sorted([*(one for one in readings if not one.is_rare), *plausible], key=costs.__getitem__)
+    if costs[best] > _IMPLAUSIBLE:
+        raise NoFit
     for rival in others:
-        is_close = costs[rival] - costs[best] < _DECISIVE or costs[best] > _IMPLAUSIBLE
-        if is_close and _places(rival, needed) != _places(best, needed):
+        if costs[rival] - costs[best] < _DECISIVE and _places(rival, needed) != _places(best, needed):
             raise Doubt(*sorted([best, rival], key=readings.index))
     return best
 
@@ -101,6 +106,8 @@ def _cost(bands: Mapping[str, Floats]) -> float:
         level.setdefault("NIR_NARROW", level["NIR_BROAD"])
         deviations += [(level[upper] - level[lower] - mean) / spread for upper, lower, mean, spread in _NEIGHBOURS]
         deviations.append(np.maximum(0, level["WATER_VAPOR"] - level["NIR_BROAD"] - 0.05) / 0.15)
+        # Ground that is bright in the near infrared is not black in SWIR 2, as a layer of codes in its place is.
+        deviations.append(_OUTLIER * ((bands["SWIR_2"] < 0.002) & (bands["NIR_BROAD"] > 0.08)))
     if "CIRRUS" in level:
         deviations.append((level["CIRRUS"] - np.log(_DARK)) / 0.3)
         deviations.append(np.maximum(0, level["CIRRUS"] - level["SWIR_2"]) / 0.05)

@@ -8,8 +8,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from mmtool.core.errors import ItemError
-from mmtool.core.rasters.band_names import PLANET, SIX_BANDS, STAND_INS, common_names
-from mmtool.core.rasters.band_order import READINGS, Doubt, Reading, likeliest
+from mmtool.core.rasters.band_names import OPTICAL, PLANET, SIX_BANDS, STAND_INS, common_names, is_radar, label_of
+from mmtool.core.rasters.band_order import READINGS, Doubt, NoFit, Reading, likeliest
+from mmtool.core.rasters.scene import ALPHA
 
 Sampler = Callable[[Sequence[int]], NDArray[Any]]
 """Gives (bands, pixels) of the bands with these indexes."""
@@ -44,8 +45,14 @@ def match_bands(
     sample: Sampler | None = None,
 ) -> BandMatch:
     """With `sample`, the order of unnamed bands is checked against their values."""
+    count = len(descriptions)
+    if descriptions[-1] == ALPHA and str(count) not in given and len(given) != count:
+        descriptions = descriptions[:-1]
     if given:
-        return _as_given(descriptions, file_name, needs, given)
+        match = _as_given(descriptions, file_name, needs, given)
+        _refuse_radar([descriptions[index] for index in match.indexes], file_name, needs)
+        return match
+    _refuse_radar([text for text in descriptions if label_of(text)] or descriptions, file_name, needs)
     try:
         names = _names(descriptions, file_name, needs)
     except ValueError as doubt:
@@ -58,10 +65,21 @@ def match_bands(
     first_date = range(0, len(descriptions), needs.frames) if needs.band_major else range(per_date)
     try:
         reading = likeliest(readings, sample(first_date), needs.names) if sample and readings[1:] else readings[0]
+    except NoFit:
+        raise _stop(f"the values of the {per_date} unnamed bands fit no order that is known", needs) from None
     except Doubt as doubt:
         both = " or as ".join(f"{one.title}{_flag_for(one, needs)}" for one in doubt.readings)
         raise ItemError(f"the values do not show whether the unnamed bands are ordered as {both}. Say which") from None
     return _in_order(reading, needs)
+
+
+def _refuse_radar(descriptions: Sequence[str], file_name: str, needs: BandNeeds) -> None:
+    texts = descriptions if any(descriptions) else [os.path.basename(file_name)]
+    if set(needs.names) <= OPTICAL and any(map(is_radar, texts)):
+        raise ItemError(
+            f"the scene is radar, and the model needs the optical bands {', '.join(needs.names)}. "
+            "Name a model for radar with -m"
+        )
 
 
 def _readings(count: int, file_name: str, needs: BandNeeds) -> list[Reading]:

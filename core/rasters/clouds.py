@@ -1,43 +1,23 @@
-"""Cloud and cloud shadow, from a product's quality layer."""
+"""Cloud, shadow and snow, from a product's quality layer."""
 
 import os
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mmtool.core.rasters.acquisition import Acquisition
 from mmtool.core.rasters.grid import Box, Grid
 from mmtool.core.rasters.overlay import Overlay
+from mmtool.core.rasters.quality_codes import BINARY, FMASK_PROGRAM, KINDS, WITH_SHADOWS, Cover, Verdicts, kind_named
+from mmtool.core.rasters.scene import Scene
+from mmtool.core.storage.urls import without_query
 
-Flags = NDArray[np.bool_]
-
-CLOUD, FILL = 1, 2
-"""What `Clouds.read` says of a pixel that is not clear. Under fill, the bands' values are not sound either."""
-_QA60 = {0, 1024, 2048, 3072}
-_BINARY, _CLASSIC_FMASK = "binary", "Fmask classes"
-
-
-class _Rule(NamedTuple):
-    is_cloud: Callable[[NDArray[np.uint16]], Flags]
-    is_fill: Callable[[NDArray[np.uint16]], Flags]
-    largest: int
-
-
-_RULES = {
-    # 3 is shadow, 8 and 9 are cloud, and 10 is thin cirrus. 0 is no data, and 1 a defective pixel.
-    "SCL": _Rule(lambda codes: (codes == 3) | ((codes >= 8) & (codes <= 10)), lambda codes: codes < 2, 11),
-    "Fmask": _Rule(lambda codes: codes & 0b1010 > 0, lambda codes: codes == 255, 255),  # bit 1 is cloud, and 3 shadow
-    "QA_PIXEL": _Rule(
-        lambda codes: codes & 0b11000 > 0, lambda codes: codes == 1, 65535
-    ),  # bit 3 is cloud, and 4 shadow
-    "MSK_CLASSI": _Rule(lambda codes: codes == 1, lambda codes: codes > 1, 255),  # its first band is opaque cloud
-    _CLASSIC_FMASK: _Rule(lambda codes: (codes == 2) | (codes == 4), lambda codes: codes == 255, 255),
-    _BINARY: _Rule(lambda codes: codes > 0, lambda codes: np.zeros(codes.shape, bool), 65535),
-}
+_ROLE = "the quality layer"
+_REMEDY = "Name another with --cloud-mask, or add --no-cloud-mask"
+_LEAST_COVER = 0.95
 
 
 @dataclass(frozen=True)
@@ -45,93 +25,126 @@ class CloudLayer:
     path: str
     kind: str
     band: int = 1
+    """The first, where it has several."""
     allow_remote: bool = False
 
     @property
     def name(self) -> str:
-        return os.path.basename(self.path) if self.kind == _BINARY else self.kind
+        return os.path.basename(self.path) if self.kind == BINARY else self.kind
 
 
-def kind_named(text: str) -> str | None:
-    kinds = (kind for kind in _RULES if kind not in (_BINARY, _CLASSIC_FMASK))
-    return next((kind for kind in kinds if re.search(rf"(?<![a-z]){kind}(?![a-z])", text, re.IGNORECASE)), None)
+def own_layers(acquisition: Acquisition, scene: Scene, grid: Grid) -> list[CloudLayer]:
+    """Bands of the stack, as Earth Engine exports them, or else a file beside the bands."""
+    path, allow_remote = acquisition.rasters[0], acquisition.allow_remote
+    bands = scene.bands if len(acquisition.rasters) == 1 else []
+    named = [(kind, band.index) for band in bands if (kind := kind_named(band.description))]
+    if stacked := [(kind, index) for kind, index in named if kind in WITH_SHADOWS][:1] or named:
+        return [_stated_layer(CloudLayer(path, kind, index, allow_remote), grid) for kind, index in stacked]
+    if acquisition.clouds and acquisition.clouds_kind:
+        return [_stated_layer(CloudLayer(acquisition.clouds, acquisition.clouds_kind), grid)]
+    return [layer_in(acquisition.clouds, grid, allow_remote)] if acquisition.clouds else []
 
 
-def given_layer(path: str, grid: Grid, allow_remote: bool) -> CloudLayer:
-    """For --cloud-mask: a quality layer under any name, or a mask of 0 and 1."""
-    with closing(Overlay(path, grid, "the cloud mask", allow_remote=allow_remote)) as overlay:
-        values = overlay.values - {overlay.nodata}
-        kind = kind_named(overlay.dataset.descriptions[0] or "") or kind_named(os.path.basename(path))
-        if overlay.dataset.count > 1 and kind != "MSK_CLASSI":
-            raise overlay.failure(f"it has {overlay.dataset.count} bands, and not one")
-        is_binary = values <= {0, 1, 255} and (values - {0} or not kind) and kind != "MSK_CLASSI"
-        if is_binary or (not kind and values <= _QA60):
-            kind = _BINARY
-        elif (
-            kind == "Fmask" and 4 in values and values <= {*range(5), 255}
-        ):  # the program's own output, and not HLS's bits
-            kind = _CLASSIC_FMASK
-        elif not kind and values <= set(range(12)) and max(values) > 4:
-            kind = "SCL"
-        elif (
-            not kind
-            and overlay.dataset.dtypes[0] == "uint16"
-            and all(int(v) & 0xFF00 and int(v) & 0xFF for v in values - {0, 1})
-        ):
-            kind = "QA_PIXEL"
-        if kind is None:
-            raise overlay.failure(
-                f"it holds values from {min(values):g} to {max(values):g}. "
-                "Give a mask of 0 for clear and 1 for cloud, or put SCL, Fmask or QA_PIXEL in its name"
-            )
+def layer_in(path: str, grid: Grid, allow_remote: bool) -> CloudLayer:
+    """A file that is a quality layer under any name, or a mask of 0 and 1."""
+    with closing(Overlay(path, grid, _ROLE, allow_remote=allow_remote)) as overlay:
+        name, count = os.path.basename(without_query(path)), overlay.dataset.count
+        kind = kind_named(name) or kind_named(overlay.dataset.descriptions[0] or "")
+        if kind == "MSK_CLASSI" and count == 1:
+            kind = "MSK_CLASSI_OPAQUE"
+        needed = len(KINDS[kind or BINARY].bands)
+        if count < needed or count > needed == 1:
+            raise overlay.failure(f"it has {count} bands, and {kind or 'a mask'} has {needed}. {_REMEDY}")
+        if kind is None or (count == 1 and "MSK_CLASSI" not in kind and not _is_hls(path)):
+            kind = _kind_by_values(overlay, kind)
         return CloudLayer(path, kind, 1, allow_remote)
+
+
+def _stated_layer(layer: CloudLayer, grid: Grid) -> CloudLayer:
+    """A band's description or a catalogue is taken at its word, since a survey could read much of a large file."""
+    if layer.kind != "Fmask" or _is_hls(layer.path):
+        return layer
+    with closing(Overlay(layer.path, grid, _ROLE, band=layer.band, allow_remote=layer.allow_remote)) as overlay:
+        return replace(layer, kind=_kind_by_values(overlay, layer.kind))
+
+
+def _is_hls(path: str) -> bool:
+    return os.path.basename(path).upper().startswith("HLS")
+
+
+def _kind_by_values(overlay: Overlay, named: str | None) -> str:
+    """A name outlives the making of a plain mask from a layer, and two sets of codes are called Fmask."""
+    values = overlay.values - {overlay.nodata}
+    if named == "Fmask" and values <= {*range(5), 255}:
+        if values - {0, 255} == {1}:
+            raise overlay.failure(
+                "it holds only 0 and 1, and to the Fmask program 1 is water. If so, the scene is clear: add "
+                "--no-cloud-mask. If 1 is cloud, give it a name without Fmask, and name it with --cloud-mask"
+            )
+        return FMASK_PROGRAM
+    if values <= {0, 1, 255} and (values - {0} or not named):
+        return BINARY
+    if named:
+        return named
+    if values <= {0, 1024, 2048, 3072}:
+        return "QA60"
+    if values <= set(range(12)) and max(values) > 4:
+        return "SCL"
+    if overlay.dataset.dtypes[0] == "uint16" and all(int(v) & 0xFF00 and int(v) & 0xFF for v in values - {0, 1}):
+        return "QA_PIXEL"
+    raise overlay.failure(
+        f"it holds values from {min(values):g} to {max(values):g}. "
+        "Give a mask of 0 for clear and 1 for cloud, or put SCL, Fmask or QA_PIXEL in its name"
+    )
 
 
 class Clouds:
     """With several dates, a pixel is hidden if it is on any."""
 
     def __init__(self, layers: Sequence[CloudLayer], grid: Grid) -> None:
+        self._bands: list[tuple[str, Verdicts, Overlay]] = []
         with ExitStack() as stack:
-            self._layers = []
-            for own in layers:
-                overlay = Overlay(own.path, grid, "the quality layer", band=own.band, allow_remote=own.allow_remote)
-                self._layers.append((own.kind, stack.enter_context(closing(overlay))))
+            for layer in layers:
+                for band, verdicts in enumerate(KINDS[layer.kind].bands, layer.band):
+                    if verdicts is not None:
+                        overlay = Overlay(layer.path, grid, _ROLE, band=band, allow_remote=layer.allow_remote)
+                        self._bands.append((layer.kind, verdicts, stack.enter_context(closing(overlay))))
             self._open = stack.pop_all()
 
     def read(self, box: Box) -> NDArray[np.uint8]:
-        """0 where it is clear, and else `CLOUD` or `FILL`."""
+        """Each pixel's `Cover`."""
         found = np.zeros((box.height, box.width), np.uint8)
-        for strip in box.strips() if self._layers else ():
+        for strip in box.strips() if self._bands else ():
             own = found[strip.top - box.top :][: strip.height]
-            for kind, overlay in self._layers:
-                np.maximum(own, _flags(kind, overlay, overlay.read(strip)), out=own)
+            for kind, verdicts, overlay in self._bands:
+                np.maximum(own, _cover(kind, verdicts, overlay, strip), out=own)
         return found
 
-    def check_cover(self, box: Box) -> list[str]:
-        """Where a layer does not reach, clouds would pass unseen. Returns a warning for each that leaves much out."""
-        warnings = []
-        for _, overlay in self._layers:
-            if (share := overlay.covered_share(box)) == 0:
-                raise overlay.failure("it lies elsewhere. Name another with --cloud-mask, or add --no-cloud-mask")
-            if share < 0.95:
-                warnings.append(f"the quality layer covers only {share:.0%} of the scene")
-        return warnings
+    def check_cover(self, box: Box) -> None:
+        """Where a layer does not reach, clouds would pass unseen."""
+        for _, _, overlay in self._bands:
+            if (share := overlay.covered_share(box)) < _LEAST_COVER:
+                reason = f"it covers only {share:.0%} of the scene" if share else "it lies elsewhere"
+                raise overlay.failure(f"{reason}. {_REMEDY}")
 
     def close(self) -> None:
         self._open.close()
 
 
-def _flags(kind: str, overlay: Overlay, values: NDArray[np.float32]) -> NDArray[np.uint8]:
-    rule, is_missing = _RULES[kind], overlay.is_nodata(values)
-    if kind == _BINARY and not overlay.marks_with_255:
+def _cover(kind: str, verdicts: Verdicts, overlay: Overlay, box: Box) -> NDArray[np.uint8]:
+    values = overlay.read(box)
+    is_missing = overlay.is_nodata(values)
+    if kind == BINARY and not overlay.marks_with_255:
         is_missing |= values == 255
-    is_declared_fill = is_missing & (values == 0 if kind == "SCL" else values > 0) & (kind != _BINARY)
+    # A layer that has a code for fill may declare another. The others say nothing where they have no data.
+    is_fill = is_missing & (values == 0 if kind == "SCL" else values > 0) & bool((verdicts == Cover.FILL).any())
     values[is_missing] = 0
-    codes = values.clip(0, rule.largest).astype(np.uint16)
+    codes = values.clip(0, len(verdicts) - 1).astype(np.uint16)
     if (wrong := values[codes != values]).size:
         raise overlay.failure(
-            f"it holds {wrong[0]:g}, which is no code of {kind}; it may have been scaled with the bands. "
-            "Name the original with --cloud-mask, or add --no-cloud-mask"
+            f"it holds {wrong[0]:g}, which is no code of {kind}; it may have been scaled with the bands. {_REMEDY}"
         )
-    is_fill = is_declared_fill | (rule.is_fill(codes) & ~is_missing)
-    return np.maximum(rule.is_cloud(codes) * np.uint8(CLOUD), is_fill * np.uint8(FILL))
+    cover = verdicts[codes]
+    cover[is_missing] = Cover.NONE
+    cover[is_fill] = Cover.FILL
+    return cover

@@ -1,6 +1,6 @@
 """What a scene's scale and offset are decided from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +20,8 @@ class Evidence:
     """The common names of those bands."""
     sample: NDArray[Any]
     """(those bands, pixels)."""
-    cirrus: NDArray[Any] | None = None
-    """A sample of that band, where the scene has it."""
+    cirrus: Callable[[], NDArray[Any] | None]
+    """Reads a sample of that band, where the scene has it."""
 
     @property
     def is_visible(self) -> NDArray[np.bool_]:

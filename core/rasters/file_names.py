@@ -8,10 +8,10 @@ from mmtool.core.storage.urls import without_query
 
 _NUMBERED = r"(?:SR_)?B(?:0?[1-9]|1[0-2]|8A)"
 _WORDED = r"coastal|blue|green|red|rededge[1-3]|nir|nir0[89]|swir[12]|swir16|swir22"
-_CLOUDS = r"Fmask|SCL|QA_PIXEL"
+_CLOUDS = r"Fmask4?|SCL|QA_PIXEL|udm2|QA60|MSK_CLASSI(?:_B00)?"
 _OTHERS = (
     r"[SV][AZ]A|TCI|AOT|WVP|PVI|visual|QA_[A-Z]+|ATMOS_OPACITY|CLOUD_QA|VCID_[12]|ST_[A-Z0-9]+|MSK_[A-Z]{6}(?:_B..)?"
-    r"|(?:True|False)_colou?r|Scene_classification_map|udm2?"
+    r"|(?:True|False)_colou?r|Scene_classification_map|udm"
 )
 _RESOLUTION_FOLDER = re.compile(r"R\d+m")
 

@@ -6,7 +6,7 @@ Tags and names often outlive a conversion of the values, so each is believed onl
 import math
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 from mmtool.core.errors import ItemError
 from mmtool.core.rasters.evidence import Evidence
 from mmtool.core.rasters.scene import Scene
-from mmtool.core.rasters.sentinel_offset import TOO_LOW, could_hold_offset, sentinel_offset
+from mmtool.core.rasters.sentinel_offset import sentinel_offset
 from mmtool.core.rasters.side_files import LANDSAT_PRODUCT, landsat_metadata, metadata_text
 
 LARGEST_REFLECTANCE = 2.0
+LEAST_LANDSAT_COUNT = 6000
+"""Black is 7273 in Level-2, and 5000 in Level-1. On a scale of 0..10000, no cloud is this bright in every band."""
 UNKNOWN_SCALE = "counts as they are"
 _LANDSAT_ARD = re.compile(r"L[COET]0[4-9]_(?:CU|AK|HI)_\d{6}_\d{8}_\d{8}_02")
 _BROWSER_EXPORT = re.compile(r"_(?:Sentinel-2|Landsat).*_\(Raw\)")
@@ -30,7 +32,9 @@ class Scaling:
     offset: list[float]
     """One of each for every band that is read."""
     how: str
-    warnings: list[str] = field(default_factory=list)
+    scale_doubt: str | None = None
+    offset_doubt: str | None = None
+    """What nothing settles, with the flag that would. It is an error wherever it changes the map."""
 
     def apply(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """The bands are the first axis."""
@@ -43,38 +47,39 @@ class Scaling:
 def to_reflectance(evidence: Evidence, scale: float | None, offset: float | None, *, ratios_only: bool) -> Scaling:
     """`scale` and `offset` are the user's. With `ratios_only`, counts on an unknown scale will do."""
     scene, sample, count = evidence.scene, evidence.sample, len(evidence.scene.chosen)
-    scaling, doubts = _stated(evidence)
+    scaling = _stated(evidence)
     if scale is not None:
         known = scaling.offset if scaling and np.allclose(scaling.scale, scale) else [0.0] * count
-        scaling, doubts = Scaling([scale] * count, known, "--scale"), []
+        scaling = Scaling([scale] * count, known, "--scale")
     elif sample.size == 0:
         scaling = scaling or Scaling([1.0] * count, [0.0] * count, "no data")
     else:
         scaling = _from_values(scene, sample, scaling, ratios_only)
-    scaling.warnings += doubts
     if offset is not None:
         in_counts = abs(offset) > LARGEST_REFLECTANCE
         scaling.offset = [offset * own if in_counts else offset for own in scaling.scale]
         scaling.how += "; --offset"
-    elif sample.size:
+        scaling.offset_doubt = None
+    elif sample.size and not scaling.offset_doubt:
         _settle_sentinel_offset(scaling, evidence)
+    if sample.size and (typical := np.median(scaling.apply(sample), axis=1).max()) < -0.5:
+        raise ItemError(
+            f"the values are around {typical:.3g}, as radar's decibels are, and the model needs reflectance. "
+            "Name a model for radar with -m, or mend --scale and --offset"
+        )
     return scaling
 
 
-def _stated(evidence: Evidence) -> tuple[Scaling | None, list[str]]:
-    """What the tags or the name say, unless the values rule it out; and a warning if they do."""
-    scene, sample, name = evidence.scene, evidence.sample, os.path.basename(evidence.path)
+def _stated(evidence: Evidence) -> Scaling | None:
+    """What the tags or the name say, unless the values show that it has been applied."""
+    scene, sample = evidence.scene, evidence.sample
     named = _from_tags(scene) or _from_landsat_name(scene, evidence.path) or _from_browser_name(evidence)
     stated = named or _from_landsat_bands(scene)
     if stated is None or sample.size == 0:
-        return stated, []
+        return stated
     are_fractions = scene.dtype.kind == "f" and np.median(sample, axis=1).max() <= LARGEST_REFLECTANCE
-    is_applied = are_fractions and max(stated.scale) <= 0.01
     is_too_low = max(stated.scale) < 5e-5 and min(stated.offset) < 0 and (stated.apply(sample) < -0.05).mean() > 0.2
-    if not is_applied and not is_too_low:
-        return stated, []
-    is_worth_saying = named and (is_too_low or not LANDSAT_PRODUCT.search(name))
-    return None, [f"the values are too low for the scale of {stated.how}, so it is not used"] if is_worth_saying else []
+    return None if is_too_low or (are_fractions and max(stated.scale) <= 0.01) else stated
 
 
 def _from_tags(scene: Scene) -> Scaling | None:
@@ -95,7 +100,10 @@ def _from_landsat_name(scene: Scene, path: str) -> Scaling | None:
     elevation = re.search(r"SUN_ELEVATION = ([\d.]+)", metadata_text(landsat_metadata(path)))
     if elevation and (sun := math.sin(math.radians(float(elevation[1])))) > 0:
         return Scaling([2e-5 / sun] * count, [-0.1 / sun] * count, scaling.how)
-    scaling.warnings.append("with no MTL file beside it, the reflectance is not corrected for the sun's elevation")
+    scaling.scale_doubt = (
+        "the reflectance depends on the sun's elevation, and the MTL file that gives it is missing. "
+        "Put that beside the bands, or go without it with --scale 0.00002"
+    )
     return scaling
 
 
@@ -117,8 +125,9 @@ def _from_browser_name(evidence: Evidence) -> Scaling | None:
         return None
     scaling = Scaling([1 / 65535] * count, [0.0] * count, "the Copernicus Browser's 16 bits")
     if sample.size and np.percentile(sample, 99) < 4000:
-        scaling.warnings.append(
-            "the values are low for the Copernicus Browser; if they are 0..10000, add --scale 0.0001"
+        scaling.scale_doubt = (
+            "the values are low for the Copernicus Browser's 16 bits. "
+            "Add --scale 0.0001 if they are 0..10000, and else --scale 0.00001526"
         )
     return scaling
 
@@ -134,7 +143,7 @@ def _from_values(scene: Scene, sample: NDArray[Any], stated: Scaling | None, rat
     if stated and min(stated.offset) < -LARGEST_REFLECTANCE:  # an offset in counts, which may have been applied
         typical = float(np.median(sample, axis=1).max()) * max(stated.scale)
     if typical <= LARGEST_REFLECTANCE and not whole_numbers and (typical > -0.5 or ratios_only):
-        return Scaling(scaling.scale, scaling.offset, scaling.how or "values of 0..1", scaling.warnings)
+        return replace(scaling, how=scaling.how or "values of 0..1")
     # Dark water stays under 255 on a 0..10000 scale too, so only the type proves 8-bit counts.
     if (stated is None and scene.dtype.itemsize == 1) or not 0 <= typical <= LARGEST_REFLECTANCE * 10000:
         if ratios_only:
@@ -145,20 +154,29 @@ def _from_values(scene: Scene, sample: NDArray[Any], stated: Scaling | None, rat
             "0..10000. Give --scale and --offset so that value x scale + offset is reflectance"
         )
     scales, offsets = ([value / 10000 for value in values] for values in (scaling.scale, scaling.offset))
-    return Scaling(scales, offsets, "; ".join(filter(None, [scaling.how, "values of 0..10000"])))
+    scaling = Scaling(scales, offsets, "; ".join(filter(None, [scaling.how, "values of 0..10000"])))
+    if stated is None and np.percentile(sample, 1, axis=1).min() > LEAST_LANDSAT_COUNT:
+        scaling.offset_doubt = (
+            "every band is brighter than ground on a scale of 0..10000. For Landsat's Level-2 counts, add "
+            "--scale 0.0000275 --offset -0.2, and else --offset 0"
+        )
+    return scaling
 
 
 def _settle_sentinel_offset(scaling: Scaling, evidence: Evidence) -> None:
-    count = len(scaling.offset)
-    if not np.allclose(scaling.scale, 1e-4):
+    is_tagged = bool(np.allclose(scaling.offset, -0.1))
+    if not np.allclose(scaling.scale, 1e-4) or (any(scaling.offset) and not is_tagged):
         return
-    if np.allclose(scaling.offset, -0.1) and not could_hold_offset(evidence):
-        scaling.offset = [0.0] * count
-        teller = "the file's tag" if evidence.scene.chosen[0].catalogued.offset is None else "the STAC item"
-        scaling.warnings.append(f"{teller} {TOO_LOW}")
-    elif not any(scaling.offset):
-        source, warning = sentinel_offset(evidence)
-        scaling.warnings += filter(None, [warning])
-        if source:
-            scaling.offset = [-0.1] * count
-            scaling.how += f"; Sentinel-2's offset, by {source}"
+    has_offset, source = sentinel_offset(evidence, is_tagged=is_tagged)
+    if has_offset is None:
+        reason = f"the scene's values are low for the offset of 1000 that {source} shows"
+        scaling.offset_doubt = (
+            f"{reason if source else 'nothing shows whether Sentinel-2 has added 1000 to these values'}. Add "
+            "--offset -1000 if they hold it, as ESA's products do from baseline 04.00 on, and else --offset 0"
+        )
+        return
+    scaling.offset = [-0.1 if has_offset else 0.0] * len(scaling.offset)
+    if source and not has_offset:
+        scaling.how += f"; the values show that the offset in {source} has been applied"
+    elif source and not is_tagged:
+        scaling.how += f"; Sentinel-2's offset, by {source}"

@@ -1,6 +1,6 @@
 """A scene's bands on one grid, read by windows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import cycle, groupby
@@ -14,9 +14,13 @@ from rasterio.windows import Window
 
 from mmtool.core.errors import ItemError
 from mmtool.core.rasters.acquisition import Acquisition, Catalogued
+from mmtool.core.rasters.band_names import is_sentinel_2, sensor_of
 from mmtool.core.rasters.gdal import gdal_reason, gdal_settings, open_raster
 from mmtool.core.rasters.grid import Grid
+from mmtool.core.rasters.side_files import LANDSAT_PRODUCT
 
+ALPHA = "alpha"
+"""The description of a last band that is marked so. In an aerial photo it is the near infrared all the same."""
 MAX_SIDE = 1_000_000
 MAX_BLOCK_BYTES = 2 << 30
 _FILL = -9999
@@ -47,6 +51,8 @@ class Band:
     """From 1, in its file."""
     description: str
     catalogued: Catalogued = field(default_factory=Catalogued)
+    zero_is_fill: bool = False
+    """Whether or not the file says so."""
 
     def tags(self) -> dict[str, str]:
         return {**self.dataset.tags(), **dict(self.catalogued.tags)}
@@ -63,7 +69,8 @@ class Pixels:
     """(bands, height, width), as the file holds them."""
     covered: NDArray[np.bool_]
     """(height, width): false where an alpha band or a mask hides the pixel."""
-    nodata: Sequence[float | None]
+    nodata: Sequence[Collection[float]]
+    """Each band's values for fill."""
 
     def columns(self, start: int, count: int) -> "Pixels":
         return Pixels(self.values[:, :, start : start + count], self.covered[:, start : start + count], self.nodata)
@@ -75,8 +82,8 @@ class Pixels:
         for own, values, nodata in zip(valid, self.values, self.nodata, strict=True):
             if values.dtype.kind != "u":
                 own &= (values > _FILL) & (values < 1e30)  # false for NaN too
-            if nodata is not None:
-                own &= values != (values.dtype.type(nodata) if values.dtype.kind == "f" else nodata)
+            for fill in nodata:
+                own &= values != (values.dtype.type(fill) if values.dtype.kind == "f" else fill)
         return valid
 
 
@@ -103,7 +110,8 @@ class Scene:
                 else:
                     bands = _bands_of(datasets[0], own.labels)
                 stated = cycle(own.catalogued or [Catalogued()])
-                self.bands += [replace(band, catalogued=next(stated)) for band in bands]
+                zero_is_fill = _fills_with_zero(bands, own.name)
+                self.bands += [replace(band, catalogued=next(stated), zero_is_fill=zero_is_fill) for band in bands]
             self._open = stack.pop_all()
 
     def choose(self, indexes: Sequence[int]) -> None:
@@ -117,16 +125,17 @@ class Scene:
     def read(self, top: int, left: int, height: int, width: int) -> Pixels:
         window = Window(left, top, width, height)
         values, covered = np.empty((len(self.chosen), height, width), self.dtype), np.ones((height, width), bool)
-        nodata: list[float | None] = []
+        nodata: list[set[float]] = []
         try:
             for dataset, bands in groupby(self.chosen, key=lambda band: band.dataset):
                 own = list(bands)
                 reader, indexes = self._readers[dataset], [band.index for band in own]
                 reader.read(indexes, window=window, out=values[len(nodata) : len(nodata) + len(indexes)])
-                nodata += [_nodata_of(reader, band) for band in own]
+                nodata += [_fills_of(reader, band) for band in own]
+                flags = reader.mask_flag_enums[indexes[0] - 1]
                 if (alpha := _alpha_band(reader)) and alpha not in indexes:
                     covered &= reader.read(alpha, window=window) > 0
-                elif MaskFlags.per_dataset in reader.mask_flag_enums[indexes[0] - 1]:
+                elif MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags:
                     covered &= reader.read_masks(indexes[0], window=window) > 0
         except OSError as error:
             raise ItemError(f"cannot read the raster, which may be cut short: {gdal_reason(error)}") from error
@@ -153,6 +162,19 @@ def _nodata_of(reader: Any, band: Band) -> float | None:
     return band.catalogued.nodata if own is None else own
 
 
+def _fills_of(reader: Any, band: Band) -> set[float]:
+    return {value for value in (_nodata_of(reader, band), 0 if band.zero_is_fill else None) if value is not None}
+
+
+def _fills_with_zero(bands: Sequence[Band], name: str) -> bool:
+    """In Sentinel-2's and Landsat's counts, one band may end before the others. Converted values can truly be 0."""
+    descriptions, dtype = [band.description for band in bands], bands[0].own("dtypes")
+    if is_sentinel_2(descriptions, name):
+        return bool(dtype == "uint16" or (dtype != "uint8" and sensor_of(name)))
+    is_landsat = LANDSAT_PRODUCT.search(name) or any(text.upper().startswith("SR_B") for text in descriptions)
+    return bool(is_landsat and dtype == "uint16")
+
+
 def _check_readable(dataset: Any) -> None:
     if max(dataset.shape) > MAX_SIDE:
         raise ItemError(f"the scene is {dataset.width:,} x {dataset.height:,}; the limit is {MAX_SIDE:,} pixels a side")
@@ -172,9 +194,10 @@ def _alpha_band(dataset: Any) -> int | None:
 
 
 def _bands_of(dataset: Any, labels: Sequence[str]) -> list[Band]:
-    alpha = _alpha_band(dataset)
-    indexes = [index for index in dataset.indexes if index != alpha or index < dataset.count]
-    texts = [dataset.descriptions[index - 1] or (labels[index - 1] if labels else "") for index in indexes]
-    if len(indexes) == 3 and not any(texts) and dataset.colorinterp[0] == ColorInterp.red:
-        texts = [colour.name for colour in dataset.colorinterp[:3]]
-    return [Band(dataset, index, text) for index, text in zip(indexes, texts, strict=True)]
+    texts = [text or (labels[place] if place < len(labels) else "") for place, text in enumerate(dataset.descriptions)]
+    has_alpha = _alpha_band(dataset) == dataset.count
+    if dataset.count - has_alpha == 3 and not any(texts[:3]) and dataset.colorinterp[0] == ColorInterp.red:
+        texts[:3] = [colour.name for colour in dataset.colorinterp[:3]]
+    if has_alpha and len(labels) < dataset.count:
+        texts[-1] = ALPHA
+    return [Band(dataset, index, text) for index, text in enumerate(texts, 1)]

@@ -5,51 +5,53 @@ import re
 
 import numpy as np
 
-from mmtool.core.rasters.band_names import SENTINEL_2, label_of, sensor_of
-from mmtool.core.rasters.dates import dates_of
+from mmtool.core.rasters.band_names import is_sentinel_2
 from mmtool.core.rasters.evidence import Evidence
 from mmtool.core.rasters.scene import Scene
 from mmtool.core.rasters.side_files import metadata_text, sentinel_metadata, tile_baseline
 
-_FIRST_DAY = (2022, 25)
-"""Of baseline 04.00. Older dates have since been processed again, and may have the offset too."""
 _BLACK = (950, 1250)
-"""What clear water in the infrared, and the cirrus band, read with the offset."""
+"""What the cirrus band, and water in the infrared, read with the offset."""
+_NOISE, _PROOF = 0.005, 0.02
+"""Shares of values that are too low to hold the offset: what bad pixels explain, and what rules it out."""
 
 
-TOO_LOW = "shows an offset of 1000, but the values seem too low to still hold it; if they do, add --offset -1000"
+def sentinel_offset(evidence: Evidence, *, is_tagged: bool) -> tuple[bool | None, str]:
+    """Whether the values hold it, or None if nothing settles that; and what shows it, where that is worth saying.
+
+    With `is_tagged`, the bands' own scale and offset state it. A date settles nothing: older scenes have been
+    processed again with the offset, and newer ones are handed on without it.
+    """
+    scene, path = evidence.scene, evidence.path
+    if not is_tagged and re.search(r"HLS\.?[SL]30|\(Raw\)", os.path.basename(path)):  # whatever their tags say
+        return False, ""
+    source, is_stated = ("its tags", True) if is_tagged else _stated(scene, path) or ("", False)
+    if source and not is_stated:
+        return False, ""
+    # Reflectance is never much below 0. Over dark water, a correction for the air can take the infrared to -0.04.
+    too_low = (evidence.sample < np.where(evidence.is_visible, 800, 500)[:, None]).mean()
+    cirrus = evidence.cirrus()
+    black = float(np.percentile(cirrus, 5)) if cirrus is not None and cirrus.size else None
+    if black is not None and _BLACK[0] <= black <= _BLACK[1]:
+        return True, source or "the cirrus band"
+    if (black is not None and black < 800) or too_low > (_PROOF if is_stated else _NOISE):
+        return False, source
+    if is_stated:
+        return True if too_low <= _NOISE else None, source
+    is_sentinel = is_sentinel_2([band.description for band in scene.bands], path)
+    if _has_lifted_water(evidence):
+        return (True, "its water") if is_sentinel else (None, "")
+    return None if is_sentinel else False, ""
 
 
-def could_hold_offset(evidence: Evidence) -> bool:
-    """Reflectance is never much below 0. Over dark water, a correction for the air can take the infrared to -0.04."""
-    floors, cirrus = np.where(evidence.is_visible, 800, 500)[:, None], evidence.cirrus
-    has_dark_cirrus = cirrus is not None and cirrus.size and np.median(cirrus) < 800
-    return not has_dark_cirrus and (evidence.sample < floors).mean() <= 0.005
-
-
-def sentinel_offset(evidence: Evidence) -> tuple[str | None, str | None]:
-    """What shows that the offset is to be removed, and a warning."""
-    scene, path, cirrus = evidence.scene, evidence.path, evidence.cirrus
-    if re.search(r"HLS\.?[SL]30|\(Raw\)", os.path.basename(path)):  # harmonised, though the tags may say otherwise
-        return None, None
-    source, has_offset = _stated(scene, path) or ("", False)
-    if not could_hold_offset(evidence):
-        return None, f"{source} {TOO_LOW}" if has_offset else None
-    if cirrus is not None and cirrus.size and _BLACK[0] <= np.percentile(cirrus, 5) <= _BLACK[1]:
-        return source if has_offset else "the cirrus band", None
-    if source or not _is_sentinel(scene, path):
-        return source if has_offset else None, None
-    if (dates := dates_of(scene, path, 1)) and dates[0] >= _FIRST_DAY:
-        return "its date", "by its date and values it has the offset of 1000, which is removed; if not, add --offset 0"
-    infrared = evidence.sample[~evidence.is_visible]
-    if infrared.size and _BLACK[0] <= np.percentile(infrared, 1, axis=1).min() <= _BLACK[1]:
-        return None, "no value is far below 1000; if they hold Sentinel-2's offset, add --offset -1000"
-    return None, None
-
-
-def _is_sentinel(scene: Scene, path: str) -> bool:
-    labels = {label_of(band.description) for band in scene.bands}
-    return sensor_of(path) is SENTINEL_2 or bool(labels & {"B8A", "B11", "B12"}) or len(scene.bands) in (12, 13)
+def _has_lifted_water(evidence: Evidence) -> bool:
+    """Water is black in the infrared and darker there than in visible light, which no dry ground is but snow."""
+    visible, infrared = evidence.sample[evidence.is_visible], evidence.sample[~evidence.is_visible]
+    if not visible.size or not infrared.size:
+        return False
+    is_water = (visible.max(axis=0) > infrared.max(axis=0)) & (visible.min(axis=0) < 3500)
+    darkest = infrared.min(axis=0)[is_water]
+    return bool(is_water.mean() > _NOISE and _BLACK[0] <= np.percentile(darkest, 5) <= _BLACK[1])
 
 
 def _stated(scene: Scene, path: str) -> tuple[str, bool] | None:

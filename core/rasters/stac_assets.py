@@ -1,5 +1,6 @@
 """A STAC Item's assets as a scene: which are bands, what they are called, and how they are scaled."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from mmtool.core.errors import ItemError
 from mmtool.core.rasters.acquisition import Acquisition, Catalogued
 from mmtool.core.rasters.band_names import label_of
-from mmtool.core.rasters.clouds import kind_named
+from mmtool.core.rasters.quality_codes import KINDS, kind_named
 from mmtool.core.storage.kinds import RASTERS, extension_of
 
 Json = Mapping[str, Any]
@@ -20,8 +21,8 @@ def acquisition_of(item: Json, name: str, locate: Callable[[str], str]) -> Acqui
     """`locate` turns an asset's href into what can be opened."""
     properties = item.get("properties") or {}
     assets = dict(sorted(filter(_is_raster, item["assets"].items()), key=_best_first))
-    quality = next((key for key in assets if kind_named(key) not in (None, "MSK_CLASSI")), None)
-    data = {key: asset for key, asset in assets.items() if key != quality}
+    quality = next((key for kind in KINDS for key in assets if kind_named(key) == kind), None)
+    data = {key: asset for key, asset in assets.items() if not kind_named(key)}
     is_sentinel = any(label_of(key) in ("B8A", "B12") for key in data)
     singles: dict[str, tuple[str, Json]] = {}
     for key, asset in data.items():
@@ -54,9 +55,14 @@ def _is_raster(pair: tuple[str, Json]) -> bool:
     return bool(not is_picture and (has_type or extension_of(asset["href"]) in RASTERS.extensions))
 
 
-def _best_first(pair: tuple[str, Json]) -> tuple[bool, float]:
-    """A catalogue may have a band twice: as JPEG 2000 too, or in several resolutions."""
-    return "jp2" in (pair[1].get("type") or extension_of(pair[1]["href"])), float(pair[1].get("gsd") or 0)
+def _best_first(pair: tuple[str, Json]) -> tuple[float, bool]:
+    """A catalogue may have a band twice: in several resolutions, or as JPEG 2000 too."""
+    key, asset = pair
+    band, in_key = _bands(asset)[0], re.search(r"[_-](\d+)m\b", key)
+    # The file's own pixel size counts before `gsd`, which may be the sensor's.
+    sizes = [band.get("spatial_resolution"), in_key and in_key[1], band.get("gsd")]
+    metres = float(next(filter(None, sizes), None) or abs((asset.get("proj:transform") or [math.inf])[0]))
+    return metres, "jp2" in (asset.get("type") or extension_of(asset["href"]))
 
 
 def _bands(asset: Json) -> list[Json]:

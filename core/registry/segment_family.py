@@ -1,5 +1,6 @@
 """The contract between the segmentation loop and a family."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -74,6 +75,8 @@ class SegmentFamily(Segmenter):
     """Of each band's reflectance in training. None for a rule that depends only on the bands' ratios."""
     raw_scale: float | None = None
     """For a model whose input is not reflectance: what the file's values are multiplied by."""
+    least_value = -math.inf
+    """For such a model: a band whose median is lower is on another scale."""
     is_index = False
     """Whether its logits are 0 and an index from -1 to 1, which `--threshold` then applies to."""
     takes_coords = False

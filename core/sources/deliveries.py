@@ -8,10 +8,13 @@ from dataclasses import dataclass
 
 from mmtool.core.rasters.acquisition import Acquisition
 from mmtool.core.rasters.file_names import Layer, is_resolution_folder, layer_of
+from mmtool.core.rasters.quality_codes import KINDS, kind_named
 from mmtool.core.rasters.scene import band_count
 from mmtool.core.storage import archived
 
 _L1C_CLOUDS = os.path.join("QI_DATA", "MSK_CLASSI_B00.jp2")
+_PLANET_SCENE = re.compile(r"^(.+?)_(?:Analytic|Visual|BGRN)", re.IGNORECASE)
+"""Planet names a scene `ID_3B_AnalyticMS_SR_clip.tif`, and its quality layer `ID_3B_udm2_clip.tif`."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,11 @@ class Delivery:
 
     def clouds_of(self, stem: str, suffix: str = "") -> str | None:
         """The quality layer whose name agrees in all but a last word, such as `_stack`."""
-        for short in _shortenings(stem.rstrip("._-")):
+        for short in [*_shortenings(stem.rstrip("._-")), *_PLANET_SCENE.findall(stem)]:
             files = self._clouds.get(short, [])
             alike = [file for file in files if file.layer.suffix == suffix]
             if found := alike or [file for file in files if not re.search(r"\d", file.layer.suffix + suffix)]:
-                return min(found, key=_finest_first).path
+                return min(found, key=_best_layer_first).path
         beside = os.path.join(os.path.dirname(self._folder), _L1C_CLOUDS)
         return beside if os.path.basename(self._folder) == "IMG_DATA" and archived.is_file(beside) else None
 
@@ -88,3 +91,7 @@ def _shortenings(stem: str) -> list[str]:
 
 def _finest_first(file: _LayerFile) -> tuple[int, str]:
     return file.layer.metres, file.path
+
+
+def _best_layer_first(file: _LayerFile) -> tuple[int, int, str]:
+    return list(KINDS).index(str(kind_named(file.layer.name))), *_finest_first(file)

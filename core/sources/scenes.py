@@ -32,7 +32,8 @@ def acquisitions_of(item: Item) -> tuple[Acquisition, ...]:
 class SceneFinder:
     skip_reason: Callable[[str], str | None]
     """Why to skip a file that is no scene, if there is a reason."""
-    with_clouds: bool = True
+    tracks_clouds: bool = True
+    """Whether a scene counts as changed when its quality layer is."""
     allow_remote: bool = False
     named: Collection[str] = ()
     """The user's own words. An archive among them must hold a scene."""
@@ -42,11 +43,8 @@ class SceneFinder:
         deliveries = lru_cache(8)(Delivery)
         seen: set[str] = set()
         for item in items:
-            if item.problem:
+            if item.problem or "acquisitions" in item.fields:  # a catalogue has joined the latter
                 yield item
-            elif "acquisitions" in item.fields:  # a catalogue has joined it
-                dates = tuple(own if self.with_clouds else replace(own, clouds=None) for own in acquisitions_of(item))
-                yield replace(item, fields={**item.fields, "acquisitions": dates})
             elif is_url(item.name) and (archived.is_archive(without_query(item.name)) or vrt.is_vrt(item.name)):
                 yield replace(
                     item, problem="a scene in an archive or a VRT is read only from a disk; download it first"
@@ -61,7 +59,7 @@ class SceneFinder:
                 yield self._of_one_file(item, found, deliveries)
             elif (key := digest(fs.real_path(os.path.dirname(found.name)), os.path.basename(found.name))) not in seen:
                 seen.add(key)
-                yield with_files(Item(printable(found.name), key, name=found.name), found, found.rasters)
+                yield self._with_files(Item(printable(found.name), key, name=found.name), found, found.rasters)
 
     def _acquisition(self, path: str, deliveries: Callable[[str], Delivery]) -> Acquisition | None:
         layer, delivery = layer_of(path), deliveries(scene_folder(path))
@@ -70,11 +68,11 @@ class SceneFinder:
         found = delivery.scene_of(layer) if layer and layer.kind == "band" else None
         stem = os.path.splitext(os.path.basename(path))[0]
         found = found or Acquisition(path, (path,), clouds=None if layer else delivery.clouds_of(stem))
-        return replace(found, clouds=found.clouds if self.with_clouds else None, allow_remote=self.allow_remote)
+        return replace(found, allow_remote=self.allow_remote)
 
     def _of_one_file(self, item: Item, found: Acquisition, deliveries: Callable[[str], Delivery]) -> Item:
         if not vrt.is_vrt(item.name):
-            return with_files(item, found, [])
+            return self._with_files(item, found, [])
         try:
             sources = vrt.local_sources(item.name, allow_remote=self.allow_remote)
             bands = vrt.band_sources(item.name)
@@ -86,7 +84,10 @@ class SceneFinder:
             if len({(layer.prefix, layer.suffix) for layer in layers}) == 1:
                 product = self._acquisition(bands[0], deliveries) or found
                 found = replace(found, name=product.name, clouds=found.clouds or product.clouds)
-        return with_files(item, found, sources)
+        return self._with_files(item, found, sources)
+
+    def _with_files(self, item: Item, found: Acquisition, more: Iterable[str]) -> Item:
+        return with_files(item, found, [*more, found.clouds if self.tracks_clouds else None])
 
     def _in_archive(self, item: Item, deliveries: Callable[[str], Delivery], skipped: Counter[str]) -> Iterator[Item]:
         try:
@@ -108,9 +109,9 @@ class SceneFinder:
             yield replace(item if len(scenes) == 1 else one_of_many, fields={"acquisitions": (scene,)})
 
 
-def with_files(item: Item, found: Acquisition, more: Iterable[str]) -> Item:
-    """With the further files and the quality layer among its parts, so that a change to any is noticed."""
-    paths = (inside[0] if (inside := archived.split(path)) else path for path in [*more, found.clouds] if path)
+def with_files(item: Item, found: Acquisition, more: Iterable[str | None]) -> Item:
+    """With further files among its parts, so that a change to any is noticed."""
+    paths = (inside[0] if (inside := archived.split(path)) else path for path in more if path)
     files = [*([item] if item.parts else []), *map(file_item, dict.fromkeys(paths))]
     real = {file.name: file.parts[0].path for file in files if file.parts}
     rasters = tuple(path_to_open(path, real.get(path, path)) for path in found.rasters)

@@ -83,7 +83,7 @@ class Stac(Source):
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             problem = f"the STAC item is not well formed: {type(error).__name__} {redacted(describe(error))}"
             return replace(item, stamp=UNREADABLE_STAMP, problem=printable(problem))
-        item = with_files(item, found, found.rasters)
+        item = with_files(item, found, [*found.rasters, found.clouds])
         stated = digest(repr((found.labels, found.catalogued, found.clouds_kind)))
         return replace(item, stamp=digest(item.stamp, stated), fields={**item.fields, "catalogued": stated})
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmtool.core.errors import MmtoolError
-from mmtool.core.rasters.band_names import SIX_BANDS
+from mmtool.core.rasters.band_names import OPTICAL, SIX_BANDS
 from mmtool.models.prithvi.transforms import Normalisation, UnknownTransform, in_transforms, on_batches
 
 # The flood model's config names its data module, and the module holds these.
@@ -58,19 +58,28 @@ class TaskConfig:
 
     @property
     def bands(self) -> tuple[str, ...]:
+        """In the order that the data module fed them. The backbone's list only names those that have no name there."""
         backbone = self.options("backbone")
-        places = [backbone.get("bands"), self.model_args.get("bands"), self.data.get("output_bands")]
+        named = _names(backbone.get("bands") or self.model_args.get("bands") or ())
+        fed = self._fed_bands
+        if fed and (not named or (len(fed) == len(named) and set(fed) <= OPTICAL)):
+            return fed
         count = (
             backbone.get("in_chans") or self.model_args.get("in_channels") or len(self.data.get("means") or SIX_BANDS)
         )
-        unnamed = SIX_BANDS if count == 6 and "prithvi" in str(self.model_args.get("backbone")) else range(1, count + 1)
-        return _names(next(filter(None, [*places, self.data.get("bands")]), unnamed))
+        is_usual = count == 6 and "prithvi" in str(self.model_args.get("backbone"))
+        return named or _names(SIX_BANDS if is_usual else range(1, count + 1))
 
     @property
     def file_bands(self) -> tuple[str, ...]:
-        """The bands of the training files, where they held more than the model reads."""
-        listed = _names(self.data.get("dataset_bands") or ())
+        """The bands of the training files, in their order."""
+        names = dict(zip(self._fed_bands, self.bands, strict=False))
+        listed = tuple(names.get(band, band) for band in _names(self.data.get("dataset_bands") or ()))
         return listed if set(self.bands) <= set(listed) else self.bands
+
+    @property
+    def _fed_bands(self) -> tuple[str, ...]:
+        return _names(next(filter(None, map(self.data.get, ("output_bands", "bands", "dataset_bands"))), ()))
 
     @property
     def frames(self) -> int:
@@ -106,4 +115,6 @@ class TaskConfig:
 
 
 def _names(bands: Any) -> tuple[str, ...]:
-    return tuple(f"band {band}" if isinstance(band, int) else str(band).rpartition(".")[2] for band in bands)
+    """A pair of numbers stands for all from the first to the last."""
+    spread = (one for band in bands for one in (range(band[0], band[1] + 1) if isinstance(band, list) else [band]))
+    return tuple(f"band {band}" if isinstance(band, int) else str(band).rpartition(".")[2] for band in spread)

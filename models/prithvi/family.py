@@ -16,10 +16,9 @@ from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.defaults import DEFAULT_SEGMENT_MODEL
 from mmtool.core.registry.segment_family import TileInput
 from mmtool.models.prithvi.config import TaskConfig
-from mmtool.models.prithvi.decoders import UNet
 from mmtool.models.prithvi.network import Network, VersionQuirks, unsupported
 from mmtool.models.prithvi.trained import TerraTorchTrained
-from mmtool.models.prithvi.weights import fill, read_weights
+from mmtool.models.prithvi.weights import BURN_SCARS, fill, is_published_unet, read_weights
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ class Prithvi(TerraTorchTrained):
     offers_int8: ClassVar[bool] = True
     presets: ClassVar[Mapping[str, str | Mapping[str, Any]]] = {
         "floods": DEFAULT_SEGMENT_MODEL,
-        "burn-scars": "ibm-nasa-geospatial/Prithvi-EO-2.0-300M-BurnScars",
+        "burn-scars": BURN_SCARS,
     }
 
     @classmethod
@@ -39,18 +38,14 @@ class Prithvi(TerraTorchTrained):
     def __init__(self, checkpoint: Checkpoint, trained_with: tuple[int, ...] | None = None) -> None:
         super().__init__(checkpoint, trained_with)
         self._quirks = VersionQuirks.of(trained_with)
-        self._version_assumed = trained_with is None and checkpoint.name not in self.presets.values()
+        if trained_with is None and is_published_unet(checkpoint):
+            self._quirks = VersionQuirks(unet_doubles_last=True)
         self.network = self._empty_network()
         self.takes_coords = bool(self.network.encoder.sizes.coords_encoding)
         self.trained_with_coords &= self.takes_coords
 
     def load(self, runtime: Runtime) -> None:
         self.runtime, self.network = runtime, self._empty_network()
-        if self._version_assumed and isinstance(self.network.decoder, UNet):
-            log.warning(
-                "This UNet runs as TerraTorch up to 1.1.0 ran it, like the published one. "
-                "If a later version trained it, name that with --terratorch-version."
-            )
         state = read_weights(self.checkpoint)
         for place in self.network.neck:  # older checkpoints keep the pyramid in the decoder
             state = {re.sub(r"^decoder\.(?=fpn[12]\.)", f"neck.{place}.", key): value for key, value in state.items()}

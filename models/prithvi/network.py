@@ -34,10 +34,10 @@ _NECKS = re.compile(rf"(S?R|RS)( {_PYRAMID})?")
 
 @dataclass(frozen=True)
 class VersionQuirks:
-    """Where TerraTorch's versions compute differently from the same weights. The defaults suit the published ones."""
+    """Where TerraTorch's versions compute differently from the same weights. The defaults are today's."""
 
     recomputes_positions: bool = False
-    unet_doubles_last: bool = True
+    unet_doubles_last: bool = False
     pads_both_sides: bool = True
 
     @classmethod

@@ -1,5 +1,6 @@
 """What every model trained with TerraTorch shares: its task, bands, classes and normalisation."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.rasters.band_names import OPTICAL
+from mmtool.core.rasters.reflectance import LEAST_LANDSAT_COUNT
 from mmtool.core.registry.segment_family import SegmentFamily, TileInput
 from mmtool.models.prithvi.config import TaskConfig
 
@@ -44,6 +46,10 @@ class TerraTorchTrained(SegmentFamily):
         unit = 1 if 0 < typical <= 1.5 else 10000 if typical > 300 else None
         if unit is None or not set(self.bands) <= OPTICAL:
             unit, self.raw_scale = 1, scale
+        elif not any(math.isclose(unit / scale, in_files) for in_files in (1, 10000)):  # such as 8 bits over 255
+            self.raw_scale = scale / unit
+        elif min(means) / unit > LEAST_LANDSAT_COUNT / 10000:
+            self.raw_scale, self.least_value = scale / unit, 0.5
         self.means, self.stds = [mean / unit for mean in means], [std / unit for std in stds]
 
     def batched(self, tiles: Sequence[TileInput]) -> tuple[Tensor, Tensor | None, Tensor | None]:

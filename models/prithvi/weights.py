@@ -3,6 +3,7 @@
 import pickle
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -12,8 +13,11 @@ from torch import Tensor, nn
 from mmtool.core.compute.backends import host
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.loading.fingerprint import weights_folder
 from mmtool.core.storage import fs
 
+BURN_SCARS = "ibm-nasa-geospatial/Prithvi-EO-2.0-300M-BurnScars"
+_BURN_SCARS_FILE, _BURN_SCARS_BYTES = "Prithvi_EO_V2_300M_BurnScars.pt", 1_297_798_380
 _PATTERNS = ("*.pt", "*.ckpt", "*.pth", "*.safetensors", "*.bin")
 
 
@@ -40,6 +44,16 @@ def read_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return {key.replace("_timm_module.", ""): value for key, value in own.items()}
 
 
+def is_published_unet(checkpoint: Checkpoint) -> bool:
+    """The burn-scars model or a copy on disk, which TerraTorch trained before 1.1.1."""
+    if not checkpoint.is_local:
+        return checkpoint.name == BURN_SCARS
+    with suppress(MmtoolError):  # `profile` needs no weights
+        path = _weights_file(checkpoint)
+        return path.name == _BURN_SCARS_FILE or fs.size(path) == _BURN_SCARS_BYTES
+    return False
+
+
 def fill(network: nn.Module, state: Mapping[str, Tensor], name: str) -> None:
     """Take over the tensors. Any that is missing, left over or of another shape is an error."""
     wanted = network.state_dict()
@@ -60,7 +74,7 @@ def _weights_file(checkpoint: Checkpoint) -> Path:
     if checkpoint.is_local and fs.is_file(checkpoint.name):
         return Path(checkpoint.name)
     for pattern in _PATTERNS:
-        found = fs.matching(checkpoint.fetch(pattern), pattern)
+        found = fs.matching(weights_folder(checkpoint.fetch(pattern)), pattern)
         if len(found) > 1:
             raise MmtoolError(
                 f"{checkpoint.name} holds several weight files, such as {found[0]} and {found[1].name}.\n"

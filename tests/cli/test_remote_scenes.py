@@ -84,7 +84,7 @@ def test_a_stac_collection_gives_bands_scale_offset_and_clouds(where, web, s3):
     assert (found["stated"]["mask"][10:] == (index > 0.1))[abs(index - 0.1) > 1e-4].all()
     assert (found["stated"]["cloud_pixels"], found["stated"]["scale_from"]) == (500, "the STAC item")
     assert [found[name]["offset"][0] for name in ("stated", "applied", "low")] == pytest.approx([-0.1, 0, 0])
-    assert ("too low" in str(found["low"]["warnings"]), "not well formed" in found["bad"]["error"]) == (True, True)
+    assert ("been applied" in found["low"]["scale_from"], "not well formed" in found["bad"]["error"]) == (True, True)
     features[0] = stac_item("stated", values, offset=-0.05) if where == "disk" else features[0]
     Path("items.json").write_text(json.dumps({"type": "FeatureCollection", "features": features[:1]}))
     assert segment(source, "--threshold", 0.1, status=(0, 3))[f"{source}#stated"]["offset"][0] == pytest.approx(

@@ -134,7 +134,10 @@ def test_a_baseline_in_degrees_and_ones_that_are_no_mask():
         assert (row["mask"] != expected).sum() <= 3  # centres within the tolerance of an edge
     assert "A>50" in segment_one("a.tif", "--baseline", write("often.tif", usual * np.uint8(80)), status=3)["error"]
     row = segment_one("a.tif", "--baseline", write("only.tif", usual, nodata=0))
-    assert "declares 0 as no data" in row["warnings"][0]
+    assert (row["mask"][:50, :60] == (WATER[:50] * (1 + usual[:, :80]))[:, :60]).all()
+    assert "no data under 22% of the water" in row["warnings"][0]
+    far = write("far.tif", usual, crs="EPSG:32611")
+    assert "another --baseline" in segment_one("a.tif", "--baseline", far, status=3)["error"]
 
 
 @pytest.mark.parametrize(("name", "crs"), [("zones.geojson", 4326), ("zones.shp", 32633), ("z.parquet", 3035)])
@@ -151,7 +154,9 @@ def test_zones(name, crs, monkeypatch):
     for shape, (_, zone) in zip(shapes, zones.iterrows(), strict=True):
         own = mask[inside(shape)]
         assert [one["pixels"] for one in zone.classes] == [(own == 0).sum(), (own == 1).sum()]
-        assert zone.classes[1]["area_km2"] == pytest.approx((own == 1).sum() * 1.0008e-4, rel=1e-4)
+        assert zone.classes[1]["area_km2"] == (
+            pytest.approx((own == 1).sum() * 1.0008e-4, rel=1e-4) if own.size else None
+        )
         assert zone.seen_share == pytest.approx(
             (own != 255).mean() / (2 if shape is half_off else 1) if own.size else 0, 1e-3
         )
@@ -194,7 +199,8 @@ def test_thresholds_of_an_index():
     assert (row["mask"] != (index > min(spread)[1])).sum() <= 1
     assert (row["threshold"], row["warnings"]) == (pytest.approx(0.2, abs=0.05), [])
     write("c.tif", (np.array([1 + index, 1 - index]) / 10)[:, ~water][:, None], ["green", "swir16"])
-    assert "one kind of ground" in segment_one("c.tif", "--threshold", "otsu")["warnings"][0]
+    row = segment_one("c.tif", "--threshold", "otsu")
+    assert (row["threshold"], "of one kind" in row["warnings"][0]) == (0, True)
     for wrong in "high", "50", "fire=0.2":
         assert "--threshold" in cli("segment", "a.tif", "-m", "mndwi", "--threshold", wrong, status=2).stderr
 
@@ -273,10 +279,10 @@ def test_extras_come_from_the_stored_mask_and_a_bad_one_does_not_lose_it(monkeyp
 def test_the_report(monkeypatch):
     name = write("in/<b>&.tif", ground(WATER) + np.uint16(3000))
     Path("in/bad.tif").touch()
-    segment("in", status=3)
+    segment("in", "--no-cloud-mask", status=3)
     forbid_the_model(monkeypatch)
     for _ in range(2):
-        segment("in", "--report", "report.html", status=3)
+        segment("in", "--no-cloud-mask", "--report", "report.html", status=3)
         page = Path("report.html").read_text()
         assert all(
             words in page for words in ["&lt;b&gt;&amp;.tif", "0.19 km²", "as bright as cloud", "is empty", "<img"]

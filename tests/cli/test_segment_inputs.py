@@ -1,6 +1,7 @@
 """Bands, scale and nodata: the same ground must give the same map, or a clear stop."""
 
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +52,7 @@ def test_every_form_gives_the_same_probabilities(form):
     clean = read(segment_one(write("clean.tif", SIX), "--probabilities", model=FLOOD)["probabilities_path"])
     row = segment_one(write("form.tif", values, **profile), "--probabilities", *flags, model=FLOOD)
     np.testing.assert_allclose(read(row["probabilities_path"]), clean, atol=1e-4)
-    assert bool(row["warnings"]) == (form == "harmonised")
+    assert (row["warnings"], "has been applied" in row["scale_from"]) == ([], form == "harmonised")
 
 
 @pytest.mark.parametrize(
@@ -74,8 +75,9 @@ def test_doubt_about_bands_is_a_stop(values, names, message):
 def test_doubt_about_scale_is_a_stop_or_a_warning():
     assert "8-bit counts" in segment_one(LANDSAT, model=FLOOD, status=3)["error"]
     write("a.tif", SIX)
-    assert "standard deviations" in segment_one("a.tif", "--scale", 1, model=FLOOD)["warnings"][0]
-    assert "far smaller" in segment_one("a.tif", "--scale", 1e-8, model=FLOOD)["warnings"][0]
+    row = segment_one("a.tif", "--scale", 1, "--no-cloud-mask", model=FLOOD)
+    assert "standard deviations" in row["warnings"][0]
+    assert "--scale" in segment_one(write("percent.tif", SIX // 100 + 1), model=FLOOD, status=3)["error"]
 
 
 @pytest.mark.parametrize(
@@ -168,6 +170,10 @@ def test_bad_files_get_error_rows_and_odd_names_work():
 @needs_shared
 @pytest.mark.parametrize("path", sorted((SCENES / "forms").glob("*.tif")), ids=lambda path: path.name)
 def test_the_shared_forms(path):
+    if path.name == "cog_nodata_nan.tif":
+        assert "is radar" in segment_one(path, "--bands", "1,1", status=3)["error"]
+        with rasterio.open(path := shutil.copyfile(path, "renamed.tif"), "r+", IGNORE_COG_LAYOUT_BREAK="YES") as scene:
+            scene.descriptions = [""]
     assert "--bands" in segment_one(path, status=3)["error"]
     with rasterio.open(path) as scene:
         last = min(scene.count, 2)

@@ -34,9 +34,9 @@ def codes(cloudy, clear, dtype):
 
 
 LAYERS = {
-    "SCL": codes([3, 8, 9, 10], [2, 4, 5, 6, 7, 11], np.uint8),
-    "Fmask": codes([66, 72, 194], [64, 96, 80, 68], np.uint8),
-    "QA_PIXEL": codes([22280, 23888, 55052], [21824, 21952, 30048], np.uint16),
+    "SCL": codes([3, 8, 9, 10], [2, 4, 5, 6, 7], np.uint8),
+    "Fmask": codes([66, 72, 194], [64, 96, 68], np.uint8),
+    "QA_PIXEL": codes([22280, 23888, 55052], [21824, 21952], np.uint16),
 }
 
 
@@ -82,7 +82,7 @@ def test_a_layer_inside_a_stack_or_beside_it_and_not_another_dates():
         ("a", LAYERS["SCL"]),
         ("a", LAYERS["QA_PIXEL"]),
         ("Fmask", LAYERS["Fmask"]),
-        ("Fmask", codes([2, 4], [0, 1, 3], np.uint8)),
+        ("Fmask", codes([2, 4], [0, 1], np.uint8)),
         ("a", codes([1024, 2048], [0], np.uint16)),
     ],
 )
@@ -99,9 +99,7 @@ def test_a_cloud_mask_that_cannot_be_used():
     write("far.tif", CLOUDS.astype(np.uint8), crs="EPSG:32611")
     assert "lies elsewhere" in segment_one("a.tif", "--cloud-mask", "far.tif", status=3)["error"]
     write("part.tif", CLOUDS.astype(np.uint8))
-    assert segment_one("a.tif", "--cloud-mask", "part.tif")["warnings"] == [
-        "the quality layer covers only 25% of the scene"
-    ]
+    assert "covers only 25%" in segment_one("a.tif", "--cloud-mask", "part.tif", status=3)["error"]
 
 
 @needs_shared
@@ -118,12 +116,15 @@ def test_the_cloudy_landsat_scene():
     assert all(not row["warnings"] for row in [segment_one(path) for path in SPAIN.parent.glob("*S2Hand.tif")])
 
 
-def test_a_table_of_the_first_release_goes_on_without_masking():
+def test_a_table_from_before_cloud_masking_keeps_its_rows_and_masks_new_scenes():
     shutil.copy(ROOT / "tests/release/format-1/segments.parquet", ".")
+    stored = rows("segments.parquet")
     deliver("in/{}.tif"), write("in/SCL.tif", LAYERS["SCL"], **at(20))
     for _ in range(2):
         assert "--overwrite" in cli("segment", "in", "-m", "mndwi", "-q").stderr
-    assert (read(rows("segments.parquet")[-1]["mask_path"]) == WATER).all()
+    *kept, new = rows("segments.parquet")
+    assert [{name: row[name] for name in stored[0]} for row in kept] == stored
+    assert (read(new["mask_path"]) == MASKED).all()
     assert footer("segments.parquet")["cloud_mask"] is None
     assert (segment("in", "--overwrite")["in/*"]["mask"] == MASKED).all()
     assert "--cloud-mask was" in cli("segment", "in", "-m", "mndwi", "--no-cloud-mask", status=2).stderr
@@ -161,14 +162,14 @@ def test_where_the_values_do_not_tell_both_readings_are_named_with_flags_that_wo
 def offset_of(*arguments):
     row = segment_one(*arguments)
     assert (row["mask"] == WATER).all()
-    return row["offset"][0], len(row["warnings"])
+    assert row["warnings"] == []
+    return row["offset"][0]
 
 
 def test_sentinels_offset_follows_the_evidence_and_the_values():
-    for lift, expected in (1000, (-0.1, 1)), (0, (0, 0)):
-        deliver("loose/T01KAB_20230821T221941_{}_10m.tif", lift=lift)
+    for lift, expected in (1000, -0.1), (0, 0):
+        deliver("loose/T01KAB_20190821T221941_{}_10m.tif", lift=lift)
         assert offset_of("loose") == expected
-    for lift, expected in (1000, (-0.1, 0)), (0, (0, 1)):
         deliver("tile/R10m/{}.tif", lift=lift)
         Path("tile/metadata.xml").write_text(
             '<TILE_ID metadataLevel="Brief">S2A_OPER_MSI_L2A_TL_T34VEL_N05.10</TILE_ID>'
@@ -176,13 +177,12 @@ def test_sentinels_offset_follows_the_evidence_and_the_values():
         assert offset_of("tile") == expected
         deliver("tags/{}.tif", lift=lift, scales=[1e-4], offsets=[-0.1])
         assert offset_of("tags") == expected
-    assert offset_of(write("stack.tif", ground(WATER, BANDS) + np.uint16(1000))) == (-0.1, 0)
+    assert offset_of(write("stack.tif", ground(WATER, BANDS) + np.uint16(1000))) == -0.1
     dark = ground(WATER) + np.uint16(1000)
     dark[4, WATER] = 700
-    assert offset_of(write("lake.tif", dark, tags={"BOA_ADD_OFFSET": "-1000"})) == (-0.1, 0)
-    assert offset_of(write("undated.tif", ground(WATER, L2A) + np.uint16(1000))) == (0, 1)
+    assert offset_of(write("lake.tif", dark, tags={"BOA_ADD_OFFSET": "-1000"})) == -0.1
     write("scaled.tif", (ground(WATER) / 1e4).astype(np.float32), scales=[1e-4] * 6, offsets=[-0.1] * 6)
-    assert offset_of("scaled.tif") == (0, 1)
+    assert offset_of("scaled.tif") == 0
 
 
 @pytest.mark.parametrize(

@@ -262,7 +262,7 @@ def test_a_scene_is_redone_when_a_side_file_changes_how_it_is_read():
     def auxiliary(inside):
         put("scenes/a.tif.aux.xml", f'<PAMDataset><PAMRasterBand band="3">{inside}</PAMRasterBand></PAMDataset>')
 
-    write("scenes/a.tif", counts() + 1000)
+    write("scenes/a.tif", counts() // 2 + 1000)
     assert [run(), run()] == [True, False]
     auxiliary('<Metadata>\n<MDI key="STATISTICS_MEAN">3</MDI>\n</Metadata>')
     assert not run()

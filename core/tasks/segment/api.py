@@ -53,7 +53,7 @@ def segment(
     coords: bool | None = None,
     cloud_mask: AnyPath | bool | None = None,
     aoi: AnyPath | Sequence[float] | None = None,
-    baseline: AnyPath | None = None,
+    baseline: AnyPath | Sequence[AnyPath] | None = None,
     threshold: str | float | None = None,
     min_area: float | None = None,
     allow_remote_vrt: bool = False,

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mmtool.core.errors import ItemError
 from mmtool.core.rasters.grid import Box, Grid
 from mmtool.core.rasters.overlay import Overlay
 
@@ -23,63 +24,60 @@ def has_baseline(class_names: Sequence[str]) -> bool:
 
 
 class Baseline:
-    """A mask of 0 and 1, or of 0 and 255, or one that mmtool wrote."""
+    """Water is usual where any of its masks has some."""
 
-    def __init__(self, path: str, grid: Grid, allow_remote: bool) -> None:
-        self._overlay = overlay = Overlay(path, grid, "the baseline", allow_remote=allow_remote)
-        self.warnings: list[str] = []
-        self.class_name: str | None = None
-        """What it is a mask of, where it says."""
-        self._compared = self._unknown = 0
-        try:
-            if overlay.dataset.count > 1:
-                raise overlay.failure(f"it has {overlay.dataset.count} bands, and a mask has one")
-            self._wet = self._wet_values()
-            self._check(np.array(sorted(overlay.values), np.float32))
-        except BaseException:
-            overlay.close()
-            raise
-        if overlay.marks_with_255:
-            self.warnings.append("the baseline holds only 0 and 255, so 255 is read as water")
+    def __init__(self, paths: Sequence[str], grid: Grid, allow_remote: bool) -> None:
+        with ExitStack() as stack:
+            overlays = (Overlay(path, grid, "the baseline", allow_remote=allow_remote) for path in paths)
+            self._masks = [_Mask(stack.enter_context(closing(overlay))) for overlay in overlays]
+            self._open = stack.pop_all()
+        self.class_names = sorted({mask.class_name for mask in self._masks if mask.class_name})
+        """What they are masks of, where they say."""
 
-    def compare(self, box: Box, classes: NDArray[np.uint8]) -> None:
-        """Class 1 is divided in place."""
+    def check_cover(self, box: Box) -> None:
+        if not any(mask.overlay.covered_share(box) for mask in self._masks):
+            raise ItemError("the baseline lies elsewhere, so no water could be told as new. Add another --baseline")
+
+    def divided(self, box: Box, classes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """With class 1 as new, usual or unknown."""
         if not (found := classes == 1).any():
-            return
-        values = self._overlay.read(box)[found]
-        is_wet, is_dry = self._check(values)
-        classes[found] = np.where(is_wet, USUAL, np.where(is_dry, NEW, UNKNOWN))
-        self._compared += len(values)
-        self._unknown += len(values) - int(is_wet.sum() + is_dry.sum())
-
-    def doubts(self) -> list[str]:
-        if self._unknown <= self._compared / 2:
-            return self.warnings
-        why = "; it declares 0 as no data" if self._overlay.nodata == 0 else ""
-        return [
-            *self.warnings,
-            f"the baseline has no data under {self._unknown / self._compared:.0%} of the water{why}",
-        ]
+            return classes
+        is_wet, is_dry = np.any([mask.wet_and_dry(mask.overlay.read(box)[found]) for mask in self._masks], axis=0)
+        divided = classes.copy()
+        divided[found] = np.where(is_wet, USUAL, np.where(is_dry, NEW, UNKNOWN))
+        return divided
 
     def close(self) -> None:
-        self._overlay.close()
+        self._open.close()
+
+
+class _Mask:
+    """Of 0 and 1, or of 0 and 255, or one that mmtool wrote."""
+
+    def __init__(self, overlay: Overlay) -> None:
+        self.overlay = overlay
+        self.class_name: str | None = None
+        if overlay.dataset.count > 1:
+            raise overlay.failure(f"it has {overlay.dataset.count} bands, and a mask has one")
+        self._wet = self._wet_values()
+        self.wet_and_dry(np.array(sorted(overlay.values), np.float32))
 
     def _wet_values(self) -> list[int]:
         with suppress(LookupError, ValueError, TypeError):
-            names = json.loads(self._overlay.dataset.tags()["CLASS_NAMES"])
+            names = json.loads(self.overlay.dataset.tags()["CLASS_NAMES"])
             self.class_name = str(names[1])
             if has_baseline(names):
                 return [NEW, USUAL, UNKNOWN]
             if len(names) > 2:
-                raise self._overlay.failure(f"it has the classes {', '.join(names)[:200]}, and not two")
-        return [255] if self._overlay.marks_with_255 else [1]
+                raise self.overlay.failure(f"it has the classes {', '.join(names)[:200]}, and not two")
+        return [255] if self.overlay.marks_with_255 else [1]
 
-    def _check(self, values: NDArray[np.float32]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """Which are wet, and which dry."""
-        is_known = ~self._overlay.is_nodata(values)
-        is_wet, is_dry = is_known & np.isin(values, self._wet), is_known & (values == 0)
+    def wet_and_dry(self, values: NDArray[np.float32]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """0 is land even where it is declared as no data: such a mask has no other value for land."""
+        is_known = ~self.overlay.is_nodata(values)
+        is_wet, is_dry = is_known & np.isin(values, self._wet), values == 0
         if (strange := values[is_known & ~is_wet & ~is_dry & (values >= 0) & (values != 255)]).size:
-            largest = max(float(strange.max()), *(self._overlay.values - {self._overlay.nodata, 255}))
+            largest = max(float(strange.max()), *(self.overlay.values - {self.overlay.nodata, 255}))
             rule = (
                 "'A>0.5'"
                 if largest <= 1
@@ -88,5 +86,5 @@ class Baseline:
                 else "'A==N', with the class of usual water for N"
             )
             advice = f"Make it 1 for usual water and 0 for land, as with gdal_calc --calc {rule}"
-            raise self._overlay.failure(f"it holds the value {strange.max():g}. {advice}")
+            raise self.overlay.failure(f"it holds the value {strange.max():g}. {advice}")
         return is_wet, is_dry

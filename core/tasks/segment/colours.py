@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mmtool.core.tasks.segment.baseline import has_baseline
 
-CLOUD = (255, 255, 255)
+CLOUD, SNOW = (255, 255, 255), (225, 240, 245)
 _BACKGROUND = (235, 235, 228)
 _AGAINST_BASELINE = [_BACKGROUND, (255, 40, 40), (0, 110, 255), (190, 90, 255)]
 _BY_WORD = {"water|flood": (0, 110, 255), "burn|fire": (230, 60, 20)}

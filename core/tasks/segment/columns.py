@@ -33,7 +33,13 @@ SEGMENTS = {
     "scores": pa.list_(pa.struct([*_CLASS, *_COUNTS, ("iou", pa.float64()), ("f1", pa.float64())])),
     "sha256": pa.string(),
 }
-ADDED_COLUMNS = {"cloud_pixels": pa.int64(), "cloud_layer": pa.string(), "threshold": pa.float64()}
+ADDED_COLUMNS = {
+    "cloud_pixels": pa.int64(),
+    "cloud_layer": pa.string(),
+    "threshold": pa.float64(),
+    "snow_pixels": pa.int64(),
+    "scored_share": pa.float64(),
+}
 """Those that a stored table of segments may lack."""
 ZONES = {
     "zone_index": pa.int64(),

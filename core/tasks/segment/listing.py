@@ -47,10 +47,11 @@ class SceneLister:
     settings: SegmentSettings
     family: SegmentFamily
     named: Collection[str]
+    tracks_clouds: bool = True
 
     def __call__(self, items: Iterator[Item], skipped: Counter[str]) -> Iterator[Item]:
         refinements = self.settings.refinements
-        finder = SceneFinder(self._skip_reason, bool(refinements.masks_clouds), refinements.allow_remote, self.named)
+        finder = SceneFinder(self._skip_reason, self.tracks_clouds, refinements.allow_remote, self.named)
         scenes = finder.scenes(items, skipped)
         for item in self._as_series(scenes) if self.family.frames > 1 else scenes:
             if refinements.aoi and not item.problem and self._misses_area(item):

@@ -13,15 +13,15 @@ from mmtool.core.errors import ItemError
 from mmtool.core.rasters.acquisition import Acquisition
 from mmtool.core.rasters.band_names import VISIBLE
 from mmtool.core.rasters.bands import BandMatch, BandNeeds, match_bands
-from mmtool.core.rasters.clouds import CloudLayer, Clouds, given_layer, kind_named
+from mmtool.core.rasters.clouds import CloudLayer, Clouds, layer_in, own_layers
 from mmtool.core.rasters.dates import dates_of
 from mmtool.core.rasters.evidence import Evidence
 from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.rasters.grid import Box, Grid
 from mmtool.core.rasters.placing import box_around
-from mmtool.core.rasters.reflectance import UNKNOWN_SCALE, Scaling, to_reflectance
+from mmtool.core.rasters.reflectance import UNKNOWN_SCALE, Scaling
 from mmtool.core.rasters.sampling import sample_of
-from mmtool.core.rasters.scene import Scene
+from mmtool.core.rasters.scene import ALPHA, Scene
 from mmtool.core.rasters.tiling import Tiling
 from mmtool.core.registry.segment_family import SegmentFamily
 from mmtool.core.sources.items import Item
@@ -30,8 +30,10 @@ from mmtool.core.table.spec import Row
 from mmtool.core.tasks.segment.baseline import Baseline
 from mmtool.core.tasks.segment.options import SegmentOptions
 from mmtool.core.tasks.segment.refinements import Refinements
+from mmtool.core.tasks.segment.scaling import far_from_training, scaling_for
 
-FAR_DEVIATIONS = 5
+_BRIGHT = 0.35
+"""Reflectance in the visible bands. Even muddy water under haze stays below it, and cloud and snow are above."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class ScenePlan:
     """The area of interest in pixel coordinates, or None for all of the scene."""
     visible: list[int]
     """Which of the chosen bands show whether a pixel is too bright for water."""
+    bright: float
+    """From which value on it is."""
     facts: Row
     """The columns that record these decisions."""
 
@@ -62,7 +66,7 @@ class _DatePlan:
     scaling: Scaling
     sample: NDArray[np.float32]
     dates: list[tuple[int, int]] | None
-    clouds: CloudLayer | None
+    clouds: list[CloudLayer]
 
 
 def needs_of(family: SegmentFamily) -> BandNeeds:
@@ -99,26 +103,28 @@ def plan_scene(item: Item, family: SegmentFamily, options: SegmentOptions, refin
             raise ItemError("the bands that the model reads miss --aoi")
         overlap = options.overlap if options.overlap is not None else 0 if family.per_pixel else options.tile // 8
         tiling = Tiling(grid.height, grid.width, options.tile, overlap, area and box_around(area, grid))
-        plans = [_plan_date(own, needs, family, options, grid, tiling.box) for own in acquisitions]
-        clouds, warnings = _cloud_layers(plans, grid, tiling.box, refinements)
-        _check_refinements(grid, refinements)
+        plans = [_plan_date(own, needs, family, options, refinements, grid, tiling.box) for own in acquisitions]
+        clouds = _cloud_layers(plans, grid, tiling.box, refinements)
+        _check_refinements(grid, tiling.box, refinements)
     starts = np.cumsum([0, *(plan.band_count for plan in plans)]).tolist()
     indexes = [start + index for start, plan in zip(starts, plans, strict=False) for index in plan.bands.indexes]
     scales, offsets = (
         [value for plan in plans for value in getattr(plan.scaling, name)] for name in ("scale", "offset")
     )
     scaling = Scaling(scales, offsets, " | ".join(dict.fromkeys(plan.scaling.how for plan in plans)))
-    warnings += [
-        text for plan in plans for text in (*plan.bands.warnings, *plan.scaling.warnings, *_far(plan.sample, family))
-    ]
+    warnings = [text for plan in plans for text in (*plan.bands.warnings, *far_from_training(plan.sample, family))]
     coords = family.trained_with_coords if options.coords is None else options.coords
     dates = [date for plan in plans for date in plan.dates or ()] if coords else []
+    if coords and options.coords is None and (len(dates) < family.frames or not grid.is_placed):
+        lack = "a date in its name, as in field_20240131.tif" if grid.is_placed else "a place on the Earth"
+        raise ItemError(
+            f"the model was trained with dates and places, and the scene lacks {lack}. "
+            "Add --coords to pass what is known, or --no-coords"
+        )
     if coords and len(dates) < family.frames:
         warnings.append("no date is in the name or the tags, so the model gets none")
     if not grid.is_placed:
         warnings.append("the scene has no place on the Earth, so it has no footprint, areas or location")
-    if 0 < len(clouds) < len(plans) and not refinements.cloud_mask:
-        warnings.append("only some of the dates have a quality layer")
     facts = {
         "bands": [name for plan in plans for name in plan.names],
         "bands_from": " | ".join(dict.fromkeys(plan.bands.how for plan in plans)),
@@ -130,8 +136,9 @@ def plan_scene(item: Item, family: SegmentFamily, options: SegmentOptions, refin
     }
     is_reflectance = family.raw_scale is None and UNKNOWN_SCALE not in scaling.how
     visible = [n for n, name in enumerate(family.bands) if name in VISIBLE and is_reflectance]
+    bright = _BRIGHT + 0.1 * any(plan.scaling.offset_doubt for plan in plans)
     known_dates, located = dates if len(dates) == family.frames else None, coords and grid.is_placed
-    return ScenePlan(item, grid, tiling, indexes, scaling, known_dates, located, clouds, area, visible, facts)
+    return ScenePlan(item, grid, tiling, indexes, scaling, known_dates, located, clouds, area, visible, bright, facts)
 
 
 def _grid_of(item: Item, needs: BandNeeds, options: SegmentOptions) -> Grid:
@@ -145,68 +152,53 @@ def _grid_of(item: Item, needs: BandNeeds, options: SegmentOptions) -> Grid:
 
 
 def _plan_date(
-    acquisition: Acquisition, needs: BandNeeds, family: SegmentFamily, options: SegmentOptions, grid: Grid, box: Box
+    acquisition: Acquisition,
+    needs: BandNeeds,
+    family: SegmentFamily,
+    options: SegmentOptions,
+    refinements: Refinements,
+    grid: Grid,
+    box: Box,
 ) -> _DatePlan:
     with closing(Scene([acquisition], grid)) as scene:
-        bands, cirrus = bands_of(scene, acquisition.name, needs, options.bands, box), None
-        if "CIRRUS" in bands.names and needs.frames == 1 and len(acquisition.rasters) == 1:
-            scene.choose([bands.names.index("CIRRUS")])
-            cirrus = sample_of(scene, box)
+        bands = bands_of(scene, acquisition.name, needs, options.bands, box)
+
+        def cirrus() -> NDArray[Any] | None:
+            if "CIRRUS" not in bands.names or needs.frames > 1:
+                return None
+            with closing(Scene([acquisition], grid)) as other:
+                other.choose([bands.names.index("CIRRUS")])
+                return sample_of(other, box)
+
         scene.choose(bands.indexes)
         evidence = Evidence(scene, acquisition.name, needs.names * needs.frames, sample_of(scene, box), cirrus)
-        scaling = _scaling(evidence, family, options)
-        names = [band.description or str(index + 1) for band, index in zip(scene.chosen, bands.indexes, strict=True)]
+        scaling = scaling_for(evidence, family, options, refinements.threshold)
+        names = [
+            str(index + 1) if band.description in ("", ALPHA) else band.description
+            for band, index in zip(scene.chosen, bands.indexes, strict=True)
+        ]
         dates, sample = dates_of(scene, acquisition.name, needs.frames), scaling.apply(evidence.sample)
-        return _DatePlan(len(scene.bands), bands, names, scaling, sample, dates, _own_layer(acquisition, scene))
+        clouds = own_layers(acquisition, scene, grid) if refinements.uses_own_layers else []
+        return _DatePlan(len(scene.bands), bands, names, scaling, sample, dates, clouds)
 
 
-def _scaling(evidence: Evidence, family: SegmentFamily, options: SegmentOptions) -> Scaling:
-    if family.raw_scale is None:
-        return to_reflectance(evidence, options.scale, options.offset, ratios_only=family.means is None)
-    count, how = len(evidence.scene.chosen), "--scale" if options.scale else "the model's config"
-    return Scaling([options.scale or family.raw_scale] * count, [options.offset or 0.0] * count, how)
-
-
-def _own_layer(acquisition: Acquisition, scene: Scene) -> CloudLayer | None:
-    """A band of the stack, as Earth Engine exports it, or a file beside the bands."""
-    for band in scene.bands if len(acquisition.rasters) == 1 else ():
-        if (kind := kind_named(band.description)) and kind != "MSK_CLASSI":
-            return CloudLayer(acquisition.rasters[0], kind, band.index, acquisition.allow_remote)
-    kind = acquisition.clouds_kind or (acquisition.clouds and kind_named(acquisition.clouds.rpartition("/")[2]))
-    return CloudLayer(acquisition.clouds, kind) if acquisition.clouds and kind else None
-
-
-def _cloud_layers(
-    plans: list[_DatePlan], grid: Grid, box: Box, refinements: Refinements
-) -> tuple[list[CloudLayer], list[str]]:
+def _cloud_layers(plans: list[_DatePlan], grid: Grid, box: Box, refinements: Refinements) -> list[CloudLayer]:
+    layers = [layer for plan in plans for layer in plan.clouds]
+    if layers and not all(plan.clouds for plan in plans):
+        raise ItemError(
+            "only some of the dates have a quality layer. Name one for all with --cloud-mask, or add --no-cloud-mask"
+        )
     if given := refinements.cloud_mask:
-        layers = [given_layer(given.path, grid, refinements.allow_remote)]
-    else:
-        layers = [plan.clouds for plan in plans if plan.clouds and refinements.masks_clouds]
+        layers = [layer_in(given.path, grid, refinements.allow_remote)]
     with closing(Clouds(layers, grid)) as clouds:
-        return layers, clouds.check_cover(box)
+        clouds.check_cover(box)
+    return layers
 
 
-def _check_refinements(grid: Grid, refinements: Refinements) -> None:
+def _check_refinements(grid: Grid, box: Box, refinements: Refinements) -> None:
     """What would fail after the last tile fails before the first."""
     if refinements.min_area and not grid.is_placed:
         raise ItemError("the scene has no place on the Earth, so --min-area cannot apply")
     if refinements.baseline:
-        Baseline(refinements.baseline.path, grid, refinements.allow_remote).close()
-
-
-def _far(sample: NDArray[np.float32], family: SegmentFamily) -> list[str]:
-    """A warning for values that are far from those of training."""
-    if family.means is None or family.stds is None or sample.size == 0:
-        return []
-    means, stds = (np.tile(values, len(sample) // len(family.bands)) for values in (family.means, family.stds))
-    deviations = (np.median(sample, axis=1) - means) / stds
-    worst = int(np.abs(deviations).argmax())
-    advice = "check --bands, --scale and --offset"
-    if abs(deviations[worst]) > FAR_DEVIATIONS:
-        name = family.bands[worst % len(family.bands)]
-        return [f"{name} is {deviations[worst]:+.0f} standard deviations from what the model was trained on; {advice}"]
-    # Values that are far too small end up only two deviations away, all in one spot.
-    if (np.abs(sample).max(axis=1) / stds).max() < 0.1:
-        return [f"the values are far smaller than what the model was trained on; {advice}"]
-    return []
+        with closing(Baseline([own.path for own in refinements.baseline], grid, refinements.allow_remote)) as baseline:
+            baseline.check_cover(box)

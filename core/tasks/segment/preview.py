@@ -1,4 +1,4 @@
-"""A PNG of the mask over true colour. Clouds are hatched in white, and where there is no data it is transparent."""
+"""A PNG of the mask over true colour. Clouds are hatched, snow is pale, and no data is transparent."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from mmtool.core.errors import ItemError, WriteFailure, describe
-from mmtool.core.rasters.clouds import CLOUD as IS_CLOUD
 from mmtool.core.rasters.clouds import Clouds
 from mmtool.core.rasters.gdal import open_raster
 from mmtool.core.rasters.grid import Box
 from mmtool.core.rasters.placing import box_around, pixels_in
+from mmtool.core.rasters.quality_codes import Cover
 from mmtool.core.rasters.scene import Scene
 from mmtool.core.registry.segment_family import SegmentFamily
 from mmtool.core.sources.scenes import acquisitions_of
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import write_atomically
-from mmtool.core.tasks.segment.colours import CLOUD, class_colours, has_background
+from mmtool.core.tasks.segment.colours import CLOUD, SNOW, class_colours, has_background
 from mmtool.core.tasks.segment.options import NODATA
 from mmtool.core.tasks.segment.planning import ScenePlan, bands_of, needs_of
 from mmtool.core.tasks.segment.reading import open_scene
@@ -47,13 +47,16 @@ def scene_preview(
     with closing(open_scene(plan)) as scene, closing(Clouds(plan.clouds, plan.grid)) as layers:
         scene.choose(_colour_bands(scene, plan, family, given))
         values = _thinned(lambda strip: scene.read(*strip).values, box)
-        clouds = (_thinned(layers.read, box) == IS_CLOUD) & (mask == NODATA) & values.any(axis=0)
+        cover = _thinned(layers.read, box) * ((mask == NODATA) & values.any(axis=0))
     if plan.area is not None:
-        clouds &= _thinned(lambda strip: pixels_in(plan.area, strip), box)
+        cover *= _thinned(lambda strip: pixels_in(plan.area, strip), box)
     shown = np.dstack([_painted(_stretched(values, mask), mask, class_names), np.uint8(255) * (mask != NODATA)])
-    rows, columns = np.nonzero(clouds)
+    shown[cover == Cover.SNOW] = (*SNOW, 255)
+    rows, columns = np.nonzero(cover == Cover.CLOUD)
     shown[rows, columns] = np.where(((rows + columns) % 8 < 2)[:, None], (*_HATCH, 255), (*CLOUD, 255))
-    return Image.fromarray(shown)
+    place = plan.grid.transform
+    is_south_up, is_mirrored = place.e > 0 and not place.is_identity, place.a < 0
+    return Image.fromarray(shown[:: -1 if is_south_up else 1, :: -1 if is_mirrored else 1])
 
 
 def photo_preview(photo: Image.Image, mask_path: str, class_names: Sequence[str]) -> Image.Image:

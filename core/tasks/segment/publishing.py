@@ -1,22 +1,24 @@
-"""From a scene's draft to its COGs and totals: the threshold, then the specks, then the baseline."""
+"""From a scene's draft to its COGs and totals."""
 
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from scipy import ndimage
+from numpy.typing import NDArray
 
+from mmtool.core.errors import ItemError
 from mmtool.core.rasters.cog import CogWriter
 from mmtool.core.rasters.geometry import footprint
 from mmtool.core.rasters.grid import Box, Grid
-from mmtool.core.rasters.regions import Classes, labelled_strips
+from mmtool.core.rasters.quality_codes import KINDS
+from mmtool.core.rasters.regions import Classes
 from mmtool.core.table.spec import Row
-from mmtool.core.tasks.segment.baseline import Baseline, with_baseline
+from mmtool.core.tasks.segment.baseline import NEW, UNKNOWN, USUAL, Baseline, with_baseline
 from mmtool.core.tasks.segment.colours import class_colours, has_background
 from mmtool.core.tasks.segment.columns import class_totals
 from mmtool.core.tasks.segment.mask import MaskWriter
@@ -24,8 +26,12 @@ from mmtool.core.tasks.segment.options import NODATA
 from mmtool.core.tasks.segment.planning import ScenePlan
 from mmtool.core.tasks.segment.reading import View
 from mmtool.core.tasks.segment.refinements import Refinements
+from mmtool.core.tasks.segment.specks import refined
 
 _MUCH_IS_BRIGHT = 0.2
+"""Of the water."""
+_A_FEW_ROOFS = 0.002
+"""Of the pixels that were seen."""
 
 
 def publish(
@@ -35,20 +41,19 @@ def publish(
     level, warnings = _level(draft, box)
     names = with_baseline(class_names) if refinements.baseline else class_names
     water = [n for n, name in enumerate(class_names) if n >= has_background(class_names) and _is_water(name)]
-    pixels, areas, view_counts, bright = np.zeros(256, np.int64), np.zeros(256), np.zeros(len(View), np.int64), [0, 0]
+    pixels, areas, view_counts = np.zeros(256, np.int64), np.zeros(256), np.zeros(len(View), np.int64)
+    bright = np.zeros(256, np.int64)
     with ExitStack() as stack:
-        given = refinements.baseline
-        baseline = given and stack.enter_context(closing(Baseline(given.path, grid, refinements.allow_remote)))
+        baseline, given = None, [own.path for own in refinements.baseline]
+        if given:
+            baseline = stack.enter_context(closing(Baseline(given, grid, refinements.allow_remote)))
         mask, *others = writers = _writers(grid, class_names, names, paths, stack)
-        for strip, classes in _without_specks(plan, draft, level, class_names, refinements.min_area):
+        read = partial(_classes, draft, level)
+        for strip, classes in refined(box, read, grid, class_names, refinements.min_area, baseline):
             views = draft.views.read(strip)
             view_counts += [np.count_nonzero(views == view) for view in View]
-            for number in water if plan.visible else ():
-                is_water = classes == number
-                bright[0] += int(np.count_nonzero(is_water & (views == View.BRIGHT)))
-                bright[1] += int(np.count_nonzero(is_water))
-            if baseline:
-                baseline.compare(strip, classes)
+            if plan.visible:
+                bright += np.bincount(classes[views == View.BRIGHT], minlength=256)
             mask.write(strip.top, strip.left, classes[None])
             pixels += np.bincount(classes.ravel(), minlength=256)
             if grid.is_placed:
@@ -57,17 +62,14 @@ def publish(
                 shares = np.stack([plane.read(strip) for plane in draft.probabilities])
                 shares[:, views < View.CLEAR] = np.nan
                 writer.write(strip.top, strip.left, shares)
+        water = [NEW, USUAL, UNKNOWN] if baseline and water else water
+        is_much = bright[water].sum() > max(_MUCH_IS_BRIGHT * pixels[water].sum(), _A_FEW_ROOFS * pixels[:NODATA].sum())
+        if is_much and not view_counts[View.SNOW]:
+            warnings += _too_bright(plan, refinements, bright[water].sum() / pixels[water].sum())
         for writer in reversed(writers):
             writer.finish()
-        warnings += baseline.doubts() if baseline else []
-        if baseline and baseline.class_name and _is_water(baseline.class_name) != _is_water(class_names[1]):
-            warnings.append(f"the baseline is a mask of {baseline.class_name}, and the model maps {class_names[1]}")
-    if bright[0] > _MUCH_IS_BRIGHT * bright[1] and not view_counts[View.CLOUD]:
-        why = "the quality layer shows no cloud" if plan.clouds else "no quality layer was used"
-        share = bright[0] / bright[1]
-        warnings.append(
-            f"{share:.0%} of the water is as bright as cloud or snow, and {why}; name one with --cloud-mask"
-        )
+    if baseline:
+        warnings += _about_baseline(baseline, class_names[1], pixels)
     outline = footprint(grid) if grid.is_placed else None
     return {
         **plan.facts,
@@ -76,11 +78,31 @@ def publish(
         "crs": grid.crs.to_string() if grid.crs else None,
         "geometry": outline and outline.wkb,
         "classes": class_totals(names, pixels, areas if grid.is_placed else None),
-        "nodata_pixels": int(view_counts[View.NO_DATA] + view_counts[View.CLOUD]),
+        "nodata_pixels": int(view_counts[View.NO_DATA : View.CLEAR].sum()),
         "cloud_pixels": int(view_counts[View.CLOUD]) if plan.clouds else None,
+        "snow_pixels": int(view_counts[View.SNOW]) if plan.clouds else None,
         "threshold": level,
         "warnings": [*plan.facts["warnings"], *warnings],
     }
+
+
+def _too_bright(plan: ScenePlan, refinements: Refinements, share: float) -> list[str]:
+    """An error, unless the user, or a layer that would have shown both cloud and snow, has said that it is neither."""
+    finding = f"{share:.0%} of the water is as bright as cloud or snow"
+    is_waived = not refinements.uses_own_layers and not refinements.cloud_mask
+    if is_waived or any(KINDS[layer.kind].knows_snow for layer in plan.clouds):
+        return [finding]
+    raise ItemError(
+        f"{finding}, and no quality layer tells them apart. Name one with --cloud-mask, or add --no-cloud-mask"
+    )
+
+
+def _about_baseline(baseline: Baseline, mapped: str, pixels: NDArray[np.int64]) -> list[str]:
+    others = [name for name in baseline.class_names if _is_water(name) != _is_water(mapped)]
+    warnings = [f"the baseline is a mask of {name}, and the model maps {mapped}" for name in others]
+    if (unknown := pixels[UNKNOWN] / max(1, pixels[[NEW, USUAL, UNKNOWN]].sum())) >= 0.01:
+        warnings.append(f"the baseline has no data under {unknown:.0%} of the {mapped}, which may be new too")
+    return warnings
 
 
 def _is_water(name: str) -> bool:
@@ -99,26 +121,6 @@ def _classes(draft: MaskWriter, level: float | None, strip: Box) -> Classes:
         np.putmask(classes, draft.values.read(strip) > np.float32(level), draft.cut.number)
     np.putmask(classes, draft.views.read(strip) < View.CLEAR, NODATA)
     return classes
-
-
-def _without_specks(
-    plan: ScenePlan, draft: MaskWriter, level: float | None, class_names: Sequence[str], min_area: float | None
-) -> Iterator[tuple[Box, Classes]]:
-    """A speck becomes background. Where there is no such class, it takes that of the nearest pixel that stays."""
-    box, read, first = plan.tiling.box, partial(_classes, draft, level), int(has_background(class_names))
-    if not min_area:
-        yield from ((strip, read(strip)) for strip in box.strips())
-        return
-    for strip in labelled_strips(box, read, range(first, len(class_names)), lambda own: plan.grid.areas(*own)):
-        is_small = strip.sizes * 1e6 < min_area
-        is_small[0] = False
-        classes, specks = strip.classes, is_small[strip.labels]
-        if first:
-            classes[specks] = 0
-        elif specks.any() and not (unusable := specks | (classes == NODATA)).all():
-            rows, columns = ndimage.distance_transform_edt(unusable, return_distances=False, return_indices=True)
-            classes[specks] = classes[rows[specks], columns[specks]]
-        yield strip.box, classes
 
 
 def _writers(

@@ -11,9 +11,10 @@ import shapely
 from numpy.typing import NDArray
 
 from mmtool.core.errors import ItemError
-from mmtool.core.rasters.clouds import CLOUD, FILL, Clouds
+from mmtool.core.rasters.clouds import Clouds
 from mmtool.core.rasters.grid import Box
 from mmtool.core.rasters.placing import pixels_in
+from mmtool.core.rasters.quality_codes import Cover
 from mmtool.core.rasters.scene import Pixels, Scene
 from mmtool.core.rasters.tiling import Tile
 from mmtool.core.registry.inputs import Raster
@@ -23,8 +24,6 @@ from mmtool.core.tasks.segment.planning import ScenePlan
 
 READ_BYTES = 64 << 20
 """Tiles are read many at a time, because a file in strips is decoded over its whole width for each read."""
-BRIGHT = 0.25
-"""Reflectance in the visible bands. Even muddy water stays below it, and cloud and snow are above."""
 
 
 class View(IntEnum):
@@ -33,8 +32,9 @@ class View(IntEnum):
     OUTSIDE = 0
     NO_DATA = 1
     CLOUD = 2
-    CLEAR = 3
-    BRIGHT = 4
+    SNOW = 3
+    CLEAR = 4
+    BRIGHT = 5
 
 
 Views = NDArray[np.uint8]
@@ -89,9 +89,10 @@ def raster_of(plan: ScenePlan, run: Run, tile: Tile, frames: int) -> tuple[Raste
     valid = pixels.valid(len(acquisitions_of(plan.item)))
     views = np.logical_and.reduce(valid) * np.uint8(View.CLEAR - View.NO_DATA) + np.uint8(View.NO_DATA)
     if run.clouds is not None:
-        flags = run.clouds[:, start : start + tile.width]
-        views[(flags == CLOUD) & (views == View.CLEAR)] = View.CLOUD
-        views[flags == FILL] = View.NO_DATA
+        cover = run.clouds[:, start : start + tile.width]
+        views[(cover == Cover.CLOUD) & (views == View.CLEAR)] = View.CLOUD
+        views[(cover == Cover.SNOW) & (views == View.CLEAR)] = View.SNOW
+        views[cover == Cover.FILL] = View.NO_DATA
     if plan.area is not None:
         views *= pixels_in(plan.area, tile.box)
     if not (is_clear := views == View.CLEAR).any():
@@ -99,7 +100,7 @@ def raster_of(plan: ScenePlan, run: Run, tile: Tile, frames: int) -> tuple[Raste
     values = plan.scaling.apply(pixels.values)
     values[~valid] = 0  # as in training
     if plan.visible:
-        views += is_clear & np.logical_and.reduce([values[band] > BRIGHT for band in plan.visible])
+        views += is_clear & np.logical_and.reduce([values[band] > plan.bright for band in plan.visible])
     location = None
     if plan.located:
         lon, lat = plan.grid.lon_lat(np.array([tile.left + tile.width / 2]), np.array([tile.top + tile.height / 2]))

@@ -67,11 +67,11 @@ class Area:
 
 @dataclass(frozen=True)
 class Refinements:
-    masks_clouds: bool | None = None
-    """By the product's own layer. None leaves it to the table that is resumed, and is true for a new one."""
+    uses_own_layers: bool = True
+    """Whether clouds are masked by the product's own layer."""
     cloud_mask: GivenRaster | None = None
     aoi: Area | None = None
-    baseline: GivenRaster | None = None
+    baseline: tuple[GivenRaster, ...] = ()
     threshold: Threshold | None = None
     min_area: float | None = None
     allow_remote: bool = False
@@ -81,18 +81,19 @@ class Refinements:
         cls,
         cloud_mask: AnyPath | bool | None = None,
         aoi: AnyPath | Sequence[float] | None = None,
-        baseline: AnyPath | None = None,
+        baseline: AnyPath | Sequence[AnyPath] | None = None,
         threshold: str | float | None = None,
         min_area: float | None = None,
         allow_remote: bool = False,
     ) -> "Refinements":
         require(min_area is None or 0 <= min_area < math.inf, "--min-area is in square metres, such as 1000.")
         is_switch = cloud_mask is None or isinstance(cloud_mask, bool)
+        baselines = [baseline] if isinstance(baseline, str | os.PathLike) else baseline or ()
         return cls(
-            cloud_mask if cloud_mask is None or isinstance(cloud_mask, bool) else False,
+            cloud_mask in (None, True),
             None if is_switch else GivenRaster.open(str(cloud_mask), "--cloud-mask", allow_remote),
             None if aoi is None else Area.parse(aoi),
-            None if baseline is None else GivenRaster.open(baseline, "--baseline", allow_remote),
+            tuple(GivenRaster.open(path, "--baseline", allow_remote) for path in baselines),
             None if threshold is None else Threshold.parse(threshold),
             float(min_area) if min_area else None,
             allow_remote,
@@ -100,17 +101,12 @@ class Refinements:
 
     @property
     def files(self) -> list[str]:
-        return [own.path for own in (self.cloud_mask, self.aoi, self.baseline) if own and own.path]
+        return [own.path for own in (self.cloud_mask, self.aoi, *self.baseline) if own and own.path]
 
     def settings(self, stored: Footer | None) -> dict[str, Any]:
-        """A table that was begun before clouds were masked has null for them, and goes on so."""
-        clouds: str | None = (
-            self.cloud_mask.setting if self.cloud_mask else _NONE if self.masks_clouds is False else _AUTO
-        )
-        if stored and stored.get("cloud_mask") is None and not self.cloud_mask and not self.masks_clouds:
-            clouds = None
-        others = [own and own.setting for own in (self.aoi, self.baseline, self.threshold)]
-        return dict(zip(SETTINGS, [clouds, *others, self.min_area], strict=True))
-
-    def uses_own_layers(self, stored: Footer | None) -> bool:
-        return bool(self.settings(stored)["cloud_mask"] == _AUTO)
+        clouds: str | None = self.cloud_mask.setting if self.cloud_mask else _AUTO if self.uses_own_layers else _NONE
+        if stored and stored.get("cloud_mask") is None and not self.cloud_mask:
+            clouds = None  # a table from before clouds were masked takes new scenes with a mask or without
+        baseline = ", ".join(sorted({own.setting for own in self.baseline})) or None
+        aoi, threshold = (own and own.setting for own in (self.aoi, self.threshold))
+        return dict(zip(SETTINGS, [clouds, aoi, baseline, threshold, self.min_area], strict=True))

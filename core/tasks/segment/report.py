@@ -10,7 +10,7 @@ from PIL import Image
 from mmtool.core.storage import fs
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.page import Page
-from mmtool.core.tasks.segment.colours import CLOUD, class_colours
+from mmtool.core.tasks.segment.colours import CLOUD, SNOW, class_colours
 from mmtool.core.tasks.segment.columns import class_names_of
 from mmtool.core.tasks.segment.outputs import Outputs
 
@@ -56,7 +56,9 @@ def _totals(row: Row) -> list[str]:
     lines += (
         [(f"rgb{CLOUD}", f"cloud and shadow ({row['cloud_layer']})", clouds, None)] if row.get("cloud_layer") else []
     )
-    lines += [("none", "no data", row["nodata_pixels"] - clouds, None)] if row["nodata_pixels"] > clouds else []
+    snow = row.get("snow_pixels") or 0
+    rest = [(f"rgb{SNOW}", "snow and ice", snow), ("none", "no data", row["nodata_pixels"] - clouds - snow)]
+    lines += [(*line, None) for line in rest if line[2]]
     return [
         f'<tr><td><i style="background:{colour}"></i>{escape(name)}</td><td>{pixels / total:.1%}</td>'
         f"<td>{'' if area is None else f'{area:,.2f} km²'}</td></tr>"

@@ -19,7 +19,7 @@ from mmtool.core.table.spec import Row
 from mmtool.core.tasks.segment.colours import has_background
 from mmtool.core.tasks.segment.options import NODATA
 
-COLUMNS = ("labels_path", "scores", "iou", "f1")
+COLUMNS = ("labels_path", "scores", "iou", "f1", "scored_share")
 WARNINGS = ("not scored", "the labels")
 """How those about labels begin."""
 _LARGE_SHARE = 0.05
@@ -52,19 +52,30 @@ def _scored(
 ) -> tuple[Row, list[str]]:
     count, reads_255 = len(names), marks_with_255 and len(names) == 2
     confusion, others = np.zeros(count * count, np.int64), Counter[str]()
+    first, unseen = int(has_background(names)), 0
     for found, wanted in pairs:
-        is_paired = (found != NODATA) & (wanted != OUTSIDE)
-        found, wanted = np.minimum(found[is_paired], count - 1), wanted[is_paired]
+        found, wanted = found[wanted != OUTSIDE], wanted[wanted != OUTSIDE]
         wanted = np.where(wanted == 255, 1, wanted) if reads_255 else wanted
         is_class = (wanted >= 0) & (wanted < count) & (wanted == np.floor(wanted))
         if nodata:  # a declared 0 is a class all the same
             is_class &= wanted != nodata
+        is_seen = found != NODATA
+        unseen += int(np.count_nonzero(is_class & ~is_seen & (wanted >= first)))
+        found, wanted, is_class = np.minimum(found[is_seen], count - 1), wanted[is_seen], is_class[is_seen]
         confusion += np.bincount(wanted[is_class].astype(int) * count + found[is_class], minlength=count * count)
         values, times = np.unique(wanted[~is_class].round(1), return_counts=True)
         others.update({f"{value:g}": n for value, n in zip(values.tolist(), times.tolist(), strict=True)})
     table, left_out = confusion.reshape(count, count), others.total()
     warnings = [f"the labels hold only 0 and 255, so 255 is read as {names[1]}"] if reads_255 else []
-    if left_out > _LARGE_SHARE * table[has_background(names) :].sum():
+    scored = int(table[first:].sum())
+    scored_share = scored / (scored + unseen) if scored + unseen else None
+    if unseen > _LARGE_SHARE * scored:
+        what = names[1] if len(names) == 2 else "classes"
+        warnings.append(
+            f"the labels have {unseen / (scored + unseen):.0%} of their {what} under cloud, snow or no data, "
+            "where it is not scored"
+        )
+    if left_out > _LARGE_SHARE * scored:
         listed, share = (
             ", ".join(value for value, _ in others.most_common(3)),
             left_out / (left_out + table.sum()),
@@ -75,9 +86,9 @@ def _scored(
     if not table.any():
         return {}, [*warnings, f"not scored: no label in {label.path} falls on the scene"]
     rows = list(_class_rows(table, names))
-    present = [own for own in rows[has_background(names) :] if own["iou"] is not None]
+    present = [own for own in rows[first:] if own["iou"] is not None]
     means = {name: fmean(own[name] for own in present) for name in ("iou", "f1") if present}
-    return {"labels_path": label.path, "scores": rows, **means}, warnings
+    return {"labels_path": label.path, "scores": rows, "scored_share": scored_share, **means}, warnings
 
 
 def _class_rows(table: NDArray[np.int64], names: Sequence[str]) -> Iterator[Row]:

@@ -43,14 +43,12 @@ class SegmentSettings:
 
     def listing(self, named: Sequence[AnyPath], null: bool, guard: OutputGuard) -> Listing:
         """The task narrows it to scenes or to photos, once the model is known."""
-        if baseline := self.refinements.baseline:
+        for baseline in self.refinements.baseline:
             folder = os.path.dirname(baseline.path)
             for path in (
                 path for path in map(str, named) if folder and is_own_output(path) and os.path.dirname(path) == folder
             ):
-                raise UsageError(
-                    f"--baseline takes one mask, and {path} follows it. Name the one in its table's mask_path."
-                )
+                raise UsageError(f"--baseline takes one mask, and {path} follows it. Write --baseline before each.")
         guard.check(*self.refinements.files, self.zones.path if self.zones else None)
         return Listing(
             named,

@@ -44,9 +44,11 @@ HASHED_FIRST_BYTES = 32 << 20
 """A larger scene that is new is hashed after its tiles, so that the first starts at once."""
 _SHOWN_WARNINGS = 10
 _SURELY_SAVED_SECONDS = 30
+_MAPPING_RULES = 2
+"""Goes up when the same scene and settings give another mask, so that no older table's mask is replaced."""
 _WITHOUT_CLOUDS = (
-    "This table was begun before mmtool masked clouds, and goes on without. "
-    "To have them masked, use another output, or --overwrite."
+    "This table was begun before mmtool masked clouds, so its rows without a cloud_layer may count them as water. "
+    "New scenes are masked. To map all again, add --overwrite."
 )
 
 
@@ -62,14 +64,13 @@ class SegmentTask(Task):
         self.model = replace(model, precision="float32", kernels=None) if self.family.per_pixel else model
         footer = {"command": "segment", **model_settings(checkpoint, stored), **self.model.settings()}
         refinements, added = settings.refinements, settings.refinements.settings(stored) if on_scenes else {}
-        if on_scenes and added["cloud_mask"] is None and refinements.masks_clouds is None:
+        if on_scenes and added["cloud_mask"] is None and refinements.uses_own_layers:
             log.warning(_WITHOUT_CLOUDS)
         footer |= settings.options.settings()
-        self._mask_key = digest(
-            json.dumps(footer | {"model": None} | {k: v for k, v in added.items() if v is not None})
-        )
-        refinements = replace(refinements, masks_clouds=refinements.uses_own_layers(stored))
-        self.settings = settings = replace(settings, refinements=refinements)
+        rules = {"model": None, "rules": _MAPPING_RULES, **refinements.settings(None)}
+        self._mask_key = digest(json.dumps(footer | (rules if on_scenes else {"model": None})))
+        self._tracks_clouds = added.get("cloud_mask") is not None and refinements.uses_own_layers
+        self.settings = settings
         self.tables = _tables(
             settings, footer | added, Evolution(ADDED_COLUMNS, dict.fromkeys(SETTINGS), model_aliases(checkpoint))
         )
@@ -90,7 +91,7 @@ class SegmentTask(Task):
     def narrow(self, listing: Listing) -> None:
         if isinstance(self.family, SegmentFamily):
             named = {source.location for source in listing.sources if source.location}
-            listing.narrow(SCENES, SceneLister(self.settings, self.family, named))
+            listing.narrow(SCENES, SceneLister(self.settings, self.family, named, self._tracks_clouds))
         else:
             listing.narrow(IMAGES, partial(photos, self.settings))
 
@@ -117,7 +118,7 @@ class SegmentTask(Task):
         self.settings.outputs.create_folder()
         checkpoint, rasters = (
             self.model.checkpoint,
-            [self.settings.refinements.baseline, self.settings.refinements.cloud_mask],
+            [*self.settings.refinements.baseline, self.settings.refinements.cloud_mask],
         )
         spills = self.settings.polygons or self.settings.zones  # rows that come back to a driver point into the folder
         paths = [self.settings.outputs.folder] if spills or not self.settings.outputs.url else []

@@ -61,16 +61,15 @@ class Cut:
         return (scores[1] if self.is_index else softmax(scores)[self.number]), first_largest(others)
 
     def by_otsu(self, batches: Iterable[Floats]) -> tuple[float, list[str]]:
-        """The level that best parts these values in two, and a warning if they do not fall into two groups."""
+        """The level that best parts these values in two. Where they are of one kind: the usual one, and a warning."""
         lowest, usual = (-1.0, 0.0) if self.is_index else (0.0, 0.5)
+        one_kind = [f"the ground is of one kind, so the threshold is {usual:g} and not Otsu's"]
         counts = sum(
             (np.histogram(values.clip(lowest, 1), _BINS, (lowest, 1))[0] for values in batches), np.zeros(_BINS)
         )
         edges = np.linspace(lowest, 1, _BINS + 1)
         if np.count_nonzero(counts) < 2:
-            return usual, [f"the values are all alike, so the threshold is {usual:g} and not Otsu's"] * bool(
-                counts.any()
-            )
+            return usual, one_kind if counts.any() else []
         shares, centres = counts / counts.sum(), (edges[:-1] + edges[1:]) / 2
         mean, below, moment = shares @ centres, shares.cumsum()[:-1], (shares * centres).cumsum()[:-1]
         is_split = (counts.cumsum()[:-1] > 0) & (counts.cumsum()[:-1] < counts.sum())
@@ -80,11 +79,7 @@ class Cut:
         level = round(float(edges[place + 1]), 6)
         lower, upper = moment[place] / below[place], (mean - moment[place]) / (1 - below[place])
         is_one_group = between[place] < _LEAST_SEPARATION * (shares @ (centres - mean) ** 2)
-        if is_one_group or not lower < usual < upper:
-            return level, [
-                f"Otsu's threshold of {level:.3f} may cut one kind of ground in two; give --threshold a number"
-            ]
-        return level, []
+        return (usual, one_kind) if is_one_group or not lower < usual < upper else (level, [])
 
 
 def softmax(scores: Floats) -> Floats:

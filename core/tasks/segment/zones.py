@@ -23,6 +23,7 @@ from mmtool.core.storage.names import digest
 from mmtool.core.table.layout import Output, Remote, layout_of
 from mmtool.core.table.spec import RESUME_COLUMNS, Row
 from mmtool.core.table.values import widest
+from mmtool.core.tasks.segment.baseline import UNKNOWN, has_baseline
 from mmtool.core.tasks.segment.columns import ZONES, class_totals
 from mmtool.core.tasks.segment.options import NODATA
 
@@ -80,12 +81,14 @@ class Zones:
                 if upcoming and upcoming[0] == number:
                     shape, upcoming = upcoming[1], next(placed, None)
                 pixels, areas = _totals(mask, grid, shape)
+                # Where the baseline has a gap, water may be new or usual, so that ground is not known.
+                unseen = areas[NODATA] + (areas[UNKNOWN] if has_baseline(class_names) else 0)
                 yield attributes | {
                     "zone_index": number,
-                    "classes": class_totals(class_names, pixels, areas),
+                    "classes": class_totals(class_names, pixels, areas if pixels[:NODATA].any() else None),
                     "nodata_pixels": int(pixels[NODATA]),
                     "zone_area_km2": totals[number],
-                    "seen_share": _seen_share(shape, grid, pixels, areas, totals[number]),
+                    "seen_share": _seen_share(shape, grid, pixels, areas, unseen, totals[number]),
                     "geometry": outlines[number] if totals[number] and (shape or repeats_outlines) else None,
                 }
 
@@ -113,9 +116,9 @@ def _totals(mask: Any, grid: Grid, shape: Any) -> tuple[Any, Any]:
     return pixels, areas
 
 
-def _seen_share(shape: Any, grid: Grid, pixels: Any, areas: Any, total: float) -> float:
+def _seen_share(shape: Any, grid: Grid, pixels: Any, areas: Any, unseen: float, total: float) -> float:
     """Of the zone's pixels, the share that has a class; times the share of the zone that lies on the scene."""
     if not areas.any():
         return 0.0
     on_scene = shapely.clip_by_rect(shape, 0, 0, grid.width, grid.height).area * areas.sum() / pixels.sum() / total
-    return float((1 - areas[NODATA] / areas.sum()) * (1 if on_scene > 0.999 else on_scene))
+    return float((1 - unseen / areas.sum()) * (1 if on_scene > 0.999 else on_scene))

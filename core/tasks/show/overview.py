@@ -11,6 +11,7 @@ from mmtool.core.table.spec import Row
 
 _TOP, _WORST = 10, 5
 _OPENING_WORDS = 3
+_MAX_SHAPES = 50_000
 _PARTICULARS = r"\S*\w\.[A-Za-z]\w{1,7}\b|\b\d+[,.]\d[\d,.]*|\b\d{4,}\b|\b\d{1,2}\b|0x[0-9a-f]+"
 """File names and numbers, other than HTTP's statuses. Errors that differ only in these have one cause."""
 _SPREAD = "struct_pack(min := min({0}), median := median({0}), mean := avg({0}), p95 := quantile_disc({0}, 0.95), "
@@ -39,11 +40,11 @@ class Overview:
         self._has_choices = bool(table.footer.get("choices"))
 
     def all(self) -> dict[str, Any]:
-        found = {"counts": self._counts(), "errors": self._errors(), "lengths": {}, "openings": []}
+        found: dict[str, Any] = {"counts": self._counts(), "errors": self._errors(), "lengths": {}, "openings": []}
         if self._kind == "captions":
             found |= self._captions()
         elif "classes" in self._columns or self._kind == "polygons":
-            found["classes"] = self._classes()
+            found |= {"classes": self._classes(), "overlapping": self._may_overlap()}
         elif self._kind == "features":
             found["lengths"] = self._spreads({"positions": "shape[1]"})
         numeric = [
@@ -112,6 +113,22 @@ class Overview:
             f"SELECT name, sum(pixels)::BIGINT AS pixels, sum(area_km2) AS area_km2 FROM {source} "
             f"GROUP BY name HAVING sum(pixels) > 0 ORDER BY 2 DESC, 1 LIMIT {2 * _TOP}"
         )
+
+    def _may_overlap(self) -> bool:
+        """Whether the sums of `_classes` may count some ground more than once."""
+        import shapely
+
+        if self._kind == "polygons" and self._rows.one("SELECT count(DISTINCT path) FROM t") < 2:
+            return False
+        pixels = "pixels" if self._kind == "polygons" else "list_sum(list_transform(classes, lambda own: own.pixels))"
+        rows = self._rows.all(f"SELECT geometry FROM t WHERE {pixels} > 0 AND geometry IS NOT NULL LIMIT {_MAX_SHAPES}")
+        if len(rows) == _MAX_SHAPES:
+            return True
+        shapes = shapely.from_wkb([row["geometry"] for row in rows])
+        # Neighbours touch, and their edges differ a little once they are in degrees.
+        cores = shapely.buffer(shapes, -0.001 * shapely.area(shapes) ** 0.5)
+        tree = shapely.STRtree(cores)
+        return any(len(tree.query(core, "intersects")) > 1 for core in cores)
 
     def _worst(self) -> dict[str, list[Row]]:
         orders, names = _SORTED_BY.get(self._kind, {}), _NAMES.get(self._kind, ["path"])
