@@ -42,6 +42,17 @@ def long_answers():
     compare("SmolVLM-256M, 60 photos", "caption", [PHOTOS], flags, (64,))
 
 
+def budgets():
+    """`--memory` chooses the batch, and the run must stay within it."""
+    print_header("Peak memory within --memory 2500MiB", "Precision", "Batch", "Measured MiB", "Predicted")
+    job = [*photos[:24], "-m", SMOLVLM["256M"], "-p", "Describe this image in detail.", "--max-new-tokens", 128]
+    for precision in "float32", "bfloat16", "int8":
+        flags = [*job, "--precision", precision, "--memory", "2500MiB"]
+        (chosen,) = [row for row in profiled(*flags, "--estimate").values() if row["recommended"]]
+        peak = measure(MMTOOL, "caption", *flags, "-qo", "-").peak
+        print_row(precision, chosen["batch_size"], peak >> 20, f"{chosen['predicted_peak_bytes'] / peak - 1:+.1%}")
+
+
 def prithvi():
     print_header("Peak memory, segmentation", *COLUMNS)
     with tempfile.TemporaryDirectory() as masks:
@@ -70,6 +81,7 @@ PARTS = {
     "low": lambda: captions("low", 64, 96, (4, 16, 64)),
     "high": lambda: captions("high", 4, 4, (1, 2, 4)),
     "long": long_answers,
+    "budgets": budgets,
     "prithvi": prithvi,
     "text": text,
     "time": time,

@@ -79,12 +79,22 @@ def likeliest(readings: Sequence[Reading], sample: NDArray[Any], needed: Sequenc
     usual = min((one for one in readings if not one.is_rare), key=costs.__getitem__)
     plausible = [one for one in readings if costs[one] < min(_IMPLAUSIBLE, costs[usual] - _DOUBTFUL)]
     best, *others = sorted([*(one for one in readings if not one.is_rare), *plausible], key=costs.__getitem__)
-    if costs[best] > _IMPLAUSIBLE:
+    if costs[best] > _IMPLAUSIBLE or (best.names == SIX_BANDS and _is_shifted(forms[0])):
         raise NoFit
     for rival in others:
         if costs[rival] - costs[best] < _DECISIVE and _places(rival, needed) != _places(best, needed):
             raise Doubt(*sorted([best, rival], key=readings.index))
     return best
+
+
+def _is_shifted(six: Floats) -> bool:
+    """Whether the last two are the near infrared and SWIR 1, as in Landsat's B1 to B6.
+
+    SWIR 1 and SWIR 2 rise and fall together more than the near infrared does with either of its neighbours.
+    """
+    with np.errstate(invalid="ignore", divide="ignore"):  # a band of one value
+        red_nir, nir_swir, swirs = np.diagonal(np.corrcoef(six[2:]), 1)
+    return bool(max(red_nir, nir_swir) > max(0.9, swirs + 0.05))
 
 
 def _places(reading: Reading, needed: Sequence[str]) -> list[int | None]:

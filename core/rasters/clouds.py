@@ -33,11 +33,13 @@ class CloudLayer:
         return os.path.basename(self.path) if self.kind == BINARY else self.kind
 
 
-def own_layers(acquisition: Acquisition, scene: Scene, grid: Grid) -> list[CloudLayer]:
-    """Bands of the stack, as Earth Engine exports them, or else a file beside the bands."""
+def own_layers(acquisition: Acquisition, scene: Scene, grid: Grid, given: Sequence[str]) -> list[CloudLayer]:
+    """Bands of the stack, as Earth Engine exports them, or else a file beside the bands. `given` is `--bands`."""
     path, allow_remote = acquisition.rasters[0], acquisition.allow_remote
     bands = scene.bands if len(acquisition.rasters) == 1 else []
-    named = [(kind, band.index) for band in bands if (kind := kind_named(band.description))]
+    labels = given if len(given) == len(bands) else [""] * len(bands)
+    kinds = [kind_named(label) or kind_named(band.description) for band, label in zip(bands, labels, strict=True)]
+    named = [(kind, band.index) for kind, band in zip(kinds, bands, strict=True) if kind]
     if stacked := [(kind, index) for kind, index in named if kind in WITH_SHADOWS][:1] or named:
         return [_stated_layer(CloudLayer(path, kind, index, allow_remote), grid) for kind, index in stacked]
     if acquisition.clouds and acquisition.clouds_kind:

@@ -134,6 +134,12 @@ def _from_browser_name(evidence: Evidence) -> Scaling | None:
 
 def _from_values(scene: Scene, sample: NDArray[Any], stated: Scaling | None, ratios_only: bool) -> Scaling:
     count = len(scene.chosen)
+    if stated is None and np.percentile(sample, 1, axis=1).min() > LEAST_LANDSAT_COUNT:
+        doubt = (
+            "every band is brighter than ground on a scale of 0..10000. For Landsat's Level-2 counts, add "
+            "--scale 0.0000275 --offset -0.2, and else the --scale that gives reflectance"
+        )
+        return replace(_landsat_level_2(count, "values like Landsat's counts"), scale_doubt=doubt, offset_doubt=doubt)
     scaling = stated or Scaling([1.0] * count, [0.0] * count, "")
     medians = np.median(scaling.apply(sample), axis=1)
     typical, is_unscaled = float(medians.max()), np.equal(scaling.scale, 1)
@@ -154,13 +160,7 @@ def _from_values(scene: Scene, sample: NDArray[Any], stated: Scaling | None, rat
             "0..10000. Give --scale and --offset so that value x scale + offset is reflectance"
         )
     scales, offsets = ([value / 10000 for value in values] for values in (scaling.scale, scaling.offset))
-    scaling = Scaling(scales, offsets, "; ".join(filter(None, [scaling.how, "values of 0..10000"])))
-    if stated is None and np.percentile(sample, 1, axis=1).min() > LEAST_LANDSAT_COUNT:
-        scaling.offset_doubt = (
-            "every band is brighter than ground on a scale of 0..10000. For Landsat's Level-2 counts, add "
-            "--scale 0.0000275 --offset -0.2, and else --offset 0"
-        )
-    return scaling
+    return Scaling(scales, offsets, "; ".join(filter(None, [scaling.how, "values of 0..10000"])))
 
 
 def _settle_sentinel_offset(scaling: Scaling, evidence: Evidence) -> None:

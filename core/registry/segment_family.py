@@ -42,6 +42,8 @@ class Segmenter(Family):
     class_names: tuple[str, ...]
     per_pixel = False
     """Whether a pixel's class depends on that pixel alone, so that tiles need no overlap."""
+    assumed_version: str | None = None
+    """The TerraTorch version that it runs as, where that matters and the user names none."""
 
     def __init__(self, checkpoint: Checkpoint, trained_with: tuple[int, ...] | None = None) -> None:
         """`trained_with` is the TerraTorch version, where the user names one."""

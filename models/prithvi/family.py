@@ -16,6 +16,7 @@ from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.defaults import DEFAULT_SEGMENT_MODEL
 from mmtool.core.registry.segment_family import TileInput
 from mmtool.models.prithvi.config import TaskConfig
+from mmtool.models.prithvi.decoders import UNet
 from mmtool.models.prithvi.network import Network, VersionQuirks, unsupported
 from mmtool.models.prithvi.trained import TerraTorchTrained
 from mmtool.models.prithvi.weights import BURN_SCARS, fill, is_published_unet, read_weights
@@ -41,6 +42,8 @@ class Prithvi(TerraTorchTrained):
         if trained_with is None and is_published_unet(checkpoint):
             self._quirks = VersionQuirks(unet_doubles_last=True)
         self.network = self._empty_network()
+        if trained_with is None and isinstance(self.network.decoder, UNet) and not self._quirks.unet_doubles_last:
+            self.assumed_version = "1.2"
         self.takes_coords = bool(self.network.encoder.sizes.coords_encoding)
         self.trained_with_coords &= self.takes_coords
 

@@ -107,9 +107,9 @@ def test_the_cloudy_landsat_scene():
     hidden = read(next((SCENES / "landsat").glob("*QA_PIXEL.TIF"))) & 0b11000 > 0
     row = segment_one(SCENES / "landsat", "--preview")
     assert (row["mask"][hidden] == 255).all()
-    assert row["classes"][1]["pixels"] == 13  # the bright rim, which the layer has as fill, is not among them
+    assert row["classes"][1]["pixels"] == 11  # not the bright rim, which is fill, nor two clouds that the layer misses
     alpha = np.asarray(Image.open(row["preview_path"]))[..., 3]
-    assert (alpha == 0).sum() == row["nodata_pixels"] - row["cloud_pixels"] > 0
+    assert (alpha == 0).sum() == row["nodata_pixels"] - row["cloud_pixels"] + 2
     row = segment_one(SCENES / "landsat", "--no-cloud-mask")
     assert row["classes"][1]["area_km2"] == pytest.approx(14_168, abs=1)
     assert "as bright as cloud" in row["warnings"][0]

@@ -264,3 +264,22 @@ def test_a_preview_has_north_up():
     write("south.tif", ground(WATER[::-1]), transform=Affine(10, 0, 500_000, 0, 10, 4_999_400))
     first, second = (Image.open(row["preview_path"]) for row in segment("north.tif", "south.tif", "--preview").values())
     assert first.tobytes() == second.tobytes()
+
+
+def test_snow_that_the_layer_overlooks_is_hidden_and_bands_can_name_the_layer():
+    write("a.tif", np.concatenate([wintry(), coded(4, 9, 7, np.uint16)[None]]))
+    row = segment_one("a.tif", "--bands", ",".join([*SIX, "SCL"]))
+    assert ((row["mask"] == MASKED).all(), row["cloud_pixels"]) == (True, (CLOUD | SNOW).sum())
+
+
+def test_landsats_counts_are_known_without_its_names():
+    clear, snowy = (((values / 1e4 + 0.2) / 2.75e-5).astype(np.uint16) for values in (ground(WATER), wintry()))
+    assert (segment_one(write("a.tif", clear))["mask"] == WATER).all()
+    assert "as bright as" in error_of(write("b.tif", snowy[[1, 4]], ["green", "swir16"]))
+
+
+@needs_shared
+@pytest.mark.parametrize("order", [[0, 1, 2, 3, 8, 11], [1, 2, 3, 7, 8, 11]])
+def test_six_bands_that_end_with_swir_1_are_refused(order):
+    for chip in SPAIN.parent.glob("*S2Hand.tif"):
+        assert "--bands" in error_of(write("a.tif", read(chip)[order]))

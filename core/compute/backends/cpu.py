@@ -64,7 +64,10 @@ class CpuBackend(Backend):
         if spread:
             with single_core_threads(workers) as pool:
                 done += pool.map(lambda piece: torch.inference_mode()(work)(piece), pieces[:spread])
-        return torch.cat(done + [work(piece) for piece in pieces[spread:]])
+        features = torch.cat(done + [work(piece) for piece in pieces[spread:]])
+        # glibc seldom reuses a freed aligned block for one of the same size, so the heap's holes grow with each pass.
+        host.release_freed_memory()
+        return features
 
     def attend_in_codes(self, mixed: Tensor, heads: Heads, layer: CodedLayer, columns: Tensor) -> Tensor | None:
         targets = [target for target in supported_targets() if heads.size % (2 * target.lanes) == 0]

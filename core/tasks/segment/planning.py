@@ -178,7 +178,7 @@ def _plan_date(
             for band, index in zip(scene.chosen, bands.indexes, strict=True)
         ]
         dates, sample = dates_of(scene, acquisition.name, needs.frames), scaling.apply(evidence.sample)
-        clouds = own_layers(acquisition, scene, grid) if refinements.uses_own_layers else []
+        clouds = own_layers(acquisition, scene, grid, options.bands) if refinements.uses_own_layers else []
         return _DatePlan(len(scene.bands), bands, names, scaling, sample, dates, clouds)
 
 

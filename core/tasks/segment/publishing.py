@@ -28,7 +28,7 @@ from mmtool.core.tasks.segment.reading import View
 from mmtool.core.tasks.segment.refinements import Refinements
 from mmtool.core.tasks.segment.specks import refined
 
-_MUCH_IS_BRIGHT = 0.2
+_MUCH_IS_BRIGHT = 0.05
 """Of the water."""
 _A_FEW_ROOFS = 0.002
 """Of the pixels that were seen."""
@@ -48,7 +48,9 @@ def publish(
         if given:
             baseline = stack.enter_context(closing(Baseline(given, grid, refinements.allow_remote)))
         mask, *others = writers = _writers(grid, class_names, names, paths, stack)
-        read = partial(_classes, draft, level)
+        # Where a layer has found the cloud and the snow, what is left as bright as they are has been overlooked.
+        has_full_layer = any(KINDS[layer.kind].knows_snow for layer in plan.clouds)
+        read = partial(_classes, draft, level, water if has_full_layer else [])
         for strip, classes in refined(box, read, grid, class_names, refinements.min_area, baseline):
             views = draft.views.read(strip)
             view_counts += [np.count_nonzero(views == view) for view in View]
@@ -64,12 +66,13 @@ def publish(
                 writer.write(strip.top, strip.left, shares)
         water = [NEW, USUAL, UNKNOWN] if baseline and water else water
         is_much = bright[water].sum() > max(_MUCH_IS_BRIGHT * pixels[water].sum(), _A_FEW_ROOFS * pixels[:NODATA].sum())
-        if is_much and not view_counts[View.SNOW]:
-            warnings += _too_bright(plan, refinements, bright[water].sum() / pixels[water].sum())
+        if is_much:
+            warnings += _too_bright(refinements, bright[water].sum() / pixels[water].sum())
         for writer in reversed(writers):
             writer.finish()
     if baseline:
         warnings += _about_baseline(baseline, class_names[1], pixels)
+    view_counts[View.CLOUD] += bright[NODATA]
     outline = footprint(grid) if grid.is_placed else None
     return {
         **plan.facts,
@@ -86,15 +89,11 @@ def publish(
     }
 
 
-def _too_bright(plan: ScenePlan, refinements: Refinements, share: float) -> list[str]:
-    """An error, unless the user, or a layer that would have shown both cloud and snow, has said that it is neither."""
+def _too_bright(refinements: Refinements, share: float) -> list[str]:
     finding = f"{share:.0%} of the water is as bright as cloud or snow"
-    is_waived = not refinements.uses_own_layers and not refinements.cloud_mask
-    if is_waived or any(KINDS[layer.kind].knows_snow for layer in plan.clouds):
-        return [finding]
-    raise ItemError(
-        f"{finding}, and no quality layer tells them apart. Name one with --cloud-mask, or add --no-cloud-mask"
-    )
+    if refinements.uses_own_layers or refinements.cloud_mask:
+        raise ItemError(f"{finding}. Name a layer that shows both with --cloud-mask, or add --no-cloud-mask")
+    return [finding]
 
 
 def _about_baseline(baseline: Baseline, mapped: str, pixels: NDArray[np.int64]) -> list[str]:
@@ -115,11 +114,13 @@ def _level(draft: MaskWriter, box: Box) -> tuple[float | None, list[str]]:
     return draft.cut.by_otsu(draft.values.read(strip)[draft.views.read(strip) >= View.CLEAR] for strip in box.strips())
 
 
-def _classes(draft: MaskWriter, level: float | None, strip: Box) -> Classes:
-    classes = draft.classes.read(strip)
+def _classes(draft: MaskWriter, level: float | None, never_bright: list[int], strip: Box) -> Classes:
+    classes, views = draft.classes.read(strip), draft.views.read(strip)
     if draft.cut and level is not None:
         np.putmask(classes, draft.values.read(strip) > np.float32(level), draft.cut.number)
-    np.putmask(classes, draft.views.read(strip) < View.CLEAR, NODATA)
+    np.putmask(classes, views < View.CLEAR, NODATA)
+    for number in never_bright:
+        np.putmask(classes, (classes == number) & (views == View.BRIGHT), NODATA)
     return classes
 
 

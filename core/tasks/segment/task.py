@@ -62,11 +62,12 @@ class SegmentTask(Task):
         self.decodes_while_running = on_scenes = isinstance(self.family, SegmentFamily)
         model = resolve_model(checkpoint, Segmenter, hardware, stored)  # type: ignore[type-abstract]
         self.model = replace(model, precision="float32", kernels=None) if self.family.per_pixel else model
-        footer = {"command": "segment", **model_settings(checkpoint, stored), **self.model.settings()}
+        footer: Footer = {"command": "segment", **model_settings(checkpoint, stored), **self.model.settings()}
         refinements, added = settings.refinements, settings.refinements.settings(stored) if on_scenes else {}
         if on_scenes and added["cloud_mask"] is None and refinements.uses_own_layers:
             log.warning(_WITHOUT_CLOUDS)
         footer |= settings.options.settings()
+        footer["terratorch_version"] = settings.options.terratorch_version or self.family.assumed_version
         rules = {"model": None, "rules": _MAPPING_RULES, **refinements.settings(None)}
         self._mask_key = digest(json.dumps(footer | (rules if on_scenes else {"model": None})))
         self._tracks_clouds = added.get("cloud_mask") is not None and refinements.uses_own_layers

@@ -23,7 +23,7 @@ from mmtool.core.storage.names import digest
 from mmtool.core.table.layout import Output, Remote, layout_of
 from mmtool.core.table.spec import RESUME_COLUMNS, Row
 from mmtool.core.table.values import widest
-from mmtool.core.tasks.segment.baseline import UNKNOWN, has_baseline
+from mmtool.core.tasks.segment.baseline import NEW, UNKNOWN, USUAL, has_baseline
 from mmtool.core.tasks.segment.columns import ZONES, class_totals
 from mmtool.core.tasks.segment.options import NODATA
 
@@ -83,9 +83,12 @@ class Zones:
                 pixels, areas = _totals(mask, grid, shape)
                 # Where the baseline has a gap, water may be new or usual, so that ground is not known.
                 unseen = areas[NODATA] + (areas[UNKNOWN] if has_baseline(class_names) else 0)
+                classes = class_totals(class_names, pixels, areas if pixels[:NODATA].any() else None)
+                if has_baseline(class_names) and pixels[UNKNOWN] and not pixels[[NEW, USUAL]].any():
+                    classes[NEW]["area_km2"] = classes[USUAL]["area_km2"] = None
                 yield attributes | {
                     "zone_index": number,
-                    "classes": class_totals(class_names, pixels, areas if pixels[:NODATA].any() else None),
+                    "classes": classes,
                     "nodata_pixels": int(pixels[NODATA]),
                     "zone_area_km2": totals[number],
                     "seen_share": _seen_share(shape, grid, pixels, areas, unseen, totals[number]),
