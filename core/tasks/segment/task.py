@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.loading.checkpoint import model_aliases, model_settings
@@ -62,7 +63,7 @@ class SegmentTask(Task):
         self.decodes_while_running = on_scenes = isinstance(self.family, SegmentFamily)
         model = resolve_model(checkpoint, Segmenter, hardware, stored)  # type: ignore[type-abstract]
         self.model = replace(model, precision="float32", kernels=None) if self.family.per_pixel else model
-        footer: Footer = {"command": "segment", **model_settings(checkpoint, stored), **self.model.settings()}
+        footer: dict[str, Any] = {"command": "segment", **model_settings(checkpoint, stored), **self.model.settings()}
         refinements, added = settings.refinements, settings.refinements.settings(stored) if on_scenes else {}
         if on_scenes and added["cloud_mask"] is None and refinements.uses_own_layers:
             log.warning(_WITHOUT_CLOUDS)
