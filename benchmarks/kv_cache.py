@@ -46,8 +46,8 @@ def steps(folder):
     from mmtool.core import CaptionFamily
     from mmtool.core.compute.hardware import Hardware
     from mmtool.core.engine.quantized_cache import slot_cache
+    from mmtool.core.flags.caption import DEFAULT_PROMPT
     from mmtool.core.loading.checkpoint import ModelChoice
-    from mmtool.core.registry.defaults import DEFAULT_PROMPT
     from mmtool.core.registry.registry import registry
     from mmtool.quant.cache import CalibratedCache
 

@@ -7,18 +7,12 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from mmtool.cli import options as shared
 from mmtool.cli.console import console, count, plain, print_json, say
-from mmtool.cli.options import flag
+from mmtool.cli.options import Debug, Output, Quiet, with_flags
 from mmtool.cli.outcome import exit_if_errors, note_sidecars, summarise
 from mmtool.cli.progress import progress
 from mmtool.cli.session import command
-from mmtool.core.registry.defaults import (
-    DEFAULT_CAPTION_MODEL,
-    DEFAULT_FRAMES,
-    DEFAULT_MAX_NEW_TOKENS,
-    DEFAULT_SERVER_TIMEOUT,
-)
+from mmtool.core.flags.caption import CaptionFlags
 from mmtool.core.run.summary import Tally
 
 EXAMPLES = """Examples:
@@ -32,89 +26,23 @@ EXAMPLES = """Examples:
 SHOWN_CAPTIONS = 5
 
 
+@with_flags(CaptionFlags)
 def caption(
-    context: typer.Context,
+    keywords: dict[str, Any],
     sources: Annotated[
         list[str], typer.Argument(metavar="SOURCE...", help="Files, folders, globs, datasets, or - for stdin.")
     ],
-    output: shared.Output = "captions.parquet",
-    model: shared.Model = DEFAULT_CAPTION_MODEL,
-    revision: shared.Revision = None,
-    trust_remote_code: shared.TrustRemoteCode = False,
-    prompt: shared.Prompt = None,
-    system: shared.System = None,
-    max_new_tokens: shared.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
-    think: shared.Think = False,
-    detail: shared.Detail = "low",
-    max_pixels: shared.MaxPixels = None,
-    temperature: shared.Temperature = 0.0,
-    top_p: shared.TopP = 1.0,
-    seed: shared.Seed = 0,
-    repetition_penalty: shared.RepetitionPenalty = None,
-    whole_sentences: shared.WholeSentences = False,
-    stop_on_loop: shared.StopOnLoop = None,
-    choices: shared.Choices = None,
-    schema: shared.Schema = None,
-    include: shared.Include = None,
-    exclude: shared.Exclude = None,
-    min_size: shared.MinSize = None,
-    exif: shared.Exif = False,
-    clip_seconds: shared.ClipSeconds = None,
-    frames: shared.Frames = DEFAULT_FRAMES,
-    pad: shared.Pad = False,
-    split: shared.Split = None,
-    subset: shared.Subset = None,
-    image_column: shared.ImageColumn = None,
-    keep: shared.Keep = None,
-    fetch_urls: shared.FetchUrls = False,
-    allow_private_urls: shared.AllowPrivateUrls = False,
-    save_features: Annotated[
-        str | None,
-        flag("--save-features", panel="Output", metavar="PATH", help="Store image features, to use as a source."),
-    ] = None,
-    sidecar: Annotated[
-        str | None, flag("--sidecar", panel="Output", metavar=".txt", help="Also write each caption beside its image.")
-    ] = None,
-    prefix: shared.Prefix = None,
-    suffix: shared.Suffix = None,
-    overwrite_sidecars: Annotated[
-        bool, flag("--overwrite-sidecars", panel="Output", help="Replace sidecars that you wrote or edited, too.")
-    ] = False,
-    report: Annotated[
-        str | None,
-        flag("--report", panel="Output", metavar="FILE", help="Write an HTML page of thumbnails and captions."),
-    ] = None,
-    kv_cache: shared.KvCache = None,
-    server: Annotated[
-        str | None, flag("--server", panel="Scale", metavar="URL", help="Send the work to an OpenAI-compatible server.")
-    ] = None,
-    server_timeout: Annotated[
-        float, flag("--server-timeout", panel="Scale", metavar="SECONDS", help="The longest wait for one answer.")
-    ] = DEFAULT_SERVER_TIMEOUT,
-    server_option: Annotated[
-        list[str] | None,
-        flag("--server-option", panel="Scale", metavar="KEY=JSON", help="Add a field to each request."),
-    ] = None,
-    shard: shared.Shard = None,
-    ray: shared.Ray = None,
-    device: shared.Device = "auto",
-    precision: shared.Precision = "auto",
-    batch_size: shared.BatchSize = "auto",
-    memory: shared.Memory = None,
-    null: shared.Null = False,
-    limit: shared.Limit = None,
-    overwrite: shared.Overwrite = False,
-    redo: Annotated[
-        bool, flag("--redo", panel="Output", help="Replace these items' rows. Settings not given are the table's.")
-    ] = False,
-    where: Annotated[
-        str | None, flag("--where", panel="Output", metavar="SQL", help="With --redo: only these of their rows.")
-    ] = None,
-    quiet: shared.Quiet = False,
-    debug: shared.Debug = False,
+    output: Output = "captions.parquet",
+    *,
+    quiet: Quiet = False,
+    debug: Debug = False,
 ) -> None:
-    """Caption images and videos with a vision-language model. Run it again to finish an interrupted job."""
-    streams, unit = output == "-", "item" if clip_seconds else "image"
+    """Caption images and videos with a vision-language model. Run it again to finish a job, or to bring it up to date.
+
+    A setting that you leave out is taken from the existing table.
+    """
+    flags = CaptionFlags.from_keywords(keywords)
+    streams, redo, unit = output == "-", flags.redo, "item" if flags.clip_seconds else "image"
     first_rows: list[dict[str, Any]] = []
 
     def remember(row: dict[str, Any]) -> None:
@@ -125,31 +53,31 @@ def caption(
         from mmtool import core
 
         with progress(unit, quiet=quiet or (streams and sys.stdout.isatty())) as on_progress:
-            flags = shared.typed_flags(context, "sources", "output")
             on_row = print_json if streams else remember
             summary = core.caption(
-                sources, None if streams else output, **flags, on_row=on_row, on_progress=on_progress
+                sources, None if streams else output, **keywords, on_row=on_row, on_progress=on_progress
             )
         if not quiet:
-            _show(first_rows, bool(choices), bool(clip_seconds))
+            _show(first_rows)
             summarise(summary, "Captioned", unit, output)
             if full := summary.counts[Tally.CUT_BY_CONTEXT]:
                 say(f"{count(full, 'caption')} filled the model's context. Use a shorter prompt, or smaller images.")
             if cut := summary.counts[Tally.CUT] - full:
                 redo_note = "" if streams else " with --redo"
-                remedy = "" if whole_sentences else ", or trim them with --whole-sentences"
+                remedy = "" if flags.whole_sentences else ", or trim them with --whole-sentences"
                 say(f"{count(cut, 'caption')} reached the token limit. Raise --max-new-tokens{redo_note}{remedy}.")
             if loops := summary.counts[Tally.LOOPS]:
                 say(f"Ended {count(loops, 'caption')} that had begun to loop, and cut the repeats.")
-            if redo and summary.processed and not sidecar:
+            if redo and summary.processed and not flags.sidecar:
                 say("Any sidecars and other exports still have the old captions. `mmtool export` renews them.")
         note_sidecars(summary.counts, quiet, "Join the lines with `mmtool export --single-line`.")
         exit_if_errors(summary, unit, keeps_old_rows=redo)
 
 
-def _show(rows: list[dict[str, Any]], is_label: bool, has_clips: bool) -> None:
+def _show(rows: list[dict[str, Any]]) -> None:
     if not rows:
         return
+    is_label, has_clips = {"probability", "coverage"} <= rows[0].keys(), isinstance(rows[0].get("start"), float)
     table = Table(box=None, pad_edge=False, show_header=False)
     table.add_column(style="cyan", overflow="fold", max_width=40)
     table.add_column(overflow="fold")

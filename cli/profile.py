@@ -1,18 +1,17 @@
 """`mmtool profile`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.table import Column, Table
 
-from mmtool.cli import options as shared
 from mmtool.cli.console import console, count, plain, print_json, say
 from mmtool.cli.deployment import show_deployment
-from mmtool.cli.options import flag
+from mmtool.cli.options import Debug, Output, Quiet, with_flags
 from mmtool.cli.progress import duration
 from mmtool.cli.session import command
 from mmtool.core.compute.memory import size_text
-from mmtool.core.registry.defaults import DEFAULT_CAPTION_MODEL, DEFAULT_MAX_NEW_TOKENS, DEFAULT_TILE
+from mmtool.core.flags.profile import ProfileFlags
 
 if TYPE_CHECKING:
     from mmtool.core import Profile
@@ -36,97 +35,24 @@ _PARTS = {
 }
 
 
+@with_flags(ProfileFlags)
 def profile(
-    invocation: typer.Context,
+    keywords: dict[str, Any],
     sources: Annotated[
         list[str] | None,
         typer.Argument(metavar="[SOURCE...]", help="The job's sources. Default: worst-case dummy input."),
     ] = None,
-    output: shared.Output = "profile.parquet",
-    estimate: Annotated[
-        bool, flag("--estimate", panel="Output", help="From the config alone: no weights, no run.")
-    ] = False,
-    trace: Annotated[str | None, flag("--trace", panel="Output", metavar="FILE", help="Write a Chrome trace.")] = None,
-    model: Annotated[
-        str, flag("-m", "--model", panel="Model", metavar="NAME", help="A captioner, a segmenter or a language model.")
-    ] = DEFAULT_CAPTION_MODEL,
-    revision: shared.Revision = None,
-    trust_remote_code: shared.TrustRemoteCode = False,
-    config: shared.Config = None,
-    terratorch_version: shared.TerratorchVersion = None,
-    prompt: shared.Prompt = None,
-    system: shared.System = None,
-    max_new_tokens: shared.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
-    think: shared.Think = False,
-    detail: shared.Detail = "low",
-    max_pixels: shared.MaxPixels = None,
-    temperature: shared.Temperature = 0.0,
-    top_p: shared.TopP = 1.0,
-    seed: shared.Seed = 0,
-    repetition_penalty: shared.RepetitionPenalty = None,
-    schema: shared.Schema = None,
-    whole_sentences: shared.WholeSentences = False,
-    stop_on_loop: shared.StopOnLoop = None,
-    choices: shared.Choices = None,
-    context: Annotated[
-        int | None,
-        flag("--context", panel="Deployment", metavar="N", help="Tokens in a sequence. Default: up to 4096."),
-    ] = None,
-    concurrency: Annotated[
-        int | None, flag("--concurrency", panel="Deployment", metavar="N", help="Sequences at once. Default: 1.")
-    ] = None,
-    tensor_parallel: Annotated[
-        int | None, flag("--tensor-parallel", panel="Deployment", metavar="N", help="GPUs, each of --memory.")
-    ] = None,
-    kv_cache: Annotated[
-        str | None,
-        flag("--kv-cache", panel="Deployment", metavar="FOLDER|FORMAT", help="A calibration; fp8, int8, int4."),
-    ] = None,
-    frames: Annotated[
-        int | None, flag("--frames", panel="Input", metavar="N", help="Of a video. With no source, profile one.")
-    ] = None,
-    pad: shared.Pad = False,
-    include: shared.Include = None,
-    exclude: shared.Exclude = None,
-    min_size: shared.MinSize = None,
-    clip_seconds: shared.ClipSeconds = None,
-    split: shared.Split = None,
-    subset: shared.Subset = None,
-    image_column: shared.ImageColumn = None,
-    keep: shared.Keep = None,
-    exif: shared.Exif = False,
-    fetch_urls: shared.FetchUrls = False,
-    allow_private_urls: shared.AllowPrivateUrls = False,
-    bands: shared.Bands = None,
-    scale: shared.Scale = None,
-    offset: shared.Offset = None,
-    tile: shared.Tile = DEFAULT_TILE,
-    overlap: shared.Overlap = None,
-    aoi: shared.Aoi = None,
-    allow_remote_vrt: shared.AllowRemoteVrt = False,
-    device: shared.Device = "auto",
-    precision: shared.Precision = "auto",
-    batch_size: shared.BatchSize = "auto",
-    memory: shared.Memory = None,
-    null: shared.Null = False,
-    limit: shared.Limit = None,
-    overwrite: Annotated[
-        bool, flag("--overwrite", panel="Output", help="Replace a profile of other settings.")
-    ] = False,
-    quiet: shared.Quiet = False,
-    debug: shared.Debug = False,
+    output: Output = "profile.parquet",
+    *,
+    quiet: Quiet = False,
+    debug: Debug = False,
 ) -> None:
     """Find out whether a job fits, how long it takes, and which batch size to use."""
-    typed = shared.typed_flags(invocation, "sources", "output", "estimate", "trace", "model", "overwrite")
-    defaults = {parameter.name: parameter.default for parameter in invocation.command.params}
-    given = {name: typed[name] for name in defaults if name in typed and typed[name] != defaults[name]}
     with command(quiet=quiet, debug=debug, resumable=False):
         from mmtool import core
 
         table = None if output == "-" else output
-        found = core.profile(
-            sources or (), table, model=model, estimate=estimate, trace=trace, overwrite=overwrite, **given
-        )
+        found = core.profile(sources or (), table, **keywords)
         for row in found.rows if table is None else []:
             print_json(row)
         if not quiet:

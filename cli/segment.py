@@ -1,19 +1,18 @@
 """`mmtool segment`."""
 
+import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from mmtool.cli import options as shared
 from mmtool.cli.console import count, plain, print_json, say
-from mmtool.cli.options import flag
+from mmtool.cli.options import Debug, Output, Quiet, with_flags
 from mmtool.cli.outcome import exit_if_errors, summarise
 from mmtool.cli.progress import progress
 from mmtool.cli.scene_tally import SceneTally
 from mmtool.cli.session import command
-from mmtool.core.errors import require
-from mmtool.core.registry.defaults import DEFAULT_SEGMENT_MODEL, DEFAULT_TILE
+from mmtool.core.flags.segment import SegmentFlags
 from mmtool.core.run.summary import Tally
 
 EXAMPLES = """Examples:
@@ -26,93 +25,30 @@ EXAMPLES = """Examples:
 """
 
 
+@with_flags(SegmentFlags)
 def segment(
-    context: typer.Context,
+    keywords: dict[str, Any],
     sources: Annotated[
         list[str],
         typer.Argument(metavar="SOURCE...", help="GeoTIFFs, products, photos, folders, globs, or - for stdin."),
     ],
-    output: shared.Output = "segments.parquet",
-    model: Annotated[
-        str,
-        flag("-m", "--model", panel="Model", metavar="NAME", help="A hub id, folder or file; burn-scars, mndwi, ndwi."),
-    ] = DEFAULT_SEGMENT_MODEL,
-    revision: shared.Revision = None,
-    config: shared.Config = None,
-    terratorch_version: shared.TerratorchVersion = None,
-    trust_remote_code: shared.TrustRemoteCode = False,
-    coords: Annotated[
-        bool | None,
-        flag("--coords/--no-coords", panel="Model", help="Pass date and location. Default: as in training."),
-    ] = None,
-    bands: shared.Bands = None,
-    scale: shared.Scale = None,
-    offset: shared.Offset = None,
-    tile: shared.Tile = DEFAULT_TILE,
-    overlap: shared.Overlap = None,
-    aoi: shared.Aoi = None,
-    allow_remote_vrt: shared.AllowRemoteVrt = False,
-    allow_private_urls: shared.AllowPrivateUrls = False,
-    cloud_mask: Annotated[
-        str | None, flag("--cloud-mask", panel="Mask", metavar="FILE", help="A quality layer. Default: the product's.")
-    ] = None,
-    no_cloud_mask: Annotated[bool, flag("--no-cloud-mask", panel="Mask", help="Classify clouds and snow too.")] = False,
-    threshold: Annotated[
-        str | None,
-        flag("--threshold", panel="Mask", metavar="X|otsu", help="For an index or a probability; or CLASS=X."),
-    ] = None,
-    min_area: Annotated[
-        float | None, flag("--min-area", panel="Mask", metavar="M2", help="Remove regions under this many m2.")
-    ] = None,
-    baseline: Annotated[
-        list[str] | None,
-        flag("--baseline", panel="Mask", metavar="RASTER", help="Usual water, to tell new water by. Repeatable."),
-    ] = None,
-    labels: Annotated[
-        str | None, flag("--labels", panel="Input", metavar="PATH", help="Reference masks, for IoU and F1.")
-    ] = None,
-    masks: Annotated[str, flag("--masks", panel="Output", metavar="FOLDER", help="Where the masks go.")] = "masks/",
-    probabilities: Annotated[
-        bool, flag("--probabilities", panel="Output", help="Also write each class's probability.")
-    ] = False,
-    polygons: Annotated[
-        str | None,
-        flag("--polygons", panel="Output", metavar="FILE", help="The regions, as .parquet, .gpkg or .geojson."),
-    ] = None,
-    zones: Annotated[
-        str | None, flag("--zones", panel="Output", metavar="FILE", help="Polygons to give each class's area for.")
-    ] = None,
-    report: Annotated[
-        str | None,
-        flag("--report", panel="Output", metavar="FILE", help="An HTML page of previews, areas and warnings."),
-    ] = None,
-    preview: Annotated[bool, flag("--preview", panel="Output", help="Also write the mask over true colour.")] = False,
-    shard: shared.Shard = None,
-    ray: shared.Ray = None,
-    device: shared.Device = "auto",
-    precision: shared.Precision = "auto",
-    batch_size: shared.BatchSize = "auto",
-    memory: shared.Memory = None,
-    null: shared.Null = False,
-    limit: shared.Limit = None,
-    overwrite: shared.Overwrite = False,
-    quiet: shared.Quiet = False,
-    debug: shared.Debug = False,
+    output: Output = "segments.parquet",
+    *,
+    quiet: Quiet = False,
+    debug: Debug = False,
 ) -> None:
-    """Map floods, burn scars or other classes in GeoTIFFs of any size. Run it again to finish an interrupted job."""
-    streams = output == "-"
-    seen = SceneTally()
+    """Map floods, burn scars or other classes in GeoTIFFs of any size. Run it again to finish a job, or to add scenes.
+
+    A setting that you leave out is taken from the existing table, unless it names a file.
+    """
+    flags, streams, seen = SegmentFlags.from_keywords(keywords), output == "-", SceneTally()
     with command(quiet=quiet, debug=debug, resumable=not streams):
         from mmtool import core
 
-        require(not (cloud_mask and no_cloud_mask), "Give --cloud-mask or --no-cloud-mask, not both.")
         with progress("scene", quiet=quiet or (streams and sys.stdout.isatty())) as on_progress:
-            flags = shared.typed_flags(context, "sources", "output", "no_cloud_mask")
-            flags["masks"] = masks
-            flags |= {"cloud_mask": False} if no_cloud_mask else {}
             on_row = print_json if streams else seen.add
             summary = core.segment(
-                sources, None if streams else output, **flags, on_row=on_row, on_progress=on_progress
+                sources, None if streams else output, **keywords, on_row=on_row, on_progress=on_progress
             )
         if not quiet:
             seen.show()
@@ -120,9 +56,10 @@ def segment(
             if summary.processed:
                 empty, total = summary.counts[Tally.EMPTY_TILES], summary.counts[Tally.TILES]
                 tiles = count(total, "tile") + (f", {empty:,} with no data" if empty else "")
-                say(f"Masks: {plain(masks)}" + (f" ({tiles})" if total else ""))
+                say(f"Masks: {plain(os.path.join(flags.masks, ''))}" + (f" ({tiles})" if total else ""))
             if summary.settled > summary.failed:
-                _name_outputs({"Zones": zones and _zones_path(output), "Polygons": polygons, "Report": report})
+                zones = flags.zones and _zones_path(output)
+                _name_outputs({"Zones": zones, "Polygons": flags.polygons, "Report": flags.report})
             if warnings := summary.counts[Tally.WARNINGS]:
                 say(f"{count(warnings, 'warning')}; see the `warnings` column.", "yellow")
         exit_if_errors(summary, seen.unit)
@@ -135,7 +72,7 @@ def _zones_path(output: str) -> str:
     return str(zones_output(layout_of(output), in_parts=False).shown)
 
 
-def _name_outputs(paths: dict[str, str | None]) -> None:
+def _name_outputs(paths: dict[str, object]) -> None:
     for name, path in paths.items():
         if path:
-            say(f"{name}: {plain(path)}")
+            say(f"{name}: {plain(str(path))}")

@@ -11,9 +11,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from mmtool.cli import options as shared
 from mmtool.cli.console import count, plain, print_json
-from mmtool.cli.options import flag
+from mmtool.cli.options import Debug, TableName, option
 from mmtool.cli.session import command
 from mmtool.core.errors import require
 from mmtool.core.storage.names import one_line, printable
@@ -29,12 +28,14 @@ _INTERNAL = ("format_version", "command", "dealing")
 
 
 def show(
-    table: shared.TableName,
-    where: shared.Where = None,
-    as_json: Annotated[bool, flag("--json", panel="Output", help="Print one JSON object.")] = False,
-    paths: Annotated[bool, flag("--paths", panel="Output", help="Print only the rows' paths, for a pipe.")] = False,
-    null: Annotated[bool, flag("-0", "--null", panel="Output", help="End each path with NUL, for xargs -0.")] = False,
-    debug: shared.Debug = False,
+    table: TableName,
+    where: Annotated[
+        str | None, option("--where", group="Common", metavar="SQL", help="Only these rows, as a DuckDB expression.")
+    ] = None,
+    as_json: Annotated[bool, option("--json", group="Common", help="Print one JSON object.")] = False,
+    paths: Annotated[bool, option("--paths", group="Common", help="Print only the rows' paths, for a pipe.")] = False,
+    null: Annotated[bool, option("-0", "--null", group="Common", help="End each path with NUL, for xargs -0.")] = False,
+    debug: Debug = False,
 ) -> None:
     """Say what a table holds, and find its worst rows. It needs no model."""
     with command(quiet=False, debug=debug, resumable=False):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmtool.core.errors import ItemError, MmtoolError, UsageError, require
+from mmtool.core.flags.caption import DEFAULT_PROMPT
 from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.registry.defaults import DEFAULT_PROMPT
 from mmtool.models.base.general import General
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,8 @@ from mmtool.core.loading.checkpoint import model_aliases, model_settings
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.resolving import find_checkpoint
 from mmtool.core.storage.names import digest
-from mmtool.core.table.spec import FORMAT_VERSION, ROTATED_CACHE_VERSION, Evolution, check_settings
+from mmtool.core.table.migrations import ROTATED_CACHE_FORMAT, STATIC_CACHE_FORMAT
+from mmtool.core.table.spec import Evolution, check_settings
 from mmtool.quant import findings
 from mmtool.quant.data.batches import Batcher
 from mmtool.quant.data.joining import joined_length
@@ -65,9 +66,7 @@ def calibrate_into(folder: OutputFolder, settings: CalibrationSettings, on_layer
         "sources": digest(*(sample.identity for sample in chosen)),
         "eval": None if settings.held_out is None else digest(*(sample.identity for sample in unseen)),
     }
-    upgraded = partial(
-        Evolution(added_settings=ADDED_SETTINGS, aliases=model_aliases(checkpoint)).upgraded, wanted=footer
-    )
+    upgraded = partial(Evolution(defaults=ADDED_SETTINGS, aliases=model_aliases(checkpoint)).upgraded, wanted=footer)
     if folder.stored is not None:
         flags = {name: value for name, value in footer.items() if name != "format_version"}
         check_settings({name: upgraded(folder.stored).get(name) for name in flags}, flags, folder.path)
@@ -105,7 +104,7 @@ def _as_begun(settings: CalibrationSettings, stored: Mapping[str, Any]) -> Calib
 
 
 def _version(scheme: Scheme) -> int:
-    return ROTATED_CACHE_VERSION if scheme.is_rotated else FORMAT_VERSION
+    return ROTATED_CACHE_FORMAT if scheme.is_rotated else STATIC_CACHE_FORMAT
 
 
 @torch.no_grad()

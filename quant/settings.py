@@ -1,24 +1,18 @@
 """What the user asks of a calibration."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import require
+from mmtool.core.flags.caption import PromptFlags
+from mmtool.core.loading.checkpoint import ModelChoice
+from mmtool.core.sources.datasets.rows import Selection
+from mmtool.quant.flags import DataFlags
 
-if TYPE_CHECKING:  # `--help` reads the defaults below, and should import nothing more
-    from mmtool.core.compute.hardware import Hardware
-    from mmtool.core.loading.checkpoint import ModelChoice
-    from mmtool.core.sources.datasets.rows import Selection
-
-DEFAULT_SAMPLES = 128
-DEFAULT_SEQ_LEN = 512
-DEFAULT_EVAL_SAMPLES = 16
-DEFAULT_ANSWER_TOKENS = 48
 BITS = {"fp8": 8, "int8": 8, "int4": 4}
-DEFAULT_MAX_KL = 0.01
 GRANULARITIES = ("tensor", "head", "channel")
 """Those of the static schemes."""
 ROTATED = "vector"
@@ -53,25 +47,17 @@ class Scheme:
         return f"{self.format} per {self.granularity}{'' if self.symmetric else ', asymmetric'}"
 
 
-@dataclass(frozen=True)
-class DataOptions:
-    samples: int
-    seq_len: int
-    eval_samples: int
-    prompt: tuple[str, ...]
-    max_new_tokens: int
-    detail: str
-    frames: int
-    text_column: str | None
-    max_pixels: int | None = None
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(DataFlags):
     video: str = "native"
 
     def __post_init__(self) -> None:
+        GenerationOptions(**vars(PromptFlags.within(self)))  # which checks them
         require(self.samples >= 1 and self.eval_samples >= 1, "--samples and --eval-samples must be at least 1.")
         require(self.seq_len >= 2, "--seq-len must be at least 2.")
 
     def settings(self) -> dict[str, Any]:
-        return asdict(self) | {"prompt": list(self.prompt)}
+        return self.footer() | {"video": self.video}
 
 
 def choose_scheme(format: str, granularity: str | None, symmetric: bool | None, engines: Sequence[str]) -> Scheme:
@@ -98,8 +84,8 @@ class CalibrationSettings:
     null: bool
     engines: tuple[str, ...]
     tensor_parallel: int
-    compare: bool = False
-    max_kl: float = DEFAULT_MAX_KL
+    compare: bool
+    max_kl: float
 
     @property
     def others(self) -> dict[str, Scheme]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from mmtool.core.compute.backends.devices import check_device_name, find_devices
 from mmtool.core.errors import require
+from mmtool.core.flags.common import HardwareFlags
 
 if TYPE_CHECKING:
     from mmtool.core.compute.runtime import Runtime
@@ -30,7 +31,8 @@ class Hardware:
     """Whether all of those compute in bfloat16."""
 
     @classmethod
-    def parse(cls, device: str, precision: str, batch_size: int | str, memory: int | str | None) -> Hardware:
+    def parse(cls, flags: HardwareFlags) -> Hardware:
+        device, precision, batch_size, memory = flags.device, flags.precision, flags.batch_size, flags.memory
         check_device_name(device)
         require(precision in PRECISIONS, f"--precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
         require(

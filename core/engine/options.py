@@ -1,42 +1,21 @@
 """What the user asks of a vision-language model."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from mmtool.core.errors import flag_of, require
-from mmtool.core.registry.defaults import DEFAULT_FRAMES, DEFAULT_MAX_NEW_TOKENS, DEFAULT_PROMPT
+from mmtool.core.flags.caption import GenerationFlags
 from mmtool.core.sources.items import MAX_IMAGES
 from mmtool.core.storage.names import digest
 
 
-def several(texts: str | Iterable[str]) -> tuple[str, ...]:
-    return (texts,) if isinstance(texts, str) else tuple(dict.fromkeys(texts))
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions(GenerationFlags):
+    """The flags, checked, with `choices` parsed."""
 
-
-@dataclass(frozen=True)
-class GenerationOptions:
-    """Every field changes results, and is stored in the footer under its flag's name."""
-
-    prompt: tuple[str, ...] = (DEFAULT_PROMPT,)
-    system: str | None = None
-    max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS
-    detail: str = "low"
-    temperature: float = 0.0
-    top_p: float = 1.0
-    seed: int = 0
-    repetition_penalty: float | None = None
-    whole_sentences: bool = False
-    frames: int = DEFAULT_FRAMES
-    pad: bool = False
-    think: bool = False
-    max_pixels: int | None = None
-    stop_on_loop: bool | None = None
-    """None is on for a new table, and else as the table was made."""
-    choices: tuple[str, ...] = ()
     video: str = "native"
-    """It has no flag. "frames" is for outputs that were begun when a model got every video as images."""
+    """Recorded, but no flag. With "frames", a model gets a video as images even if it has a path for video."""
 
     def __post_init__(self) -> None:
         require(self.prompt, "Give at least one prompt.")
@@ -59,5 +38,6 @@ class GenerationOptions:
         return int(digest(str(self.seed), content, text)[:15], 16)
 
     def settings(self) -> dict[str, Any]:
-        seed, choices = self.seed if self.temperature else None, list(self.choices) or None
-        return asdict(self) | {"prompt": sorted(self.prompt), "seed": seed, "choices": choices}
+        """For the footer. Neither the prompts' order nor a greedy run's seed changes a result."""
+        seed = self.seed if self.temperature else None
+        return self.footer() | {"prompt": sorted(self.prompt), "seed": seed, "video": self.video}

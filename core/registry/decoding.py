@@ -8,7 +8,6 @@ from typing import BinaryIO
 from PIL import Image
 
 from mmtool.core.errors import ItemError, describe
-from mmtool.core.media.clips import read_clip
 from mmtool.core.media.features import ImageFeatures
 from mmtool.core.media.images import RAW_FILE, Picture, as_viewed, padded
 from mmtool.core.media.video import Video
@@ -80,9 +79,7 @@ def _decoded(item: Item, part: object, options: DecodeOptions) -> object:
     if isinstance(part, File | bytes):
         with open_part(item, part) as (file, modality):
             assert modality.decode
-            if item.clip:
-                return read_clip(file, item.clip, options.frames, options.useful_side)
-            return modality.decode(file, options)
+            return modality.decode(file, replace(options, clip=item.clip))
     return as_viewed(part, options.useful_side) if isinstance(part, Image.Image) else part
 
 

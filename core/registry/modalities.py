@@ -1,12 +1,14 @@
 """Modalities: the kinds of input. Each says which files are of its kind, and how it becomes tensors by default."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol, runtime_checkable
 
 from PIL import Image
 
 from mmtool.core.errors import ItemError
+from mmtool.core.media.clips import Clip, clips_of, duration_of, read_clip
 from mmtool.core.media.features import ImageFeatures
 from mmtool.core.media.images import read_picture
 from mmtool.core.media.video import Video, read_video
@@ -23,6 +25,10 @@ class DecodeOptions:
     """How many images to take of something that moves."""
     useful_side: int | None = None
     """A large image may be reduced, as long as both sides keep this many pixels."""
+    clip_seconds: float | None = None
+    """For `split`: how long each piece should be."""
+    clip: Clip | None = None
+    """For `decode`: which piece to read, of those that `split` gave. None is the whole file."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class Modality:
     """Reads one of the `files` as an `input_type`, or raises `ItemError`. With it, `caption` takes those files in."""
     as_images: Callable[[Any], Sequence[Image.Image]] | None = None
     """Shows an input as RGB images: to a model that knows only those, to a server, and in the report."""
+    split: Callable[[BinaryIO, DecodeOptions], Iterable[Clip]] | None = None
+    """Cuts one of the `files` into pieces, each of which becomes an item with its own rows."""
 
 
 @runtime_checkable
@@ -45,6 +53,12 @@ class TorchTensor(Protocol):
     """Stands for `torch.Tensor`, so that a rerun with nothing to do can list its files without importing torch."""
 
     def is_floating_point(self) -> bool: ...
+
+
+def _decode_video(file: BinaryIO, options: DecodeOptions) -> Video:
+    if options.clip:
+        return read_clip(file, options.clip, options.frames, options.useful_side)
+    return read_video(file, options.frames, options.useful_side)
 
 
 def _process_raster(family: Any, rasters: Sequence[Raster]) -> Any:
@@ -78,8 +92,9 @@ VIDEO = Modality(
     Video,
     None,
     VIDEOS,
-    lambda file, options: read_video(file, options.frames, options.useful_side),
+    _decode_video,
     lambda video: video.frames,
+    lambda file, options: clips_of(duration_of(file), options.clip_seconds or math.inf),
 )
 BUILT_IN = (
     IMAGE,

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from mmtool.core.flags.segment import DEFAULT_TILE
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.rasters.band_names import SIX_BANDS
-from mmtool.core.registry.defaults import DEFAULT_TILE
 from mmtool.core.registry.family import Family
 from mmtool.core.registry.inputs import Raster
 

@@ -18,16 +18,9 @@ from mmtool.core.sources.items import Item
 from mmtool.core.storage import fs, urls
 from mmtool.core.table.index import Entry
 
-CRASH_STAMP = "crashed"
-"""The `item_stamp` of such a row, so that every later run tries the file apart too."""
-_MESSAGE = "the file crashes its decoder (signal {})"
-_UNSTAMPED_CRASHES = frozenset(map(_MESSAGE.format, range(1, 65)))
-"""In older tables only the error marks the row."""
+_CRASH = "the file crashes its decoder"
+"""How the error begins. Every later run tries a file with that error in a subprocess too."""
 _KEY_BYTES = 32
-
-
-class DecoderCrash(ItemError):
-    """Decoding the item killed the process."""
 
 
 class CrashGuard:
@@ -44,9 +37,8 @@ class CrashGuard:
     def enter(self, item: Item, stored: Entry | None) -> None:
         if self._file is None:
             return
-        crashed = stored and (stored.stamp.content == CRASH_STAMP or stored.error in _UNSTAMPED_CRASHES)
-        if crashed or item.key.encode() in self._left:
-            self._try_apart(item)
+        if item.key.encode() in self._left or (stored and (stored.error or "").startswith(_CRASH)):
+            self._decode_in_subprocess(item)
         with self._lock:
             taken = set(self._slots.values())
             self._slots[item.key] = slot = next(slot for slot in range(len(taken) + 1) if slot not in taken)
@@ -69,14 +61,14 @@ class CrashGuard:
             if self._file is not None:
                 os.pwrite(self._file.fileno(), key, len(self._left) + slot * _KEY_BYTES)
 
-    def _try_apart(self, item: Item) -> None:
+    def _decode_in_subprocess(self, item: Item) -> None:
         work = pickle.dumps((self._decoder, item, urls.admitted))
         # In a session of its own, so that Ctrl-C does not pass for a crash.
         child = subprocess.run(
             [sys.executable, "-P", "-m", __name__], input=work, capture_output=True, start_new_session=True
         )
         if child.returncode < 0:
-            raise DecoderCrash(_MESSAGE.format(-child.returncode))
+            raise ItemError(f"{_CRASH} (signal {-child.returncode})")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Running a job, or a share of it, in this process."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from mmtool.core.run.options import RunOptions
 from mmtool.core.run.recording import Recorder
 from mmtool.core.run.sharing import PARTITIONS_A_SHARD, Share
 from mmtool.core.run.summary import Summary, Tally
-from mmtool.core.run.task import Task, TaskFactory, Worker, WorkerFactory
+from mmtool.core.run.task import Loader, Task, TaskFactory, Worker
 from mmtool.core.sources.listing import Listing
 from mmtool.core.table.opening import open_store
 from mmtool.core.table.store import Store
@@ -35,8 +35,7 @@ def begin(
 ) -> tuple[Task, Share, bool]:
     """The task, this run's share, and whether partitions may be dealt whole."""
     footers = [store.stored_footer() for store in stores]
-    task = build_task(hardware, stored := next(filter(None, footers), None))
-    task.narrow(listing)
+    task = build_task(hardware, stored := next(filter(None, footers), None), listing)
     is_marked = _DEALING in stored if stored else any(source.is_partition for source in listing.sources)
     for number, (spec, footer) in enumerate(zip(task.tables, footers, strict=True)):
         if _DEALING in footer if footer else is_marked:
@@ -60,37 +59,39 @@ def recording(
         yield Recorder(task, tables, matcher, summary, options.row_taker(summary), options.on_progress)
     for store in stores:
         store.completed()
-    task.completed()
+    task.published()
     if stores[0].keeps_old_table:
         summary.counts[Tally.OLD_TABLE_KEPT] = 1
 
 
 def run_share(
-    task: Task, stores: Sequence[Store], share: Share, options: RunOptions, start: WorkerFactory, summary: Summary
+    task: Task, stores: Sequence[Store], share: Share, options: RunOptions, load: Loader, summary: Summary
 ) -> Summary:
     with recording(task, stores, share.lane, options, summary) as record:
         if options.on_progress:
             options.on_progress(summary)
         loop = Loop(task, record.tables, record.matcher, summary, record, task.still_done)
-        loop.run(share, options.limit, start, stores[0].side_file("decoding"))
+        loop.run(share, options.limit, load, stores[0].side_file("decoding"))
     return summary
 
 
 def run_here(build_task: TaskFactory, hardware: Hardware, listing: Listing, options: RunOptions) -> Summary:
     with open_stores(options, listing, options.shard.tag if options.shard else "") as stores:
         task, share, _ = begin(build_task, hardware, listing, options, stores)
-        start, summary = task.start_worker, Summary(skipped=listing.skipped)
+        load, summary = task.load, Summary(skipped=listing.skipped)
         if options.on_progress:
             divisor = options.shard.count if options.shard and not (share.whole or share.pieces) else 1
             count = partial(share.listing.count_in_background, partial(_set_total, summary, divisor), options.limit)
-            start = partial(_count_and_start, count, start)
-        return run_share(task, stores, share, options, start, summary)
+            load = partial(_count_and_load, count, load)
+        run_share(task, stores, share, options, load, summary)
+    task.finalize(summary)
+    return summary
 
 
-def _count_and_start(count: Callable[[], None], start: WorkerFactory) -> Worker[Any]:
+def _count_and_load(count: Callable[[], None], load: Loader) -> AbstractContextManager[Worker[Any]]:
     """Counting waits until there is work, because it would slow a rerun that has none."""
     count()
-    return start()
+    return load()
 
 
 def _set_total(summary: Summary, divisor: int, total: int) -> None:

@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 
 from mmtool.core.errors import ItemError, WriteFailure, describe
-from mmtool.core.run.crash_guard import CrashGuard, DecoderCrash
+from mmtool.core.run.crash_guard import CrashGuard
 from mmtool.core.run.downloads import with_downloads
 from mmtool.core.run.matching import Matcher
 from mmtool.core.run.plan import Plan, StillDone
@@ -19,7 +19,7 @@ from mmtool.core.run.prefetch import Prefetcher, Step
 from mmtool.core.run.recording import stored_rows
 from mmtool.core.run.sharing import Share
 from mmtool.core.run.summary import Summary, Tally
-from mmtool.core.run.task import Job, P, Results, Task, WorkerFactory
+from mmtool.core.run.task import Job, Loader, P, Results, StoredRows, Task
 from mmtool.core.storage.names import printable
 from mmtool.core.table.spec import Row
 from mmtool.core.table.table import Table
@@ -42,17 +42,15 @@ class Loop:
     record: Record
     still_done: StillDone
 
-    def run(self, share: Share, limit: int | None, start: WorkerFactory, crash_file: Path | None) -> None:
-        plan, share.listing.skipped = (
-            Plan(self.task, self.tables, self.matcher, self.summary, self.still_done),
-            self.summary.skipped,
-        )
+    def run(self, share: Share, limit: int | None, load: Loader, crash_file: Path | None) -> None:
+        plan = Plan(self.task, self.tables, self.matcher, self.summary, self.still_done)
+        share.listing.skipped = self.summary.skipped
         with (
             closing(CrashGuard(crash_file, self.task.decoder)) as guard,
             share.listing.items(None if limit else plan.is_finished) as items,
         ):
             jobs = plan.jobs(share, items, limit)
-            _Run(self, guard).finish(with_downloads(jobs) if self.task.downloads else jobs, start)
+            _Run(self, guard).finish(jobs if self.task.streams_input else with_downloads(jobs), load)
 
 
 class _Run:
@@ -64,7 +62,7 @@ class _Run:
         """For work in flight, the other jobs that wait for its results."""
         self._duplicates_lock = threading.Lock()
 
-    def finish(self, jobs: Iterator[Job], start: WorkerFactory) -> None:
+    def finish(self, jobs: Iterator[Job], load: Loader) -> None:
         # Until one job is known to need the model, it is not loaded: a rerun may have only bad files left.
         first = next((job for job in jobs if self._prepare(job, lambda job: self._task.check(job.item))()), None)
         if first is None:
@@ -72,13 +70,14 @@ class _Run:
         self._duplicates.clear()
         self._guard.leave(first.item)
         self._summary.in_flight = 0
-        worker = start()
-        self._summary.started = time.monotonic()
-        prepare = partial(self._prepare, decode=worker.prepare)
-        with closing(Prefetcher(chain([first], jobs), prepare, worker.prefetch, self._check_tables)) as prefetcher:
-            for job, results in worker.run(prefetcher, self._summary.counts):
-                self._summary.in_flight -= 1
-                self._record_with_duplicates(job, results)
+        with load() as worker:
+            self._summary.started = time.monotonic()
+            prepare = partial(self._prepare, decode=worker.prepare)
+            prefetcher = Prefetcher(chain([first], jobs), prepare, worker.prefetch, self._check_tables)
+            with closing(prefetcher):
+                for job, results in worker.run(prefetcher, self._summary.counts):
+                    self._summary.in_flight -= 1
+                    self._record_with_duplicates(job, results)
         if prefetcher.failure:
             raise prefetcher.failure
 
@@ -86,36 +85,31 @@ class _Run:
         try:
             if job.item.problem:
                 raise ItemError(job.item.problem)
-            if (item := self._task.admitted(job.item)) is None:
+            earlier = cache(partial(self._earlier_rows, job))
+            if not self._task.admit(job, earlier):
                 return self._skip
-            job.item = item
-            earlier = cache(partial(self._rows_in_its_place, job))
-            job.content = self._task.content(job.item, earlier)
-            if job.content and (step := self._without_the_model(job, job.content, earlier)):
+            if job.content and (step := self._reuse_cached_rows(job, job.content, earlier)):
                 return step
             self._guard.enter(job.item, self._tables[0].entry(job.stored_key or job.item.key))
             prepared = decode(job)
-            if not self._task.decodes_while_running:
+            if not self._task.streams_input:
                 self._guard.leave(job.item)
         except WriteFailure:
             raise
         except Exception as error:
             log.debug("%s failed", job.item.path, exc_info=True)
-            job.crashes_decoder = isinstance(error, DecoderCrash)
             return partial(self._record_with_duplicates, job, self._task.failure(job, printable(describe(error))))
         return partial(self._hand_over, job, prepared)
 
-    def _without_the_model(self, job: Job, content: str, earlier: Callable[[], list[Row]]) -> Callable[[], None] | None:
-        job.work = self._task.work(job.item, content)
+    def _reuse_cached_rows(self, job: Job, content: str, earlier: StoredRows) -> Callable[[], None] | None:
+        """Wait for a job in flight that does the same work, or take stored rows. None if the model must run."""
+        job.work = work = self._task.work(job.item, content)
         with self._duplicates_lock:
-            if job.work in self._duplicates:
-                self._duplicates[job.work].append(job)
+            if work in self._duplicates:
+                self._duplicates[work].append(job)
                 return lambda: None
-            stored = [table.same_work(job.work) for table in self._tables]
-            if all(stored) and self._task.can_reuse(stored[0]):
-                return partial(self._record, job, stored, reused=True)
-            self._duplicates[job.work] = []
-        results = self._task.rederive(job, earlier)
+            self._duplicates[work] = []
+        results = self._task.reuse(job, earlier, lambda: [table.same_work(work) for table in self._tables])
         return partial(self._record_with_duplicates, job, results, reused=True) if results else None
 
     def _skip(self) -> None:
@@ -129,19 +123,19 @@ class _Run:
         self._guard.leave(job.item)
         if job.content is None and (content := results[0][0].get("sha256")):
             job.content, job.work = content, self._task.work(job.item, content)
+        work = job.work or ""  # `Task.finish` may change it
         self._record(job, results, reused=reused)
         with self._duplicates_lock:
-            duplicates = self._duplicates.pop(job.work or "", [])
+            duplicates = self._duplicates.pop(work, [])
         for duplicate in duplicates:
-            duplicate.crashes_decoder = job.crashes_decoder
             self._record(duplicate, results, reused=True)
 
     def _record(self, job: Job, results: Results, *, reused: bool) -> None:
         self._matcher.match_by_content(job)
         self._recorder(job, results, reused)
 
-    def _rows_in_its_place(self, job: Job) -> list[Row]:
-        """Its own, or else those under its path, which may be its own from before a move."""
+    def _earlier_rows(self, job: Job) -> list[Row]:
+        """The item's stored rows. Falls back to a lookup by path, for a moved project."""
         table = self._tables[0]
         if job.stored_key or not table.had_rows:
             return stored_rows(table, job)

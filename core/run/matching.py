@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from mmtool.core.run.crash_guard import CRASH_STAMP
 from mmtool.core.run.sharing import Share
 from mmtool.core.run.task import Job, Question
 from mmtool.core.sources.items import MEMORY_STAMP, UNREADABLE_STAMP, Item
@@ -64,10 +63,9 @@ class Matcher:
 
     def identity(self, job: Job) -> Identity:
         item, former = job.item, job.stored_key
-        content = CRASH_STAMP if job.crashes_decoder else item.stamp
         source = self._source_id(item.source) if item.source else ""
-        stamp = Stamp(content, item.variant, self._origin, "" if job.group == item.key else job.group, source)
-        return Identity(item.path, item.key, stamp, None if former == item.key else former)
+        stamp = Stamp(item.stamp, item.variant, self._origin, "" if job.group == item.key else job.group, source)
+        return Identity(item.path, item.key, job.stamp or stamp, None if former == item.key else former)
 
     def drop_stale_errors(self, share: Share) -> None:
         """What the datasets and folders that were read to their end no longer name was mended."""

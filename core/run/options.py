@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from mmtool.core.errors import missing_extra, require
+from mmtool.core.flags.common import RunFlags
 from mmtool.core.run.shard import Shard
 from mmtool.core.run.summary import Summary
 from mmtool.core.table.layout import Output, is_in_parts
@@ -21,6 +22,19 @@ class RunOptions:
     on_progress: Callable[[Summary], None] | None = None
     shard: Shard | None = None
     ray: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        flags: RunFlags,
+        outputs: Sequence[Output | None],
+        on_row: Callable[[Row], None] | None,
+        on_progress: Callable[[Summary], None] | None,
+    ) -> "RunOptions":
+        require(
+            not (flags.report and flags.shard), "--report covers a whole job. Add it to a last run without --shard."
+        )
+        return cls(outputs, flags.limit, flags.overwrite, on_row, on_progress, Shard.parse(flags.shard), flags.ray)
 
     def __post_init__(self) -> None:
         require(self.limit is None or self.limit >= 1, "--limit must be at least 1.")

@@ -30,11 +30,10 @@ class Recorder:
         summary = self.summary
         results = self.task.finish(job, results, summary, partial(stored_rows, self.tables[0], job))
         errors = [row["error"] for rows in results for row in rows if row.get("error") is not None]
-        identity, work = self.task.stored_identity(job, self.matcher.identity(job))
         stored: Results = [[]]
-        if self.task.stores_errors or not errors:
-            pairs = zip(self.tables, results, strict=True)
-            stored = [table.add(identity, job.order, work, rows, succeeded=not errors) for table, rows in pairs]
+        if not job.keeps_stored_rows:
+            identity, pairs = self.matcher.identity(job), zip(self.tables, results, strict=True)
+            stored = [table.add(identity, job.order, job.work, rows, succeeded=not errors) for table, rows in pairs]
         if errors:
             summary.failed += 1
             if len(summary.errors) < MAX_LISTED_ERRORS:

@@ -1,20 +1,26 @@
 """What the run loop needs from a command: a `Task`, and the `Worker` that holds its model."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.run.summary import Summary
 from mmtool.core.sources.items import Item, content_hash
 from mmtool.core.sources.listing import Listing
-from mmtool.core.table.identity import Identity
+from mmtool.core.table.identity import Stamp
 from mmtool.core.table.spec import Footer, Row, TableSpec
 
 Results = list[list[Row]]
 """One item's rows, for each of the task's tables."""
+
+StoredRows = Callable[[], list[Row]]
+"""Reads the rows that the first table holds for an item."""
 
 P = TypeVar("P")
 """What a worker makes of an item before the model sees it."""
@@ -27,12 +33,15 @@ class Job:
     content: str | None = None
     """The hash of the item's content."""
     work: str | None = None
-    """Jobs that agree here have the same results."""
-    crashes_decoder: bool = False
+    """A digest of all that decides the results. Jobs with the same digest share one run of the model."""
     group: str = ""
     """See `Question`."""
     stored_key: str | None = None
-    """The key of the stored rows that it takes the place of."""
+    """The key of the stored rows that this job's rows replace."""
+    stamp: Stamp | None = None
+    """Set by `Task.finish` to store another stamp than the item's."""
+    keeps_stored_rows: bool = False
+    """Set by `Task.finish` to count the results without storing them."""
 
 
 class Question(NamedTuple):
@@ -65,83 +74,87 @@ class Worker(ABC, Generic[P]):
         """Yield every job once, in any order. `counts` takes the tallies that show progress within an item."""
 
 
-WorkerFactory = Callable[[], Worker[Any]]
-"""Loads the model. It can be pickled, to load it on a cluster."""
+Loader = Callable[[], AbstractContextManager[Worker[Any]]]
+"""Starts a model for the length of a `with` block. It can be pickled, to start the model on a cluster."""
+
+
+def kept_loaded(load: Loader) -> Loader:
+    """For several runs on one model. It starts on first use, and stops when the returned loader is dropped."""
+    running = ExitStack()
+    worker = cache(lambda: running.enter_context(load()))
+
+    def reuse() -> AbstractContextManager[Worker[Any]]:
+        return nullcontext(worker())
+
+    weakref.finalize(reuse, running.close)
+    return reuse
 
 
 class Task(ABC):
-    """Constructing one resolves the model and the precision, and loads nothing. It is pickled for a cluster."""
+    """Constructing one resolves the model and the precision, and loads nothing. It is pickled for a cluster.
+
+    The methods stand in the order in which the loop calls them for an item.
+    """
 
     tables: list[TableSpec]
-    start_worker: WorkerFactory
+    load: Loader
     decoder: Callable[[Item], object]
     """Reads all of an item without the model. It can be pickled, to try a suspect file in another process."""
-    downloads = True
-    """Whether remote files are fetched whole, ahead of their turn."""
+    streams_input = False
+    """Whether the worker reads an item's files as it goes, so that they are not downloaded or decoded ahead."""
     has_report = False
-    """Whether `finish` and `still_done` gather something that only the user's own process can hand on."""
-    decodes_while_running = False
-    """Whether an item's files are still read after `Worker.prepare`."""
-    stores_errors = True
-    """If not, an item that fails keeps the rows that it had."""
+    """Whether `finish` and `still_done` gather something for `finalize`, and so must run in the user's process."""
 
     @abstractmethod
     def shared_paths(self) -> list[str]:
         """What a cluster's workers must see, besides the items."""
 
-    @property
-    def revisits(self) -> bool:
-        """Whether `still_done` must see the stored rows of finished items."""
-        return False
-
     def question(self, item: Item) -> Question:
         return Question(item.key)
 
-    def narrow(self, listing: Listing) -> None:  # noqa: B027
-        """Say which files the model takes, where that was not known before it was found."""
+    @property
+    def revisits(self) -> bool:
+        """Whether `still_done` is to be called. It costs reading the stored rows of every finished item."""
+        return False
 
-    def admitted(self, item: Item) -> Item | None:
-        """The item with all that must be read before its work is known, or None to skip it. Runs in several threads."""
-        return item
+    def still_done(self, item: Item, rows: list[Row], summary: Summary) -> bool:
+        """For an item that is unchanged since these rows were stored. False has it processed again."""
+        return True
 
-    def stored_identity(self, job: Job, identity: Identity) -> tuple[Identity, str | None]:
-        """What its rows record for resume, with their `work_id`."""
-        return identity, job.work
+    def admit(self, job: Job, earlier: StoredRows) -> bool:
+        """Complete `job.item` and set `job.content`, or return False to skip the item. Runs in several threads.
 
-    def content(self, item: Item, earlier: Callable[[], list[Row]]) -> str | None:
-        """The item's hash. With None, the worker gives it in the first row's `sha256`, so that work starts sooner."""
-        return content_hash(item)
+        If the content stays None, the worker gives it in the first row's `sha256`, so that work starts sooner.
+        """
+        job.content = content_hash(job.item)
+        return True
 
     @abstractmethod
     def work(self, item: Item, content: str) -> str:
-        """A digest of all about this item that decides its results."""
+        """The digest for `Job.work`."""
+
+    def reuse(self, job: Job, earlier: StoredRows, same_work: Callable[[], Results]) -> Results | None:
+        """The results without the model, from the item's `earlier` rows or from another item's. Runs in threads."""
+        return stored if all(stored := same_work()) else None
 
     @abstractmethod
     def check(self, item: Item) -> None:
         """Raise if the item is bad, as far as can be told without the model."""
 
     @abstractmethod
-    def failure(self, job: Job, message: str) -> Results: ...
+    def failure(self, job: Job, message: str) -> Results:
+        """The item's error rows."""
 
-    def finish(self, job: Job, results: Results, summary: Summary, earlier: Callable[[], list[Row]]) -> Results:
-        """The last word on new, reused and failed rows, before they are stored in place of the `earlier` ones."""
+    def finish(self, job: Job, results: Results, summary: Summary, earlier: StoredRows) -> Results:
+        """Post-process an item's new, reused or failed rows before they are written in place of the `earlier` ones."""
         return results
 
-    def can_reuse(self, rows: list[Row]) -> bool:
-        """Whether these rows of the first table can be copied as they are."""
-        return True
+    def published(self) -> None:  # noqa: B027
+        """The rows that went through `finish` in this process are safely stored."""
 
-    def rederive(self, job: Job, earlier: Callable[[], list[Row]]) -> Results | None:
-        """Its results without the model, if what the `earlier` rows point to is enough. Runs in several threads."""
-        return None
-
-    def completed(self) -> None:  # noqa: B027
-        """All rows are published."""
-
-    def still_done(self, item: Item, rows: list[Row], summary: Summary) -> bool:
-        """Called for an item that is unchanged since its rows were stored."""
-        return self.can_reuse(rows)
+    def finalize(self, summary: Summary) -> None:  # noqa: B027
+        """Called once, in the user's process, after all items. The tables are complete and can be read."""
 
 
-TaskFactory = Callable[[Hardware, Footer | None], Task]
-"""Takes the hardware, which a cluster may have changed, and the footer of the output that is being resumed."""
+TaskFactory = Callable[[Hardware, Footer | None, Listing], Task]
+"""Takes the hardware, which a cluster may have changed; the footer of the table that is resumed; and the sources."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from mmtool.core.errors import UsageError, describe, require
+from mmtool.core.errors import MmtoolError, UsageError, describe, require
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.staging import fetched
@@ -17,7 +17,7 @@ from mmtool.core.table import parquet
 from mmtool.core.table.index import scratch_database
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.layout import Layout, Output, layout_of
-from mmtool.core.table.spec import IMPLIED_SETTINGS, Footer, OtherSettings, changed_settings, read_footer
+from mmtool.core.table.spec import Footer, OtherSettings, changed_settings, read_footer
 from mmtool.core.table.writers import Writers
 
 
@@ -43,6 +43,28 @@ class Snapshot:
 def kind_of(footer: Footer) -> str:
     usual = {"caption": "captions", "segment": "segments"}
     return str(footer.get("table") or usual.get(footer["command"], footer["command"]))
+
+
+def resumed_footer(output: Output | None, kind: str) -> Footer | None:
+    """The footer of the table that a run would add to, if it is of this kind. It is read without a lock.
+
+    The run checks the table again under its lock, and reports there whatever is wrong with it.
+    """
+    with suppress(MmtoolError, *parquet.UNREADABLE):
+        for schema in _schemas(output) if output else ():
+            footer = read_footer(schema, "")
+            return footer if footer and kind_of(footer) == kind else None
+    return None
+
+
+def _schemas(output: Output) -> Iterator[pa.Schema]:
+    """A killed run's journal comes first, since it may be about to replace the table."""
+    for path in Writers(output, "").side_files("journal") if isinstance(output, Layout) else ():
+        if journal := Journal.open(path):
+            with closing(journal):
+                if next(journal.batches(), None):
+                    yield journal.table_schema
+    yield from map(parquet.read_schema, output.files())
 
 
 def own_column(table: Snapshot, name: str) -> str | None:
@@ -104,9 +126,9 @@ def _check_parts(parts: Mapping[str, Path], output: Output) -> None:
             footer = read_footer(parquet.read_schema(path), output.shown)
         if footer is None:
             raise UsageError(f"mmtool did not write {output.shown}.")
-        settings = {**IMPLIED_SETTINGS, **footer, "dealing": None}
-        first = first or (name, settings)
-        if changes := changed_settings(first[1], settings):
+        first = first or (name, footer)
+        shared = [key for key in footer if key in first[1]]  # a part that is older than a flag lacks its key
+        if changes := changed_settings(*({key: each[key] for key in shared} for each in (first[1], footer))):
             raise OtherSettings(
                 f"{name} was made with other settings than {first[0]}: {changes}.\n"
                 "Move each run's parts into a folder of their own."

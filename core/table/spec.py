@@ -9,17 +9,13 @@ import pyarrow as pa
 
 from mmtool.core.errors import UsageError, flag_of
 from mmtool.core.storage.fs import AnyPath
+from mmtool.core.table import migrations
 
 Row = dict[str, Any]
 Footer = Mapping[str, Any]
 
-FORMAT_VERSION = 1
-ROTATED_CACHE_VERSION = 2
-"""That of a calibration in the rotated scheme, whose scales an earlier release would misread."""
 FOOTER_KEY = b"mmtool"
 RESUME_COLUMNS = ("item_id", "item_stamp", "work_id")
-IMPLIED_SETTINGS: Footer = {"think": False, "max_pixels": None, "video": "frames", "stop_on_loop": False, "exif": False}
-"""Settings that a stored footer of captions may lack, each with the value that its absence means."""
 _WAY_OUT = "Use the same settings, another output, or --overwrite to start again."
 
 
@@ -33,21 +29,21 @@ class Evolution:
 
     added_columns: Collection[str] = ()
     """A stored table may lack these. Its rows then get nulls in them."""
-    added_settings: Footer = field(default_factory=dict)
-    """For each setting that an old footer lacks, what its absence means. Any other absent setting counts as null."""
+    defaults: Footer = field(default_factory=dict)
+    """What a setting is if the stored footer lacks it. Any other absent setting counts as null."""
     aliases: Mapping[str, Collection[object]] = field(default_factory=dict)
     """For a setting, the ways in which this run's value may have been stored."""
     widening: Collection[str] = ()
     """Columns of the user's own values. Each is promoted to a type that holds the stored values and the new ones."""
 
     def upgraded(self, stored: Footer, wanted: Footer) -> Footer:
-        """The stored footer as this release would have written it."""
+        """The stored footer, in terms that can be compared with the `wanted` one."""
         same = {name: wanted[name] for name, spellings in self.aliases.items() if stored.get(name) in spellings}
-        return {**self.added_settings, **stored, **same}
+        return {**{name: self.defaults.get(name) for name in wanted}, **stored, **same}
 
     def spellings(self, settings: Footer) -> list[Footer]:
         """The settings as this release writes them, and as earlier ones would have."""
-        absent = {name for name, meaning in self.added_settings.items() if settings.get(name) == meaning}
+        absent = {name for name, meaning in self.defaults.items() if settings.get(name) == meaning}
         forms = [settings, {name: value for name, value in settings.items() if name not in absent}]
         return forms + [{**forms[1], name: old} for name, aliases in self.aliases.items() for old in aliases]
 
@@ -74,26 +70,15 @@ class TableSpec:
 
 
 def footer_metadata(settings: Footer) -> dict[str, str]:
-    return {FOOTER_KEY.decode(): json.dumps({"format_version": FORMAT_VERSION, **settings})}
+    return {FOOTER_KEY.decode(): json.dumps({"format_version": migrations.TABLE_FORMAT, **settings})}
 
 
 def read_footer(schema: pa.Schema, path: AnyPath) -> Footer | None:
-    """The `mmtool` footer, or None for a table that something else wrote."""
+    """The `mmtool` footer in today's format, or None for a table that something else wrote."""
     try:
-        footer = json.loads((schema.metadata or {})[FOOTER_KEY])
-        check_version(footer, path)
+        return migrations.upgraded(json.loads((schema.metadata or {})[FOOTER_KEY]), path)
     except (AttributeError, KeyError, TypeError, ValueError):
         return None
-    return dict(footer)
-
-
-def check_version(footer: Footer, path: AnyPath) -> None:
-    newest = ROTATED_CACHE_VERSION if footer.get("command") == "calibrate-kv" else FORMAT_VERSION
-    if (version := footer["format_version"]) > newest:
-        raise UsageError(
-            f"{path} has format version {version}, and this mmtool reads up to {newest}. "
-            "Upgrade mmtool, or choose another output."
-        )
 
 
 def check_resumable(stored: pa.Schema, spec: TableSpec, path: AnyPath) -> None:

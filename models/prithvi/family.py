@@ -12,8 +12,8 @@ from mmtool.core.compute.backends import host
 from mmtool.core.compute.memory import WeightBytes, layer_working_bytes
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import MmtoolError, describe
+from mmtool.core.flags.common import DEFAULT_SEGMENT_MODEL
 from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.registry.defaults import DEFAULT_SEGMENT_MODEL
 from mmtool.core.registry.segment_family import TileInput
 from mmtool.models.prithvi.config import TaskConfig
 from mmtool.models.prithvi.decoders import UNet

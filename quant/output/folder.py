@@ -14,7 +14,7 @@ from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import write_atomically
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.lock import locked
-from mmtool.core.table.spec import check_version
+from mmtool.core.table.migrations import check_version
 from mmtool.quant.output.exports import ENGINES
 from mmtool.quant.output.tables import compared_scales
 from mmtool.quant.settings import BITS

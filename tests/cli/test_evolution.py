@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from mmtool.core.engine.options import GenerationOptions
+from mmtool.core.flags.caption import CaptionFlags
 from mmtool.core.loading import checkpoint, fingerprint
-from mmtool.core.table.spec import IMPLIED_SETTINGS
 from mmtool.core.tasks.caption import columns
 from tests.helpers import captions, footer, paint_folder, rows
 
@@ -51,7 +51,7 @@ def test_a_schemas_field_keeps_its_name_too(monkeypatch):
 def test_an_absent_setting_has_its_declared_meaning(swatch, monkeypatch):
     expected, settings = paint_folder(2), GenerationOptions.settings
     swatch.caption("photos", "--limit", 1)
-    monkeypatch.setitem(IMPLIED_SETTINGS, "polite", False)
+    monkeypatch.setattr(CaptionFlags, "recorded_defaults", lambda: {"polite": False})
     monkeypatch.setattr(GenerationOptions, "settings", lambda self: settings(self) | {"polite": True})
     assert "--polite was false, now true" in swatch.caption("photos", status=2).stderr
     monkeypatch.setattr(GenerationOptions, "settings", lambda self: settings(self) | {"polite": False})

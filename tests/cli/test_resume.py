@@ -90,7 +90,7 @@ def test_a_changed_model_is_refused_and_auto_keeps_the_stored_precision(swatch):
     paint_folder(2)
     swatch.caption("photos", "--precision", "float16", "--limit", 1)
     swatch.caption("photos")
-    assert footer().items() >= {"format_version": 1, "command": "caption", "precision": "float16"}.items()
+    assert footer().items() >= {"format_version": 3, "command": "caption", "precision": "float16"}.items()
     swatch.configure(other="weights")
     assert "--revision was" in swatch.caption("photos", status=2).stderr
 

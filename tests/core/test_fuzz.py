@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from mmtool.core import MmtoolError
 from mmtool.core.compute.hardware import Hardware
+from mmtool.core.flags.common import HardwareFlags
 from mmtool.core.loading.config_files import read_config
 from mmtool.core.rasters.bands import BandNeeds, match_bands
 from mmtool.core.run.shard import Shard
@@ -92,7 +93,7 @@ def test_flags_and_headers(text):
     assert isinstance(retry_after(text), float)
     for parse in (
         Shard.parse,
-        lambda size: Hardware.parse("cpu", "auto", 1, size),
+        lambda size: Hardware.parse(HardwareFlags(device="cpu", memory=size)),
         lambda prompt: fill(prompt, Item("a", "0")),
     ):
         with suppress(MmtoolError):
@@ -107,7 +108,7 @@ def test_flags_and_headers(text):
 )
 def test_band_lists(descriptions, given, frames):
     with suppress(MmtoolError):
-        chosen = SegmentOptions(band_list(given or None)).bands
+        chosen = SegmentOptions(bands=band_list(given or None)).bands
         found = match_bands(descriptions, "a.tif", BandNeeds(("GREEN", "SWIR_1"), frames), chosen).indexes
         assert len(found) == 2 * frames
         assert all(0 <= index < len(descriptions) for index in found)

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 from mmtool.core.compute.hardware import Hardware
+from mmtool.core.flags.caption import DEFAULT_PROMPT
 from mmtool.core.loading.checkpoint import ModelChoice
-from mmtool.core.registry.defaults import DEFAULT_PROMPT
 from mmtool.models.idefics3 import Idefics3
 from tests.core.test_video import video_answer
 from tests.helpers import SAMPLES, SMOLVLM, cli, footer, needs_avx2, rows
@@ -90,7 +90,7 @@ def test_a_float32_output_stays_float32_where_auto_would_pick_int8(tiny_model, m
 @torch.inference_mode()
 def test_features_do_not_depend_on_the_images_that_are_encoded_beside_them(tiny_model):
     family = Idefics3(ModelChoice(tiny_model("smolvlm_wide")).find(), "low")
-    family.load(Hardware.parse("cpu", "int8", "auto", None).runtime("int8"))
+    family.load(Hardware("cpu", "int8").runtime("int8"))
     assert family.lanes(family.runtime) == 2
     images = [Image.open(SAMPLES / name).convert("RGB") for name in ("chelsea.png", "coffee.png")]
     alone, *together = (family.process_images([image]) for image in [images[0], *images])

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from mmtool.core.compute.backends import cpu
 from mmtool.core.compute.backends.jit.target import supported_targets
 from mmtool.core.engine import quantized_cache
-from mmtool.core.table import spec
+from mmtool.core.table import migrations
 from mmtool.quant.cache import CalibratedCache
 from mmtool.quant.data import joining
 from tests.forcing import forced_logits, loaded_family
@@ -239,7 +239,7 @@ def test_an_older_calibration_goes_on_in_its_scheme_and_warns_past_its_length(ti
     assert "do not hold" not in cli(*caption, "-p", "Hi", status=(0, 3)).stderr
     assert cli(*caption, "-p", "Say more. " * 12, status=(0, 3)).stderr.count("do not hold") == 1
     calibrate(*job, "--overwrite")
-    monkeypatch.setattr(spec, "ROTATED_CACHE_VERSION", 1)  # as the first release has it
+    monkeypatch.setattr(migrations, "ROTATED_CACHE_FORMAT", 1)  # as the first release has it
     assert "Upgrade mmtool" in cli(*caption, status=2).stderr
 
 

@@ -5,10 +5,10 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from mmtool.core.run.options import RunOptions
 from mmtool.core.run.shard import Shard
 from mmtool.core.run.sharing import Partitions, Share
 from mmtool.core.run.summary import Summary
-from mmtool.core.run.task import Job, Results, Task, Worker, WorkerFactory
+from mmtool.core.run.task import Job, Loader, Results, Task, Worker, kept_loaded
 from mmtool.core.sources.items import Item
 from mmtool.core.storage import fs, remote, urls
 from mmtool.core.storage.fs import AnyPath
@@ -64,7 +64,7 @@ class ModelActor:
 
     def __init__(self, assignment: Assignment, inbox: Any, deaths: Any) -> None:
         self._given, self._inbox, self._deaths = assignment, inbox, deaths
-        self._start = cache(assignment.task.start_worker)
+        self._load = kept_loaded(assignment.task.load)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         for index in map(int, batch["item"]):
@@ -88,14 +88,14 @@ class ModelActor:
         history: History = ray.get(self._deaths.begin.remote(index))
         if history.is_hopeless:
             raise MmtoolError("The cluster's workers keep dying before their first item. They may lack the memory.")
-        start = partial(self._watched, index, history) if history.attempts else self._start
+        load = partial(self._watched, index, history) if history.attempts else self._load
         share = given.job.split(Shard(index, given.shares), given.partitions)
         if given.stored is None:
-            self._write(index, share, start, summary)
+            self._write(index, share, load, summary)
         else:
-            self._return(given.stored, share, start, summary)
+            self._return(given.stored, share, load, summary)
 
-    def _write(self, index: int, share: Share, start: WorkerFactory, summary: Summary) -> None:
+    def _write(self, index: int, share: Share, load: Loader, summary: Summary) -> None:
         options, deadline = self._given.options, time.monotonic() + _LOCK_SECONDS
         with ExitStack() as stack:
             while True:
@@ -107,9 +107,9 @@ class ModelActor:
                     if time.monotonic() > deadline:
                         raise
                     time.sleep(1)
-            run_share(self._given.task, stores, share, options, start, summary)
+            run_share(self._given.task, stores, share, options, load, summary)
 
-    def _return(self, stored: list[list[AnyPath]], share: Share, start: WorkerFactory, summary: Summary) -> None:
+    def _return(self, stored: list[list[AnyPath]], share: Share, load: Loader, summary: Summary) -> None:
         task = self._given.task
 
         def record(job: Job, results: Results, reused: bool) -> None:
@@ -127,13 +127,15 @@ class ModelActor:
                 for number, (files, spec) in enumerate(zip(stored, task.tables, strict=True))
             ]
             matcher = stack.enter_context(closing(Matcher(tables, self._given.output_folder)))
-            Loop(task, tables, matcher, summary, record, still_done).run(share, self._given.options.limit, start, None)
+            Loop(task, tables, matcher, summary, record, still_done).run(share, self._given.options.limit, load, None)
 
-    def _watched(self, index: int, history: History) -> Worker[Any]:
+    @contextmanager
+    def _watched(self, index: int, history: History) -> Iterator[Worker[Any]]:
         def hold(key: str, is_held: bool) -> None:
             ray.get(self._deaths.hold.remote(index, key, is_held))
 
-        return Watched(self._start(), self._given.task, history, hold)
+        with self._load() as worker:
+            yield Watched(worker, self._given.task, history, hold)
 
     def _report(self, index: int, summary: Summary, done: threading.Event) -> None:
         while not done.wait(_PROGRESS_SECONDS):

@@ -65,6 +65,7 @@ def run_on_cluster(build_task: TaskFactory, hardware: Hardware, listing: Listing
         )
         with closing(Inbox(summary, recorder, options.on_progress, shares)) as inbox:
             _run_shares(assignment, placement, inbox)
+    task.finalize(summary)
     return summary
 
 

@@ -34,7 +34,7 @@ class Batch:
         self._is_row = type(data).__name__ == "LazyRow" if self._is_lazy else not _has_equal_columns(data)
 
     def items(self) -> list[Item]:
-        wanted = rows.Selection(fields=self._settings.intake.placeholders)
+        wanted = rows.Selection(fields=self._settings.inputs.placeholders)
         fields = {field: self._column(name) for field, name in rows.found_fields(wanted, self._data).items()}
         items = []
         for number, cells in enumerate(zip(*map(self._column, self._images), strict=True)):
@@ -61,7 +61,7 @@ class Batch:
     def _item(self, number: int, cells: tuple[Any, ...]) -> Item:
         parts = [_part(one) for cell in cells for one in (cell if _is_several(cell) else [cell])]
         if len(parts) == 1 and is_url(parts[0]):
-            return self._settings.dataset.links.item(parts[0])
+            return self._settings.inputs.links.item(parts[0])
         if any(part is None or is_url(part) for part in parts):
             return Item(f"<input {number}>", "", problem="the row has no image, or has URLs among several")
         if odd := next((str(part.dtype) for part in parts if isinstance(part, np.ndarray)), None):
@@ -71,10 +71,10 @@ class Batch:
 
 def _image_columns(names: list[str], settings: CaptionSettings) -> list[str]:
     listed = f"Its columns are: {', '.join(names[:30])}."
-    if asked := settings.dataset.image_columns:
+    if asked := settings.inputs.image_column:
         require(set(asked) <= set(names), f"The data has no column {', '.join(asked)}. {listed}")
         return list(asked)
-    likely = [*_LIKELY, *(["url", "image_url"] if settings.dataset.links.fetch else [])]
+    likely = [*_LIKELY, *(["url", "image_url"] if settings.inputs.links.fetch else [])]
     found = [*filter(None, (rows.find_column(name, names) for name in likely)), *filter(rows.is_usual_name, names)]
     require(found, f"No image column in the data. {listed} Name it with image_column.")
     return found[:1]

@@ -5,19 +5,17 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cache
 from itertools import islice
-from typing import Any, Unpack, overload
+from typing import Any, overload
 
 from mmtool.core.compute.threads import use_one_core_after_forks
 from mmtool.core.errors import require
-from mmtool.core.registry.defaults import (
-    DEFAULT_CAPTION_MODEL,
-)
+from mmtool.core.flags.caption import CaptionerFlags
+from mmtool.core.flags.common import DEFAULT_CAPTION_MODEL
 from mmtool.core.registry.registry import registry
 from mmtool.core.run.local import run_here
 from mmtool.core.run.options import RunOptions
-from mmtool.core.run.summary import Tally
+from mmtool.core.run.task import kept_loaded
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.items import Item
@@ -28,10 +26,8 @@ from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import digest
 from mmtool.core.table.spec import RESUME_COLUMNS, Row
 from mmtool.core.tasks.caption.batches import Batch
-from mmtool.core.tasks.caption.flags import CaptioningFlags, settings_of
-from mmtool.core.tasks.caption.inputs import CaptionInputs
-from mmtool.core.tasks.caption.labels import warn_of_low_coverage
-from mmtool.core.tasks.caption.task import CaptionTask
+from mmtool.core.tasks.caption.settings import CaptionSettings, caption_flags
+from mmtool.core.tasks.caption.task import CaptionTask, check_features
 
 log = logging.getLogger(__name__)
 
@@ -47,18 +43,12 @@ class Captioner:
 
     _has_warned = False
 
-    def __init__(
-        self,
-        model: AnyPath = DEFAULT_CAPTION_MODEL,
-        *,
-        server: str | None = None,
-        column_prefix: str = "",
-        **flags: Unpack[CaptioningFlags],
-    ) -> None:
+    def __init__(self, model: AnyPath = DEFAULT_CAPTION_MODEL, *, column_prefix: str = "", **keywords: Any) -> None:
         """`column_prefix` goes before the name of each column that a row or a batch gains."""
-        for name in flags:
-            require(name in CaptioningFlags.__optional_keys__, f"A Captioner does not take the keyword {name}.")
-        self._model, self._server, self._column_prefix, self._flags = model, server, column_prefix, flags
+        for name in keywords:
+            is_known = name in CaptionerFlags.declared() and name != "keep"
+            require(is_known, f"A Captioner does not take the keyword {name}.")
+        self._column_prefix, self._keywords = column_prefix, {"model": model, **keywords}
         self._prepare()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -84,8 +74,8 @@ class Captioner:
         """For a row or a batch of `datasets` or Ray Data, its new columns. For anything else, as `caption`."""
         if not isinstance(data, Mapping):
             return self.caption(data)
-        intake = self._settings.intake
-        changes_rows = intake.include or intake.exclude or intake.min_size or intake.clip_seconds
+        inputs = self._settings.inputs
+        changes_rows = inputs.include or inputs.exclude or inputs.min_size or inputs.clip_seconds
         require(
             not changes_rows, "Filters and clip_seconds change the number of rows, so they do not apply to a batch."
         )
@@ -109,31 +99,28 @@ class Captioner:
             size = min(2 * size, max(_LARGEST_GROUP, self._settings.hardware.batch_size or 0))
 
     def _prepare(self, made_with: Mapping[str, Any] | None = None) -> None:
-        self._settings = settings = settings_of(self._model, self._flags, server=self._server)
-        inputs = CaptionInputs(None, settings.extra_columns([]), [], needs_tower=True)
-        self._task = CaptionTask(settings, inputs, None, settings.hardware, made_with)
-        self._task.start_worker = cache(self._task.start_worker)
+        self._settings = settings = CaptionSettings.of(caption_flags(self._keywords))
+        self._task = CaptionTask(settings, None, settings.hardware, made_with, None)
+        self._task.load = kept_loaded(self._task.load)
         self._lock = threading.Lock()
 
     def _items(self, source: AnyPath | Source) -> Iterator[Item]:
         if isinstance(source, Source):
             items = source.items(Walker(registry.decodable_files(), Counter()))
-            yield from self._settings.intake.listed(items, Counter())
+            yield from self._settings.inputs.listed(items, Counter())
         else:
-            inputs = CaptionInputs.open([source], self._settings, False, OutputGuard())
-            self._task.check_inputs(inputs)
-            assert inputs.listing
-            with inputs.listing.items() as items:
+            listing = self._settings.open([source], OutputGuard())
+            check_features(listing.sources, self._task.backend.checkpoint)
+            with listing.items() as items:
                 yield from items
 
     def _rows(self, items: list[Item]) -> list[list[Row]]:
         """One pass of the run loop. Each item is known by its place, so that one named twice gets rows twice."""
         numbered = [replace(item, key=digest(str(number)), variant="") for number, item in enumerate(items)]
-        found: dict[str, list[Row]] = defaultdict(list)
-        options = RunOptions([None], on_row=lambda row: found[row["item_id"]].append(row))
+        rows_by_key: dict[str, list[Row]] = defaultdict(list)
+        options = RunOptions([None], on_row=lambda row: rows_by_key[row["item_id"]].append(row))
         listing = Listing([Listed(numbered)], registry.decodable_files())
         use_one_core_after_forks()  # `datasets.map` forks for num_proc
         with self._lock:
-            summary = run_here(lambda *_: self._task, self._settings.hardware, listing, options)
-        warn_of_low_coverage(summary.counts[Tally.DOUBTFUL_LABELS])
-        return [found[item.key] for item in numbered]
+            run_here(lambda *_: self._task, self._settings.hardware, listing, options)
+        return [rows_by_key[item.key] for item in numbered]

@@ -1,16 +1,16 @@
 """The columns that a run adds to the captions table: its flags', a dataset's and a schema's."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from mmtool.core.errors import require
 from mmtool.core.sources.datasets import features
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Source
 from mmtool.core.table.spec import RESUME_COLUMNS
 from mmtool.core.table.values import as_text, widest
+from mmtool.core.tasks.inputs import check_columns
 
 CAPTIONS = {
     "prompt": pa.string(),
@@ -29,15 +29,6 @@ ADDED_COLUMNS: dict[str, pa.DataType] = {
     "made_with": pa.string(),
 }
 """Nullable columns that a stored table may lack."""
-
-
-def check_columns(wanted: Iterable[str], sources: Sequence[Source], asker: str, advice: str = "") -> None:
-    """`asker` says who wants a column, with {} for its name."""
-    names = list({name: None for source in sources for name in source.column_names})
-    known = f"Their columns are: {', '.join(names[:30])}." if names else "Plain files have no columns."
-    for name in wanted:
-        found = any(name in source.types for source in sources)
-        require(found, f"No source has the column {name!r} for {asker.replace('{}', name)}. {known}{advice}")
 
 
 class ExtraColumns:

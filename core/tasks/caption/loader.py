@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,8 +13,10 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import Budget
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import ItemError, require
+from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.caption_family import CaptionFamily, apply_max_pixels, fallback_reason
 from mmtool.core.registry.resolving import ResolvedModel
+from mmtool.core.table.spec import Footer
 from mmtool.core.tasks.caption.results import RowMaker
 
 if TYPE_CHECKING:
@@ -27,8 +29,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class CaptionLoader:
-    """Calling it does all. `profile` takes the steps one by one."""
+class LocalBackend:
+    """The model runs in this process. `start` does all; `profile` takes its steps one by one."""
 
     model: ResolvedModel[CaptionFamily]
     hardware: Hardware
@@ -37,7 +39,14 @@ class CaptionLoader:
     cache_format: CacheFormat | None
     needs_tower: bool
 
-    def __call__(self) -> CaptionWorker:
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.model.checkpoint
+
+    def footer(self) -> Footer:
+        return self.model.settings()
+
+    def start(self) -> AbstractContextManager[CaptionWorker]:
         from mmtool.core.engine.memory import REMEDY
         from mmtool.core.tasks.caption.label_worker import LabelWorker
         from mmtool.core.tasks.caption.worker import CaptionWorker
@@ -51,7 +60,7 @@ class CaptionLoader:
             ordinary = family.prompt(family.process_images([Image.new("RGB", (640, 480))]), "", self.options.system)
             budget.batch(memory.model(ordinary), self.hardware.batch_size, memory.max_batch, REMEDY)
         worker = LabelWorker if self.options.choices else CaptionWorker
-        return worker(memory, self.hardware, self.options, self.rows, self.cache_format)
+        return nullcontext(worker(memory, self.hardware, self.options, self.rows, self.cache_format))
 
     def new_family(self) -> CaptionFamily:
         family = self.model.family_type(self.model.checkpoint, self.options.detail)

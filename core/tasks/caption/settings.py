@@ -1,40 +1,56 @@
-"""The flags of `mmtool caption`, parsed and checked."""
+"""The flags of `mmtool caption`, parsed and checked, and the sources opened with them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from importlib.metadata import entry_points
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import require
+from mmtool.core.flags.caption import CaptionFlags
 from mmtool.core.loading.checkpoint import ModelChoice
-from mmtool.core.sources.links import Links
+from mmtool.core.sources.datasets.features import StoredFeatures
+from mmtool.core.sources.guard import OutputGuard
+from mmtool.core.sources.listing import Listing
+from mmtool.core.sources.prompts import placeholders
 from mmtool.core.sources.source import Source
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.staging import fetched
 from mmtool.core.storage.urls import admit, is_url
+from mmtool.core.table.spec import Footer
 from mmtool.core.tasks.caption.columns import ExtraColumns
-from mmtool.core.tasks.caption.intake import Intake
-from mmtool.core.tasks.caption.labels import label_types
+from mmtool.core.tasks.caption.labels import label_types, parse_choices
 from mmtool.core.tasks.caption.schema import AnswerSchema
+from mmtool.core.tasks.caption.server.backend import ON_A_SERVER, UNCONFIRMED
 from mmtool.core.tasks.caption.server.client import Server
+from mmtool.core.tasks.caption.server.dialect import parse_server_options
 from mmtool.core.tasks.caption.sidecars import Sidecars
+from mmtool.core.tasks.inputs import InputSettings
 
 if TYPE_CHECKING:
     from mmtool.core.engine.quantized_cache import CacheFormat
 
+log = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class DatasetOptions:
-    image_columns: tuple[str, ...] = ()
-    keep: tuple[str, ...] = ()
-    split: str | None = None
-    subset: str | None = None
-    links: Links = field(default_factory=Links)
+
+def caption_flags(keywords: Mapping[str, Any], footer: Footer | None = None) -> CaptionFlags:
+    """Recorded flags that are left out come from the table's `footer`, unless a flag that is given rules them out."""
+    stored = {**footer, **(footer.get(UNCONFIRMED) or {})} if footer else {}
+    if stored.get("revision") == ON_A_SERVER and not keywords.get("server"):
+        require("model" in keywords, "A server made this table. Add --server, or a model with -m.")
+        stored["server_option"] = None
+    if keywords.get("temperature") == 0:
+        stored["top_p"] = None
+    if keywords.get("choices") or stored.get("choices"):
+        stored["stop_on_loop"] = False
+    if keywords.get("redo") and stored.get("kv_cache") and not keywords.get("kv_cache"):
+        log.warning("The table does not say where its --kv-cache is, so these rows are made without one.")
+    return CaptionFlags.from_keywords(keywords, stored)
 
 
 @dataclass(frozen=True)
@@ -42,43 +58,67 @@ class CaptionSettings:
     model: ModelChoice
     hardware: Hardware
     generation: GenerationOptions
-    dataset: DatasetOptions
-    schema: AnswerSchema | None = None
-    kv_cache: CacheFormat | None = None
-    saves_features: bool = False
-    sidecars: Sidecars | None = None
-    server: Server | None = None
-    intake: Intake = field(default_factory=Intake)
+    inputs: InputSettings
+    schema: AnswerSchema | None
+    kv_cache: CacheFormat | None
+    saves_features: bool
+    sidecars: Sidecars | None
+    server: Server | None
+
+    @classmethod
+    def of(cls, flags: CaptionFlags, sidecars: Sidecars | None = None) -> CaptionSettings:
+        request_fields = parse_server_options(flags.server_option)
+        require(flags.server or not request_fields, "--server-option needs --server.")
+        choices = () if flags.choices == () else parse_choices(flags.choices)
+        return cls(
+            ModelChoice(flags.model, flags.revision, flags.trust_remote_code),
+            Hardware.parse(flags),
+            GenerationOptions.within(flags, system=flags.system or None, choices=choices),
+            InputSettings.within(flags, placeholders=tuple(placeholders(flags.prompt))),
+            None if flags.schema is None else AnswerSchema(flags.schema),
+            open_kv_cache(flags.kv_cache),
+            flags.save_features is not None,
+            sidecars,
+            None if flags.server is None else Server(flags.server, flags.server_timeout, request_fields),
+        )
 
     def __post_init__(self) -> None:
-        require(
-            not self.sidecars or len(self.generation.prompt) == 1,
-            "--sidecar holds one caption, so it takes one prompt.",
-        )
         if self.sidecars:
-            self.sidecars.check_hints(self.intake.hints)
+            require(len(self.generation.prompt) == 1, "--sidecar holds one caption, so it takes one prompt.")
+            self.sidecars.check_hints(self.inputs.hints)
         if self.generation.choices:
-            require(not self.schema, "--schema does not apply with --choices.")
-            require(not self.kv_cache, "--kv-cache does not apply with --choices.")
-        if self.intake.clip_seconds:
-            others: dict[str, object] = {"--sidecar": self.sidecars, "--save-features": self.saves_features}
-            for flag, value in (others | {"--fetch-urls": self.dataset.links.fetch}).items():
-                require(not value, f"{flag} does not apply with --clip-seconds.")
+            _refuse_with("--choices", {"--schema": self.schema, "--kv-cache": self.kv_cache})
+        if self.inputs.clip_seconds:
+            outputs = {"--sidecar": self.sidecars, "--save-features": self.saves_features}
+            _refuse_with("--clip-seconds", {**outputs, "--fetch-urls": self.inputs.fetch_urls})
         if self.server:
-            local_only = {
-                "--save-features": self.saves_features,
-                "--kv-cache": self.kv_cache,
-                "--revision": self.model.revision,
-                "--memory": self.hardware.memory,
-            }
-            for flag, value in local_only.items():
-                require(not value, f"{flag} does not apply with --server.")
+            local_only = {"--save-features": self.saves_features, "--kv-cache": self.kv_cache}
+            _refuse_with(
+                "--server", {**local_only, "--revision": self.model.revision, "--memory": self.hardware.memory}
+            )
             automatic = self.hardware.precision == self.hardware.device == "auto"
             require(automatic, "--device and --precision do not apply with --server.")
 
+    def open(
+        self, named: Sequence[AnyPath | Source], guard: OutputGuard, *, null: bool = False, lazily: bool = False
+    ) -> Listing:
+        listing = self.inputs.open(named, guard, null=null, lazily=lazily)
+        if self.sidecars:
+            for path in (source.location for source in listing.sources if source.location):
+                is_sidecar = self.sidecars.would_replace(path)
+                require(
+                    not is_sidecar, f"The source {path} has the name of an image's sidecar. Choose another --sidecar."
+                )
+            require(any(source.holds_files for source in listing.sources), "--sidecar needs images that are files.")
+        return listing
+
     def extra_columns(self, sources: Sequence[Source]) -> ExtraColumns:
-        optional = label_types(self.generation.choices) | self.intake.columns
-        return ExtraColumns(self.dataset.keep, sources, self.schema.types if self.schema else {}, optional)
+        optional = label_types(self.generation.choices) | self.inputs.columns
+        return ExtraColumns(self.inputs.keep, sources, self.schema.types if self.schema else {}, optional)
+
+
+def stored_features(sources: Sequence[Source]) -> list[StoredFeatures]:
+    return [source for source in sources if isinstance(source, StoredFeatures)]
 
 
 def open_kv_cache(folder: AnyPath | None) -> CacheFormat | None:
@@ -88,3 +128,8 @@ def open_kv_cache(folder: AnyPath | None) -> CacheFormat | None:
         folder = fetched(url if url.endswith(".parquet") else f"{url}/scales.parquet")
         require(fs.is_file(folder), f"There is no calibration at {url}.")
     return None if folder is None else entry_points(group="mmtool.kv_caches")["calibrated"].load()(folder)
+
+
+def _refuse_with(flag: str, others: Mapping[str, object]) -> None:
+    for other, value in others.items():
+        require(not value, f"{other} does not apply with {flag}.")

@@ -3,84 +3,96 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import require
+from mmtool.core.flags.caption import CaptionFlags
+from mmtool.core.flags.common import InputFlags
 from mmtool.core.loading.checkpoint import Checkpoint, model_aliases, model_settings, revisions_of
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.decoding import decode
 from mmtool.core.registry.modalities import DecodeOptions
 from mmtool.core.registry.resolving import ResolvedModel, find_checkpoint, resolve_model
 from mmtool.core.run.summary import Summary, Tally
-from mmtool.core.run.task import Job, Question, Results, Task
+from mmtool.core.run.task import Job, Question, Results, StoredRows, Task, Worker
 from mmtool.core.sources import prompts
 from mmtool.core.sources.datasets import features
 from mmtool.core.sources.items import Item
+from mmtool.core.sources.listing import Listing
+from mmtool.core.sources.source import Source
 from mmtool.core.storage.names import digest
 from mmtool.core.table.index import question_of
-from mmtool.core.table.spec import IMPLIED_SETTINGS, Evolution, Footer, Row, TableSpec
+from mmtool.core.table.spec import Evolution, Footer, Row, TableSpec
 from mmtool.core.tasks.caption import columns
-from mmtool.core.tasks.caption.inputs import CaptionInputs
-from mmtool.core.tasks.caption.labels import LOW_COVERAGE
-from mmtool.core.tasks.caption.loader import CaptionLoader
+from mmtool.core.tasks.caption.labels import LOW_COVERAGE, warn_of_low_coverage
+from mmtool.core.tasks.caption.loader import LocalBackend
 from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.results import RowMaker
-from mmtool.core.tasks.caption.server.job import ServerJob
-from mmtool.core.tasks.caption.settings import CaptionSettings
+from mmtool.core.tasks.caption.server.backend import ServerBackend
+from mmtool.core.tasks.caption.settings import CaptionSettings, stored_features
 
 _PIXEL_SETTINGS = ("detail", "frames", "pad", "max_pixels", "video")
-ON_A_SERVER = "server"
-"""Stands in the footer for the revision and the precision, which only the server knows."""
+
+
+class CaptionBackend(Protocol):
+    """What answers the prompts: a model in this process, or a server."""
+
+    @property
+    def checkpoint(self) -> Checkpoint: ...
+
+    def footer(self) -> Footer:
+        """What it adds to the table's footer, or overrides there."""
+
+    def start(self) -> AbstractContextManager[Worker[Any]]:
+        """Called only once an item needs the model. Leaving the block stops whatever was started."""
 
 
 class CaptionTask(Task):
     def __init__(
         self,
         settings: CaptionSettings,
-        inputs: CaptionInputs,
         report: Report | None,
         hardware: Hardware,
         stored: Footer | None,
+        listing: Listing | None,
     ) -> None:
-        self._settings, self._columns, self._report = settings, inputs.columns, report
-        self._options = options = _generation_options(settings, inputs, stored)
-        cuts_loops = bool(options.stop_on_loop) and not settings.schema  # the schema says what may repeat
-        rows = RowMaker(options.whole_sentences, cuts_loops, settings.schema, inputs.columns, settings.saves_features)
-        self._server_settings: Footer = {}
+        """There is no `listing` for dummy input, or for a `Captioner`, whose sources come later."""
+        sources = listing.sources if listing else []
+        self._settings, self._columns, self._report = settings, settings.extra_columns(sources), report
+        needs_tower = not sources or len(stored_features(sources)) < len(sources)
+        self._options = options = _generation_options(settings, stored, None if needs_tower else sources)
+        cuts_loops = options.stop_on_loop and not settings.schema  # the schema says what may repeat
+        rows = RowMaker(options.whole_sentences, cuts_loops, settings.schema, self._columns, settings.saves_features)
+        self.backend: CaptionBackend
         if settings.server:
-            self._checkpoint = Checkpoint(os.fspath(settings.model.model), ON_A_SERVER)
-            arithmetic = {"precision": ON_A_SERVER}
-            job = ServerJob(settings.server, self._checkpoint.name, options, rows, hardware.batch_size, stored)
-            self.start_worker, self._server_settings = job, job.settings()
+            name = os.fspath(settings.model.model)
+            self.backend = ServerBackend(settings.server, name, options, rows, hardware.batch_size, stored)
         else:
-            model = _resolved_model(settings, inputs, hardware, stored)
-            self._checkpoint, arithmetic = model.checkpoint, model.settings()
-            self.start_worker = CaptionLoader(model, hardware, options, rows, settings.kv_cache, inputs.needs_tower)
+            model = _resolved_model(settings, sources, hardware, stored)
+            self.backend = LocalBackend(model, hardware, options, rows, settings.kv_cache, needs_tower)
+        self.load, self._checkpoint = self.backend.start, self.backend.checkpoint
         self._placeholders = prompts.placeholders(options.prompt)
-        self._unread_facts = {name: f"{{{name}}}" for name in [*settings.intake.hints, *settings.intake.columns]}
-        self._made_with = inputs.columns.name_of("made_with")
-        self.tables = self._tables(arithmetic, stored)
+        self._unread_facts = {name: f"{{{name}}}" for name in [*settings.inputs.hints, *settings.inputs.columns]}
+        self._made_with = self._columns.name_of("made_with")
+        self.tables = self._tables(stored)
         self.decoder = partial(decode, options=DecodeOptions(options.frames))
         self.has_report = report is not None
         if report:
-            report.model, report.name_of = self._checkpoint.name, inputs.columns.name_of
+            report.model, report.name_of = self._checkpoint.name, self._columns.name_of
             report.has_choices = bool(options.choices)
 
     def __getstate__(self) -> dict[str, object]:
         """The report stays with the driver."""
         return vars(self) | {"_report": None}
 
-    def check_inputs(self, inputs: CaptionInputs) -> None:
-        """For sources that come after the task was made, as a `Captioner`'s do."""
-        _check_features(inputs, self._checkpoint)
-
     def shared_paths(self) -> list[str]:
-        return list({own.name for own in (self._checkpoint, self._checkpoint.base) if own.is_local})
+        return list({model.name for model in (self._checkpoint, self._checkpoint.base) if model.is_local})
 
     def question(self, item: Item) -> Question:
         if not item.variant:
@@ -90,18 +102,19 @@ class CaptionTask(Task):
         uses_columns = not item.is_embedded and any(name in item.fields for name in self._placeholders)
         return Question(digest(item.key, asked) if uses_columns else item.key, asked)
 
-    def admitted(self, item: Item) -> Item | None:
-        intake = self._settings.intake
-        return None if intake.is_too_small(item) else intake.with_facts(item)
+    def admit(self, job: Job, earlier: StoredRows) -> bool:
+        if self._settings.inputs.is_too_small(job.item):
+            return False
+        job.item = self._settings.inputs.with_facts(job.item)
+        return super().admit(job, earlier)
 
     def work(self, item: Item, content: str) -> str:
         return work_of(item, content, prompts.asked(self._options.prompt, item))
 
-    def can_reuse(self, rows: list[Row]) -> bool:
-        """A redone row stays with its own item. A copy of the image gets the job's settings."""
-        return not any(row.get(self._made_with) for row in rows)
-
-    def rederive(self, job: Job, earlier: Callable[[], list[Row]]) -> Results | None:
+    def reuse(self, job: Job, earlier: StoredRows, same_work: Callable[[], Results]) -> Results | None:
+        """A redone row stays with its item. A copy of the image gets the job's settings."""
+        if (copied := super().reuse(job, earlier, same_work)) and not self._is_redone(copied[0]):
+            return copied
         redone = self._redone(job, earlier) if job.stored_key and len(self.tables) == 1 else []
         return [redone] if redone else None
 
@@ -113,12 +126,12 @@ class CaptionTask(Task):
         rows = [{"prompt": text, "error": message} for text in texts]
         return [rows, [{"error": message}]] if self._settings.saves_features else [rows]
 
-    def finish(self, job: Job, results: Results, summary: Summary, earlier: Callable[[], list[Row]]) -> Results:
+    def finish(self, job: Job, results: Results, summary: Summary, earlier: StoredRows) -> Results:
         results = [(self._redone(job, earlier) if job.stored_key else []) or results[0], *results[1:]]
         self._tally(results[0], summary.counts)
-        facts = {name: job.item.facts.get(name) for name in self._settings.intake.columns}
-        own = {"sha256": job.content, **facts, **self._columns.kept(job.item)}
-        results = [[row | own for row in rows] for rows in results]
+        facts = {name: job.item.facts.get(name) for name in self._settings.inputs.columns}
+        about_item = {"sha256": job.content, **facts, **self._columns.kept(job.item)}
+        results = [[row | about_item for row in rows] for rows in results]
         self._write_beside(job.item, results[0], summary, earlier)
         return results
 
@@ -131,10 +144,22 @@ class CaptionTask(Task):
             self._write_beside(item, rows, summary)
         return bool(rows)
 
-    def _redone(self, job: Job, earlier: Callable[[], list[Row]]) -> list[Row]:
+    def finalize(self, summary: Summary) -> None:
+        for hint in self._settings.inputs.hints:
+            summary.skipped.pop(f".{hint.lower()}", None)
+        if small := summary.counts[Tally.TOO_SMALL]:
+            summary.skipped[Tally.TOO_SMALL.value] = small
+        warn_of_low_coverage(summary.counts[Tally.DOUBTFUL_LABELS])
+        if self._report and not summary.counts[Tally.OLD_TABLE_KEPT]:
+            self._report.write(summary.succeeded, summary.failed)
+
+    def _is_redone(self, rows: list[Row]) -> bool:
+        return any(row.get(self._made_with) for row in rows)
+
+    def _redone(self, job: Job, earlier: StoredRows) -> list[Row]:
         """The rows that a redo gave this item, as long as its content and its prompts are the same."""
         rows = [row for row in earlier() if row["work_id"] == job.work] if job.work else []
-        return [] if self.can_reuse(rows) else rows
+        return rows if self._is_redone(rows) else []
 
     def _tally(self, rows: list[Row], counts: Counter[str]) -> None:
         for row in rows:
@@ -148,43 +173,32 @@ class CaptionTask(Task):
             elif self._options.choices and row.get("coverage") is not None and row["coverage"] < LOW_COVERAGE:
                 counts[Tally.DOUBTFUL_LABELS] += 1
 
-    def _write_beside(
-        self, item: Item, rows: list[Row], summary: Summary, earlier: Callable[[], list[Row]] = list
-    ) -> None:
+    def _write_beside(self, item: Item, rows: list[Row], summary: Summary, earlier: StoredRows = list) -> None:
         """The outputs other than the table."""
         if self._settings.sidecars and rows[0].get("error") is None:
-            self._settings.sidecars.write(item, rows[0], earlier, summary.counts, self._settings.intake.leaves_out)
+            self._settings.sidecars.write(item, rows[0], earlier, summary.counts, self._settings.inputs.leaves_out)
         if self._report:
             self._report.add(item, rows)
 
-    def _tables(self, arithmetic: Footer, stored: Footer | None) -> list[TableSpec]:
+    def _tables(self, stored: Footer | None) -> list[TableSpec]:
         settings, extra = self._settings, self._columns
-        common = {
+        footer = {
             "command": "caption",
             **model_settings(self._checkpoint, stored),
-            **arithmetic,
-            "image_column": list(settings.dataset.image_columns) or None,
-            "keep": sorted(settings.dataset.keep) or None,
-        }
-        own = self._options.settings() | {
+            **self._options.settings(),
+            **InputFlags.within(settings.inputs, keep=tuple(sorted(settings.inputs.keep))).footer(),
             "schema": settings.schema and settings.schema.document,
             "kv_cache": settings.kv_cache and settings.kv_cache.setting,
-            **settings.intake.settings(),
-            **self._server_settings,
+            **self.backend.footer(),
         }
-        aliases = model_aliases(self._checkpoint)
+        defaults, aliases = CaptionFlags.recorded_defaults(), model_aliases(self._checkpoint)
+        evolution = Evolution(extra.added_types, defaults, aliases, extra.kept_types)
         types = columns.CAPTIONS | extra.added_types | extra.optional_types | extra.answer_types | extra.kept_types
-        evolution = Evolution(extra.added_types, IMPLIED_SETTINGS, aliases, extra.kept_types)
-        tables = [TableSpec(types, common | own, evolution=evolution, question_column="prompt")]
+        tables = [TableSpec(types, footer, evolution=evolution, question_column="prompt")]
         if settings.saves_features:
-            own = {"table": "features"} | {name: own[name] for name in _PIXEL_SETTINGS}
-            evolution = Evolution(
-                (),
-                {name: IMPLIED_SETTINGS[name] for name in own if name in IMPLIED_SETTINGS},
-                aliases,
-                extra.kept_types,
-            )
-            tables.append(TableSpec(features.COLUMNS | extra.kept_types, common | own, evolution=evolution))
+            names = ["command", "model", "revision", *self.backend.footer(), "image_column", "keep", *_PIXEL_SETTINGS]
+            feature_footer = {name: footer[name] for name in names} | {"table": "features"}
+            tables.append(TableSpec(features.COLUMNS | extra.kept_types, feature_footer, evolution=evolution))
         return tables
 
 
@@ -192,23 +206,19 @@ def work_of(item: Item, content: str, texts: Iterable[str]) -> str:
     return digest(f"{content} {item.clip.start} {item.clip.end}" if item.clip else content, *sorted(texts))
 
 
-def _generation_options(settings: CaptionSettings, inputs: CaptionInputs, stored: Footer | None) -> GenerationOptions:
-    """What shapes the pixels was decided when stored features were made, and the way of videos when the table was."""
-    options = settings.generation
-    if options.stop_on_loop is None:
-        is_resumed = stored is not None and "prompt" in stored  # a table of features says nothing about it
-        stops = {**IMPLIED_SETTINGS, **(stored or {})}["stop_on_loop"] if is_resumed else True
-        options = replace(options, stop_on_loop=stops and not options.choices)
-    if not inputs.needs_tower:
-        made: dict[str, Any] = {**IMPLIED_SETTINGS, **inputs.stored_features[0].footer}
-        return replace(options, **{name: made[name] for name in _PIXEL_SETTINGS})
-    if stored is not None or settings.server:
-        return replace(options, video=(stored or {}).get("video", "frames"))
-    return options
+def _generation_options(
+    settings: CaptionSettings, stored: Footer | None, feature_sources: Sequence[Source] | None
+) -> GenerationOptions:
+    """Stored features fix all that shapes the pixels, and a stored table fixes how videos are shown."""
+    if feature_sources:
+        made_with = stored_features(feature_sources)[0].footer
+        return replace(settings.generation, **{name: made_with[name] for name in _PIXEL_SETTINGS})
+    video = stored["video"] if stored and "video" in stored else "frames" if settings.server else "native"
+    return replace(settings.generation, video=video)
 
 
-def _check_features(inputs: CaptionInputs, checkpoint: Checkpoint) -> None:
-    for source in inputs.stored_features:
+def check_features(sources: Sequence[Source], checkpoint: Checkpoint) -> None:
+    for source in stored_features(sources):
         made = source.footer
         require(
             made["revision"] in revisions_of(checkpoint),
@@ -218,14 +228,14 @@ def _check_features(inputs: CaptionInputs, checkpoint: Checkpoint) -> None:
 
 
 def _resolved_model(
-    settings: CaptionSettings, inputs: CaptionInputs, hardware: Hardware, stored: Footer | None
+    settings: CaptionSettings, sources: Sequence[Source], hardware: Hardware, stored: Footer | None
 ) -> ResolvedModel[CaptionFamily]:
     """Stored features and a calibration name their model's commit too. Only the features bind the precision."""
-    earlier = stored or next((source.footer for source in inputs.stored_features), None)
+    earlier = stored or next((source.footer for source in stored_features(sources)), None)
     if earlier is None and settings.kv_cache:
         earlier = {name: settings.kv_cache.made_with[name] for name in ("model", "revision")}
     checkpoint = find_checkpoint(settings.model, CaptionFamily, earlier)  # type: ignore[type-abstract]
     if settings.kv_cache:
         settings.kv_cache.check(checkpoint)
-    _check_features(inputs, checkpoint)
+    check_features(sources, checkpoint)
     return resolve_model(checkpoint, CaptionFamily, hardware, earlier)  # type: ignore[type-abstract]

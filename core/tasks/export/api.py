@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
-from mmtool.core.engine.options import several
 from mmtool.core.errors import UsageError, require
+from mmtool.core.flags.caption import ExportFlags
 from mmtool.core.registry.registry import registry
 from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.guard import OutputGuard
@@ -21,7 +22,6 @@ from mmtool.core.table import query
 from mmtool.core.table.identity import Stamp, source_id
 from mmtool.core.table.places import Places, container_of
 from mmtool.core.table.snapshot import Snapshot, kind_of, own_column, snapshot
-from mmtool.core.tasks.caption.intake import Intake
 from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.sidecars import Sidecars
 from mmtool.core.tasks.caption.wording import Wording
@@ -31,6 +31,7 @@ from mmtool.core.tasks.export.metadata import Metadata
 from mmtool.core.tasks.export.rows import chosen_prompt, stored_items, with_images
 from mmtool.core.tasks.export.token_limit import token_limit
 from mmtool.core.tasks.export.webdataset import WebDataset
+from mmtool.core.tasks.inputs import InputSettings
 from mmtool.core.tasks.ledger import Ledger
 
 log = logging.getLogger(__name__)
@@ -38,90 +39,77 @@ log = logging.getLogger(__name__)
 _TAKEN = ("file_name", "text", "image", "path")
 
 
-def export(
-    table: AnyPath,
-    *,
-    where: str | None = None,
-    prompt: str | None = None,
-    sidecar: str | None = None,
-    metadata: AnyPath | None = None,
-    webdataset: AnyPath | None = None,
-    report: AnyPath | None = None,
-    keep: str | Iterable[str] = (),
-    keep_metadata: bool = False,
-    prefix: str | None = None,
-    suffix: str | None = None,
-    single_line: bool | None = None,
-    strip_opening: bool | None = None,
-    tokenizer: str | None = None,
-    max_tokens: int | None = None,
-    fetch_urls: bool = False,
-    allow_private_urls: bool = False,
-    overwrite_sidecars: bool = False,
-    overwrite: bool = False,
-    on_progress: Callable[[int, int], None] | None = None,
-) -> Exported:
+@ExportFlags.keywords_of
+def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = None, **keywords: Any) -> Exported:
     """Write a table's captions as trainers read them. Each keyword is the `mmtool export` flag of the same name.
 
     `on_progress` takes the paths done and their total. The table is never changed.
 
     An earlier export stays if this one would lack any caption, and that raises `MmtoolError`.
     """
-    is_for_training = bool(sidecar or metadata or webdataset or tokenizer or max_tokens)
-    require(is_for_training or report, "Say what to export: --sidecar .txt, --metadata, --webdataset or --report.")
-    require(sidecar or not overwrite_sidecars, "--overwrite-sidecars needs --sidecar.")
-    require(webdataset or not keep_metadata, "--keep-metadata needs --webdataset.")
-    require(fetch_urls or not allow_private_urls, "--allow-private-urls needs --fetch-urls.")
-    wording = Wording(prefix, suffix, single_line, strip_opening)
+    flags = ExportFlags.from_keywords(keywords)
+    is_for_training = bool(flags.sidecar or flags.metadata or flags.webdataset or flags.tokenizer or flags.max_tokens)
+    require(
+        is_for_training or flags.report, "Say what to export: --sidecar .txt, --metadata, --webdataset or --report."
+    )
+    require(flags.sidecar or not flags.overwrite_sidecars, "--overwrite-sidecars needs --sidecar.")
+    require(flags.webdataset or not flags.keep_metadata, "--keep-metadata needs --webdataset.")
+    require(flags.fetch_urls or not flags.allow_private_urls, "--allow-private-urls needs --fetch-urls.")
+    wording = Wording(flags.prefix, flags.suffix, flags.single_line, flags.strip_opening)
     with ExitStack() as stack:
         stored = stack.enter_context(snapshot(table))
         kind = kind_of(stored.footer)
         require(kind == "captions", f"`export` is for a table of captions, and this one holds {kind}.")
         prompts = _prompts(stored)
-        rows = stack.enter_context(query.selected(stored, where))
-        chosen = None if prompt is None else chosen_prompt(prompt, prompts)
+        rows = stack.enter_context(query.selected(stored, flags.where))
+        chosen = None if flags.prompt is None else chosen_prompt(flags.prompt, prompts)
         has_several = len(stored.footer["prompt"]) > 1 and chosen is None
         ledger, sidecars = Ledger(str(stored.output.path)), None
-        if sidecar is not None:
-            sidecars = Sidecars(sidecar, wording, ledger, overwrite=overwrite, overwrite_sidecars=overwrite_sidecars)
-            sidecars.check_hints(Intake(tuple(placeholders(prompts))).hints)
-            listed = "".join(f"\n  {own}" for own in stored.footer["prompt"])
-            require(not has_several or where, f"A sidecar holds one caption. Choose a prompt with --prompt:{listed}")
+        if flags.sidecar is not None:
+            sidecars = Sidecars(
+                flags.sidecar, wording, ledger, overwrite=flags.overwrite, overwrite_sidecars=flags.overwrite_sidecars
+            )
+            sidecars.check_hints(InputSettings(placeholders=tuple(placeholders(prompts))).hints)
+            listed = "".join(f"\n  {prompt}" for prompt in stored.footer["prompt"])
+            require(
+                not has_several or flags.where, f"A sidecar holds one caption. Choose a prompt with --prompt:{listed}"
+            )
         shards = None
-        if webdataset is not None:
+        if flags.webdataset is not None:
             sql = r"SELECT DISTINCT lower(regexp_extract(path, '\.\w+$')) AS ending FROM t WHERE error IS NULL"
             endings = {row["ending"] for row in rows.all(sql)}
-            shards = WebDataset(webdataset, endings, stored.folder, keep_metadata, ledger, stack)
+            shards = WebDataset(flags.webdataset, endings, stored.folder, flags.keep_metadata, ledger, stack)
         exporter = Exporter(
             wording,
-            _columns(
-                stored, several(keep), names_prompt=has_several or (chosen is None and _has_questions(stored, rows))
-            ),
+            _columns(stored, flags.keep, names_prompt=has_several or (chosen is None and _has_questions(stored, rows))),
             None,
             sidecars,
-            None if metadata is None else Metadata(metadata, ledger, stack),
+            None if flags.metadata is None else Metadata(flags.metadata, ledger, stack),
             shards,
-            None if report is None else _report(report, overwrite, stored),
+            None if flags.report is None else _report(flags.report, flags.overwrite, stored),
         )
-        _check_not_sources([metadata, report, *(shards.drafts.earlier if shards else ())], stored)
+        _check_not_sources([flags.metadata, flags.report, *(shards.drafts.earlier if shards else ())], stored)
         for output in exporter.files:
-            output.drafts.check_replaceable(overwrite)
-        if report is not None:
-            stack.enter_context(held(page := Path(report).expanduser(), page.parent))
-        exporter.limit = token_limit(tokenizer, max_tokens) if is_for_training else None
-        if sidecars and where:
+            output.drafts.check_replaceable(flags.overwrite)
+        if flags.report is not None:
+            stack.enter_context(held(page := Path(flags.report).expanduser(), page.parent))
+        exporter.limit = token_limit(flags.tokenizer, flags.max_tokens) if is_for_training else None
+        if sidecars and flags.where:
             _warn_of_other_sidecars(stored, rows, sidecars)
-        columns, links = tuple(stored.footer.get("image_column") or ()), Links(fetch_urls, allow_private_urls)
+        columns, links = (
+            tuple(stored.footer.get("image_column") or ()),
+            Links(flags.fetch_urls, flags.allow_private_urls),
+        )
         selection, total = (
             Selection(columns, kind=registry.decodable_files(), links=links),
             rows.one("SELECT count(DISTINCT path) FROM t"),
         )
         pairs = with_images(stored_items(stored, rows, chosen, prompts), selection)
         for done, (_, group) in enumerate(groupby(pairs, lambda pair: pair[0].place), 1):
-            exporter.add([(item, own.rows) for own, item in group])
+            exporter.add([(item, stored_item.rows) for stored_item, item in group])
             if on_progress:
                 on_progress(min(done, total), total)
-        return exporter.publish(may_shrink=bool(overwrite or where or prompt))
+        return exporter.publish(may_shrink=bool(flags.overwrite or flags.where or flags.prompt))
 
 
 def _prompts(table: Snapshot) -> list[str]:

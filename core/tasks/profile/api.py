@@ -6,17 +6,22 @@ from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import torch
 
 from mmtool.core.compute.backends.devices import device_names, is_absent_gpu
+from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import Budget
 from mmtool.core.compute.runtime import Runtime
-from mmtool.core.errors import require
-from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.errors import flag_of, require
+from mmtool.core.flags.caption import CaptionFlags, LocalCaptionFlags
+from mmtool.core.flags.common import HardwareFlags, ListingFlags, ModelFlags
+from mmtool.core.flags.declaration import Flags
+from mmtool.core.flags.profile import ProfileFlags, ProfilingFlags, ServingFlags
+from mmtool.core.flags.segment import MappingFlags, SegmentFlags
+from mmtool.core.loading.checkpoint import Checkpoint, ModelChoice
 from mmtool.core.registry.caption_family import CaptionFamily
-from mmtool.core.registry.defaults import DEFAULT_CAPTION_MODEL
 from mmtool.core.registry.family import Family
 from mmtool.core.registry.registry import registry
 from mmtool.core.registry.segment_family import Segmenter
@@ -26,41 +31,37 @@ from mmtool.core.sources.source import Files
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import layout_of
 from mmtool.core.table.spec import Evolution
+from mmtool.core.tasks.caption.settings import CaptionSettings, caption_flags
 from mmtool.core.tasks.profile.captioner import CaptionProfiler
-from mmtool.core.tasks.profile.flags import (
-    ProfileFlags,
-    ServingFlags,
-    caption_settings,
-    check_flags,
-    command_line,
-    hardware_of,
-    model_of,
-    segment_settings,
-    serving_options,
-)
 from mmtool.core.tasks.profile.meters import Stopwatch
 from mmtool.core.tasks.profile.result import Profile
 from mmtool.core.tasks.profile.segmenter import SegmentProfiler
 from mmtool.core.tasks.profile.serving.model import is_language_model
-from mmtool.core.tasks.profile.serving.profiler import ServingProfiler, is_format_name
+from mmtool.core.tasks.profile.serving.profiler import ServingOptions, ServingProfiler, is_format_name
 from mmtool.core.tasks.profile.table import check_replaceable, claimed, write_profile
+from mmtool.core.tasks.segment.settings import SegmentSettings
+
+_APPLICABLE: dict[str, tuple[type[Flags], ...]] = {
+    "caption": (LocalCaptionFlags, ListingFlags),
+    "segment": (ModelFlags, HardwareFlags, MappingFlags, ListingFlags),
+    "serve": (ModelFlags, HardwareFlags, ServingFlags),
+}
 
 
+@ProfileFlags.keywords_of
 def profile(
-    sources: AnyPath | Iterable[AnyPath] = (),
-    output: AnyPath | None = "profile.parquet",
-    *,
-    model: AnyPath = DEFAULT_CAPTION_MODEL,
-    estimate: bool = False,
-    trace: AnyPath | None = None,
-    overwrite: bool = False,
-    **options: Unpack[ProfileFlags],
+    sources: AnyPath | Iterable[AnyPath] = (), output: AnyPath | None = "profile.parquet", **keywords: Any
 ) -> Profile:
     """Predict and measure a job's memory and speed, by batch size. With no sources, for worst-case dummy input.
 
-    `options` are the keywords of `caption` or `segment`, whichever runs the model. For a language model, or with
+    Each keyword is the `mmtool profile` flag of the same name. For a language model, or with
     `context`, `concurrency` or `tensor_parallel`, it sizes a deployment instead.
     """
+    for name in keywords:
+        require(name in ProfileFlags.declared(), f"{flag_of(name)} does not apply to a profile.")
+    flags = ProfileFlags.from_keywords(keywords)
+    estimate, trace = flags.estimate, flags.trace
+    job_keywords = {name: value for name, value in keywords.items() if name not in ProfilingFlags.declared()}
     named = [os.fspath(name) for name in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
     named = [os.fspath(name) for name in expanded(named)]
     for name in named:
@@ -70,11 +71,14 @@ def profile(
     layout = None if output is None else layout_of(output)
     guard = OutputGuard([layout, trace])
     guard.check(*map(os.path.expanduser, named))
-    with claimed(layout, overwrite) as stored:
-        choice, hardware = model_of(model, options), hardware_of(options)
+    with claimed(layout, flags.overwrite) as stored:
+        choice, hardware = (
+            ModelChoice(flags.model, flags.revision, flags.trust_remote_code, flags.config),
+            Hardware.parse(flags),
+        )
         checkpoint = registry.find(choice, Family)  # type: ignore[type-abstract]
-        command = _command_for(checkpoint, options)
-        check_flags(options, command)
+        command = _command_for(checkpoint, flags)
+        job_keywords = {"model": flags.model} | _applicable(job_keywords, command)
         if estimate and is_absent_gpu(hardware.device):
             require(hardware.memory, "To estimate for a GPU that is not here, give its size with --memory.")
             require(hardware.precision != "int8", "--precision int8 is for CPUs.")
@@ -82,14 +86,16 @@ def profile(
         profiler: CaptionProfiler | SegmentProfiler | ServingProfiler
         if command == "serve":
             require(not named, "A deployment is sized by --context and --concurrency, and takes no sources.")
-            profiler = ServingProfiler(checkpoint, hardware, serving_options(options))
+            options = ServingOptions(flags.context, flags.concurrency, flags.tensor_parallel, flags.kv_cache)
+            profiler = ServingProfiler(checkpoint, hardware, options)
             settings, evolution, listing = profiler.settings, Evolution(), None
         else:
-            null, frames = options.get("null", False), options.get("frames", 1)
             if command == "caption":
-                profiler = CaptionProfiler(caption_settings(choice, hardware, options), named, null, frames, guard)
+                captioning = replace(CaptionSettings.of(caption_flags(job_keywords)), hardware=hardware)
+                profiler = CaptionProfiler(captioning, named, flags.null, keywords.get("frames", 1), guard)
             else:
-                profiler = SegmentProfiler(segment_settings(choice, hardware, options), named, null, guard)
+                segmenting = replace(SegmentSettings.of(SegmentFlags.from_keywords(job_keywords)), hardware=hardware)
+                profiler = SegmentProfiler(segmenting, named, flags.null, guard)
             spec, listing = profiler.task.tables[0], profiler.listing
             settings, evolution = dict(spec.settings), spec.evolution
         footer, precision = (
@@ -98,7 +104,7 @@ def profile(
         )
         # What `auto` means may differ between machines and releases, and the same command must still work.
         same = {"precision": precision} if hardware.precision == "auto" else {}
-        same |= {name: footer.get(name) for name in ("kernels", "stop_on_loop") if name not in options}
+        same |= {name: footer.get(name) for name in ("kernels", "stop_on_loop") if name not in keywords}
         check_replaceable(stored and {**evolution.upgraded(stored, footer), **same}, footer, layout)
         if hardware.on_remote_gpus:
             first, *others = map(torch.device, device_names(hardware.device))
@@ -106,25 +112,38 @@ def profile(
         else:
             runtime = hardware.runtime(precision)
         budget = hardware.memory if estimate and hardware.memory else Budget.of(hardware, runtime.backend).total
-        found = Profile(checkpoint.name, runtime.precision, runtime.device_names, estimate, budget)
+        result = Profile(checkpoint.name, runtime.precision, runtime.device_names, estimate, budget)
         watch = Stopwatch(runtime.backend)
         with listing.items() if listing else nullcontext() as listed:
-            profiler.run(listed and islice(listed, options.get("limit")), runtime, watch, found)
-        if found.recommended and command != "serve":
-            found.command = command_line(command, named, {"model": model, **options, "batch_size": found.recommended})
+            profiler.run(listed and islice(listed, flags.limit), runtime, watch, result)
+        if result.recommended and command != "serve":
+            words, advised = (
+                ["mmtool", command, *(named or ["SOURCE"])],
+                job_keywords | {"batch_size": result.recommended},
+            )
+            result.command = (CaptionFlags if command == "caption" else SegmentFlags).command_line(words, advised)
         if trace is not None:
             watch.write_trace(Path(trace).expanduser())
         if layout:
-            write_profile(layout, footer, found)
-    return found
+            write_profile(layout, footer, result)
+    return result
 
 
-def _command_for(checkpoint: Checkpoint, options: ProfileFlags) -> str:
+def _applicable(keywords: dict[str, Any], command: str) -> dict[str, Any]:
+    """A flag of another command is refused, unless it has its default."""
+    names, defaults = {name for group in _APPLICABLE[command] for name in group.declared()}, ProfileFlags()
+    purpose = "sizing a deployment" if command == "serve" else f"profiling `{command}`"
+    for name, value in keywords.items():
+        require(name in names or value == getattr(defaults, name), f"{flag_of(name)} does not apply to {purpose}.")
+    return {name: value for name, value in keywords.items() if name in names}
+
+
+def _command_for(checkpoint: Checkpoint, flags: ProfileFlags) -> str:
     def is_for(base: type[Family]) -> bool:
         return any(family.accepts(checkpoint.config) for family in registry.families(base).values())
 
     if is_for(Segmenter):  # type: ignore[type-abstract]
         return "segment"
-    is_asked = options.keys() & ServingFlags.__optional_keys__ or is_format_name(options.get("kv_cache"))
+    is_asked = {flags.context, flags.concurrency, flags.tensor_parallel} != {None} or is_format_name(flags.kv_cache)
     is_text_only = not is_for(CaptionFamily) and is_language_model(checkpoint.config)  # type: ignore[type-abstract]
     return "serve" if is_asked or is_text_only else "caption"

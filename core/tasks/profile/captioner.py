@@ -28,10 +28,9 @@ from mmtool.core.registry.decoding import decode_for
 from mmtool.core.registry.inputs import Prompt, Visual
 from mmtool.core.run.task import Job
 from mmtool.core.sources.guard import OutputGuard
-from mmtool.core.sources.items import Item, content_hash
+from mmtool.core.sources.items import Item
 from mmtool.core.sources.prompts import fill_if_possible
-from mmtool.core.tasks.caption.inputs import CaptionInputs
-from mmtool.core.tasks.caption.loader import CaptionLoader
+from mmtool.core.tasks.caption.loader import LocalBackend
 from mmtool.core.tasks.caption.settings import CaptionSettings
 from mmtool.core.tasks.caption.task import CaptionTask
 from mmtool.core.tasks.caption.worker import CaptionWorker, PreparedItem
@@ -59,17 +58,18 @@ class CaptionProfiler:
     def __init__(
         self, settings: CaptionSettings, named: list[str], null: bool, dummy_images: int, guard: OutputGuard
     ) -> None:
-        inputs = CaptionInputs.open(named or None, settings, null, guard)
-        self.task, self.listing = CaptionTask(settings, inputs, None, settings.hardware, None), inputs.listing
-        assert isinstance(self.task.start_worker, CaptionLoader)
-        self._loader, self._dummy_images = self.task.start_worker, dummy_images
-        self._intake = settings.intake
+        if settings.generation.choices:  # scoring costs about as much as an answer of one token
+            settings = replace(settings, generation=replace(settings.generation, choices=(), max_new_tokens=1))
+        self.listing = settings.open(named, guard, null=null) if named else None
+        self.task = CaptionTask(settings, None, settings.hardware, None, self.listing)
+        assert isinstance(self.task.backend, LocalBackend)
+        self._loader, self._dummy_images, self._inputs = self.task.backend, dummy_images, settings.inputs
         self._options, self.model = self._loader.options, self._loader.model
 
     @torch.inference_mode()
     def run(self, items: Iterator[Item] | None, runtime: Runtime, watch: Stopwatch, profile: Profile) -> None:
         self._runtime, self._watch, self._profile = runtime, watch, profile
-        wanted = (item for item in items or () if not self._intake.is_too_small(item))
+        wanted = (item for item in items or () if not self._inputs.is_too_small(item))
         self._survey = survey(wanted, self._options.frames) if items else None
         loader, backend = self._loader, runtime.backend
         self._family = family = loader.new_family()
@@ -96,7 +96,7 @@ class CaptionProfiler:
         model = memory.model(prompt)
         sequences = self._survey.count * len(self._options.prompt) if self._survey else memory.max_batch
         for batch in batch_sizes(loader.hardware.batch_size, min(memory.max_batch, 2 * sequences - 1)):
-            profile.add(batch, max(loading, model.peak(batch)))
+            profile.add(batch, max(loading, model.peak(min(batch, sequences) if self._survey else batch)))
         if not profile.is_estimate and profile.rows[0]["fits"]:
             self._measure(memory, prompt)
         else:
@@ -202,8 +202,7 @@ class CaptionProfiler:
         for job in (Job(item, 0) for item in found.sample):
             try:
                 with watch.stage("read"):
-                    job.item = self.task.admitted(job.item) or job.item
-                    job.content = content_hash(job.item)
+                    self.task.admit(job, list)
                 with watch.stage("decode"):
                     jobs.append((job, worker.prepare(job)))
             except ItemError as error:

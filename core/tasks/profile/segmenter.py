@@ -35,13 +35,11 @@ log = logging.getLogger(__name__)
 class SegmentProfiler:
     def __init__(self, settings: SegmentSettings, named: list[str], null: bool, guard: OutputGuard) -> None:
         self.listing = settings.listing(named, null, guard) if named else None
-        self.task = SegmentTask(settings, settings.hardware, None)
+        self.task = SegmentTask(settings, settings.hardware, None, self.listing)
         self.model = self.task.model
         if not isinstance(self.task.family, SegmentFamily):
             raise UsageError("`profile` does not cover models for photos. Time one with `segment --limit 10`.")
         self._family = self.task.family
-        if self.listing:
-            self.task.narrow(self.listing)
 
     @torch.inference_mode()
     def run(self, items: Iterator[Item] | None, runtime: Runtime, watch: Stopwatch, profile: Profile) -> None:

@@ -10,7 +10,7 @@ from mmtool.core.storage.staging import uploading
 from mmtool.core.table import parquet
 from mmtool.core.table.layout import Output, is_in_parts
 from mmtool.core.table.opening import open_store
-from mmtool.core.table.spec import FORMAT_VERSION, Footer, check_settings, footer_metadata
+from mmtool.core.table.spec import Footer, check_settings, footer_metadata
 from mmtool.core.tasks.profile.result import Profile
 
 _COLUMNS = {
@@ -35,8 +35,7 @@ def claimed(layout: Output | None, overwrite: bool) -> Iterator[Footer | None]:
 def check_replaceable(stored: Footer | None, settings: Footer, layout: Output | None) -> None:
     """An estimate may always be replaced, and a measurement by another of the same settings."""
     if layout and stored and not (stored["command"] == "profile" and stored["estimate"]):
-        wanted = {"format_version": FORMAT_VERSION, **settings}
-        check_settings({name: stored.get(name) for name in wanted}, wanted, layout.shown)
+        check_settings({name: stored.get(name) for name in settings}, settings, layout.shown)
 
 
 def write_profile(layout: Output, settings: Footer, profile: Profile) -> None:

@@ -1,6 +1,7 @@
 """Loading a segmentation model within the memory budget."""
 
 import logging
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,9 +59,9 @@ def _check_for_scenes(family: SegmentFamily, settings: SegmentSettings) -> None:
 
 
 def _check_for_photos(name: str, settings: SegmentSettings) -> None:
-    usual, refinements = SegmentOptions().settings(), settings.refinements
+    usual, refinements = SegmentOptions().footer(), settings.refinements
     given = {
-        **{flag: value != usual[flag] for flag, value in settings.options.settings().items()},
+        **{flag: value != usual[flag] for flag, value in settings.options.footer().items()},
         **{flag: getattr(refinements, flag) for flag in ("cloud_mask", "aoi", "baseline", "threshold", "min_area")},
         "probabilities": settings.outputs.probabilities,
         "polygons": settings.polygons or settings.exports_polygons,
@@ -78,7 +79,7 @@ class SegmentLoader:
     mask_key: str
     """A digest of all that changes a mask."""
 
-    def __call__(self) -> Worker[Any]:
+    def __call__(self) -> AbstractContextManager[Worker[Any]]:
         settings, checkpoint = self.settings, self.model.checkpoint
         runtime, family = (
             self.hardware.runtime(self.model.precision, self.model.kernels),
@@ -100,4 +101,4 @@ class SegmentLoader:
         if not family.per_pixel:
             log.info("Loading %s (%s on %s).", checkpoint.name, runtime.precision, runtime.device)
         family.load(runtime)
-        return worker
+        return nullcontext(worker)

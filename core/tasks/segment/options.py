@@ -3,11 +3,10 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from mmtool.core.errors import require
-from mmtool.core.registry.defaults import DEFAULT_TILE
+from mmtool.core.flags.segment import ReadingFlags
 
 MAX_TILE = 8192
 NODATA = 255
@@ -17,17 +16,9 @@ def band_list(bands: str | Iterable[str | int] | None) -> tuple[str, ...]:
     return tuple(str(band).strip() for band in (bands.split(",") if isinstance(bands, str) else bands or ()))
 
 
-@dataclass(frozen=True)
-class SegmentOptions:
-    """Every field changes results, and is stored in the footer under its flag's name."""
-
-    bands: tuple[str, ...] = ()
-    scale: float | None = None
-    offset: float | None = None
-    tile: int = DEFAULT_TILE
-    overlap: int | None = None
-    coords: bool | None = None
-    terratorch_version: str | None = None
+@dataclass(frozen=True, kw_only=True)
+class SegmentOptions(ReadingFlags):
+    """The flags, checked, with `bands` as a tuple of words."""
 
     def __post_init__(self) -> None:
         numbers = [word for word in self.bands if re.fullmatch(r"-?\d+", word)]
@@ -46,6 +37,3 @@ class SegmentOptions:
     @property
     def trained_with(self) -> tuple[int, ...] | None:
         return (*map(int, self.terratorch_version.split(".")), 0)[:3] if self.terratorch_version else None
-
-    def settings(self) -> dict[str, Any]:
-        return asdict(self) | {"bands": list(self.bands) or None}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mmtool.core.errors import ItemError, UsageError, require
+from mmtool.core.flags.segment import MappingFlags
 from mmtool.core.loading.fingerprint import fingerprint
 from mmtool.core.rasters import vrt
 from mmtool.core.rasters.gdal import gdal_settings, open_raster
@@ -22,8 +23,6 @@ from mmtool.core.storage.names import digest
 from mmtool.core.table.spec import Footer
 from mmtool.core.tasks.segment.threshold import Threshold
 
-SETTINGS = ("cloud_mask", "aoi", "baseline", "threshold", "min_area")
-"""A footer that lacks one was made without it."""
 _AUTO, _NONE = "auto", "none"
 
 
@@ -77,36 +76,32 @@ class Refinements:
     allow_remote: bool = False
 
     @classmethod
-    def parse(
-        cls,
-        cloud_mask: AnyPath | bool | None = None,
-        aoi: AnyPath | Sequence[float] | None = None,
-        baseline: AnyPath | Sequence[AnyPath] | None = None,
-        threshold: str | float | None = None,
-        min_area: float | None = None,
-        allow_remote: bool = False,
-    ) -> "Refinements":
+    def parse(cls, flags: MappingFlags) -> "Refinements":
+        cloud_mask, min_area, allow_remote = flags.cloud_mask, flags.min_area, flags.allow_remote_vrt
         require(min_area is None or 0 <= min_area < math.inf, "--min-area is in square metres, such as 1000.")
         is_switch = cloud_mask is None or isinstance(cloud_mask, bool)
-        baselines = [baseline] if isinstance(baseline, str | os.PathLike) else baseline or ()
         return cls(
             cloud_mask in (None, True),
             None if is_switch else GivenRaster.open(str(cloud_mask), "--cloud-mask", allow_remote),
-            None if aoi is None else Area.parse(aoi),
-            tuple(GivenRaster.open(path, "--baseline", allow_remote) for path in baselines),
-            None if threshold is None else Threshold.parse(threshold),
+            None if flags.aoi is None else Area.parse(flags.aoi),
+            tuple(GivenRaster.open(path, "--baseline", allow_remote) for path in flags.baseline),
+            None if flags.threshold is None else Threshold.parse(flags.threshold),
             float(min_area) if min_area else None,
             allow_remote,
         )
 
     @property
     def files(self) -> list[str]:
-        return [own.path for own in (self.cloud_mask, self.aoi, *self.baseline) if own and own.path]
+        return [file.path for file in (self.cloud_mask, self.aoi, *self.baseline) if file and file.path]
 
     def settings(self, stored: Footer | None) -> dict[str, Any]:
         clouds: str | None = self.cloud_mask.setting if self.cloud_mask else _AUTO if self.uses_own_layers else _NONE
         if stored and stored.get("cloud_mask") is None and not self.cloud_mask:
             clouds = None  # a table from before clouds were masked takes new scenes with a mask or without
-        baseline = ", ".join(sorted({own.setting for own in self.baseline})) or None
-        aoi, threshold = (own and own.setting for own in (self.aoi, self.threshold))
-        return dict(zip(SETTINGS, [clouds, aoi, baseline, threshold, self.min_area], strict=True))
+        return {
+            "cloud_mask": clouds,
+            "aoi": self.aoi and self.aoi.setting,
+            "baseline": ", ".join(sorted({mask.setting for mask in self.baseline})) or None,
+            "threshold": self.threshold and self.threshold.setting,
+            "min_area": self.min_area,
+        }

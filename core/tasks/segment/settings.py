@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.errors import UsageError, require
+from mmtool.core.flags.segment import SegmentFlags
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.listing import Listing
@@ -14,8 +15,9 @@ from mmtool.core.sources.stac import open_stac
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.kinds import IMAGES, SCENES
 from mmtool.core.tasks.segment.labels import Labels
-from mmtool.core.tasks.segment.options import SegmentOptions
+from mmtool.core.tasks.segment.options import SegmentOptions, band_list
 from mmtool.core.tasks.segment.outputs import Outputs, is_own_output
+from mmtool.core.tasks.segment.polygon_file import is_polygon_file
 from mmtool.core.tasks.segment.refinements import Refinements
 from mmtool.core.tasks.segment.zones import Zones
 
@@ -26,13 +28,30 @@ class SegmentSettings:
     hardware: Hardware
     options: SegmentOptions
     outputs: Outputs
-    refinements: Refinements = field(default_factory=Refinements)
-    labels: Labels | None = None
-    polygons: bool = False
-    """Whether the run keeps a table of them."""
-    exports_polygons: bool = False
-    zones: Zones | None = None
-    allow_private_urls: bool = False
+    refinements: Refinements
+    labels: Labels | None
+    polygons: bool
+    """Whether the run keeps a table of polygons."""
+    exports_polygons: bool
+    """Whether it writes them to a GeoPackage or to GeoJSON."""
+    zones: Zones | None
+    allow_private_urls: bool
+
+    @classmethod
+    def of(cls, flags: SegmentFlags) -> "SegmentSettings":
+        exports_polygons = flags.polygons is not None and is_polygon_file(flags.polygons)
+        return cls(
+            ModelChoice(flags.model, flags.revision, flags.trust_remote_code, flags.config),
+            Hardware.parse(flags),
+            SegmentOptions.within(flags, bands=band_list(flags.bands)),
+            Outputs.at(os.path.expanduser(flags.masks), flags.probabilities, flags.preview or flags.report is not None),
+            Refinements.parse(flags),
+            None if flags.labels is None else Labels(os.path.expanduser(flags.labels)),
+            flags.polygons is not None and not exports_polygons,
+            exports_polygons,
+            None if flags.zones is None else Zones(flags.zones),
+            flags.allow_private_urls,
+        )
 
     def __post_init__(self) -> None:
         require("," not in self.hardware.device, "segment takes one --device. For several, run a --shard on each.")

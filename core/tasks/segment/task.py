@@ -5,36 +5,39 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mmtool.core.compute.hardware import Hardware
+from mmtool.core.flags.segment import SegmentFlags
 from mmtool.core.loading.checkpoint import model_aliases, model_settings
 from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.rasters.geometry import GEO_FOOTER
 from mmtool.core.registry.resolving import find_checkpoint, resolve_model
 from mmtool.core.registry.segment_family import Segmenter, SegmentFamily
 from mmtool.core.run.summary import Summary, Tally
-from mmtool.core.run.task import Job, Results, Task
+from mmtool.core.run.task import Job, Results, StoredRows, Task
 from mmtool.core.sources.items import Item, content_hash
 from mmtool.core.sources.listing import Listing
 from mmtool.core.storage import fs
 from mmtool.core.storage.kinds import IMAGES, SCENES
 from mmtool.core.storage.names import digest
+from mmtool.core.table import parquet
 from mmtool.core.table.identity import Stamp
+from mmtool.core.table.layout import Output
 from mmtool.core.table.spec import Evolution, Footer, Row, TableSpec
 from mmtool.core.tasks.segment.columns import ADDED_COLUMNS, POLYGONS, SEGMENTS
 from mmtool.core.tasks.segment.extras import Extras
-from mmtool.core.tasks.segment.listing import SceneLister, photos
+from mmtool.core.tasks.segment.listing import OUTSIDE, SceneLister, photos
 from mmtool.core.tasks.segment.loader import SegmentLoader, segment_family
 from mmtool.core.tasks.segment.outputs import is_photo
 from mmtool.core.tasks.segment.photos import read_photo
 from mmtool.core.tasks.segment.planning import plan_scene
+from mmtool.core.tasks.segment.polygon_file import PolygonFile
 from mmtool.core.tasks.segment.progress import progress_folder, read_suspect
-from mmtool.core.tasks.segment.refinements import SETTINGS
 from mmtool.core.tasks.segment.report import Report
 from mmtool.core.tasks.segment.settings import SegmentSettings
 from mmtool.core.tasks.segment.stored import StoredWork, remote_content, stored_content
@@ -55,57 +58,58 @@ _WITHOUT_CLOUDS = (
 
 class SegmentTask(Task):
     def __init__(
-        self, settings: SegmentSettings, hardware: Hardware, stored: Footer | None, report: Report | None = None
+        self,
+        settings: SegmentSettings,
+        hardware: Hardware,
+        stored: Footer | None,
+        listing: Listing | None,
+        report: Report | None = None,
+        polygon_file: PolygonFile | None = None,
+        table: Output | None = None,
     ) -> None:
+        """It narrows the `listing` to scenes or to photos. The `polygon_file` is made from the masks in `table`."""
         checkpoint = find_checkpoint(settings.model, Segmenter, stored)  # type: ignore[type-abstract]
         self.family = segment_family(checkpoint, settings)
         """Not loaded."""
-        self.decodes_while_running = on_scenes = isinstance(self.family, SegmentFamily)
+        self.streams_input = on_scenes = isinstance(self.family, SegmentFamily)
         model = resolve_model(checkpoint, Segmenter, hardware, stored)  # type: ignore[type-abstract]
         self.model = replace(model, precision="float32", kernels=None) if self.family.per_pixel else model
         footer: dict[str, Any] = {"command": "segment", **model_settings(checkpoint, stored), **self.model.settings()}
         refinements, added = settings.refinements, settings.refinements.settings(stored) if on_scenes else {}
         if on_scenes and added["cloud_mask"] is None and refinements.uses_own_layers:
             log.warning(_WITHOUT_CLOUDS)
-        footer |= settings.options.settings()
+        footer |= settings.options.footer()
         footer["terratorch_version"] = settings.options.terratorch_version or self.family.assumed_version
         rules = {"model": None, "rules": _MAPPING_RULES, **refinements.settings(None)}
         self._mask_key = digest(json.dumps(footer | (rules if on_scenes else {"model": None})))
-        self._tracks_clouds = added.get("cloud_mask") is not None and refinements.uses_own_layers
         self.settings = settings
-        self.tables = _tables(
-            settings, footer | added, Evolution(ADDED_COLUMNS, dict.fromkeys(SETTINGS), model_aliases(checkpoint))
-        )
-        self.start_worker = SegmentLoader(settings, self.model, hardware, self._mask_key)
+        evolution = Evolution(ADDED_COLUMNS, SegmentFlags.recorded_defaults(), model_aliases(checkpoint))
+        self.tables = _tables(settings, footer | added, evolution)
+        self.load = SegmentLoader(settings, self.model, hardware, self._mask_key)
         self.decoder = partial(read_suspect, settings.outputs.folder, self._mask_key) if on_scenes else read_photo
         self._stored, self._extras = StoredWork(settings, self._mask_key), Extras(settings, self.family)
-        self._report = report
+        self._report, self._polygon_file, self._table = report, polygon_file, table
+        self._streamed: list[Row] = []
+        """For the `polygon_file`, where there is no table to read the rows from."""
         self._checkpoints: deque[tuple[float, Path]] = deque()
         """Those of finished scenes. Each is removed once its row is surely on disk."""
-        self.has_report, self.downloads = report is not None, not on_scenes
+        self.has_report = report is not None
         if report:
             report.model = checkpoint.name
+        if listing and isinstance(self.family, SegmentFamily):
+            named = {source.location for source in listing.sources if source.location}
+            tracks_clouds = added["cloud_mask"] is not None and refinements.uses_own_layers
+            listing.narrow(SCENES, SceneLister(settings, self.family, named, tracks_clouds))
+        elif listing:
+            listing.narrow(IMAGES, partial(photos, settings))
 
     def __getstate__(self) -> dict[str, object]:
         """The report stays with the driver."""
         return vars(self) | {"_report": None}
 
-    def narrow(self, listing: Listing) -> None:
-        if isinstance(self.family, SegmentFamily):
-            named = {source.location for source in listing.sources if source.location}
-            listing.narrow(SCENES, SceneLister(self.settings, self.family, named, self._tracks_clouds))
-        else:
-            listing.narrow(IMAGES, partial(photos, self.settings))
-
-    def content(self, item: Item, earlier: Callable[[], list[Row]]) -> str | None:
-        if version := remote_content(item):
-            return version
-        rows = [row for row in earlier() if row["mask_path"]]
-        for row in rows:
-            if row["item_id"] == item.key and Stamp.parse(row["item_stamp"]).content == item.stamp:
-                return str(row["sha256"])
-        is_large = not is_photo(item) and sum(part.size for part in item.parts) > HASHED_FIRST_BYTES
-        return None if is_large and not rows else content_hash(item)
+    def admit(self, job: Job, earlier: StoredRows) -> bool:
+        job.content = remote_content(job.item) or _local_content(job.item, earlier)
+        return True
 
     def work(self, item: Item, content: str) -> str:
         return self._stored.work_id(item, content)
@@ -124,13 +128,13 @@ class SegmentTask(Task):
         )
         spills = self.settings.polygons or self.settings.zones  # rows that come back to a driver point into the folder
         paths = [self.settings.outputs.folder] if spills or not self.settings.outputs.url else []
-        paths += [own.path for own in rasters if own]
+        paths += [raster.path for raster in rasters if raster]
         return [*map(os.path.abspath, paths), *([checkpoint.name] if checkpoint.is_local else [])]
 
     def failure(self, job: Job, message: str) -> Results:
         return self._extras.failure(message)
 
-    def finish(self, job: Job, results: Results, summary: Summary, earlier: Callable[[], list[Row]]) -> Results:
+    def finish(self, job: Job, results: Results, summary: Summary, earlier: StoredRows) -> Results:
         row = results[0][0]
         for warning in row.get("warnings") or []:
             summary.counts[Tally.WARNINGS] += 1
@@ -138,23 +142,30 @@ class SegmentTask(Task):
                 log.warning("%s: %s.", job.item.path.replace("\n", "\\n"), warning)
         if self._report:
             self._report.add(job.item.path, row, self.settings.outputs)
+        if self._polygon_file and self._table is None:
+            self._streamed.append({"path": job.item.path, "mask_path": None, **row})
         if row.get("mask_path") and fs.exists(folder := self._progress_folder(job.item)):
             self._checkpoints.append((time.monotonic(), folder))
         self._remove_checkpoints(time.monotonic() - _SURELY_SAVED_SECONDS)
         return [[row | {"sha256": None if remote_content(job.item) else job.content}], *results[1:]]
 
-    def completed(self) -> None:
+    def published(self) -> None:
         self._remove_checkpoints(time.monotonic())
+
+    def finalize(self, summary: Summary) -> None:
+        if summary.skipped[OUTSIDE] and not summary.settled:
+            log.warning("No scene touches --aoi. Its numbers are west,south,east,north: longitude comes first.")
+        if self._polygon_file and not summary.counts[Tally.OLD_TABLE_KEPT]:
+            self._polygon_file.write(self._scene_rows, self.settings.outputs)
+        if self._report:
+            self._report.write(summary.succeeded, summary.failed)
 
     @property
     def revisits(self) -> bool:
         return True
 
-    def can_reuse(self, rows: list[Row]) -> bool:
-        """Rows point to files, which `rederive` checks."""
-        return False
-
-    def rederive(self, job: Job, earlier: Callable[[], list[Row]]) -> Results | None:
+    def reuse(self, job: Job, earlier: StoredRows, same_work: Callable[[], Results]) -> Results | None:
+        """If the scene's mask is still right, all else is made from that."""
         for row in earlier():
             if stored_content(row) == job.content and self._stored.has_mask(job.item, row):
                 with gdal_settings():
@@ -172,6 +183,12 @@ class SegmentTask(Task):
         fs.remove_tree(self._progress_folder(item))  # a run may have been killed between the row and this
         return True
 
+    def _scene_rows(self) -> Iterator[Row]:
+        yield from self._streamed
+        for path in self._table.files() if self._table else ():
+            for group in parquet.row_groups(path, ["path", "mask_path", "classes"]):
+                yield from group.to_pylist()
+
     def _progress_folder(self, item: Item) -> Path:
         return progress_folder(self.settings.outputs.folder, self._mask_key, item)
 
@@ -180,11 +197,21 @@ class SegmentTask(Task):
             fs.remove_tree(self._checkpoints.popleft()[1])
 
 
+def _local_content(item: Item, earlier: StoredRows) -> str | None:
+    """The stored hash if the files are untouched. None for a large, new scene, which is hashed after its tiles."""
+    rows = [row for row in earlier() if row["mask_path"]]
+    for row in rows:
+        if row["item_id"] == item.key and Stamp.parse(row["item_stamp"]).content == item.stamp:
+            return str(row["sha256"])
+    is_large = not is_photo(item) and sum(part.size for part in item.parts) > HASHED_FIRST_BYTES
+    return None if is_large and not rows else content_hash(item)
+
+
 def _tables(settings: SegmentSettings, footer: Footer, evolution: Evolution) -> list[TableSpec]:
     tables = [TableSpec({**SEGMENTS, **ADDED_COLUMNS}, footer, GEO_FOOTER, evolution)]
     if settings.polygons:
         tables.append(TableSpec(POLYGONS, {**footer, "table": "polygons"}, GEO_FOOTER, evolution))
     if zones := settings.zones:
-        own = {**footer, "table": "zones", "zones": zones.setting}
-        tables.append(TableSpec(zones.columns, own, GEO_FOOTER, evolution, is_derived=True))
+        zones_footer = {**footer, "table": "zones", "zones": zones.setting}
+        tables.append(TableSpec(zones.columns, zones_footer, GEO_FOOTER, evolution, is_derived=True))
     return tables

@@ -9,47 +9,47 @@ from mmtool.core.sources import prompts
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.stored import StoredItem
 from mmtool.core.table.spec import Row
-from mmtool.core.tasks.caption.intake import Intake
+from mmtool.core.tasks.inputs import InputSettings
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Asking:
-    own: tuple[str, ...]
-    """The table's prompts."""
+class RedoPrompts:
+    of_table: tuple[str, ...]
     given: tuple[str, ...]
-    intake: Intake
+    inputs: InputSettings
 
     def check(self) -> None:
-        """A slip in -p must not cost an item its other rows."""
-        new = [prompt for prompt in self.given if prompt not in self.own]
-        if new and len(self.own) > len(self.given):
+        """Reject a prompt that looks like a typo of a stored one: it would replace all of the item's rows."""
+        new = [prompt for prompt in self.given if prompt not in self.of_table]
+        if new and len(self.of_table) > len(self.given):
             for prompt in new:
-                near = [own for own in self.own if prompt.strip().casefold() in own.casefold()]
+                near = [stored for stored in self.of_table if prompt.strip().casefold() in stored.casefold()]
                 require(
                     not near, f"-p {prompt!r} is close to the table's prompt {''.join(near[:1])!r}. Give that exactly."
                 )
-            log.warning("-p %r is new to the table, so it replaces the rows of all %d prompts.", new[0], len(self.own))
+            count = len(self.of_table)
+            log.warning("-p %r is new to the table, so it replaces the rows of all %d prompts.", new[0], count)
 
-    def divided(self, stored: StoredItem, content: str | None) -> tuple[Sequence[str], list[Row]]:
+    def split_redo_and_kept(self, stored: StoredItem, content: str | None) -> tuple[Sequence[str], list[Row]]:
         """The prompts to ask, and the rows to keep. A row that failed, or is about other content, is never kept."""
-        are_own = set(self.given) <= set(self.own)
-        sources = [prompts.prompt_of(row["prompt"], self.own) for row in stored.rows]
-        stays = [
-            row["prompt"] in stored.spared or (are_own and source not in (None, *self.given))
-            for row, source in zip(stored.rows, sources, strict=True)
+        are_in_table = set(self.given) <= set(self.of_table)
+        templates = [prompts.prompt_of(row["prompt"], self.of_table) for row in stored.rows]
+        staying = [
+            (row, template)
+            for row, template in zip(stored.rows, templates, strict=True)
+            if row["prompt"] in stored.spared or (are_in_table and template not in (None, *self.given))
         ]
-        kept = [row for row, own in zip(stored.rows, stays, strict=True) if own]
+        kept, answered = [row for row, _ in staying], {template for _, template in staying}
         if any(row["error"] is not None or content not in (None, row["sha256"]) for row in kept):
-            return self.own if are_own else self.given, []
-        answered = {source for source, own in zip(sources, stays, strict=True) if own}
+            return self.of_table if are_in_table else self.given, []
         return [prompt for prompt in self.given if prompt not in answered] or self.given, kept
 
     def filled(self, wanted: Sequence[str], item: Item, stored: StoredItem) -> Item:
-        """What a dataset's columns filled in is asked as it is stored, since the dataset may not be at hand."""
-        texts = (row["prompt"] for row in stored.rows if stored.stamp.variant and row["prompt"] not in self.own)
-        known = {prompts.prompt_of(text, self.own): text for text in texts}
-        unknown = prompts.placeholders(prompt for prompt in wanted if prompt not in known)
-        item = replace(self.intake, placeholders=tuple(unknown)).with_facts(item)
-        return replace(item, prompts=tuple(known.get(prompt) or prompts.fill(prompt, item) for prompt in wanted))
+        """The item with its prompts. Where a dataset's columns filled one in, its stored text is asked again."""
+        texts = (row["prompt"] for row in stored.rows if stored.stamp.variant and row["prompt"] not in self.of_table)
+        stored_texts = {prompts.prompt_of(text, self.of_table): text for text in texts}
+        missing = prompts.placeholders(prompt for prompt in wanted if prompt not in stored_texts)
+        item = replace(self.inputs, placeholders=tuple(missing)).with_facts(item)
+        return replace(item, prompts=tuple(stored_texts.get(prompt) or prompts.fill(prompt, item) for prompt in wanted))

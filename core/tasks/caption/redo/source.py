@@ -7,8 +7,6 @@ from dataclasses import replace
 import pyarrow as pa
 
 from mmtool.core.errors import require
-from mmtool.core.registry.registry import registry
-from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import UNREADABLE_STAMP, Item
 from mmtool.core.sources.listing import Listing
@@ -17,8 +15,7 @@ from mmtool.core.sources.stdin import stdin_paths
 from mmtool.core.sources.stored import located
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import digest, printable
-from mmtool.core.table.snapshot import snapshot
-from mmtool.core.tasks.caption.inputs import CaptionInputs
+from mmtool.core.table.snapshot import kind_of, snapshot
 from mmtool.core.tasks.caption.redo.finding import find_stored
 from mmtool.core.tasks.caption.settings import CaptionSettings
 
@@ -32,27 +29,23 @@ class Redone(Source):
         paths = [os.fspath(name) for name in named if isinstance(name, str | os.PathLike)]
         require(len(paths) == len(named), "--redo takes paths, not objects in memory.")
         names = [path for name in paths for path in (stdin_paths(null) if name == "-" else [name])]
-        self._dataset, kind = settings.dataset, registry.decodable_files()
-        fields = settings.intake.placeholders
-        self._selection = Selection(
-            self._dataset.image_columns, (), self._dataset.split, self._dataset.subset, kind, self._dataset.links
-        )
+        self._inputs = inputs = settings.inputs
         with snapshot(output) as table:
+            kind = kind_of(table.footer)
+            require(kind == "captions", f"--redo is for a table of captions, and this one holds {kind}.")
             self.schema, self.footer = table.schema, table.footer
-            self._found = find_stored(names, table, self._selection, where)
-        self._selection = replace(self._selection, fields=fields)
+            self._found = find_stored(names, table, inputs.selection(), where)
+        self._selection = inputs.selection(inputs.placeholders)
         self.stored = {item.rows[0]["item_id"]: item for item in self._found.items}
-        self.types = dict.fromkeys(self._dataset.keep, pa.null())
+        self.types = dict.fromkeys(inputs.keep, pa.null())
         self._kept = settings.extra_columns([self]).kept_names
         present = {field: name for field, name in self._kept.items() if name in self.schema.names}
         self.types = {**self.types, **{field: self.schema.field(name).type for field, name in present.items()}}
 
-    def inputs(self, settings: CaptionSettings) -> CaptionInputs:
-        intake = settings.intake
-        listing = Listing(
-            [self], self._selection.kind, regroup=replace(intake, placeholders=(), clip_seconds=None).listed
-        )
-        return CaptionInputs(listing, settings.extra_columns([self]), [], needs_tower=True)
+    def listing(self) -> Listing:
+        """The filters apply. The items are split into clips already, and keep their hints' stamps."""
+        filtering = replace(self._inputs, placeholders=(), clip_seconds=None)
+        return Listing([self], self._selection.kind, regroup=filtering.listed)
 
     def items(self, walker: Walker) -> Iterator[Item]:
         walker.skipped.update(self._found.skipped)

@@ -10,8 +10,9 @@ from typing import Any
 
 from PIL import Image
 
-from mmtool.core.engine.options import GenerationOptions, several
+from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import ItemError, MmtoolError, UsageError, flag_of, require
+from mmtool.core.flags.declaration import several
 from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.caption.server.client import Forbidden, Refusal, Server
 from mmtool.core.tasks.caption.server.payload import image_part, lossless

@@ -1,23 +1,26 @@
-"""A job on a server: what its table may record, and its worker."""
+"""Captioning through an OpenAI-compatible server: what the table may record, and the worker."""
 
-from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import require
+from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.table.spec import Footer
 from mmtool.core.tasks.caption.results import RowMaker
 from mmtool.core.tasks.caption.server.client import Server
 from mmtool.core.tasks.caption.server.dialect import Dialect, negotiate
 from mmtool.core.tasks.caption.server.worker import ServerWorker
 
+ON_A_SERVER = "server"
+"""Stands in the footer for the revision and the precision, which only the server knows."""
 UNCONFIRMED = "server_unconfirmed"
+"""The footer's key for the settings that the server may ignore. It is null if the server was never asked."""
 
 
 @dataclass(frozen=True)
-class ServerJob:
+class ServerBackend:
     server: Server
     model: str
     options: GenerationOptions
@@ -25,11 +28,15 @@ class ServerJob:
     batch_size: int | None
     stored: Footer | None
 
-    def __call__(self) -> ServerWorker:
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.model, ON_A_SERVER)
+
+    def start(self) -> AbstractContextManager[ServerWorker]:
         # Whether a model thinks can vary with the question, and each row shows it.
         changed = sorted((self._dialect.unconfirmed ^ set(self._unconfirmed)) - {"think"})
         require(
-            not changed or self._is_older,
+            not changed or self._was_never_asked,
             f"This server and the one that began the output differ on {', '.join(changed)}. "
             "Use that server, another output, or --overwrite.",
         )
@@ -39,22 +46,26 @@ class ServerJob:
             f"The output was begun by the server's model {self._served_model}, and {now} answers now. "
             "Serve the first again, or use another output.",
         )
-        return ServerWorker(self._dialect, self.rows, self.batch_size)
+        return nullcontext(ServerWorker(self._dialect, self.rows, self.batch_size))
 
-    def settings(self) -> Mapping[str, Any]:
-        """For the footer, over the options' own. Only a new table needs the server for them."""
+    def footer(self) -> Footer:
+        """Only a new table needs the server for this."""
         asked = self.options.settings()
         unconfirmed = {name: asked[name] for name in self._unconfirmed}
-        own = {"server_option": dict(self.server.options) or None, UNCONFIRMED: None if self._is_older else unconfirmed}
-        return {**dict.fromkeys(unconfirmed), **own, "server_model": self._served_model}
+        return {
+            "precision": ON_A_SERVER,
+            **dict.fromkeys(unconfirmed),
+            "server_option": dict(self.server.options) or None,
+            UNCONFIRMED: None if self._was_never_asked else unconfirmed,
+            "server_model": self._served_model,
+        }
 
     @property
     def _served_model(self) -> str | None:
         return self._dialect.model if self.stored is None else self.stored.get("server_model")
 
     @property
-    def _is_older(self) -> bool:
-        """Whether the table was begun by a release that did not ask the server what it applies."""
+    def _was_never_asked(self) -> bool:
         return self.stored is not None and self.stored.get(UNCONFIRMED) is None
 
     @property

@@ -1,0 +1,99 @@
+"""The flags of `mmtool caption` and `mmtool export`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mmtool.core.flags.common import HardwareFlags, InputFlags, ModelFlags, Path, RunFlags, UrlFlags
+from mmtool.core.flags.declaration import Flags, flag
+
+DEFAULT_PROMPT = "Write a short caption for this image."
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptFlags(Flags):
+    """What a model is shown and asked. `calibrate-kv` has these too."""
+
+    prompt: tuple[str, ...] = flag(
+        (DEFAULT_PROMPT,), "Common", "Repeat it for several prompts.", alias="-p", repeats=True, recorded=True
+    )
+    max_new_tokens: int = flag(256, "Common", "The longest answer.", "N", recorded=True)
+    detail: str = flag("low", "Captions", "One view, or the model's own tiling.", "low|high", recorded=True)
+    max_pixels: int | None = flag(None, "Captions", "The most pixels of an image that it sees.", "N", recorded=True)
+    frames: int = flag(8, "Input", "Frames taken from a video.", "N", recorded=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationFlags(PromptFlags):
+    """Each of these reaches the engine and a server's client as a field of `GenerationOptions`."""
+
+    system: str | None = flag(None, "Captions", "A system prompt.", recorded=True)
+    think: bool = flag(False, "Captions", "Let a thinking model reason first.", negatable=True, recorded=True)
+    temperature: float = flag(0.0, "Captions", "0 is greedy.", recorded=True)
+    top_p: float = flag(1.0, "Captions", "Sample from this share of the probability.", recorded=True)
+    seed: int = flag(0, "Captions", "Applied per item, so order does not matter.", recorded=True)
+    repetition_penalty: float | None = flag(
+        None, "Captions", "Above 1 curbs loops. Default: the model's.", recorded=True
+    )
+    whole_sentences: bool = flag(
+        False, "Captions", "Trim a cut caption to its last full sentence.", negatable=True, recorded=True
+    )
+    stop_on_loop: bool = flag(
+        True, "Captions", "End an answer that loops, and cut its repeats.", negatable=True, recorded=True
+    )
+    choices: Sequence[str] = flag(
+        (), "Captions", "Score these answers instead of generating.", "A,B|FILE", recorded=True
+    )
+    pad: bool = flag(False, "Input", "Pad to a square, and do not stretch or crop.", negatable=True, recorded=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalCaptionFlags(HardwareFlags, InputFlags, GenerationFlags, ModelFlags):
+    """All that decides a local model's captions, time and memory. `profile` has these too."""
+
+    schema: Path | Mapping[str, Any] | None = flag(
+        None, "Captions", "Answer in JSON of this schema, as typed columns.", "FILE|JSON", recorded=True
+    )
+    kv_cache: Path | None = flag(None, "Hardware", "Store the cache as calibrate-kv's output says.", "FOLDER")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaptionerFlags(LocalCaptionFlags):
+    """The keywords of a `Captioner`."""
+
+    server: str | None = flag(None, "Scale", "Send the work to an OpenAI-compatible server.", "URL")
+    server_timeout: float = flag(300.0, "Scale", "The longest wait for one answer.", "SECONDS")
+    server_option: Mapping[str, Any] | tuple[str, ...] = flag(
+        (), "Scale", "Add a field to each request.", "KEY=JSON", repeats=True, recorded=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SidecarFlags(Flags):
+    sidecar: str | None = flag(None, "Common", "Write each caption beside its image.", ".txt")
+    prefix: str | None = flag(None, "Text", "Text before each caption. Sidecars keep their last one.")
+    suffix: str | None = flag(None, "Text", "Text after each caption, kept in the same way.")
+    overwrite_sidecars: bool = flag(False, "Output", "Replace sidecars that you wrote or edited, too.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaptionFlags(RunFlags, SidecarFlags, CaptionerFlags):
+    save_features: Path | None = flag(None, "Output", "Store image features, to use as a source.", "PATH")
+    redo: bool = flag(False, "Output", "Replace these items' rows, with any settings that you give.")
+    where: str | None = flag(None, "Output", "With --redo: only these of their rows.", "SQL")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportFlags(UrlFlags, SidecarFlags):
+    metadata: Path | None = flag(None, "Common", "Write metadata.jsonl or .csv, for imagefolder.", "FILE")
+    webdataset: Path | None = flag(None, "Common", "Write tar shards of images and captions.", "FOLDER")
+    report: Path | None = flag(None, "Common", "Write an HTML page of thumbnails and captions.", "FILE")
+    where: str | None = flag(None, "Common", "Only these rows, as a DuckDB expression.", "SQL")
+    prompt: str | None = flag(None, "Input", "Only this prompt's rows. A part of its text will do.", alias="-p")
+    single_line: bool | None = flag(None, "Text", "Join a caption's lines, as kohya's scripts need.", negatable=True)
+    strip_opening: bool | None = flag(None, "Text", "Drop 'The image shows' and the like.", negatable=True)
+    tokenizer: str | None = flag(None, "Text", "Count tokens with this one, not CLIP's.", "NAME")
+    max_tokens: int | None = flag(None, "Text", "Count the captions past this. CLIP's is 77.", "N")
+    keep: tuple[str, ...] = flag((), "Output", "Add a column to --metadata and --webdataset.", "COLUMN", repeats=True)
+    keep_metadata: bool = flag(False, "Output", "Leave positions, serial numbers and full paths in shards.")
+    overwrite: bool = flag(False, "Output", "Replace another table's export, or other files.")

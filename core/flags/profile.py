@@ -1,0 +1,32 @@
+"""The flags of `mmtool profile`. Which of them apply depends on the model."""
+
+from dataclasses import dataclass
+
+from mmtool.core.flags.caption import LocalCaptionFlags
+from mmtool.core.flags.common import DEFAULT_CAPTION_MODEL, ListingFlags, Path
+from mmtool.core.flags.declaration import Flags, flag
+from mmtool.core.flags.segment import MappingFlags
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingFlags(Flags):
+    context: int | None = flag(None, "Deployment", "Tokens in a sequence. Default: up to 4096.", "N")
+    concurrency: int | None = flag(None, "Deployment", "Sequences at once. Default: 1.", "N")
+    tensor_parallel: int | None = flag(None, "Deployment", "GPUs, each of --memory.", "N")
+    kv_cache: Path | None = flag(None, "Deployment", "A calibration; fp8, int8, int4.", "FOLDER|FORMAT")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfilingFlags(Flags):
+    """`profile`'s own, which the command that it advises does not take."""
+
+    estimate: bool = flag(False, "Common", "From the config alone: no weights, no run.")
+    trace: Path | None = flag(None, "Output", "Write a Chrome trace.", "FILE")
+    overwrite: bool = flag(False, "Output", "Replace a profile of other settings.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileFlags(ProfilingFlags, ServingFlags, ListingFlags, MappingFlags, LocalCaptionFlags):
+    model: Path = flag(
+        DEFAULT_CAPTION_MODEL, "Common", "A captioner, a segmenter or a language model.", "NAME", alias="-m"
+    )
