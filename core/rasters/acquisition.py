@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Catalogued:
-    """What a catalogue says of a band. It counts before the file's own word, and is checked against the values too."""
+    """A band's metadata from a catalogue. It overrides the file's metadata, and is checked against the values too."""
 
     scale: float | None = None
     offset: float | None = None
@@ -16,9 +16,9 @@ class Catalogued:
 @dataclass(frozen=True)
 class Acquisition:
     name: str
-    """The path that says most about the product. For band files, it has * in the band's place."""
+    """The path that best identifies the product. For one file per band, * replaces the band's name."""
     rasters: tuple[str, ...]
-    """What GDAL opens. A path may lead into an archive."""
+    """The paths that GDAL opens. A path may lead into an archive."""
     labels: tuple[str, ...] = ()
     """The bands' names, where the files' names give them: one for each file, or for each band of a VRT."""
     clouds: str | None = None
@@ -28,4 +28,4 @@ class Acquisition:
     catalogued: tuple[Catalogued, ...] = ()
     """One for each band, if the scene comes from a catalogue."""
     clouds_kind: str | None = None
-    """Where the quality layer's name does not say."""
+    """The kind of quality layer, for when its file name does not show it."""

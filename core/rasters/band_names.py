@@ -27,7 +27,7 @@ PLANET = {
     5: ("BLUE", "GREEN", "RED", "RED_EDGE_1", "NIR_BROAD"),
     8: ("COASTAL_AEROSOL", "BLUE", "GREEN_1", "GREEN", "YELLOW", "RED", "RED_EDGE_1", "NIR_BROAD"),
 }
-"""The bands of its analytic products, by their number."""
+"""The band order of Planet's analytic products, keyed by band count."""
 
 _WORDS = {name.replace("_", "").lower(): name for name in [*SENTINEL_2.values(), *LANDSAT_8.values()]} | {
     "coastal": "COASTAL_AEROSOL",
@@ -69,7 +69,7 @@ def label_of(text: str) -> str | None:
 
 
 def sensor_of(file_name: str) -> dict[str, str] | None:
-    """The file's own name counts before its folder's."""
+    """The band table of the satellite named in the path. The file name takes precedence over the folder names."""
     texts = os.path.basename(file_name), file_name
     return next((sensor for text in texts for pattern, sensor in _SENSORS if pattern.search(text)), None)
 
@@ -79,7 +79,7 @@ def common_names(descriptions: Sequence[str], file_name: str) -> list[str | None
     labels = [label_of(text) for text in descriptions]
     numbers = set(labels) & set(SENTINEL_2)
     if labels.count("GREEN") == 2 and len(labels) == len(PLANET[8]) and labels[2:4] == ["GREEN"] * 2:
-        labels[2] = "GREEN_1"  # Planet's two, in any other spelling
+        labels[2] = "GREEN_1"  # Planet's two green bands, in a spelling that _WORDS lacks
     sensor = sensor_of(file_name)
     if numbers & {"B8A", "B12"}:
         sensor = SENTINEL_2
@@ -91,12 +91,12 @@ def common_names(descriptions: Sequence[str], file_name: str) -> list[str | None
 
 
 def is_radar(text: str) -> bool:
-    """For a band's description or a file's name."""
+    """Whether a band description or a file name indicates radar data."""
     return _RADAR.search(text) is not None
 
 
 def is_sentinel_2(descriptions: Sequence[str], file_name: str) -> bool:
-    """Whether these are its own counts, as ESA delivers them. HLS and the Copernicus Browser convert those."""
+    """Whether the values are Sentinel-2 counts as ESA delivers them. HLS and the Copernicus Browser convert them."""
     if re.search(r"HLS\.?[SL]30|\(Raw\)", os.path.basename(file_name)):
         return False
     if sensor := sensor_of(file_name):

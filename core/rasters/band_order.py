@@ -35,18 +35,18 @@ class Reading(NamedTuple):
     title: str
     names: tuple[str, ...]
     is_rare: bool = False
-    """A rare order counts only where the values speak for it."""
+    """A rare order is considered only if it fits the values clearly better than the usual ones."""
 
 
 class Doubt(Exception):
-    """The values do not decide between two readings."""
+    """Two band orders fit the values about equally well."""
 
     def __init__(self, first: Reading, second: Reading) -> None:
         self.readings = first, second
 
 
 class NoFit(Exception):
-    """The values speak against every reading."""
+    """No known band order fits the values."""
 
 
 def _sentinel(title: str, without: str = "") -> list[Reading]:
@@ -67,28 +67,33 @@ READINGS = {
         Reading("6-band file-name order (B8A last)", (*SIX_BANDS[:3], *SIX_BANDS[4:], SIX_BANDS[3]), True),
     ],
 }
-"""By the number of bands, the usual one first."""
+"""The candidate band orders, keyed by band count. The usual order comes first."""
 
 
 def likeliest(readings: Sequence[Reading], sample: NDArray[Any], needed: Sequence[str]) -> Reading:
-    """`sample` is (bands, pixels) as the file holds them. Readings that agree on the `needed` bands are no rivals."""
+    """The band order that best fits `sample`, which is (bands, pixels) of raw values.
+
+    A tie is no error if both orders put the `needed` bands in the same places.
+    """
     if sample.shape[1] < (_FEWEST_PIXELS if len(sample) == len(SIX_BANDS) else 1):
         return readings[0]
     forms = _as_reflectance(sample)
-    costs = {one: min(_cost(dict(zip(one.names, form, strict=True))) for form in forms) for one in readings}
-    usual = min((one for one in readings if not one.is_rare), key=costs.__getitem__)
-    plausible = [one for one in readings if costs[one] < min(_IMPLAUSIBLE, costs[usual] - _DOUBTFUL)]
-    best, *others = sorted([*(one for one in readings if not one.is_rare), *plausible], key=costs.__getitem__)
+    costs = {reading: min(_cost(dict(zip(reading.names, form, strict=True))) for form in forms) for reading in readings}
+    usual = min((reading for reading in readings if not reading.is_rare), key=costs.__getitem__)
+    plausible = [reading for reading in readings if costs[reading] < min(_IMPLAUSIBLE, costs[usual] - _DOUBTFUL)]
+    best, *others = sorted(
+        [*(reading for reading in readings if not reading.is_rare), *plausible], key=costs.__getitem__
+    )
     if costs[best] > _IMPLAUSIBLE or (best.names == SIX_BANDS and _is_shifted(forms[0])):
         raise NoFit
-    for rival in others:
-        if costs[rival] - costs[best] < _DECISIVE and _places(rival, needed) != _places(best, needed):
-            raise Doubt(*sorted([best, rival], key=readings.index))
+    for alternative in others:
+        if costs[alternative] - costs[best] < _DECISIVE and _places(alternative, needed) != _places(best, needed):
+            raise Doubt(*sorted([best, alternative], key=readings.index))
     return best
 
 
 def _is_shifted(six: Floats) -> bool:
-    """Whether the last two are the near infrared and SWIR 1, as in Landsat's B1 to B6.
+    """Whether the last two of six bands are the near infrared and SWIR 1, as in Landsat's B1 to B6.
 
     SWIR 1 and SWIR 2 rise and fall together more than the near infrared does with either of its neighbours.
     """
@@ -102,7 +107,7 @@ def _places(reading: Reading, needed: Sequence[str]) -> list[int | None]:
 
 
 def _as_reflectance(sample: NDArray[Any]) -> list[Floats]:
-    """Roughly. Whether the values hold Sentinel-2's offset is not known yet, so both are tried where they may."""
+    """Approximate reflectance, without and, if plausible, with Sentinel-2's offset, which is not yet known."""
     values = sample[:, :: max(1, sample.shape[1] // 20_000)].astype(np.float32)
     values /= 255 if sample.itemsize == 1 else 1 if np.median(values, axis=1).max() <= 2 else 10000
     return [values, values - np.float32(0.1)] if np.percentile(values, 1) > 0.08 else [values]
@@ -116,9 +121,9 @@ def _cost(bands: Mapping[str, Floats]) -> float:
         level.setdefault("NIR_NARROW", level["NIR_BROAD"])
         deviations += [(level[upper] - level[lower] - mean) / spread for upper, lower, mean, spread in _NEIGHBOURS]
         deviations.append(np.maximum(0, level["WATER_VAPOR"] - level["NIR_BROAD"] - 0.05) / 0.15)
-        # Ground that is bright in the near infrared is not black in SWIR 2, as a layer of codes in its place is.
+        # Ground that is bright in the near infrared is not black in SWIR 2. A quality layer mistaken for SWIR 2 is.
         deviations.append(_OUTLIER * ((bands["SWIR_2"] < 0.002) & (bands["NIR_BROAD"] > 0.08)))
     if "CIRRUS" in level:
         deviations.append((level["CIRRUS"] - np.log(_DARK)) / 0.3)
         deviations.append(np.maximum(0, level["CIRRUS"] - level["SWIR_2"]) / 0.05)
-    return float(sum(np.minimum(np.square(one), _OUTLIER).mean() for one in deviations))
+    return float(sum(np.minimum(np.square(deviation), _OUTLIER).mean() for deviation in deviations))

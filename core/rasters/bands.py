@@ -22,15 +22,15 @@ class BandNeeds:
     frames: int = 1
     """How many dates."""
     layout: tuple[str, ...] = SIX_BANDS
-    """The order of the model's own files, which is assumed for as many unnamed bands."""
+    """The band order of the model's training files. It is assumed for a scene with as many unnamed bands."""
     band_major: bool = False
-    """Whether such a file holds all dates of one band, then all of the next."""
+    """Whether the model's files hold all dates of one band, then all dates of the next."""
 
 
 @dataclass(frozen=True)
 class BandMatch:
     indexes: list[int]
-    """From 0: the model's bands for the first date, then for the next."""
+    """Band indexes from 0: the model's bands for the first date, then for the next."""
     how: str
     warnings: list[str]
     names: Sequence[str | None] = ()
@@ -68,7 +68,7 @@ def match_bands(
     except NoFit:
         raise _stop(f"the values of the {per_date} unnamed bands fit no order that is known", needs) from None
     except Doubt as doubt:
-        both = " or as ".join(f"{one.title}{_flag_for(one, needs)}" for one in doubt.readings)
+        both = " or as ".join(f"{candidate.title}{_flag_for(candidate, needs)}" for candidate in doubt.readings)
         raise ItemError(f"the values do not show whether the unnamed bands are ordered as {both}. Say which") from None
     return _in_order(reading, needs)
 
@@ -85,7 +85,9 @@ def _refuse_radar(descriptions: Sequence[str], file_name: str, needs: BandNeeds)
 def _readings(count: int, file_name: str, needs: BandNeeds) -> list[Reading]:
     if "analytic" in os.path.basename(file_name).lower() and count in PLANET:
         return [Reading(f"{count}-band Planet", PLANET[count])]
-    if count == len(needs.layout) and needs.layout not in [one.names for one in READINGS.get(count, [])[:1]]:
+    if count == len(needs.layout) and needs.layout not in [
+        candidate.names for candidate in READINGS.get(count, [])[:1]
+    ]:
         return [Reading(f"{count}-band", needs.layout)]
     return READINGS.get(count, [])
 
@@ -104,29 +106,36 @@ def _flag_for(reading: Reading, needs: BandNeeds) -> str:
 
 
 def _names(descriptions: Sequence[str], file_name: str, needs: BandNeeds) -> list[str | None]:
-    """A description that spells one of the model's own names counts too, as VV does for radar."""
-    own = {name.casefold(): name for name in needs.names}
+    """Each band's common name. A description equal to one of the model's band names, such as VV, also matches."""
+    model_names = {name.casefold(): name for name in needs.names}
     common = common_names(descriptions, file_name)
-    return [own.get(text.strip().casefold(), name) for text, name in zip(descriptions, common, strict=True)]
+    return [model_names.get(text.strip().casefold(), name) for text, name in zip(descriptions, common, strict=True)]
 
 
 def _by_name(names: Sequence[str | None], shown: Sequence[str], needs: BandNeeds, how: str) -> BandMatch:
     columns, warnings = [], []
     for wanted in needs.names:
         used = wanted if wanted in names else STAND_INS.get(wanted, wanted)
-        found = [index for index, name in enumerate(names) if name == used]
-        if not found and tuple(needs.names) == ("GREEN", "SWIR_1") and "GREEN" in names and set(names) & set(STAND_INS):
+        indexes = [index for index, name in enumerate(names) if name == used]
+        if (
+            not indexes
+            and tuple(needs.names) == ("GREEN", "SWIR_1")
+            and "GREEN" in names
+            and set(names) & set(STAND_INS)
+        ):
             raise ItemError(
                 "the scene's bands lack SWIR_1. Use -m ndwi, which needs none, or give its number with --bands"
             )
-        if not found:
+        if not indexes:
             raise _stop(f"the scene's bands ({', '.join(text or '?' for text in shown)[:200]}) lack {wanted}", needs)
-        if len(found) != needs.frames:
-            raise _stop(f"the scene has {len(found)} of the band {wanted}", needs)
+        if len(indexes) != needs.frames:
+            raise _stop(f"the scene has {len(indexes)} of the band {wanted}", needs)
         if used == "NIR_BROAD" != wanted:
             warnings.append("the broad near-infrared band stands in for the narrow one (B8A)")
-        columns.append(found)
-    return BandMatch([found[date] for date in range(needs.frames) for found in columns], how, warnings, names)
+        columns.append(indexes)
+    return BandMatch(
+        [band_indexes[date] for date in range(needs.frames) for band_indexes in columns], how, warnings, names
+    )
 
 
 def _as_given(descriptions: Sequence[str], file_name: str, needs: BandNeeds, given: Sequence[str]) -> BandMatch:

@@ -25,7 +25,7 @@ class CloudLayer:
     path: str
     kind: str
     band: int = 1
-    """The first, where it has several."""
+    """The layer's first band in the file, counted from 1."""
     allow_remote: bool = False
 
     @property
@@ -34,7 +34,10 @@ class CloudLayer:
 
 
 def own_layers(acquisition: Acquisition, scene: Scene, grid: Grid, given: Sequence[str]) -> list[CloudLayer]:
-    """Bands of the stack, as Earth Engine exports them, or else a file beside the bands. `given` is `--bands`."""
+    """The scene's quality layers: bands of the stack, as Earth Engine exports them, or else a separate file.
+
+    `given` is the value of `--bands`.
+    """
     path, allow_remote = acquisition.rasters[0], acquisition.allow_remote
     bands = scene.bands if len(acquisition.rasters) == 1 else []
     labels = given if len(given) == len(bands) else [""] * len(bands)
@@ -48,7 +51,7 @@ def own_layers(acquisition: Acquisition, scene: Scene, grid: Grid, given: Sequen
 
 
 def layer_in(path: str, grid: Grid, allow_remote: bool) -> CloudLayer:
-    """A file that is a quality layer under any name, or a mask of 0 and 1."""
+    """Identify the quality layer in a file, whatever its name. The file may also be a mask of 0 and 1."""
     with closing(Overlay(path, grid, _ROLE, allow_remote=allow_remote)) as overlay:
         name, count = os.path.basename(without_query(path)), overlay.dataset.count
         kind = kind_named(name) or kind_named(overlay.dataset.descriptions[0] or "")
@@ -63,7 +66,7 @@ def layer_in(path: str, grid: Grid, allow_remote: bool) -> CloudLayer:
 
 
 def _stated_layer(layer: CloudLayer, grid: Grid) -> CloudLayer:
-    """A band's description or a catalogue is taken at its word, since a survey could read much of a large file."""
+    """Trust the kind that a band description or catalogue states: sampling could read much of a large file."""
     if layer.kind != "Fmask" or _is_hls(layer.path):
         return layer
     with closing(Overlay(layer.path, grid, _ROLE, band=layer.band, allow_remote=layer.allow_remote)) as overlay:
@@ -75,7 +78,7 @@ def _is_hls(path: str) -> bool:
 
 
 def _kind_by_values(overlay: Overlay, named: str | None) -> str:
-    """A name outlives the making of a plain mask from a layer, and two sets of codes are called Fmask."""
+    """Tell the kind from the values: a binary mask may keep its source's name, and two encodings are called Fmask."""
     values = overlay.values - {overlay.nodata}
     if named == "Fmask" and values <= {*range(5), 255}:
         if values - {0, 255} == {1}:
@@ -101,7 +104,7 @@ def _kind_by_values(overlay: Overlay, named: str | None) -> str:
 
 
 class Clouds:
-    """With several dates, a pixel is hidden if it is on any."""
+    """Reads the quality layers together. With several dates, a pixel is hidden if it is hidden on any date."""
 
     def __init__(self, layers: Sequence[CloudLayer], grid: Grid) -> None:
         self._bands: list[tuple[str, Verdicts, Overlay]] = []
@@ -115,15 +118,15 @@ class Clouds:
 
     def read(self, box: Box) -> NDArray[np.uint8]:
         """Each pixel's `Cover`."""
-        found = np.zeros((box.height, box.width), np.uint8)
+        cover = np.zeros((box.height, box.width), np.uint8)
         for strip in box.strips() if self._bands else ():
-            own = found[strip.top - box.top :][: strip.height]
+            strip_cover = cover[strip.top - box.top :][: strip.height]
             for kind, verdicts, overlay in self._bands:
-                np.maximum(own, _cover(kind, verdicts, overlay, strip), out=own)
-        return found
+                np.maximum(strip_cover, _cover(kind, verdicts, overlay, strip), out=strip_cover)
+        return cover
 
     def check_cover(self, box: Box) -> None:
-        """Where a layer does not reach, clouds would pass unseen."""
+        """Fail if a layer covers too little of the box, since clouds outside the layer would go undetected."""
         for _, _, overlay in self._bands:
             if (share := overlay.covered_share(box)) < _LEAST_COVER:
                 reason = f"it covers only {share:.0%} of the scene" if share else "it lies elsewhere"
@@ -138,7 +141,8 @@ def _cover(kind: str, verdicts: Verdicts, overlay: Overlay, box: Box) -> NDArray
     is_missing = overlay.is_nodata(values)
     if kind == BINARY and not overlay.marks_with_255:
         is_missing |= values == 255
-    # A layer that has a code for fill may declare another. The others say nothing where they have no data.
+    # In a kind of layer that has a fill code, the file's nodata value can mean fill too. In the other kinds, nodata
+    # means that the cover is unknown.
     is_fill = is_missing & (values == 0 if kind == "SCL" else values > 0) & bool((verdicts == Cover.FILL).any())
     values[is_missing] = 0
     codes = values.clip(0, len(verdicts) - 1).astype(np.uint16)

@@ -19,7 +19,7 @@ from mmtool.core.storage.atomic import hidden_beside, replacing
 
 
 class CogWriter:
-    """That format can only be written in one go, so the windows gather in a hidden draft beside it."""
+    """A COG can only be written in one pass, so the windows are first collected in a hidden draft GeoTIFF."""
 
     def __init__(
         self,
@@ -56,13 +56,13 @@ class CogWriter:
                 self._draft.write_colormap(1, colours)
 
     def write(self, top: int, left: int, values: NDArray[Any]) -> None:
-        """(bands, height, width). Each pixel is written once at most, and is else no data."""
+        """`values` is (bands, height, width). Write each pixel at most once; unwritten pixels are nodata."""
         self._checksum += _checksum(values) - values.size * self._nodata_checksum
         with self._explained():
             self._draft.write(values, window=Window(left, top, values.shape[2], values.shape[1]))
 
     def finish(self) -> None:
-        floats = {"resampling": "average", "predictor": "yes", "level": "1"}  # they hardly compress at any level
+        floats = {"resampling": "average", "predictor": "yes", "level": "1"}  # floats hardly compress at any level
         options = {"resampling": "mode"} if self._is_classes else floats
         with self._explained(), replacing(self._path) as target, gdal_settings(GDAL_PAM_ENABLED="NO"):
             self._draft.close()

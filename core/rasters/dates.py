@@ -18,17 +18,17 @@ def dates_of(scene: Scene, path: str, frames: int) -> list[tuple[int, int]] | No
     folder, name = os.path.split(path)
     texts = [" ".join(band.description for band in first_bands), *(tags.get(tag, "") for tag in _TAGS)]
     for text in [*texts, name, os.path.basename(folder)]:
-        if len(found := _dates_in(text)) >= frames:
-            return [(day.year, day.timetuple().tm_yday) for day in found[:frames]]
+        if len(dates := _dates_in(text)) >= frames:
+            return [(day.year, day.timetuple().tm_yday) for day in dates[:frames]]
     return None
 
 
 def _dates_in(text: str) -> list[date]:
-    found = []
+    dates = []
     for year, _, month, day, ordinal in _DATE.findall(text):
         with suppress(ValueError):
             if not ordinal:
-                found.append(date(int(year), int(month), int(day)))
+                dates.append(date(int(year), int(month), int(day)))
             elif 1 <= int(ordinal) <= 366:
-                found.append(date(int(year), 1, 1) + timedelta(int(ordinal) - 1))
-    return found
+                dates.append(date(int(year), 1, 1) + timedelta(int(ordinal) - 1))
+    return dates

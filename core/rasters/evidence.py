@@ -1,4 +1,4 @@
-"""What a scene's scale and offset are decided from."""
+"""The inputs for deciding a scene's scale and offset."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ from mmtool.core.rasters.scene import Scene
 @dataclass(frozen=True)
 class Evidence:
     scene: Scene
-    """With the model's bands chosen."""
+    """The scene, with the model's bands already chosen."""
     path: str
     names: Sequence[str]
-    """The common names of those bands."""
+    """The common names of the chosen bands."""
     sample: NDArray[Any]
-    """(those bands, pixels)."""
+    """Raw values, as (chosen bands, pixels)."""
     cirrus: Callable[[], NDArray[Any] | None]
-    """Reads a sample of that band, where the scene has it."""
+    """Reads a sample of the cirrus band, or returns None if the scene has none."""
 
     @property
     def is_visible(self) -> NDArray[np.bool_]:

@@ -1,4 +1,4 @@
-"""What a file's name says where a scene comes as one file for each band."""
+"""Parsing the file names of a scene that has one file for each band."""
 
 import os
 import re
@@ -42,11 +42,11 @@ _PATTERNS = [
 
 def layer_of(path: str) -> Layer | None:
     for kind, pattern in _PATTERNS:
-        if found := pattern.fullmatch(os.path.basename(without_query(path))):
-            prefix, name = found["prefix"], found["name"]
+        if match := pattern.fullmatch(os.path.basename(without_query(path))):
+            prefix, name = match["prefix"], match["name"]
             if kind == "band" and prefix.upper().endswith("SR_") and name[0] in "Bb" and name[1].isdecimal():
                 prefix, name = prefix[:-3], prefix[-3:] + name
-            return Layer(prefix, name, int(found["metres"] or 0), found["suffix"], kind)
+            return Layer(prefix, name, int(match["metres"] or 0), match["suffix"], kind)
     return None
 
 

@@ -27,7 +27,10 @@ warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 
 @contextmanager
 def gdal_settings(**more: str) -> Iterator[None]:
-    """Left to itself, rasterio builds a boto3 session for each call wherever AWS keys are set, which is slow."""
+    """Apply mmtool's GDAL settings.
+
+    The dummy session stops rasterio from building a slow boto3 session on each call when AWS keys are set.
+    """
     # Listing a folder of a million files for each one's side files would take longer than reading it.
     unlisted = {"GDAL_DISABLE_READDIR_ON_OPEN": "TRUE", "CPL_VSIL_GZIP_WRITE_PROPERTIES": "NO"}
     with rasterio.Env(DummySession(), GDAL_CACHEMAX=CACHE_BYTES, GDAL_VRT_ENABLE_PYTHON="NO", **unlisted, **more):
@@ -58,7 +61,7 @@ def open_raster(path: str, *, allow_remote: bool = False) -> Any:
 
 
 def _open_remote(url: str, name: str, mode: str = "rb") -> BinaryIO:
-    """GDAL reads through mmtool's own clients, and so under their guard. It is given no side files."""
+    """Let GDAL read a URL through mmtool's clients, so that their access checks apply. Side files are not served."""
     if name != _REMOTE_NAME:
         raise FileNotFoundError(name)
     return open_cached(url)
@@ -86,7 +89,7 @@ def _driver(path: str) -> str:
 
 
 def _check_sources(path: str, allow_remote: bool) -> None:
-    """A local file of another format may itself describe a web service."""
+    """Check that a VRT's sources have an allowed format: a local file of another format may point to a web service."""
     for source in vrt.local_sources(path, allow_remote=allow_remote):
         try:
             _driver(source)
@@ -98,7 +101,7 @@ def _check_sources(path: str, allow_remote: bool) -> None:
 
 
 def gdal_reason(error: BaseException) -> str:
-    """rasterio puts GDAL's own words at the end of the chain of causes."""
+    """GDAL's error message, which rasterio puts at the end of the chain of causes."""
     while error.__cause__:
         error = error.__cause__
     return describe(error)

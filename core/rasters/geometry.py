@@ -16,7 +16,7 @@ GEO_FOOTER = {
         {
             "version": "1.1.0",
             "primary_column": "geometry",
-            # An empty list is the specification's "not known": the footer is fixed before any shape is.
+            # In GeoParquet, an empty list means "unknown". The footer is fixed before any shape exists.
             "columns": {"geometry": {"encoding": "WKB", "geometry_types": []}},
         }
     )
@@ -28,14 +28,14 @@ def footprint(grid: Grid) -> Any:
 
 
 def on_earth(polygon: Any, grid: Grid) -> Any:
-    """From pixel coordinates. A shape that crosses the antimeridian is cut in two there."""
+    """Convert a polygon from pixel coordinates to longitude and latitude, split at the antimeridian."""
     rings = map(shapely.get_coordinates, shapely.get_rings(shapely.segmentize(polygon, grid.node_step)))
     whole = _with_holes(*(_ring(*grid.lon_lat(corners[:, 0], corners[:, 1])) for corners in rings))
     return None if whole.is_empty else shapely.orient_polygons(whole)
 
 
 def all_on_earth(polygons: Any, grid: Grid) -> tuple[Any, Doubles]:
-    """As `on_earth` and `area_km2` for an array, many times faster. None stands for one that is off the Earth."""
+    """`on_earth` and `area_km2` for a whole array, many times faster. A polygon off the Earth becomes None."""
     placed = shapely.transform(shapely.segmentize(polygons, grid.node_step), grid.lon_lat, interleaved=False)
     west, south, east, north = shapely.bounds(placed).T
     with np.errstate(invalid="ignore"):
@@ -50,7 +50,7 @@ def all_on_earth(polygons: Any, grid: Grid) -> tuple[Any, Doubles]:
 
 
 def to_lon_lat(shapes: Any, crs: pyproj.CRS) -> Any:
-    """An array of polygons in any coordinate system, cut at the antimeridian."""
+    """Convert an array of polygons from `crs` to longitude and latitude, split at the antimeridian."""
     step = 5000 / crs.axis_info[0].unit_conversion_factor  # 5 km
     to_earth = pyproj.Transformer.from_crs(crs, 4326, always_xy=True)
     placed = reprojected(shapes if crs.is_geographic else shapely.segmentize(shapes, step), to_earth)
@@ -66,7 +66,7 @@ def reprojected(shapes: Any, transformer: pyproj.Transformer) -> Any:
 
 
 def near_longitude(polygon: Any, grid: Grid) -> list[Any]:
-    """For a grid in degrees, which may run past 180: the polygon at each turn of the globe where it meets that."""
+    """Copies of the polygon, shifted by -360, 0 or 360 degrees, that overlap a grid whose longitudes may pass 180."""
     corners = [(grid.transform @ (column, row))[0] for column in (0, grid.width) for row in (0, grid.height)]
     west, _, east, _ = polygon.bounds
     turns = (turn for turn in (-360, 0, 360) if west + turn < max(corners) and east + turn > min(corners))
@@ -91,11 +91,11 @@ def _with_holes(shell: Any, *holes: Any) -> Any:
 
 
 def _ring(lon: Doubles, lat: Doubles) -> Any:
-    known = np.isfinite(lon) & np.isfinite(lat)
-    if known.sum() < 4:
+    is_finite = np.isfinite(lon) & np.isfinite(lat)
+    if is_finite.sum() < 4:
         return shapely.Polygon()
-    lon, lat = np.unwrap(lon[known], period=360), lat[known].clip(-90, 90)
-    if abs(lon[-1] - lon[0]) > 180:  # it goes round a pole
+    lon, lat = np.unwrap(lon[is_finite], period=360), lat[is_finite].clip(-90, 90)
+    if abs(lon[-1] - lon[0]) > 180:  # the ring encloses a pole
         pole = np.copysign(90, lat.mean())
         lon, lat = np.append(lon, [lon[-1], lon[0]]), np.append(lat, [pole, pole])
     shape = shapely.Polygon(np.stack([lon, lat], axis=1))

@@ -33,7 +33,7 @@ class Box(NamedTuple):
         return Window(self.left, self.top, self.width, self.height)
 
     def strips(self, multiple: int = 1) -> Iterator["Box"]:
-        """Its rows, a `multiple` at a time, in pieces that are cheap to hold."""
+        """Split the box into full-width strips of about STRIP_PIXELS pixels, in steps of `multiple` rows."""
         rows, bottom = multiple * max(1, STRIP_PIXELS // self.width // multiple), self.top + self.height
         return (Box(top, self.left, min(rows, bottom - top), self.width) for top in range(self.top, bottom, rows))
 
@@ -45,7 +45,7 @@ class Grid:
     crs: Any
     transform: Any
     gcps: Sequence[Any] = ()
-    """Ground control points, where they take the transform's place."""
+    """Ground control points, for a raster that has them instead of a transform."""
     rpcs: Any = None
 
     @classmethod
@@ -64,11 +64,11 @@ class Grid:
         return Box(0, 0, self.height, self.width)
 
     def cropped(self, box: Box) -> "Grid":
-        """For a grid that has a transform."""
+        """The grid of a box within this one. It needs a transform, not ground control points."""
         return Grid(box.width, box.height, self.crs, self.transform @ Affine.translation(box.left, box.top))
 
     def matches(self, other: "Grid") -> bool:
-        """To a hundredth of a pixel."""
+        """Whether the two grids are the same, to a hundredth of a pixel."""
         if (self.width, self.height, self.crs) != (other.width, other.height, other.crs):
             return False
         between = ~self.transform @ other.transform
@@ -84,7 +84,7 @@ class Grid:
 
     @cached_property
     def is_placed(self) -> bool:
-        """Whether its pixels have longitudes and latitudes."""
+        """Whether the grid is georeferenced, so that its pixels have longitudes and latitudes."""
         if not self.crs or (self.transform.is_identity and not self.gcps):
             return False
         try:
@@ -125,7 +125,7 @@ class Grid:
 
     @cached_property
     def node_step(self) -> float:
-        """Pixels within which the Earth is as good as flat."""
+        """The distance in pixels over which the Earth's curvature is negligible."""
         size = math.sqrt(self._areas_at(np.array([self.width / 2]), np.array([self.height / 2]))[0]) * 1000
         return max(1.0, _NODE_METRES / max(size, 1e-9), max(self.width, self.height) / _MAX_NODES)
 
@@ -148,7 +148,7 @@ class Grid:
         return self._areas_at(columns, rows)
 
     def _areas_at(self, columns: Doubles, rows: Doubles) -> Doubles:
-        """Measured in three dimensions, where the antimeridian and the poles are nothing special."""
+        """Pixel areas in km2, from Earth-centred 3D coordinates, so the antimeridian and poles need no special case."""
         with np.errstate(invalid="ignore"):  # a pixel may lie off the Earth
             across = self._in_space(columns + 0.5, rows) - self._in_space(columns - 0.5, rows)
             down = self._in_space(columns, rows + 0.5) - self._in_space(columns, rows - 0.5)
@@ -167,6 +167,6 @@ def _between(nodes: Doubles, shares: NDArray[np.floating]) -> Doubles:
     """Interpolate along the first axis, where 0 is the first node and 1 the last."""
     places = shares * (len(nodes) - 1)
     lower = np.minimum(places.astype(int), len(nodes) - 2)
-    part = (places - lower)[:, None]
-    values: Doubles = nodes[lower] * (1 - part) + nodes[lower + 1] * part
+    fraction = (places - lower)[:, None]
+    values: Doubles = nodes[lower] * (1 - fraction) + nodes[lower + 1] * fraction
     return values

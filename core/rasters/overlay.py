@@ -14,7 +14,7 @@ from mmtool.core.rasters.geometry import footprint
 from mmtool.core.rasters.grid import Box, Grid
 
 OUTSIDE = -(2.0**127)
-"""What is read where the raster does not reach."""
+"""The value read for pixels outside the raster."""
 _SURVEY_SIDE = 2048
 _TOLERANCE = 0.001
 """In pixels, for the approximation of a change of coordinate system."""
@@ -28,12 +28,12 @@ class Overlay:
         with ExitStack() as stack:
             try:
                 self.dataset = self._reader = stack.enter_context(open_raster(path, allow_remote=allow_remote))
-                own = Grid.of(self.dataset)
-                if not own.matches(grid) and grid.crs and own.crs and not grid.gcps:
+                source_grid = Grid.of(self.dataset)
+                if not source_grid.matches(grid) and grid.crs and source_grid.crs and not grid.gcps:
                     place = {"crs": grid.crs, "transform": grid.transform, "width": grid.width, "height": grid.height}
                     values = {"dtype": "float32", "src_nodata": None, "nodata": OUTSIDE, "tolerance": _TOLERANCE}
                     self._reader = stack.enter_context(WarpedVRT(self.dataset, **place, **values))
-                elif own.shape != grid.shape:
+                elif source_grid.shape != grid.shape:
                     raise ItemError("it has another size than the scene, and no coordinate system to line them up by")
             except Exception as error:  # GDAL's error classes are private
                 raise self.failure(gdal_reason(error)) from error
@@ -52,21 +52,24 @@ class Overlay:
 
     @cached_property
     def values(self) -> frozenset[float]:
-        """Those that occur in an even sample of the raster, or of all that lies on the grid if it is huge."""
+        """The distinct values in an even sample of the raster.
+
+        For a huge raster, only the part on the grid is sampled.
+        """
         source = self.dataset if max(self.dataset.shape) <= 8 * max(_SURVEY_SIDE, *self._reader.shape) else self._reader
         try:
             sample = source.read(self._band, out_shape=tuple(min(side, _SURVEY_SIDE) for side in source.shape))
         except OSError as error:
             raise self.failure(gdal_reason(error)) from error
-        found = np.unique(sample).astype(np.float32)
-        return frozenset(found[np.isfinite(found) & (found != OUTSIDE)].tolist())
+        distinct = np.unique(sample).astype(np.float32)
+        return frozenset(distinct[np.isfinite(distinct) & (distinct != OUTSIDE)].tolist())
 
     def covered_share(self, box: Box) -> float:
-        """By their outlines."""
+        """The fraction of the box that the raster covers, by their footprints."""
         if self._reader is self.dataset:
             return 1.0
-        own, wanted = (footprint(one) for one in (Grid.of(self.dataset), self._grid.cropped(box)))
-        return float((own & wanted).area / wanted.area) if own and wanted else 0.0
+        covered, wanted = (footprint(grid) for grid in (Grid.of(self.dataset), self._grid.cropped(box)))
+        return float((covered & wanted).area / wanted.area) if covered and wanted else 0.0
 
     def is_nodata(self, values: NDArray[np.float32]) -> NDArray[np.bool_]:
         with np.errstate(over="ignore"):
@@ -78,7 +81,7 @@ class Overlay:
 
     @property
     def marks_with_255(self) -> bool:
-        """Whether it is a black and white picture, as image tools save a mask."""
+        """Whether the raster holds only 0 and 255, as image editors save a mask."""
         return 255 in self.values and self.values <= {0, 255} and self.nodata != 255
 
     def failure(self, reason: str) -> ItemError:

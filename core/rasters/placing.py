@@ -17,7 +17,7 @@ from mmtool.core.rasters.grid import Box, Doubles, Grid
 from mmtool.core.rasters.vectors import Features
 
 _STEPS = 1000
-"""An edge is straight in its own coordinate system. It is followed in this many steps across the scene."""
+"""An edge is straight only in its source coordinate system, so it is split into this many steps across the scene."""
 
 
 class Placer:
@@ -25,7 +25,7 @@ class Placer:
         self.features = features
 
     def on(self, grid: Grid) -> Iterator[tuple[int, Any]]:
-        """The number of each polygon that may touch the grid, with its part near there in pixel coordinates."""
+        """Yield the index of each polygon that may touch the grid, and its nearby part in pixel coordinates."""
         shapes, crs = self.features.shapes, self.features.crs
         if (near := self._surroundings(grid)).is_empty:
             return
@@ -54,7 +54,10 @@ class Placer:
         return shapely.STRtree(self.features.shapes)
 
     def _surroundings(self, grid: Grid) -> Any:
-        """Boxes around the scene in the polygons' system. Neither system need be defined far from its own data."""
+        """Boxes around the scene, in the polygons' coordinate system.
+
+        Either system may be undefined far from its data.
+        """
         crs = self.features.crs
         to_earth = pyproj.Transformer.from_crs(crs, 4326, always_xy=True)
         outline = footprint(grid) or shapely.Polygon()

@@ -46,7 +46,7 @@ BINARY, FMASK_PROGRAM = "binary", "Fmask classes"
 KINDS = {
     # 3 is shadow, 8 and 9 are cloud, and 10 is thin cirrus. 0 is no data, and 1 a defective pixel.
     "SCL": QualityCodes((_classes(12, snow=[11], cloud=[3, 8, 9, 10], fill=[0, 1]),)),
-    # In HLS and in Landsat, the cloud's bits are those of cloud and of shadow.
+    # For HLS and Landsat, both the cloud bit and the shadow bit count as cloud.
     "Fmask": QualityCodes((_bits(256, snow=1 << 4, cloud=1 << 1 | 1 << 3, fill=[255]),)),
     "QA_PIXEL": QualityCodes((_bits(1 << 16, snow=1 << 5, cloud=1 << 3 | 1 << 4, fill=[1]),)),
     # Clear, snow, shadow, light haze, heavy haze and cloud.
@@ -60,7 +60,7 @@ KINDS = {
     FMASK_PROGRAM: QualityCodes((_classes(256, snow=[3], cloud=[2, 4], fill=[255]),)),
     BINARY: QualityCodes((_IS_CLOUD,)),
 }
-"""A product's best layer comes first."""
+"""The codes of each kind of quality layer. A product's best layer comes first."""
 WITH_SHADOWS = ("SCL", "Fmask", "QA_PIXEL", "udm2")
 
 

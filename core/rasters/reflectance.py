@@ -1,6 +1,6 @@
 """Deciding, once for a scene, how its numbers become reflectance: value x scale + offset.
 
-Tags and names often outlive a conversion of the values, so each is believed only where the values agree.
+Tags and file names often stay the same after the values are converted, so they are trusted only if the values agree.
 """
 
 import math
@@ -34,7 +34,7 @@ class Scaling:
     how: str
     scale_doubt: str | None = None
     offset_doubt: str | None = None
-    """What nothing settles, with the flag that would. It is an error wherever it changes the map."""
+    """Why the scale or offset is uncertain, and which flag sets it. It becomes an error if it changes the map."""
 
     def apply(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """The bands are the first axis."""
@@ -49,15 +49,15 @@ def to_reflectance(evidence: Evidence, scale: float | None, offset: float | None
     scene, sample, count = evidence.scene, evidence.sample, len(evidence.scene.chosen)
     scaling = _stated(evidence)
     if scale is not None:
-        known = scaling.offset if scaling and np.allclose(scaling.scale, scale) else [0.0] * count
-        scaling = Scaling([scale] * count, known, "--scale")
+        offsets = scaling.offset if scaling and np.allclose(scaling.scale, scale) else [0.0] * count
+        scaling = Scaling([scale] * count, offsets, "--scale")
     elif sample.size == 0:
         scaling = scaling or Scaling([1.0] * count, [0.0] * count, "no data")
     else:
         scaling = _from_values(scene, sample, scaling, ratios_only)
     if offset is not None:
         in_counts = abs(offset) > LARGEST_REFLECTANCE
-        scaling.offset = [offset * own if in_counts else offset for own in scaling.scale]
+        scaling.offset = [offset * band_scale if in_counts else offset for band_scale in scaling.scale]
         scaling.how += "; --offset"
         scaling.offset_doubt = None
     elif sample.size and not scaling.offset_doubt:
@@ -71,7 +71,7 @@ def to_reflectance(evidence: Evidence, scale: float | None, offset: float | None
 
 
 def _stated(evidence: Evidence) -> Scaling | None:
-    """What the tags or the name say, unless the values show that it has been applied."""
+    """The scaling that the tags or the file name state, unless the values show that it is already applied."""
     scene, sample = evidence.scene, evidence.sample
     named = _from_tags(scene) or _from_landsat_name(scene, evidence.path) or _from_browser_name(evidence)
     stated = named or _from_landsat_bands(scene)

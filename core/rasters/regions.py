@@ -25,7 +25,7 @@ class Strip:
     box: Box
     classes: Classes
     labels: Labels
-    """Each pixel's piece, from 1. It is 0 outside the wanted classes."""
+    """The label of each pixel's piece (a connected component within this strip), from 1. 0 for unwanted classes."""
     regions: Numbers
     """By piece: the region that it is part of, or -1 if it lies within this strip."""
     sizes: Doubles
@@ -63,8 +63,12 @@ def labelled_strips(
     np.maximum.at(last_node, region_of, np.arange(len(region_of)))
     for strip, start, stop in zip(box.strips(), starts, starts[1:], strict=False):
         classes, labels, at_border, sizes = pieces(strip)
-        regions, ends_here, own = np.full(len(sizes), -1), np.ones(len(sizes), bool), region_of[start:stop]
-        regions[at_border], sizes[at_border], ends_here[at_border] = own, totals[own], last_node[own] < stop
+        regions, ends_here, border_regions = np.full(len(sizes), -1), np.ones(len(sizes), bool), region_of[start:stop]
+        regions[at_border], sizes[at_border], ends_here[at_border] = (
+            border_regions,
+            totals[border_regions],
+            last_node[border_regions] < stop,
+        )
         yield Strip(strip, classes, labels, regions, sizes, ends_here)
 
 
@@ -72,7 +76,7 @@ def _labelled(classes: Classes, wanted: Collection[int]) -> tuple[Labels, int]:
     labels, total = np.zeros(classes.shape, np.int32), 0
     for number in wanted:
         if (inside := classes == number).any():
-            own, count = ndimage.label(inside)
-            np.add(own, total, out=labels, where=inside)
+            class_labels, count = ndimage.label(inside)
+            np.add(class_labels, total, out=labels, where=inside)
             total += count
     return labels, total

@@ -20,11 +20,11 @@ from mmtool.core.rasters.grid import Grid
 from mmtool.core.rasters.side_files import LANDSAT_PRODUCT
 
 ALPHA = "alpha"
-"""The description of a last band that is marked so. In an aerial photo it is the near infrared all the same."""
+"""The description given to a last band marked as alpha. In an aerial photo, that band is really near infrared."""
 MAX_SIDE = 1_000_000
 MAX_BLOCK_BYTES = 2 << 30
 _FILL = -9999
-"""Values from here down are fill in every product, whether or not the file says so."""
+"""Values at or below this are fill in every product, whether or not the file says so."""
 
 
 def band_count(path: str) -> int | None:
@@ -48,17 +48,17 @@ def read_through(acquisition: Acquisition) -> None:
 class Band:
     dataset: Any
     index: int
-    """From 1, in its file."""
+    """The band's number in its file, from 1."""
     description: str
     catalogued: Catalogued = field(default_factory=Catalogued)
     zero_is_fill: bool = False
-    """Whether or not the file says so."""
+    """Whether 0 means fill, even if the file does not declare it."""
 
     def tags(self) -> dict[str, str]:
         return {**self.dataset.tags(), **dict(self.catalogued.tags)}
 
     def own(self, attribute: str) -> Any:
-        """Its entry in one of the dataset's per-band lists."""
+        """This band's entry in a per-band list of the dataset. The catalogue's scale and offset take precedence."""
         stated = {"scales": self.catalogued.scale, "offsets": self.catalogued.offset}.get(attribute)
         return getattr(self.dataset, attribute)[self.index - 1] if stated is None else stated
 
@@ -76,14 +76,17 @@ class Pixels:
         return Pixels(self.values[:, :, start : start + count], self.covered[:, start : start + count], self.nodata)
 
     def valid(self, dates: int = 1) -> NDArray[np.bool_]:
-        """(bands, height, width). Fill is 0 in all the bands of any one of the dates."""
+        """A (bands, height, width) mask of valid values.
+
+        A pixel that is 0 in all bands of a date is fill on that date.
+        """
         has_data = self.values.reshape(dates, -1, *self.covered.shape).any(axis=1)
         valid = np.repeat(self.covered & has_data, len(self.values) // dates, axis=0)
-        for own, values, nodata in zip(valid, self.values, self.nodata, strict=True):
+        for band_valid, values, nodata in zip(valid, self.values, self.nodata, strict=True):
             if values.dtype.kind != "u":
-                own &= (values > _FILL) & (values < 1e30)  # false for NaN too
+                band_valid &= (values > _FILL) & (values < 1e30)  # false for NaN too
             for fill in nodata:
-                own &= values != (values.dtype.type(fill) if values.dtype.kind == "f" else fill)
+                band_valid &= values != (values.dtype.type(fill) if values.dtype.kind == "f" else fill)
         return valid
 
 
@@ -93,24 +96,31 @@ class Scene:
     def __init__(self, acquisitions: Sequence[Acquisition], grid: Grid | None = None) -> None:
         self._given_grid = grid
         self.bands: list[Band] = []
-        """Those of the first date, then those of the next."""
+        """The first date's bands, then the next date's."""
         with ExitStack() as stack:
-            for own in acquisitions:
+            for acquisition in acquisitions:
                 datasets = [
-                    stack.enter_context(open_raster(path, allow_remote=own.allow_remote)) for path in own.rasters
+                    stack.enter_context(open_raster(path, allow_remote=acquisition.allow_remote))
+                    for path in acquisition.rasters
                 ]
                 for dataset in datasets:
                     _check_readable(dataset)
                 if len(datasets) > 1:
-                    bands = [Band(dataset, 1, label) for dataset, label in zip(datasets, own.labels, strict=True)]
-                elif own.catalogued and len(own.catalogued) > 1 and len(own.catalogued) != datasets[0].count:
+                    bands = [
+                        Band(dataset, 1, label) for dataset, label in zip(datasets, acquisition.labels, strict=True)
+                    ]
+                elif (
+                    acquisition.catalogued
+                    and len(acquisition.catalogued) > 1
+                    and len(acquisition.catalogued) != datasets[0].count
+                ):
                     raise ItemError(
-                        f"the catalogue lists {len(own.catalogued)} bands, and the file has {datasets[0].count}"
+                        f"the catalogue lists {len(acquisition.catalogued)} bands, and the file has {datasets[0].count}"
                     )
                 else:
-                    bands = _bands_of(datasets[0], own.labels)
-                stated = cycle(own.catalogued or [Catalogued()])
-                zero_is_fill = _fills_with_zero(bands, own.name)
+                    bands = _bands_of(datasets[0], acquisition.labels)
+                stated = cycle(acquisition.catalogued or [Catalogued()])
+                zero_is_fill = _fills_with_zero(bands, acquisition.name)
                 self.bands += [replace(band, catalogued=next(stated), zero_is_fill=zero_is_fill) for band in bands]
             self._open = stack.pop_all()
 
@@ -128,10 +138,10 @@ class Scene:
         nodata: list[set[float]] = []
         try:
             for dataset, bands in groupby(self.chosen, key=lambda band: band.dataset):
-                own = list(bands)
-                reader, indexes = self._readers[dataset], [band.index for band in own]
+                file_bands = list(bands)
+                reader, indexes = self._readers[dataset], [band.index for band in file_bands]
                 reader.read(indexes, window=window, out=values[len(nodata) : len(nodata) + len(indexes)])
-                nodata += [_fills_of(reader, band) for band in own]
+                nodata += [_fills_of(reader, band) for band in file_bands]
                 flags = reader.mask_flag_enums[indexes[0] - 1]
                 if (alpha := _alpha_band(reader)) and alpha not in indexes:
                     covered &= reader.read(alpha, window=window) > 0
@@ -158,8 +168,8 @@ class Scene:
 
 
 def _nodata_of(reader: Any, band: Band) -> float | None:
-    own: float | None = reader.nodatavals[band.index - 1]
-    return band.catalogued.nodata if own is None else own
+    nodata: float | None = reader.nodatavals[band.index - 1]
+    return band.catalogued.nodata if nodata is None else nodata
 
 
 def _fills_of(reader: Any, band: Band) -> set[float]:
@@ -167,7 +177,11 @@ def _fills_of(reader: Any, band: Band) -> set[float]:
 
 
 def _fills_with_zero(bands: Sequence[Band], name: str) -> bool:
-    """In Sentinel-2's and Landsat's counts, one band may end before the others. Converted values can truly be 0."""
+    """Whether 0 in a single band is fill.
+
+    It is in raw Sentinel-2 and Landsat counts, where one band's coverage may end before the others'. Converted values
+    can truly be 0.
+    """
     descriptions, dtype = [band.description for band in bands], bands[0].own("dtypes")
     if is_sentinel_2(descriptions, name):
         return bool(dtype == "uint16" or (dtype != "uint8" and sensor_of(name)))
@@ -186,7 +200,10 @@ def _check_readable(dataset: Any) -> None:
 
 
 def _alpha_band(dataset: Any) -> int | None:
-    """GDAL marks the fourth of any four 8-bit bands as alpha, so one with a description is taken at its word."""
+    """The alpha band's number.
+
+    GDAL marks the fourth of any four 8-bit bands as alpha, so a description overrides that.
+    """
     for index, (colour, text) in enumerate(zip(dataset.colorinterp, dataset.descriptions, strict=True), 1):
         if colour == ColorInterp.alpha and (not text or "alpha" in text.lower()):
             return index

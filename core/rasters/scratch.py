@@ -21,12 +21,12 @@ class ScratchPlane:
         start, step, descriptor = self._place(top, left), self._box.width * self._dtype.itemsize, self._file.fileno()
         for number, row in enumerate([values] if values.shape[1] == self._box.width else values):
             data, place = row.data.cast("B"), start + number * step
-            while data:  # a disk that fills up takes a part first, and then fails
+            while data:  # a nearly full disk accepts a partial write before it fails
                 written = os.pwrite(descriptor, data, place)
                 data, place = data[written:], place + written
 
     def read(self, strip: Box) -> NDArray[Any]:
-        """The strip has the box's full width."""
+        """Read a strip, which must span the box's full width."""
         values = np.zeros((strip.height, strip.width), self._dtype)
         os.preadv(self._file.fileno(), [values.data.cast("B")], self._place(strip.top, strip.left))
         return values

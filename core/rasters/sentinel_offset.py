@@ -11,16 +11,16 @@ from mmtool.core.rasters.scene import Scene
 from mmtool.core.rasters.side_files import metadata_text, sentinel_metadata, tile_baseline
 
 _BLACK = (950, 1250)
-"""What the cirrus band, and water in the infrared, read with the offset."""
+"""The range of the cirrus band, and of water in the infrared, when the offset is present."""
 _NOISE, _PROOF = 0.005, 0.02
-"""Shares of values that are too low to hold the offset: what bad pixels explain, and what rules it out."""
+"""Fractions of values too low to include the offset: bad pixels explain up to _NOISE, and over _PROOF rules it out."""
 
 
 def sentinel_offset(evidence: Evidence, *, is_tagged: bool) -> tuple[bool | None, str]:
-    """Whether the values hold it, or None if nothing settles that; and what shows it, where that is worth saying.
+    """Whether the values include the offset (None if undecided), and the source of that answer, if worth reporting.
 
-    With `is_tagged`, the bands' own scale and offset state it. A date settles nothing: older scenes have been
-    processed again with the offset, and newer ones are handed on without it.
+    `is_tagged` means that the bands' scale and offset tags state the offset. The date is no evidence: older scenes have
+    been reprocessed with the offset, and newer ones are redistributed without it.
     """
     scene, path = evidence.scene, evidence.path
     if not is_tagged and re.search(r"HLS\.?[SL]30|\(Raw\)", os.path.basename(path)):  # whatever their tags say
@@ -28,7 +28,7 @@ def sentinel_offset(evidence: Evidence, *, is_tagged: bool) -> tuple[bool | None
     source, is_stated = ("its tags", True) if is_tagged else _stated(scene, path) or ("", False)
     if source and not is_stated:
         return False, ""
-    # Reflectance is never much below 0. Over dark water, a correction for the air can take the infrared to -0.04.
+    # Reflectance is never much below 0. Over dark water, atmospheric correction can take the infrared to -0.04.
     too_low = (evidence.sample < np.where(evidence.is_visible, 800, 500)[:, None]).mean()
     cirrus = evidence.cirrus()
     black = float(np.percentile(cirrus, 5)) if cirrus is not None and cirrus.size else None
@@ -45,7 +45,10 @@ def sentinel_offset(evidence: Evidence, *, is_tagged: bool) -> tuple[bool | None
 
 
 def _has_lifted_water(evidence: Evidence) -> bool:
-    """Water is black in the infrared and darker there than in visible light, which no dry ground is but snow."""
+    """Whether water, which is black in the infrared, reads about 1000 there.
+
+    Water is detected by being darker in the infrared than in visible light. Of dry ground, only snow is too.
+    """
     visible, infrared = evidence.sample[evidence.is_visible], evidence.sample[~evidence.is_visible]
     if not visible.size or not infrared.size:
         return False
@@ -55,7 +58,7 @@ def _has_lifted_water(evidence: Evidence) -> bool:
 
 
 def _stated(scene: Scene, path: str) -> tuple[str, bool] | None:
-    """Where it is said, and whether there is an offset."""
+    """The tag, file or name that states whether there is an offset, and what it states."""
     band = scene.chosen[0]
     tags = {name.upper(): value for name, value in (band.tags() | band.dataset.tags(band.index)).items()}
     for name, value in tags.items():

@@ -23,17 +23,17 @@ def landsat_metadata(path: str) -> str | None:
 
 
 def sentinel_metadata(path: str) -> Iterator[str]:
-    """Where it may be, the nearest first."""
+    """The possible paths of a Sentinel-2 product's metadata file, nearest first."""
     for folder in _folders_above(path)[:5]:
         yield from (os.path.join(folder, name) for name in ("MTD_MSIL2A.xml", "MTD_MSIL1C.xml"))
 
 
 def tile_baseline(path: str) -> tuple[str, int] | None:
-    """A Sentinel-2 tile's own metadata, and the processing baseline in it. It serves where the product's is missing."""
+    """A Sentinel-2 tile's metadata file and its processing baseline. Used when the product's metadata is missing."""
     for folder in _folders_above(path)[:3]:
         for file in os.path.join(folder, "metadata.xml"), os.path.join(folder, "MTD_TL.xml"):
-            if found := re.search(r"<TILE_ID[^>]*>\s*S2\w+_N(\d\d)\.\d\d", metadata_text(file)):
-                return file, int(found[1])
+            if match := re.search(r"<TILE_ID[^>]*>\s*S2\w+_N(\d\d)\.\d\d", metadata_text(file)):
+                return file, int(match[1])
     return None
 
 
@@ -44,7 +44,7 @@ def metadata_text(path: str | None) -> str:
 
 
 def side_files(rasters: Iterable[str], name: str) -> list[str]:
-    """Those that exist. `rasters` are the files that GDAL opens, and `name` is the scene as the user names it."""
+    """The side files that exist. `rasters` are the files that GDAL opens; `name` is the scene as the user names it."""
     if is_url(name):  # looking for each would cost a request on every run
         return []
     product = list(filter(fs.is_file, sentinel_metadata(name)))
@@ -53,7 +53,7 @@ def side_files(rasters: Iterable[str], name: str) -> list[str]:
     candidates = [
         landsat_metadata(name),
         *product,
-        *(one for path in rasters if not is_url(path) for one in _of_gdal(path)),
+        *(side_file for path in rasters if not is_url(path) for side_file in _of_gdal(path)),
     ]
     return [os.fspath(path) for path in candidates if path and fs.is_file(path)]
 
@@ -66,10 +66,10 @@ def path_to_open(name: str, real: str) -> str:
 
 
 def fingerprint(paths: Iterable[str]) -> str:
-    """Of their content. It is empty where none of them has any that counts."""
+    """A hash of the files' content, or "" if no file has content that affects reading."""
     hashes = []
     for path in paths:
-        with suppress(OSError):  # what cannot be read has no effect either
+        with suppress(OSError):  # an unreadable file cannot affect the result
             hashes.append(_auxiliary_hash(path) if path.endswith(".aux.xml") else file_sha256(path))
     return digest(*filter(None, hashes)) if any(hashes) else ""
 
@@ -82,7 +82,7 @@ def _folders_above(path: str) -> list[str]:
 
 
 def _of_gdal(path: str) -> Iterator[str]:
-    """Metadata, masks, world files and MapInfo's registration."""
+    """The side files that GDAL looks for: metadata, masks, world files and MapInfo's registration."""
     stem, extension = os.path.splitext(path)
     world = [f".{extension[1:2]}{extension[-1:]}w", f"{extension}w", ".wld", ".tab", ".aux"]
     yield from (path + ending for ending in (".aux.xml", ".aux", ".msk", ".MSK"))
@@ -90,7 +90,7 @@ def _of_gdal(path: str) -> Iterator[str]:
 
 
 def _auxiliary_hash(path: str) -> str:
-    """A viewer such as QGIS adds statistics to this file, which change nothing."""
+    """Hash an .aux.xml file without the statistics that viewers such as QGIS add, which do not affect reading."""
     text, count = _STATISTICS.sub(b"", fs.read_bytes(path)), 1
     while count:
         text, count = _EMPTY_ELEMENT.subn(b"", text)

@@ -59,24 +59,39 @@ def _best_first(pair: tuple[str, Json]) -> tuple[float, bool]:
     """A catalogue may have a band twice: in several resolutions, or as JPEG 2000 too."""
     key, asset = pair
     band, in_key = _bands(asset)[0], re.search(r"[_-](\d+)m\b", key)
-    # The file's own pixel size counts before `gsd`, which may be the sensor's.
+    # The file's own pixel size takes precedence over `gsd`, which may be the sensor's.
     sizes = [band.get("spatial_resolution"), in_key and in_key[1], band.get("gsd")]
     metres = float(next(filter(None, sizes), None) or abs((asset.get("proj:transform") or [math.inf])[0]))
     return metres, "jp2" in (asset.get("type") or extension_of(asset["href"]))
 
 
 def _bands(asset: Json) -> list[Json]:
-    """STAC 1.0 has a list for each extension. 1.1 has one, and what all bands share may stand in the asset."""
+    """Each band's merged fields.
+
+    STAC 1.0 has a band list per extension. STAC 1.1 has one list, and fields shared by all bands may be on the asset.
+    """
     lists = [asset.get(name) or [] for name in ("eo:bands", "raster:bands", "bands")]
     merged = (
-        {**asset, **{key: value for own in lists for band in own[place : place + 1] for key, value in band.items()}}
+        {
+            **asset,
+            **{
+                key: value
+                for band_list in lists
+                for band in band_list[place : place + 1]
+                for key, value in band.items()
+            },
+        }
         for place in range(max(1, *map(len, lists)))
     )
     return [{re.sub("^(eo|raster):", "", key): value for key, value in band.items()} for band in merged]
 
 
 def _label(key: str, band: Json, is_sentinel: bool) -> str | None:
-    """A word counts before a number, which depends on the satellite. But Sentinel-2's common names are ambiguous."""
+    """The band's label.
+
+    A common name is preferred to a band number, which depends on the satellite, except for Sentinel-2, whose common
+    names are ambiguous.
+    """
     names = [name for name in (key, band.get("name"), band.get("common_name")) if name and label_of(name)]
     words = [name for name in names if not re.fullmatch(r"B\d+A?", label_of(name) or "")]
     return next(iter(names if is_sentinel else words or names), None)

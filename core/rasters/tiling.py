@@ -29,7 +29,7 @@ class Axis:
     """Tiles of one length, spread evenly, so that none hangs over the edge."""
 
     def __init__(self, size: int, tile: int, overlap: int, wanted: range) -> None:
-        """Only the tiles that reach into `wanted` are kept. They lie and weigh as they would among all."""
+        """Keep only the tiles that overlap `wanted`. Their positions and weights are the same as in the full tiling."""
         self.length = min(size, tile)
         gaps = -(-(size - self.length) // (tile - overlap))
         self.starts = [(size - self.length) * index // max(gaps, 1) for index in range(gaps + 1)]
@@ -42,12 +42,12 @@ class Axis:
         self.extent = self.starts[-1] + self.length - self.starts[0]
 
     def weights(self, index: int) -> Floats:
-        """At each pixel, those of all tiles add up to 1."""
+        """A tile's blending weights. At each pixel, the weights of all tiles add up to 1."""
         start = self.starts[index]
         return np.asarray(self._ramp / self._total[start : start + self.length], np.float32)
 
     def settled(self, index: int) -> int:
-        """How much of this tile no later one covers."""
+        """The length of this tile that no later tile overlaps."""
         return self.starts[index + 1] - self.starts[index] if index + 1 < len(self.starts) else self.length
 
 
@@ -57,7 +57,7 @@ class Tiling:
         self.rows = Axis(height, tile, overlap, range(top, top + tall))
         self.columns = Axis(width, tile, overlap, range(left, left + wide))
         self.box = Box(self.rows.starts[0], self.columns.starts[0], self.rows.extent, self.columns.extent)
-        """What the tiles cover."""
+        """The box that the tiles cover."""
 
     def __len__(self) -> int:
         return len(self.rows.starts) * len(self.columns.starts)
@@ -78,7 +78,7 @@ class Blender:
 
     @property
     def overlaps(self) -> list[Floats]:
-        """All of its state. Setting it lets another blender go on from the same tile."""
+        """The blender's whole state. Setting it lets another blender resume from the same tile."""
         return [self._left, self._above, self._below]
 
     @overlaps.setter

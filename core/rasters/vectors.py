@@ -26,19 +26,19 @@ log = logging.getLogger(__name__)
 
 _JSON, _PARQUET, _OTHERS = (".geojson", ".json"), (".parquet", ".geoparquet"), (".gpkg", ".shp", ".zip")
 _POLYGON = 3
-"""shapely's id of the type."""
+"""shapely's type id for a polygon."""
 
 
 @dataclass(frozen=True, eq=False)
 class Features:
     shapes: Any
-    """An array of valid polygons. One is empty where its feature has none."""
+    """An array of valid polygons. A feature without a polygon has an empty one."""
     crs: pyproj.CRS
     attributes: pa.Table
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the shapes and their coordinate system."""
+        """A hash of the shapes and their coordinate system."""
         return digest(self.crs.to_string(), *shapely.to_wkb(self.shapes, hex=True))
 
 
@@ -90,9 +90,9 @@ def _through_gdal(path: str, layer: str | None) -> tuple[pa.Table, str, Any]:
         require(names, f"{path} has no layer with shapes.")
         choice = f"{path} has the layers {', '.join(names)}. Name one, as in {path}#{names[0]}."
         require(layer in names if layer else len(names) == 1, choice)
-        about, table = pyogrio.read_arrow(source, layer=None if is_json else layer or names[0])
+        metadata, table = pyogrio.read_arrow(source, layer=None if is_json else layer or names[0])
     table.validate(full=True)  # text in an encoding other than the stated one
-    return table, about["geometry_name"] or "wkb_geometry", about["crs"]
+    return table, metadata["geometry_name"] or "wkb_geometry", metadata["crs"]
 
 
 def _from_parquet(path: str) -> tuple[pa.Table, str, Any]:
@@ -100,10 +100,10 @@ def _from_parquet(path: str) -> tuple[pa.Table, str, Any]:
         table = pq.read_table(file)
     require(b"geo" in (table.schema.metadata or {}), f"{path} is Parquet, but not GeoParquet: it has no `geo` footer.")
     geo = json.loads(table.schema.metadata[b"geo"])
-    about = geo["columns"][column := geo["primary_column"]]
-    require(about["encoding"] == "WKB", f"{path} holds its shapes as {about['encoding']}. Save it with WKB.")
-    boxes = {names[0] for names in about.get("covering", {}).get("bbox", {}).values()}
-    return table.drop_columns(list(boxes)), column, about.get("crs", "OGC:CRS84")
+    metadata = geo["columns"][column := geo["primary_column"]]
+    require(metadata["encoding"] == "WKB", f"{path} holds its shapes as {metadata['encoding']}. Save it with WKB.")
+    boxes = {names[0] for names in metadata.get("covering", {}).get("bbox", {}).values()}
+    return table.drop_columns(list(boxes)), column, metadata.get("crs", "OGC:CRS84")
 
 
 def _polygons(shapes: Any) -> Any:

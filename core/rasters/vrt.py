@@ -1,4 +1,4 @@
-"""The files behind a VRT. GDAL would follow one anywhere, so they are checked before it opens any."""
+"""The source files of a VRT. GDAL would open any path or URL in a VRT, so the sources are checked first."""
 
 import os
 import re
@@ -24,10 +24,10 @@ def is_vrt(path: str) -> bool:
 
 
 def local_sources(path: str, *, allow_remote: bool, depth: int = 0) -> list[str]:
-    """Every local file that it reads, through other VRTs too."""
+    """Every local file that the VRT reads, including through nested VRTs."""
     if depth > _MAX_DEPTH:
         raise ItemError(f"the VRT names itself, or others more than {_MAX_DEPTH} deep")
-    found, root = [], _parsed(path)
+    sources, root = [], _parsed(path)
     if not allow_remote:
         _refuse_hidden_sources(root)
     for element in root.iter():
@@ -35,16 +35,16 @@ def local_sources(path: str, *, allow_remote: bool, depth: int = 0) -> list[str]
             continue
         if (source := _local_path(element, path)) is not None:
             inner = local_sources(source, allow_remote=allow_remote, depth=depth + 1) if is_vrt(source) else []
-            found += [source, *inner]
+            sources += [source, *inner]
         elif not allow_remote:
             raise refusal(f"names {(element.text or '').partition('?')[0][:200]}, which is not a local file")
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(sources))
 
 
 def band_sources(path: str) -> list[str]:
     """Each band's file, where each has exactly one, as `gdalbuildvrt -separate` makes it."""
-    named = [band.findall("*/SourceFilename") for band in _parsed(path).findall("VRTRasterBand")]
-    sources = [_local_path(own[0], path) if len(own) == 1 else None for own in named]
+    elements_by_band = [band.findall("*/SourceFilename") for band in _parsed(path).findall("VRTRasterBand")]
+    sources = [_local_path(elements[0], path) if len(elements) == 1 else None for elements in elements_by_band]
     return list(filter(None, sources)) if all(sources) else []
 
 
@@ -64,7 +64,7 @@ def _parsed(path: str) -> ElementTree.Element:
 
 
 def _refuse_hidden_sources(root: ElementTree.Element) -> None:
-    """GDAL takes an attribute for a child element, and a URL for a coordinate system."""
+    """Refuse indirect sources: GDAL accepts an attribute in place of a child element, and a URL as a CRS."""
     for element in root.iter():
         tag, attributes = element.tag.lower(), [name.lower() for name in element.attrib]
         if tag == "openoptions" and _OPTIONS_THAT_MOVE_PATHS not in ElementTree.tostring(element).decode().lower():

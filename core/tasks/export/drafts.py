@@ -25,7 +25,7 @@ def writing(target: Path) -> Iterator[None]:
 
 @contextmanager
 def held(target: Path, folder: Path) -> Iterator[None]:
-    """Keep other exports out of the target. `folder` is where its files go."""
+    """Lock the target against other exports. `folder` is where its files go."""
     with ExitStack() as stack:
         with writing(target):
             if not fs.exists(folder):
@@ -46,10 +46,10 @@ class Drafts:
         for path in self.earlier:
             require(not fs.is_folder(path), f"{path} is a folder.")
             if not overwrite:
-                entry, way_out = self._ledger.entry(path), "Choose another name, or replace it with --overwrite."
+                entry, remedy = self._ledger.entry(path), "Choose another name, or replace it with --overwrite."
                 is_untouched = not fs.is_link(path) and entry.get("stamp") == stamp_of(fs.status(path))
-                require(is_untouched, f"{path} exists, and is not as an export left it. {way_out}")
-                require(entry["table"] == self._ledger.table_id(path), f"{path} is another table's export. {way_out}")
+                require(is_untouched, f"{path} exists, and is not as an export left it. {remedy}")
+                require(entry["table"] == self._ledger.table_id(path), f"{path} is another table's export. {remedy}")
 
     def new(self, path: Path) -> BinaryIO:
         self._files[path] = fs.open_file(hidden_beside(path, "tmp"), "wb")

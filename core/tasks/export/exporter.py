@@ -19,22 +19,22 @@ from mmtool.core.tasks.export.webdataset import WebDataset
 
 @dataclass
 class Exported:
-    """Counts are of rows."""
+    """The result of an export. All counts are numbers of rows."""
 
     captions: int = 0
-    """Selected, and without an error in the table."""
+    """Selected rows that have no error in the table."""
     error_rows: int = 0
-    """Selected, and shown only in the report."""
+    """Selected rows that have an error. They appear only in the report."""
     failed: int = 0
     """Captions that some output lacks."""
     errors: list[tuple[str, str]] = field(default_factory=list)
-    """The path and message of the first few of those."""
+    """The path and message of the first few failed captions."""
     metadata_rows: int = 0
     samples: int = 0
     converted: int = 0
     """Samples whose image was encoded again, to be upright or in the WebDataset's format."""
     counts: Counter[str] = field(default_factory=Counter)
-    """Of sidecars, as in `Summary.counts`."""
+    """Counts of sidecar files, as in `Summary.counts`."""
     tokenizer: str | None = None
     max_tokens: int | None = None
     too_long: int | None = None
@@ -45,7 +45,7 @@ class Exported:
 class Exporter:
     wording: Wording
     columns: Mapping[str, str]
-    """Those that go with the text: the table's name for each exported one."""
+    """The columns exported with the text, as a map from exported name to the table's column name."""
     limit: TokenLimit | None
     sidecars: Sidecars | None
     metadata: Metadata | None
@@ -53,26 +53,30 @@ class Exporter:
     report: Report | None
     result: Exported = field(default_factory=Exported)
     _items: Counter[bool] = field(default_factory=Counter)
-    """By whether they failed."""
+    """Item counts, keyed by whether the item failed."""
     _first_problems: dict[Metadata | WebDataset, str] = field(default_factory=dict)
 
     @property
     def files(self) -> list[Metadata | WebDataset]:
-        return [own for own in (self.metadata, self.webdataset) if own]
+        return [output for output in (self.metadata, self.webdataset) if output]
 
     def add(self, pairs: Sequence[tuple[Item, list[Row]]]) -> None:
-        """All items with one path."""
-        good = [(item, row) for item, rows in pairs for row in rows if row["error"] is None]
-        self.result.error_rows += sum(len(rows) for _, rows in pairs) - len(good)
-        for item, row in good:
-            self._add_caption(item, row, is_alone=len({own["caption"] for _, own in good}) == 1)
+        """Export all the items that share one path."""
+        captioned = [(item, row) for item, rows in pairs for row in rows if row["error"] is None]
+        self.result.error_rows += sum(len(rows) for _, rows in pairs) - len(captioned)
+        for item, row in captioned:
+            self._add_caption(item, row, is_alone=len({other_row["caption"] for _, other_row in captioned}) == 1)
         for item, rows in pairs if self.report else ():
             self._items[any(row["error"] is not None for row in rows)] += 1
             assert self.report
             self.report.add(Item(item.path, "", clip=item.clip, variant=item.variant) if item.problem else item, rows)
 
     def publish(self, *, may_shrink: bool) -> Exported:
-        """Raises if an output lacks captions and an earlier export stays in its place. All else is written first."""
+        """Publish the outputs.
+
+        If one lacks captions and would replace an earlier export, the earlier export is kept, and an error is raised
+        after the other outputs are written.
+        """
         refusals = []
         for output in self.files:
             if output.drafts.earlier and (output in self._first_problems or not output.written):
@@ -117,7 +121,7 @@ class Exporter:
         result.captions += 1
         if self.limit and self.limit.count(text) > self.limit.tokens:
             result.too_long = (result.too_long or 0) + 1
-        columns = {name: row[own] for name, own in self.columns.items()}
+        columns = {name: row[table_column] for name, table_column in self.columns.items()}
         problems = [item.problem] if item.problem else []
         outputs: list[Metadata | WebDataset | Sidecars] = [*self.files, *([self.sidecars] if self.sidecars else [])]
         for output in outputs:

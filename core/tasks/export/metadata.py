@@ -47,7 +47,9 @@ class Metadata:
         stack.callback(self.drafts.discard)
         if self.path.stem != "metadata":
             log.warning("The imagefolder loader looks only for the name metadata%s.", self.path.suffix.lower())
-        if others := {own.name for own in fs.matching(self.path.parent, "metadata.*")} & _NAMES - {self.path.name}:
+        if others := {sibling.name for sibling in fs.matching(self.path.parent, "metadata.*")} & _NAMES - {
+            self.path.name
+        }:
             log.warning("The imagefolder loader takes one metadata file, and %s lies beside this one.", min(others))
         self._file: BinaryIO | None = None
         self._warned: set[str] = set()
@@ -75,7 +77,10 @@ class Metadata:
         self.drafts.publish(self.written)
 
     def _cell(self, value: object) -> str:
-        """The usual apostrophe would become a word of the caption. A trainer's tokenizer drops a space."""
+        """Escape text that a spreadsheet would run as a formula, with a leading space.
+
+        A trainer's tokenizer drops the space, whereas the usual apostrophe would become part of the caption.
+        """
         if not _FORMULA.match(text := as_text(value)):
             return text
         if "formula" not in self._warned:
@@ -86,9 +91,9 @@ class Metadata:
     def _file_name(self, item: Item) -> str:
         if len(item.parts) != 1 or not isinstance(item.parts[0], File) or is_url(item.name):
             raise ItemError("--metadata lists only images that are single local files; use --webdataset")
-        for spelt in os.path.abspath, fs.real_path:
+        for resolve in os.path.abspath, fs.real_path:
             folder, name = os.path.split(item.name)
-            relative = Path(os.path.relpath(os.path.join(spelt(folder or "."), name), spelt(self.path.parent)))
+            relative = Path(os.path.relpath(os.path.join(resolve(folder or "."), name), resolve(self.path.parent)))
             if os.pardir not in relative.parts:
                 if printable(relative.as_posix()) != relative.as_posix():
                     raise ItemError("its name is not UTF-8, which --metadata cannot hold")

@@ -23,37 +23,48 @@ from mmtool.core.table.spec import Row
 
 
 def chosen_prompt(given: str, prompts: Sequence[str]) -> str:
-    """By its text, or a part of it that no other has."""
-    fitting = [prompt for prompt in prompts if prompt == given] or [
-        own for own in prompts if given.casefold() in own.casefold()
+    """The prompt that equals `given`, or else the only one that contains it."""
+    matches = [prompt for prompt in prompts if prompt == given] or [
+        prompt for prompt in prompts if given.casefold() in prompt.casefold()
     ]
-    if len(fitting) != 1:
+    if len(matches) != 1:
         listed = "".join(f"\n  {prompt}" for prompt in prompts)
-        raise UsageError(f"--prompt {given!r} fits {len(fitting)} of the table's prompts, which are:{listed}")
-    return fitting[0]
+        raise UsageError(f"--prompt {given!r} fits {len(matches)} of the table's prompts, which are:{listed}")
+    return matches[0]
 
 
 def stored_items(
     table: Snapshot, rows: query.SelectedRows, prompt: str | None, prompts: Sequence[str]
 ) -> Iterator[StoredItem]:
-    """By path, which keeps an archive's members together, and all that was asked about one image."""
+    """The items in path order, which keeps together an archive's members and all prompts for one image."""
     places, has_clips = Places(table.folder), bool(table.footer.get("clip_seconds"))
     ordered = rows.stream(f"SELECT * FROM t ORDER BY path, sha256, {'start, ' * has_clips}item_id, prompt")
     for _, group in groupby(ordered, lambda row: row["item_id"]):
-        own = list(group)
-        if own := own if prompt is None else _answers(own, prompt, prompts, table):
-            yield StoredItem(places.from_here(own[0]["path"], own[0]["item_stamp"]), own, clip_of(own[0], has_clips))
+        item_rows = list(group)
+        if item_rows := item_rows if prompt is None else _answers(item_rows, prompt, prompts, table):
+            yield StoredItem(
+                places.from_here(item_rows[0]["path"], item_rows[0]["item_stamp"]),
+                item_rows,
+                clip_of(item_rows[0], has_clips),
+            )
 
 
 def _answers(rows: list[Row], prompt: str, prompts: Sequence[str], table: Snapshot) -> list[Row]:
-    """An item's rows for the prompt. Where a redo has replaced those with a prompt of its own, they are the redo's."""
-    sources, usual = [prompt_of(row["prompt"], prompts) for row in rows], table.footer["prompt"]
-    is_replaced = prompt in usual and prompt not in sources
-    return [row for row, own in zip(rows, sources, strict=True) if (own not in usual if is_replaced else own == prompt)]
+    """An item's rows for the prompt. If a redo with a different prompt replaced them, the redo's rows instead."""
+    sources, table_prompts = [prompt_of(row["prompt"], prompts) for row in rows], table.footer["prompt"]
+    is_replaced = prompt in table_prompts and prompt not in sources
+    return [
+        row
+        for row, source in zip(rows, sources, strict=True)
+        if (source not in table_prompts if is_replaced else source == prompt)
+    ]
 
 
 def with_images(stored: Iterator[StoredItem], selection: Selection) -> Iterator[tuple[StoredItem, Item]]:
-    """In order, with URLs fetched side by side. An image that is not the one that was captioned gets a problem."""
+    """Pair each item with its image, in order, fetching URLs concurrently.
+
+    An image that differs from the captioned one has its `problem` set.
+    """
     waiting: deque[tuple[StoredItem, Item | Future[Item]]] = deque()
     for entry, item in located(stored, selection):
         load = partial(_loaded, entry, replace(item, variant=entry.stamp.variant))

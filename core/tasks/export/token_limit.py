@@ -19,7 +19,7 @@ class TokenLimit:
     name: str
     tokens: int
     count: Callable[[str], int]
-    """With the start and end tokens."""
+    """Counts a text's tokens, including the start and end tokens."""
 
 
 def token_limit(tokenizer: str | None, max_tokens: int | None) -> TokenLimit | None:
@@ -40,9 +40,9 @@ def token_limit(tokenizer: str | None, max_tokens: int | None) -> TokenLimit | N
 def _named(name: str, max_tokens: int | None) -> TokenLimit:
     from transformers import AutoTokenizer
 
-    place = fs.local_path(path) if fs.exists(path := os.path.expanduser(name)) else name
+    source = fs.local_path(path) if fs.exists(path := os.path.expanduser(name)) else name
     try:
-        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:
         raise UsageError(f"Cannot load the tokenizer {name}: {describe(error)}") from error
     limit = max_tokens or tokenizer.model_max_length

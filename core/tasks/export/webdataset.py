@@ -27,7 +27,11 @@ _SIGNATURES = {".jpg": b"\xff\xd8\xff", ".png": b"\x89PNG", ".webp": b"RIFF"}
 
 
 class WebDataset:
-    """Loaders need one ending for all samples, and ignore a file's orientation. A file that meets both is copied."""
+    """Writes the shards.
+
+    Loaders need one file extension for all samples and ignore EXIF orientation, so only an upright file with that
+    extension is copied without re-encoding.
+    """
 
     def __init__(
         self,
@@ -38,7 +42,7 @@ class WebDataset:
         ledger: Ledger,
         stack: ExitStack,
     ) -> None:
-        """`endings` are those of the rows' paths."""
+        """`endings` are the file extensions of the rows' paths."""
         self.folder = Path(folder).expanduser()
         require(not is_url(folder), "--webdataset is written to a local folder.")
         require(
@@ -52,7 +56,7 @@ class WebDataset:
         stack.callback(self.drafts.discard)
         self._table_folder, self._keeps_metadata = table_folder, keep_metadata
         self._ending = "" if endings == {""} else _common_ending(endings)
-        """A dataset's rows have none in their paths, and then the first decides."""
+        """The samples' file extension. A dataset's paths have none, so its first sample decides."""
         self._tar: tarfile.TarFile | None = None
         self.written = self.converted = self._shards = self._in_shard = 0
 
@@ -80,7 +84,7 @@ class WebDataset:
         self.drafts.publish(self.written)
 
     def _shown_path(self, path: str) -> str:
-        """One that leads out of the project, and so may name its owner, is cut down to the file's name."""
+        """The path to record. A path outside the project may reveal a user's name, so only its file name is kept."""
         if self._keeps_metadata or not (os.path.isabs(path) or path.startswith(os.pardir + os.sep)):
             return path
         file, project = container_of(path) or path, self._table_folder

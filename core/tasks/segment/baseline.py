@@ -24,7 +24,7 @@ def has_baseline(class_names: Sequence[str]) -> bool:
 
 
 class Baseline:
-    """Water is usual where any of its masks has some."""
+    """The baseline masks. Water counts as usual where any of them shows water."""
 
     def __init__(self, paths: Sequence[str], grid: Grid, allow_remote: bool) -> None:
         with ExitStack() as stack:
@@ -32,19 +32,19 @@ class Baseline:
             self._masks = [_Mask(stack.enter_context(closing(overlay))) for overlay in overlays]
             self._open = stack.pop_all()
         self.class_names = sorted({mask.class_name for mask in self._masks if mask.class_name})
-        """What they are masks of, where they say."""
+        """The classes that the masks show, for masks whose tags name one."""
 
     def check_cover(self, box: Box) -> None:
         if not any(mask.overlay.covered_share(box) for mask in self._masks):
             raise ItemError("the baseline lies elsewhere, so no water could be told as new. Add another --baseline")
 
     def divided(self, box: Box, classes: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """With class 1 as new, usual or unknown."""
-        if not (found := classes == 1).any():
+        """The classes, with class 1 split into new, usual and unknown."""
+        if not (is_water := classes == 1).any():
             return classes
-        is_wet, is_dry = np.any([mask.wet_and_dry(mask.overlay.read(box)[found]) for mask in self._masks], axis=0)
+        is_wet, is_dry = np.any([mask.wet_and_dry(mask.overlay.read(box)[is_water]) for mask in self._masks], axis=0)
         divided = classes.copy()
-        divided[found] = np.where(is_wet, USUAL, np.where(is_dry, NEW, UNKNOWN))
+        divided[is_water] = np.where(is_wet, USUAL, np.where(is_dry, NEW, UNKNOWN))
         return divided
 
     def close(self) -> None:
@@ -52,7 +52,7 @@ class Baseline:
 
 
 class _Mask:
-    """Of 0 and 1, or of 0 and 255, or one that mmtool wrote."""
+    """One baseline mask: 0 and 1, 0 and 255, or a mask that mmtool wrote."""
 
     def __init__(self, overlay: Overlay) -> None:
         self.overlay = overlay
@@ -73,11 +73,14 @@ class _Mask:
         return [255] if self.overlay.marks_with_255 else [1]
 
     def wet_and_dry(self, values: NDArray[np.float32]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """0 is land even where it is declared as no data: such a mask has no other value for land."""
-        is_known = ~self.overlay.is_nodata(values)
-        is_wet, is_dry = is_known & np.isin(values, self._wet), values == 0
-        if (strange := values[is_known & ~is_wet & ~is_dry & (values >= 0) & (values != 255)]).size:
-            largest = max(float(strange.max()), *(self.overlay.values - {self.overlay.nodata, 255}))
+        """Which values are water and which are land.
+
+        0 is land even if declared nodata: no other value can mean land.
+        """
+        has_data = ~self.overlay.is_nodata(values)
+        is_wet, is_dry = has_data & np.isin(values, self._wet), values == 0
+        if (unexpected := values[has_data & ~is_wet & ~is_dry & (values >= 0) & (values != 255)]).size:
+            largest = max(float(unexpected.max()), *(self.overlay.values - {self.overlay.nodata, 255}))
             rule = (
                 "'A>0.5'"
                 if largest <= 1
@@ -86,5 +89,5 @@ class _Mask:
                 else "'A==N', with the class of usual water for N"
             )
             advice = f"Make it 1 for usual water and 0 for land, as with gdal_calc --calc {rule}"
-            raise self.overlay.failure(f"it holds the value {strange.max():g}. {advice}")
+            raise self.overlay.failure(f"it holds the value {unexpected.max():g}. {advice}")
         return is_wet, is_dry

@@ -23,7 +23,7 @@ def class_colours(class_names: Sequence[str]) -> list[tuple[int, int, int]]:
         return list(_AGAINST_BASELINE)
     colours: list[tuple[int, int, int]] = []
     for number, name in enumerate(class_names):
-        red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.75, 0.9))
+        red, green, blue = (round(255 * channel) for channel in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.75, 0.9))
         named = [c for words, c in _BY_WORD.items() if re.search(words, name, re.IGNORECASE) and c not in colours]
         colours.append(_BACKGROUND if number == 0 and has_background(class_names) else [*named, (red, green, blue)][0])
     return colours

@@ -40,7 +40,7 @@ ADDED_COLUMNS = {
     "snow_pixels": pa.int64(),
     "scored_share": pa.float64(),
 }
-"""Those that a stored table of segments may lack."""
+"""Columns that a stored segments table may lack."""
 ZONES = {
     "zone_index": pa.int64(),
     "classes": SEGMENTS["classes"],
@@ -67,4 +67,4 @@ def class_totals(names: Sequence[str], pixels: NDArray[Any], areas: NDArray[Any]
 
 
 def class_names_of(row: Row) -> list[str]:
-    return [own["name"] for own in row["classes"]]
+    return [class_total["name"] for class_total in row["classes"]]

@@ -24,17 +24,19 @@ _KIND = RASTERS | FileKind("PNGs", extensions("png"))
 
 
 def _shared_name(stem: str) -> str:
-    """Spain_1_S2Hand and Spain_1_LabelHand have the same one."""
+    """The stem without role words, so that Spain_1_S2Hand and Spain_1_LabelHand match."""
     return " ".join(word for word in re.split(r"[\W_]+", stem.casefold()) if not _ROLE.fullmatch(word))
 
 
 class Labels:
-    """A single file serves every scene that it covers. Those of a folder or glob are matched by name."""
+    """The label files. A single file serves every scene it covers; files in a folder or glob are matched by name."""
 
     def __init__(self, named: str) -> None:
         self._by_name: dict[str, list[Item]] = defaultdict(list)
-        found = Files(named).items(Walker(_KIND, Counter()))
-        items = [item for item in found if item.parts and not is_own_output(item.name) and _has_one_band(item.name)]
+        candidates = Files(named).items(Walker(_KIND, Counter()))
+        items = [
+            item for item in candidates if item.parts and not is_own_output(item.name) and _has_one_band(item.name)
+        ]
         require(items, f"--labels found no one-band GeoTIFF or PNG in {named}.")
         self._only = items[0] if fs.is_file(named) else None
         self._files = {item.parts[0].path for item in items}
@@ -47,11 +49,11 @@ class Labels:
     def of(self, scene: Item) -> Item | None:
         if self._only:
             return self._only
-        own = scene.path.split(os.sep)[:-1]
-        named = self._by_name.get(_shared_name(scene_stem(scene)), [])
-        named = [label for label in named if is_photo(scene) or extension_of(label.name) != ".png"]
-        shared = [len(set(own) & set(label.path.split(os.sep))) for label in named]
-        best = [label for label, count in zip(named, shared, strict=True) if count == max(shared)]
+        scene_folders = scene.path.split(os.sep)[:-1]
+        candidates = self._by_name.get(_shared_name(scene_stem(scene)), [])
+        candidates = [label for label in candidates if is_photo(scene) or extension_of(label.name) != ".png"]
+        shared_folders = [len(set(scene_folders) & set(label.path.split(os.sep))) for label in candidates]
+        best = [label for label, count in zip(candidates, shared_folders, strict=True) if count == max(shared_folders)]
         return best[0] if len(best) == 1 else None
 
     def stamp(self, scene: Item) -> str:

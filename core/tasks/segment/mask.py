@@ -1,4 +1,4 @@
-"""One scene's logits, tile by tile, into a draft of its mask."""
+"""Blending one scene's logits, tile by tile, into a draft of its mask."""
 
 import json
 import tempfile
@@ -27,7 +27,7 @@ class MaskWriter:
     def __init__(
         self, plan: ScenePlan, class_count: int, cut: Cut | None, probabilities: bool, folder: Path, *, resumes: bool
     ) -> None:
-        """With `resumes`, the draft lies in the folder, and what an earlier run left there is taken up."""
+        """With `resumes`, the draft is stored in `folder`, and an earlier run's checkpoint there is continued."""
         self.cut, self._class_count, self._folder = cut, class_count, folder
         self._blender, self._tile_count = Blender(plan.tiling, class_count), len(plan.tiling)
         with self._explained():
@@ -42,7 +42,7 @@ class MaskWriter:
         self.views, self.classes, self.values, *self.probabilities = planes
 
     def add(self, tile: Tile, logits: Floats | None, views: Views, ends_batch: bool = False) -> None:
-        """A tile in which no pixel gets a class has no logits, and its share of the blend is never seen."""
+        """`logits` is None for a tile in which no pixel gets a class. Zeros are blended in and never reach the mask."""
         if logits is None:
             logits = np.zeros((self._class_count, *views.shape), np.float32)
         elif not np.isfinite(logits).all():
@@ -67,8 +67,8 @@ class MaskWriter:
         self.classes.write(tile.top, tile.left, classes)
         if values is not None:
             self.values.write(tile.top, tile.left, values)
-        for plane, own in zip(self.probabilities, softmax(scores) if self.probabilities else (), strict=True):
-            plane.write(tile.top, tile.left, own)
+        for plane, probabilities in zip(self.probabilities, softmax(scores) if self.probabilities else (), strict=True):
+            plane.write(tile.top, tile.left, probabilities)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""What segmentation takes of memory."""
+"""Estimating the memory that segmentation needs."""
 
 from mmtool.core.compute.memory import MIB, SLACK, MemoryModel
 from mmtool.core.compute.runtime import Runtime
@@ -10,13 +10,13 @@ from mmtool.core.tasks.segment.reading import READ_BYTES
 REMEDY = "a smaller --tile or a lower --precision"
 LARGE_SCENE = (10980, 10980)
 _MAX_RETAINED = 224 * MIB
-"""Of the blocks that a forward pass frees, the allocator keeps the smaller ones. A larger batch adds none of those."""
+"""The allocator retains the smaller blocks that a forward pass frees. A larger batch does not add to them."""
 
 
 def segment_memory(
     family: SegmentFamily, runtime: Runtime, resident: int, scene: tuple[int, int] = LARGE_SCENE
 ) -> MemoryModel:
-    """`resident` is the process with the weights loaded, and `scene` the largest height and width."""
+    """`resident` is the process's bytes with the weights loaded. `scene` is the largest height and width."""
     tile = registry.process(family, [family.dummy_input()])
     classes, bands = len(family.class_names), len(family.bands) * family.frames
     per_tile = family.working_bytes(tile, runtime) + 3 * tile.pixels.nbytes + 12 * classes * family.tile**2

@@ -27,12 +27,12 @@ def is_photo(item: Item) -> bool:
 
 
 def side_files_of(item: Item) -> list[str]:
-    dates = () if is_photo(item) else acquisitions_of(item)
-    return [path for own in dates for path in side_files(own.rasters, own.name)]
+    acquisitions = () if is_photo(item) else acquisitions_of(item)
+    return [path for acquisition in acquisitions for path in side_files(acquisition.rasters, acquisition.name)]
 
 
 def beside_scene(item: Item) -> str:
-    """A digest of all outside its rasters that changes how it is read."""
+    """A digest of the side files and catalogue metadata that affect how the scene is read."""
     return fingerprint(side_files_of(item)) + str(item.fields.get("catalogued", ""))
 
 
@@ -57,7 +57,7 @@ class Outputs:
     probabilities: bool = False
     preview: bool = False
     url: str | None = None
-    """Where the files go in an object store. They are then finished in `folder`, on this machine."""
+    """The destination in an object store. The files are first completed locally, in `folder`."""
 
     @classmethod
     def at(cls, masks: str, probabilities: bool, preview: bool) -> "Outputs":
@@ -79,7 +79,10 @@ class Outputs:
             raise UsageError(f"Cannot create {self.folder}: {describe(error)}. Choose another --masks.") from error
 
     def paths(self, item: Item, content: str, settings: str) -> dict[str, str]:
-        """By column. The hash covers all that decides a mask, so no run changes one that another table points to."""
+        """The output paths, keyed by column.
+
+        The hash in each name covers all inputs of the mask, so no run changes a mask that another table points to.
+        """
         stem = re.sub(r"[\x00-\x1f\\]|^\.", "_", printable(scene_stem(item))).encode()[:150].decode(errors="ignore")
         name = digest(item.key, fs.absolute(item.name), content, beside_scene(item), settings)
         start = os.path.join(self.folder, f"{stem}.{name[:12]}")
@@ -93,7 +96,7 @@ class Outputs:
         return fetched(f"{self.url}/{name}") if self.url and not fs.is_file(path) else path
 
     def uploaded(self, row: Row) -> Row:
-        """The row as it is stored. With an object store, its new files go there and leave this disk."""
+        """The row to store. With an object store, its new files are uploaded and their local copies removed."""
         if not self.url:
             return row
         paths = {column: row[column] for column in _ENDINGS if row.get(column)}
@@ -109,15 +112,15 @@ class Outputs:
         return row | urls
 
     def has_mask(self, row: Row) -> bool:
-        """With all else that only the model can give."""
+        """Whether the row's mask exists, along with its probabilities if they were requested."""
         return all(row[column] and self._has(row[column]) for column in self._from_the_model)
 
     def lacks_preview(self, row: Row) -> bool:
         return self.preview and not (row.get("preview_path") and self._has(row["preview_path"]))
 
     def is_newer_than(self, row: Row, paths: list[str]) -> bool:
-        made = fs.status(self.here(row["mask_path"])).st_mtime_ns
-        return all(fs.status(path).st_mtime_ns <= made for path in paths)
+        mask_mtime = fs.status(self.here(row["mask_path"])).st_mtime_ns
+        return all(fs.status(path).st_mtime_ns <= mask_mtime for path in paths)
 
     def _has(self, stored: str) -> bool:
         name = os.path.basename(stored)

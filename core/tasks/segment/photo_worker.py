@@ -1,4 +1,4 @@
-"""A loaded model for photos. Each goes through it alone, since their sizes differ."""
+"""The worker for photos. It runs one photo at a time, since their sizes differ."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""All that is decided about a scene, once and before its first tile: bands, scale, clouds and the tiles to run."""
+"""Planning a scene before its first tile: bands, scale, clouds and the tiles to run."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -33,7 +33,7 @@ from mmtool.core.tasks.segment.refinements import Refinements
 from mmtool.core.tasks.segment.scaling import far_from_training, scaling_for
 
 _BRIGHT = 0.35
-"""Reflectance in the visible bands. Even muddy water under haze stays below it, and cloud and snow are above."""
+"""A visible reflectance that even muddy water under haze stays below, and that cloud and snow exceed."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ScenePlan:
     grid: Grid
     tiling: Tiling
     indexes: list[int]
-    """Of the model's bands among the scene's, date by date."""
+    """The indexes of the model's bands among the scene's, date by date."""
     scaling: Scaling
     dates: list[tuple[int, int]] | None
     located: bool
@@ -53,7 +53,7 @@ class ScenePlan:
     visible: list[int]
     """Which of the chosen bands show whether a pixel is too bright for water."""
     bright: float
-    """From which value on it is."""
+    """The reflectance above which a pixel is too bright for water."""
     facts: Row
     """The columns that record these decisions."""
 
@@ -74,7 +74,7 @@ def needs_of(family: SegmentFamily) -> BandNeeds:
 
 
 def bands_of(scene: Scene, name: str, needs: BandNeeds, given: Sequence[str], box: Box | None = None) -> BandMatch:
-    """With `box`, a guess is checked against the values there."""
+    """Match the model's bands to the scene's. With `box`, a guessed order is checked against the values there."""
 
     def sample(indexes: Sequence[int]) -> NDArray[Any]:
         scene.choose(indexes)
@@ -103,7 +103,10 @@ def plan_scene(item: Item, family: SegmentFamily, options: SegmentOptions, refin
             raise ItemError("the bands that the model reads miss --aoi")
         overlap = options.overlap if options.overlap is not None else 0 if family.per_pixel else options.tile // 8
         tiling = Tiling(grid.height, grid.width, options.tile, overlap, area and box_around(area, grid))
-        plans = [_plan_date(own, needs, family, options, refinements, grid, tiling.box) for own in acquisitions]
+        plans = [
+            _plan_date(acquisition, needs, family, options, refinements, grid, tiling.box)
+            for acquisition in acquisitions
+        ]
         clouds = _cloud_layers(plans, grid, tiling.box, refinements)
         _check_refinements(grid, tiling.box, refinements)
     starts = np.cumsum([0, *(plan.band_count for plan in plans)]).tolist()
@@ -116,9 +119,9 @@ def plan_scene(item: Item, family: SegmentFamily, options: SegmentOptions, refin
     coords = family.trained_with_coords if options.coords is None else options.coords
     dates = [date for plan in plans for date in plan.dates or ()] if coords else []
     if coords and options.coords is None and (len(dates) < family.frames or not grid.is_placed):
-        lack = "a date in its name, as in field_20240131.tif" if grid.is_placed else "a place on the Earth"
+        missing = "a date in its name, as in field_20240131.tif" if grid.is_placed else "a place on the Earth"
         raise ItemError(
-            f"the model was trained with dates and places, and the scene lacks {lack}. "
+            f"the model was trained with dates and places, and the scene lacks {missing}. "
             "Add --coords to pass what is known, or --no-coords"
         )
     if coords and len(dates) < family.frames:
@@ -142,7 +145,10 @@ def plan_scene(item: Item, family: SegmentFamily, options: SegmentOptions, refin
 
 
 def _grid_of(item: Item, needs: BandNeeds, options: SegmentOptions) -> Grid:
-    """The finest among the bands that the model reads. Bands without names share one, whatever their order."""
+    """The finest grid among the bands that the model reads.
+
+    Unnamed bands share a grid, so their order is irrelevant.
+    """
     grids = []
     for acquisition in acquisitions_of(item):
         with closing(Scene([acquisition])) as scene:
@@ -188,17 +194,19 @@ def _cloud_layers(plans: list[_DatePlan], grid: Grid, box: Box, refinements: Ref
         raise ItemError(
             "only some of the dates have a quality layer. Name one for all with --cloud-mask, or add --no-cloud-mask"
         )
-    if given := refinements.cloud_mask:
-        layers = [layer_in(given.path, grid, refinements.allow_remote)]
+    if cloud_mask := refinements.cloud_mask:
+        layers = [layer_in(cloud_mask.path, grid, refinements.allow_remote)]
     with closing(Clouds(layers, grid)) as clouds:
         clouds.check_cover(box)
     return layers
 
 
 def _check_refinements(grid: Grid, box: Box, refinements: Refinements) -> None:
-    """What would fail after the last tile fails before the first."""
+    """Check before the first tile for errors that would otherwise appear only after the last."""
     if refinements.min_area and not grid.is_placed:
         raise ItemError("the scene has no place on the Earth, so --min-area cannot apply")
     if refinements.baseline:
-        with closing(Baseline([own.path for own in refinements.baseline], grid, refinements.allow_remote)) as baseline:
+        with closing(
+            Baseline([mask.path for mask in refinements.baseline], grid, refinements.allow_remote)
+        ) as baseline:
             baseline.check_cover(box)

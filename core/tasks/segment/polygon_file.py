@@ -40,8 +40,11 @@ class PolygonFile:
         self._driver = _DRIVERS[extension_of(os.fspath(path))]
         require("://" not in os.fspath(path), f"--polygons must be on a mounted file system, and {path} is a URL.")
         if fs.exists(self._path):
-            ours = fs.is_file(self._path) and (overwrite or _MARK in self._description())
-            require(ours, f"mmtool did not write {path}. Choose another --polygons, or replace it with --overwrite.")
+            is_replaceable = fs.is_file(self._path) and (overwrite or _MARK in self._description())
+            require(
+                is_replaceable,
+                f"mmtool did not write {path}. Choose another --polygons, or replace it with --overwrite.",
+            )
         nearest = fs.nearest_existing(self._path.parent)
         require(fs.is_folder(nearest) and fs.is_writable(nearest), f"Cannot write the polygons in {nearest}.")
 
@@ -77,7 +80,7 @@ class PolygonFile:
         try:
             for rows in batched(self._rows(scenes, outputs)):
                 yield pa.RecordBatch.from_pylist(rows, _SCHEMA)
-        except BaseException as error:  # on its way through GDAL, even Ctrl-C would lose its type
+        except BaseException as error:  # raised through GDAL, even KeyboardInterrupt would lose its type
             failures.append(error)
 
     def _rows(self, scenes: Iterable[Row], outputs: Outputs) -> Iterator[Row]:
@@ -85,7 +88,7 @@ class PolygonFile:
             if not (path := next(filter(fs.is_file, [outputs.here(scene["mask_path"]), scene["mask_path"]]), None)):
                 log.warning("%s is missing, so %s lacks its polygons.", scene["mask_path"], self._path.name)
             for row in polygon_rows(path, class_names_of(scene)) if path else ():
-                if self._driver == "GPKG":  # a layer has one type
+                if self._driver == "GPKG":  # a GeoPackage layer has one geometry type
                     row["geometry"] = shapely.multipolygons(shapely.get_parts(shapely.from_wkb(row["geometry"]))).wkb
                 yield {"path": scene["path"], **row}
 
@@ -97,6 +100,6 @@ class PolygonFile:
                 return fs.read_bytes(self._path, 400).decode(errors="replace")
             if (
                 len(pyogrio.list_layers(path := fs.local_path(self._path))) == 1
-            ):  # a layer that the user added is theirs
+            ):  # a file with a layer that the user added is not mmtool's to replace
                 return str(pyogrio.read_info(path)["layer_metadata"])
         return ""

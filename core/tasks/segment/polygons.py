@@ -1,4 +1,4 @@
-"""A mask's regions as polygons. Only those that the current strip crosses are held."""
+"""A mask's regions as polygons. Only the regions that the current strip crosses are kept in memory."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -35,15 +35,15 @@ def polygon_rows(mask_path: str, class_names: Sequence[str]) -> Iterator[Row]:
 
 
 def _regions(mask: Any, grid: Grid, wanted: range) -> Iterator[tuple[int, int, Any]]:
-    """Each one's class, number of pixels and outline in pixel coordinates."""
+    """Yield each region's class, pixel count and outline in pixel coordinates."""
     unfinished: dict[int, list[Any]] = defaultdict(list)
     for strip in labelled_strips(grid.box, lambda box: mask.read(1, window=box.window), wanted):
         if len(strip.sizes) == 1:
             continue
         classes, ending = np.zeros(len(strip.sizes), np.uint8), {}
         classes[strip.labels] = strip.classes
-        place = Affine.translation(0, strip.box.top)
-        for outline, value in rasterio.features.shapes(strip.labels, strip.labels > 0, transform=place):
+        transform = Affine.translation(0, strip.box.top)
+        for outline, value in rasterio.features.shapes(strip.labels, strip.labels > 0, transform=transform):
             piece, (shell, *holes) = int(value), outline["coordinates"]
             facts, shape = (int(classes[piece]), int(strip.sizes[piece])), shapely.Polygon(shell, holes)
             if (region := int(strip.regions[piece])) < 0:

@@ -17,15 +17,18 @@ class Predictor:
         self.batch = batch
 
     def logits(self, tiles: Sequence[TileInput]) -> Iterator[Floats | ItemError]:
-        """Out of memory, the batch is halved for good. A tile that fails alone gives an error."""
+        """When memory runs out, the batch size is halved and stays so.
+
+        A tile that does not fit alone yields an error.
+        """
         while tiles:
-            some = tiles[: self.batch]
-            outputs = attempt(self._backend, partial(self._predict, some))
-            if outputs is None and len(some) > 1:
-                self.batch = halved(len(some))
+            batch = tiles[: self.batch]
+            outputs = attempt(self._backend, partial(self._predict, batch))
+            if outputs is None and len(batch) > 1:
+                self.batch = halved(len(batch))
                 continue
             yield from outputs or [ItemError(f"{TOO_LARGE}; use a smaller --tile")]
-            tiles = tiles[len(some) :]
+            tiles = tiles[len(batch) :]
 
     def _predict(self, tiles: Sequence[TileInput]) -> list[Floats | ItemError]:
         return list(self._family.predict(tiles).float().cpu().numpy())

@@ -38,7 +38,7 @@ Bytes = NDArray[np.uint8]
 def scene_preview(
     plan: ScenePlan, family: SegmentFamily, given: Sequence[str], mask_path: str, class_names: Sequence[str]
 ) -> Image.Image:
-    """Of the area of interest alone, where there is one."""
+    """The scene's preview, cropped to the area of interest if there is one."""
     box = (plan.area and box_around(plan.area, plan.grid)) or plan.grid.box
     with open_raster(mask_path) as file:
         if file.shape != plan.grid.shape:
@@ -50,13 +50,13 @@ def scene_preview(
         cover = _thinned(layers.read, box) * ((mask == NODATA) & values.any(axis=0))
     if plan.area is not None:
         cover *= _thinned(lambda strip: pixels_in(plan.area, strip), box)
-    shown = np.dstack([_painted(_stretched(values, mask), mask, class_names), np.uint8(255) * (mask != NODATA)])
-    shown[cover == Cover.SNOW] = (*SNOW, 255)
+    image = np.dstack([_painted(_stretched(values, mask), mask, class_names), np.uint8(255) * (mask != NODATA)])
+    image[cover == Cover.SNOW] = (*SNOW, 255)
     rows, columns = np.nonzero(cover == Cover.CLOUD)
-    shown[rows, columns] = np.where(((rows + columns) % 8 < 2)[:, None], (*_HATCH, 255), (*CLOUD, 255))
-    place = plan.grid.transform
-    is_south_up, is_mirrored = place.e > 0 and not place.is_identity, place.a < 0
-    return Image.fromarray(shown[:: -1 if is_south_up else 1, :: -1 if is_mirrored else 1])
+    image[rows, columns] = np.where(((rows + columns) % 8 < 2)[:, None], (*_HATCH, 255), (*CLOUD, 255))
+    transform = plan.grid.transform
+    is_south_up, is_mirrored = transform.e > 0 and not transform.is_identity, transform.a < 0
+    return Image.fromarray(image[:: -1 if is_south_up else 1, :: -1 if is_mirrored else 1])
 
 
 def photo_preview(photo: Image.Image, mask_path: str, class_names: Sequence[str]) -> Image.Image:
@@ -75,15 +75,15 @@ def write_png(image: Image.Image, path: str) -> None:
 
 
 def _painted(ground: Bytes, mask: Bytes, class_names: Sequence[str]) -> Bytes:
-    shown = ground.copy()
+    image = ground.copy()
     for number, colour in list(enumerate(class_colours(class_names)))[has_background(class_names) :]:
         inside = mask == number
-        shown[inside] = (ground[inside] * np.float32(1 - _OPACITY) + np.array(colour, np.float32) * _OPACITY).round()
-    return shown
+        image[inside] = (ground[inside] * np.float32(1 - _OPACITY) + np.array(colour, np.float32) * _OPACITY).round()
+    return image
 
 
 def _colour_bands(scene: Scene, plan: ScenePlan, family: SegmentFamily, given: Sequence[str]) -> list[int]:
-    """Of the last date. Grey, from the model's first band, where red, green and blue are not known."""
+    """The last date's red, green and blue bands. If they are unknown, the model's first band is shown in grey."""
     last = plan.indexes[-len(family.bands) :]
     if set(_RGB) <= set(family.bands):
         return [last[family.bands.index(name)] for name in _RGB]
@@ -103,6 +103,8 @@ def _stretched(values: NDArray[Any], mask: Bytes) -> Bytes:
     for band in values:
         with np.errstate(over="ignore"):
             band = np.nan_to_num(band.astype(np.float32)).clip(-1e6, 1e6)
-        low, high = np.percentile(known, [1, 99]).tolist() if (known := band[mask != NODATA]).size else (0, 1)
+        low, high = (
+            np.percentile(valid_values, [1, 99]).tolist() if (valid_values := band[mask != NODATA]).size else (0, 1)
+        )
         channels.append((255 * ((band - low) / max(high - low, 1e-9)).clip(0, 1) ** 0.8).astype(np.uint8))
     return np.dstack(channels)

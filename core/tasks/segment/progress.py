@@ -1,4 +1,4 @@
-"""Checkpoints within a scene, so that an interrupted one goes on where it stopped. Nothing here imports torch."""
+"""Checkpoints within a scene, so that an interrupted scene resumes where it stopped. Nothing here imports torch."""
 
 import io
 import json
@@ -30,7 +30,10 @@ def progress_folder(masks: str, mask_key: str, item: Item) -> Path:
 
 
 def read_suspect(masks: str, mask_key: str, item: Item) -> None:
-    """For the crash guard. A run that got further before it died was most likely killed, so it is spared this."""
+    """Decode a scene for the crash guard.
+
+    Skipped if the last run saved a checkpoint before it died, since it was then most likely killed from outside.
+    """
     if not fs.exists(progress_folder(masks, mask_key, item) / _ADVANCED):
         for acquisition in acquisitions_of(item):
             read_through(acquisition)
@@ -40,7 +43,7 @@ class Progress:
     """`planes` holds the finished pixels. The state holds the count of their tiles, and the blender's overlaps."""
 
     def __init__(self, folder: Path, identity: str) -> None:
-        """`identity` stands for all that decides the pixels. What was saved under another is dropped."""
+        """`identity` is a hash of all that determines the pixels. A checkpoint with another identity is dropped."""
         self._folder, self._identity, self._saved_at = folder, identity, time.monotonic()
         with ExitStack() as stack:
             fs.make_folder(folder)
@@ -59,7 +62,7 @@ class Progress:
             self._open = stack.pop_all()
 
     def note(self, tiles_done: int, overlaps: list[Floats], *, is_last: bool) -> None:
-        """Save, if enough work has gathered."""
+        """Save a checkpoint every SAVE_SECONDS, and at the last tile of a scene that already has one."""
         if time.monotonic() - self._saved_at < SAVE_SECONDS and not (is_last and self.tiles_done):
             return
         fs.sync(self._folder / _PLANES)
@@ -70,7 +73,7 @@ class Progress:
         self.tiles_done, self._saved_at = tiles_done, time.monotonic()
 
     def note_published(self, row: Row) -> None:
-        """The COGs are written, and this is their row."""
+        """Record that the COGs are written, together with the scene's row."""
         if self.tiles_done:
             text = json.dumps(row | {"geometry": row["geometry"] and row["geometry"].hex()})
             write_atomically(self._folder / _ROW, text.encode())

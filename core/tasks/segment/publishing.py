@@ -29,9 +29,9 @@ from mmtool.core.tasks.segment.refinements import Refinements
 from mmtool.core.tasks.segment.specks import refined
 
 _MUCH_IS_BRIGHT = 0.05
-"""Of the water."""
+"""The fraction of water pixels that may be as bright as cloud before it is reported."""
 _A_FEW_ROOFS = 0.002
-"""Of the pixels that were seen."""
+"""The fraction of all classified pixels below which bright water is ignored."""
 
 
 def publish(
@@ -44,11 +44,11 @@ def publish(
     pixels, areas, view_counts = np.zeros(256, np.int64), np.zeros(256), np.zeros(len(View), np.int64)
     bright = np.zeros(256, np.int64)
     with ExitStack() as stack:
-        baseline, given = None, [own.path for own in refinements.baseline]
-        if given:
-            baseline = stack.enter_context(closing(Baseline(given, grid, refinements.allow_remote)))
-        mask, *others = writers = _writers(grid, class_names, names, paths, stack)
-        # Where a layer has found the cloud and the snow, what is left as bright as they are has been overlooked.
+        baseline, baseline_paths = None, [baseline_file.path for baseline_file in refinements.baseline]
+        if baseline_paths:
+            baseline = stack.enter_context(closing(Baseline(baseline_paths, grid, refinements.allow_remote)))
+        mask, *probability_writers = writers = _writers(grid, class_names, names, paths, stack)
+        # With a quality layer for both cloud and snow, "water" as bright as those is cloud or snow that it missed.
         has_full_layer = any(KINDS[layer.kind].knows_snow for layer in plan.clouds)
         read = partial(_classes, draft, level, water if has_full_layer else [])
         for strip, classes in refined(box, read, grid, class_names, refinements.min_area, baseline):
@@ -60,13 +60,15 @@ def publish(
             pixels += np.bincount(classes.ravel(), minlength=256)
             if grid.is_placed:
                 areas += np.bincount(classes.ravel(), grid.areas(*strip).ravel(), 256)
-            for writer in others:
-                shares = np.stack([plane.read(strip) for plane in draft.probabilities])
-                shares[:, views < View.CLEAR] = np.nan
-                writer.write(strip.top, strip.left, shares)
+            for writer in probability_writers:
+                probabilities = np.stack([plane.read(strip) for plane in draft.probabilities])
+                probabilities[:, views < View.CLEAR] = np.nan
+                writer.write(strip.top, strip.left, probabilities)
         water = [NEW, USUAL, UNKNOWN] if baseline and water else water
-        is_much = bright[water].sum() > max(_MUCH_IS_BRIGHT * pixels[water].sum(), _A_FEW_ROOFS * pixels[:NODATA].sum())
-        if is_much:
+        is_too_bright = bright[water].sum() > max(
+            _MUCH_IS_BRIGHT * pixels[water].sum(), _A_FEW_ROOFS * pixels[:NODATA].sum()
+        )
+        if is_too_bright:
             warnings += _too_bright(refinements, bright[water].sum() / pixels[water].sum())
         for writer in reversed(writers):
             writer.finish()
@@ -97,8 +99,8 @@ def _too_bright(refinements: Refinements, share: float) -> list[str]:
 
 
 def _about_baseline(baseline: Baseline, mapped: str, pixels: NDArray[np.int64]) -> list[str]:
-    others = [name for name in baseline.class_names if _is_water(name) != _is_water(mapped)]
-    warnings = [f"the baseline is a mask of {name}, and the model maps {mapped}" for name in others]
+    mismatched = [name for name in baseline.class_names if _is_water(name) != _is_water(mapped)]
+    warnings = [f"the baseline is a mask of {name}, and the model maps {mapped}" for name in mismatched]
     if (unknown := pixels[UNKNOWN] / max(1, pixels[[NEW, USUAL, UNKNOWN]].sum())) >= 0.01:
         warnings.append(f"the baseline has no data under {unknown:.0%} of the {mapped}, which may be new too")
     return warnings

@@ -27,7 +27,7 @@ READ_BYTES = 64 << 20
 
 
 class View(IntEnum):
-    """How a pixel was seen. It has a class from `CLEAR` on."""
+    """A pixel's visibility. Pixels with a value of `CLEAR` or higher get a class."""
 
     OUTSIDE = 0
     NO_DATA = 1
@@ -42,7 +42,7 @@ Views = NDArray[np.uint8]
 
 @dataclass(frozen=True)
 class Run:
-    """Tiles that follow each other in one row, with what lies under them. Outside the area of interest that is None."""
+    """Consecutive tiles of one row, with their pixels and cloud cover. Both are None outside the area of interest."""
 
     tiles: list[Tile]
     pixels: Pixels | None = None
@@ -59,7 +59,7 @@ def is_wanted(plan: ScenePlan, tile: Tile) -> bool:
 
 
 def read_runs(plan: ScenePlan, start: int = 0) -> Generator[Run]:
-    """From the tile of this number on."""
+    """Read the scene's tiles in runs, beginning at tile number `start`."""
     with closing(open_scene(plan)) as scene, closing(Clouds(plan.clouds, plan.grid)) as clouds:
         scene.choose(plan.indexes)
         tile_bytes = plan.tiling.rows.length * plan.tiling.columns.length * len(scene.chosen) * scene.dtype.itemsize

@@ -47,12 +47,14 @@ def _body(row: Row) -> str:
 
 
 def _totals(row: Row) -> list[str]:
-    """Shares are of all pixels, those without data included."""
+    """The table rows of class totals. Percentages are of all pixels, including nodata."""
     classes, colours, clouds = row["classes"], class_colours(class_names_of(row)), row.get("cloud_pixels") or 0
-    total = max(1, sum(own["pixels"] for own in classes) + row["nodata_pixels"])
+    total = max(1, sum(entry["pixels"] for entry in classes) + row["nodata_pixels"])
     if len(classes) > _MAX_CLASSES:
-        classes = sorted((own for own in classes if own["pixels"]), key=lambda own: -own["pixels"])[:_MAX_CLASSES]
-    lines = [(f"rgb{colours[own['id']]}", own["name"], own["pixels"], own["area_km2"]) for own in classes]
+        classes = sorted((entry for entry in classes if entry["pixels"]), key=lambda entry: -entry["pixels"])[
+            :_MAX_CLASSES
+        ]
+    lines = [(f"rgb{colours[entry['id']]}", entry["name"], entry["pixels"], entry["area_km2"]) for entry in classes]
     lines += (
         [(f"rgb{CLOUD}", f"cloud and shadow ({row['cloud_layer']})", clouds, None)] if row.get("cloud_layer") else []
     )

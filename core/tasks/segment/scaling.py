@@ -23,7 +23,7 @@ def scaling_for(
     else:
         count, how = len(evidence.scene.chosen), "--scale" if options.scale else "the model's config"
         scaling = Scaling([options.scale or family.raw_scale] * count, [options.offset or 0.0] * count, how)
-    # No scale changes an index, and no offset changes its sign.
+    # A normalised difference index does not depend on the scale, and its sign does not depend on the offset.
     sign_only = family.is_index and (threshold is None or threshold.level == 0)
     if doubt := (not ratios_only and scaling.scale_doubt) or (not sign_only and scaling.offset_doubt):
         raise ItemError(doubt)
@@ -33,7 +33,7 @@ def scaling_for(
 
 
 def far_from_training(sample: NDArray[np.float32], family: SegmentFamily) -> list[str]:
-    """A warning for ground that is unlike that of training, such as a desert or a glacier."""
+    """A warning if the scene is far from the training data, as a desert or a glacier may be."""
     if family.means is None or family.stds is None or sample.size == 0:
         return []
     means, stds = _statistics(family, len(sample))
@@ -54,7 +54,7 @@ def _check_against_training(sample: NDArray[np.float32], family: SegmentFamily, 
         )
     if is_given:
         return
-    # Values that are far too small end up only two deviations away, all in one spot.
+    # Values that are far too small all normalise to about two deviations below the mean, so need a separate check.
     is_too_small = (np.abs(sample).max(axis=1) / stds).max() < 0.1
     is_far = family.raw_scale is not None and np.median(np.abs(medians - means) / stds) > _FAR_DEVIATIONS
     if is_too_small or is_far or (medians < family.least_value).any():
@@ -65,5 +65,5 @@ def _check_against_training(sample: NDArray[np.float32], family: SegmentFamily, 
 
 
 def _statistics(family: SegmentFamily, count: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """For this many bands, of one date or of several."""
+    """The training means and standard deviations, repeated over dates to cover `count` bands."""
     return np.resize(np.array(family.means), count), np.resize(np.array(family.stds), count)

@@ -21,20 +21,24 @@ from mmtool.core.tasks.segment.options import NODATA
 
 COLUMNS = ("labels_path", "scores", "iou", "f1", "scored_share")
 WARNINGS = ("not scored", "the labels")
-"""How those about labels begin."""
+"""The prefixes of the warnings about labels."""
 _LARGE_SHARE = 0.05
-"""Of the labels that are not background."""
+"""Unscored pixels get a warning above this fraction of the scored labels that are not background."""
 
 Pair = tuple[NDArray[np.uint8], NDArray[np.float32]]
-"""A piece of the mask and of its labels, with `OUTSIDE` where those do not reach."""
+"""Matching pieces of the mask and of its labels. The labels hold `OUTSIDE` where they do not cover the mask."""
 
 
 def scores(mask_path: str, label: Item, class_names: Sequence[str]) -> tuple[Row, list[str]]:
-    """The columns, and warnings. `class_names` are the model's, so a baseline's kinds of water count as one."""
+    """The score columns and any warnings. `class_names` are the model's, so new and usual water count as one class."""
     if mask_path.endswith(".png"):
-        found, wanted = _photo_pair(mask_path, label.parts[0].path)
+        predicted, expected = _photo_pair(mask_path, label.parts[0].path)
         return _scored(
-            [(found, wanted)], label, class_names, 255 in wanted and bool(np.isin(wanted, [0, 255]).all()), None
+            [(predicted, expected)],
+            label,
+            class_names,
+            255 in expected and bool(np.isin(expected, [0, 255]).all()),
+            None,
         )
     with open_raster(mask_path) as mask, closing(Overlay(label.parts[0].path, Grid.of(mask), "the labels")) as truth:
         pairs = ((mask.read(1, window=strip.window), truth.read(strip)) for strip in Grid.of(mask).box.strips())
@@ -51,23 +55,23 @@ def _scored(
     pairs: Iterable[Pair], label: Item, names: Sequence[str], marks_with_255: bool, nodata: float | None
 ) -> tuple[Row, list[str]]:
     count, reads_255 = len(names), marks_with_255 and len(names) == 2
-    confusion, others = np.zeros(count * count, np.int64), Counter[str]()
+    confusion, stray_values = np.zeros(count * count, np.int64), Counter[str]()
     first, unseen = int(has_background(names)), 0
-    for found, wanted in pairs:
-        found, wanted = found[wanted != OUTSIDE], wanted[wanted != OUTSIDE]
-        wanted = np.where(wanted == 255, 1, wanted) if reads_255 else wanted
-        is_class = (wanted >= 0) & (wanted < count) & (wanted == np.floor(wanted))
-        if nodata:  # a declared 0 is a class all the same
-            is_class &= wanted != nodata
-        is_seen = found != NODATA
-        unseen += int(np.count_nonzero(is_class & ~is_seen & (wanted >= first)))
-        found, wanted, is_class = np.minimum(found[is_seen], count - 1), wanted[is_seen], is_class[is_seen]
-        confusion += np.bincount(wanted[is_class].astype(int) * count + found[is_class], minlength=count * count)
-        values, times = np.unique(wanted[~is_class].round(1), return_counts=True)
-        others.update({f"{value:g}": n for value, n in zip(values.tolist(), times.tolist(), strict=True)})
-    table, left_out = confusion.reshape(count, count), others.total()
+    for predicted, expected in pairs:
+        predicted, expected = predicted[expected != OUTSIDE], expected[expected != OUTSIDE]
+        expected = np.where(expected == 255, 1, expected) if reads_255 else expected
+        is_class = (expected >= 0) & (expected < count) & (expected == np.floor(expected))
+        if nodata:  # 0 is a class even if it is declared as nodata
+            is_class &= expected != nodata
+        is_seen = predicted != NODATA
+        unseen += int(np.count_nonzero(is_class & ~is_seen & (expected >= first)))
+        predicted, expected, is_class = np.minimum(predicted[is_seen], count - 1), expected[is_seen], is_class[is_seen]
+        confusion += np.bincount(expected[is_class].astype(int) * count + predicted[is_class], minlength=count * count)
+        values, counts = np.unique(expected[~is_class].round(1), return_counts=True)
+        stray_values.update({f"{value:g}": n for value, n in zip(values.tolist(), counts.tolist(), strict=True)})
+    matrix, left_out = confusion.reshape(count, count), stray_values.total()
     warnings = [f"the labels hold only 0 and 255, so 255 is read as {names[1]}"] if reads_255 else []
-    scored = int(table[first:].sum())
+    scored = int(matrix[first:].sum())
     scored_share = scored / (scored + unseen) if scored + unseen else None
     if unseen > _LARGE_SHARE * scored:
         what = names[1] if len(names) == 2 else "classes"
@@ -77,17 +81,17 @@ def _scored(
         )
     if left_out > _LARGE_SHARE * scored:
         listed, share = (
-            ", ".join(value for value, _ in others.most_common(3)),
-            left_out / (left_out + table.sum()),
+            ", ".join(value for value, _ in stray_values.most_common(3)),
+            left_out / (left_out + matrix.sum()),
         )
         warnings.append(
             f"the labels are outside the classes ({listed}) in {share:.1%} of the pixels, which are not scored"
         )
-    if not table.any():
+    if not matrix.any():
         return {}, [*warnings, f"not scored: no label in {label.path} falls on the scene"]
-    rows = list(_class_rows(table, names))
-    present = [own for own in rows[first:] if own["iou"] is not None]
-    means = {name: fmean(own[name] for own in present) for name in ("iou", "f1") if present}
+    rows = list(_class_rows(matrix, names))
+    present = [row for row in rows[first:] if row["iou"] is not None]
+    means = {name: fmean(row[name] for row in present) for name in ("iou", "f1") if present}
     return {"labels_path": label.path, "scores": rows, "scored_share": scored_share, **means}, warnings
 
 
@@ -102,10 +106,10 @@ def _class_rows(table: NDArray[np.int64], names: Sequence[str]) -> Iterator[Row]
 def _photo_pair(mask_path: str, label_path: str) -> Pair:
     try:
         with fs.open_file(mask_path) as mask, fs.open_file(label_path) as label:
-            found = np.asarray(Image.open(mask, formats=["PNG"]))
-            wanted = np.asarray(Image.open(label, formats=["PNG", "TIFF"])).astype(np.float32)
+            predicted = np.asarray(Image.open(mask, formats=["PNG"]))
+            expected = np.asarray(Image.open(label, formats=["PNG", "TIFF"])).astype(np.float32)
     except OSError as error:
         raise ItemError(f"cannot use the labels {label_path}: {describe(error)}") from error
-    if found.shape != wanted.shape:
+    if predicted.shape != expected.shape:
         raise ItemError(f"cannot use the labels {label_path}: they have another size than the upright photo")
-    return found, wanted
+    return predicted, expected

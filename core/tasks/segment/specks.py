@@ -20,7 +20,7 @@ def refined(
 ) -> Iterator[tuple[Box, Classes]]:
     """The mask's strips, without specks and divided by any baseline.
 
-    A speck becomes background. Where there is no such class, it takes that of the nearest pixel that stays.
+    A speck becomes background. If there is no background class, it takes the class of the nearest remaining pixel.
     """
 
     def read_divided(strip: Box) -> Classes:
@@ -46,7 +46,7 @@ def refined(
 def _specks(
     box: Box, read: Reader, wanted: Collection[int], grid: Grid, min_area: float
 ) -> Iterator[tuple[Box, Classes, NDArray[np.bool_]]]:
-    for strip in labelled_strips(box, read, wanted, lambda own: grid.areas(*own)):
+    for strip in labelled_strips(box, read, wanted, lambda strip_box: grid.areas(*strip_box)):
         is_small = strip.sizes * 1e6 < min_area
         is_small[0] = False
         yield strip.box, strip.classes, is_small[strip.labels]

@@ -12,13 +12,13 @@ from mmtool.core.rasters.tiling import Floats
 OTSU = "otsu"
 _BINS = 2000
 _LEAST_SEPARATION = 0.7
-"""Of the variance, the share that lies between the two halves. One bell curve, cut in two, gives 0.64."""
+"""The least ratio of between-class to total variance. A single bell curve, cut in two, gives 0.64."""
 
 
 @dataclass(frozen=True)
 class Threshold:
     level: float | None
-    """None is for Otsu's method, in each scene."""
+    """None means that Otsu's method picks the level for each scene."""
     class_name: str = ""
 
     @classmethod
@@ -37,7 +37,7 @@ class Threshold:
         return f"{self.class_name}={level}" if self.class_name else level
 
     def bound(self, class_names: Sequence[str], is_index: bool) -> "Cut":
-        numbers = {name.casefold(): n for n, own in enumerate(class_names) for name in (str(n), own)}
+        numbers = {name.casefold(): n for n, class_name in enumerate(class_names) for name in (str(n), class_name)}
         number = numbers.get(self.class_name.casefold() or ("1" if len(class_names) == 2 else ""))
         if number is None or (is_index and number != 1):
             listed = ", ".join(class_names[is_index:][:20])
@@ -55,31 +55,31 @@ class Cut:
     is_index: bool
 
     def split(self, scores: Floats) -> tuple[Floats, NDArray[np.uint8]]:
-        """Each pixel's value, and that other class."""
+        """Each pixel's value to compare with the level, and its likeliest class other than `number`."""
         others = scores.copy()
         others[self.number] = -np.inf
         return (scores[1] if self.is_index else softmax(scores)[self.number]), first_largest(others)
 
     def by_otsu(self, batches: Iterable[Floats]) -> tuple[float, list[str]]:
-        """The level that best parts these values in two. Where they are of one kind: the usual one, and a warning."""
-        lowest, usual = (-1.0, 0.0) if self.is_index else (0.0, 0.5)
-        one_kind = [f"the ground is of one kind, so the threshold is {usual:g} and not Otsu's"]
+        """Otsu's threshold for these values. If they form only one group, the default level and a warning."""
+        lowest, default_level = (-1.0, 0.0) if self.is_index else (0.0, 0.5)
+        unimodal_warning = [f"the ground is of one kind, so the threshold is {default_level:g} and not Otsu's"]
         counts = sum(
             (np.histogram(values.clip(lowest, 1), _BINS, (lowest, 1))[0] for values in batches), np.zeros(_BINS)
         )
         edges = np.linspace(lowest, 1, _BINS + 1)
         if np.count_nonzero(counts) < 2:
-            return usual, one_kind if counts.any() else []
+            return default_level, unimodal_warning if counts.any() else []
         shares, centres = counts / counts.sum(), (edges[:-1] + edges[1:]) / 2
         mean, below, moment = shares @ centres, shares.cumsum()[:-1], (shares * centres).cumsum()[:-1]
         is_split = (counts.cumsum()[:-1] > 0) & (counts.cumsum()[:-1] < counts.sum())
         between = np.divide((mean * below - moment) ** 2, below * (1 - below), np.zeros(_BINS - 1), where=is_split)
         best = np.flatnonzero(np.isclose(between, between.max(), rtol=1e-12, atol=0))
-        place = int(best[len(best) // 2])  # the middle of a gap between the groups
-        level = round(float(edges[place + 1]), 6)
-        lower, upper = moment[place] / below[place], (mean - moment[place]) / (1 - below[place])
-        is_one_group = between[place] < _LEAST_SEPARATION * (shares @ (centres - mean) ** 2)
-        return (usual, one_kind) if is_one_group or not lower < usual < upper else (level, [])
+        best_bin = int(best[len(best) // 2])  # the middle of a gap between the groups
+        level = round(float(edges[best_bin + 1]), 6)
+        lower, upper = moment[best_bin] / below[best_bin], (mean - moment[best_bin]) / (1 - below[best_bin])
+        is_one_group = between[best_bin] < _LEAST_SEPARATION * (shares @ (centres - mean) ** 2)
+        return (default_level, unimodal_warning) if is_one_group or not lower < default_level < upper else (level, [])
 
 
 def softmax(scores: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""A loaded segmentation model: tiles from a stream of scenes, in batches that run on across scenes."""
+"""The worker for scenes. It runs tiles through the model in batches that may span several scenes."""
 
 import logging
 from collections import Counter
@@ -68,7 +68,7 @@ class SegmentWorker(Worker[ScenePlan]):
                     return
 
     def _take_in(self, job: Job, plan: ScenePlan, reader: Executor) -> Iterator[Outcome]:
-        # A scene that can be resumed has batches of its own, which then are the same in every run.
+        # A resumable scene shares no batch with other scenes, so that its batches are the same in every run.
         if is_large := len(plan.tiling) > self._predictor.batch:
             yield from self._flush()
         try:
@@ -94,7 +94,7 @@ class SegmentWorker(Worker[ScenePlan]):
                 yield from self._flush(reading=True)
         except ItemError as error:
             scene.error = str(error)
-        # The scene may end only now: the reader checks last that its files did not change.
+        # Finish the scene only now, because the reader's last step checks that the files did not change.
         yield from self._finished(read_through=True)
 
     def _queue(self, entry: _QueuedTile) -> Iterator[Outcome]:
@@ -135,7 +135,7 @@ class SegmentWorker(Worker[ScenePlan]):
 
 @contextmanager
 def _reader_thread() -> Iterator[Executor]:
-    """rasterio keeps its settings for each thread, so this one enters and leaves them itself."""
+    """A thread for reading. rasterio's settings are thread-local, so they are entered and left on that thread."""
     with single_core_threads(1) as pool:
         settings = ExitStack()
         pool.submit(settings.enter_context, gdal_settings()).result()

@@ -1,4 +1,4 @@
-"""Writing masks beside the model: one thread blends and stores tiles, and another finishes whole scenes."""
+"""Writing masks while the model runs: one thread blends and stores tiles, and another finishes whole scenes."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -23,16 +23,16 @@ _POLL_SECONDS = 0.02
 
 @dataclass(eq=False)
 class OpenScene:
-    """A scene with tiles on their way."""
+    """A scene whose tiles are still being processed."""
 
     job: Job
     plan: ScenePlan
     mask: MaskWriter
     tiles_left: int
     tiles_to_count: int = 0
-    """Those of them that touch the area of interest."""
+    """How many of the remaining tiles touch the area of interest."""
     error: str | None = None
-    """Why it gets an error row."""
+    """The message for the scene's error row."""
     failure: Exception | None = None
     last_write: Future[None] | None = None
 
@@ -63,11 +63,14 @@ class SceneWriter:
             self._tiles.popleft().result()
 
     def finish(self, scene: OpenScene) -> None:
-        """After its last `add`: the COGs, and all that is made from them."""
+        """Queue the writing of the scene's COGs and all that is derived from them. Call it after the last `add`."""
         self._scenes.append((scene, self._finisher.submit(self._finish, scene)))
 
     def outcomes(self, *, wait: bool = False) -> Iterator[Outcome]:
-        """Those that are ready, in order. A `wait` is short, since the next scene may be ready first."""
+        """Yield the finished scenes, in order.
+
+        `wait` blocks only briefly, since a new scene may be ready to run first.
+        """
         if wait and self._scenes:
             futures.wait([self._scenes[0][1]], _POLL_SECONDS)
         while self._scenes and (self._scenes[0][1].done() or len(self._scenes) > _QUEUED_SCENES):

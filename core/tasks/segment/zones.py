@@ -30,7 +30,7 @@ from mmtool.core.tasks.segment.options import NODATA
 log = logging.getLogger(__name__)
 
 MAX_REPEATED_BYTES = 1 << 20
-"""Where all outlines together are larger, a zone that misses a scene has none in that scene's row."""
+"""If all zone outlines together exceed this, a zone's outline is left out of the rows of scenes that it misses."""
 
 
 def zones_output(output: Output, *, in_parts: bool) -> Output:
@@ -59,10 +59,10 @@ class Zones:
             taken.add(name.casefold())
             names.append(name)
         self._attributes = features.attributes.rename_columns(names)
-        own = {
+        attribute_types = {
             field.name: widest([getattr(field.type, "storage_type", field.type)]) for field in self._attributes.schema
         }
-        self.columns: dict[str, pa.DataType] = {**own, **ZONES}
+        self.columns: dict[str, pa.DataType] = {**attribute_types, **ZONES}
         values = json.dumps(self._attributes.to_pydict(), default=str)
         self.setting = f"file {digest(features.fingerprint, values)[:12]}"
 
@@ -97,7 +97,7 @@ class Zones:
 
     @cached_property
     def _outlines(self) -> tuple[list[bytes], list[float]]:
-        """In longitude and latitude, with their areas."""
+        """The zones' outlines as WKB in longitude and latitude, and their areas in km2."""
         shapes = to_lon_lat(self._features.shapes, self._features.crs)
         return list(shapely.to_wkb(shapes)), [0.0 if shape.is_empty else area_km2(shape) for shape in shapes]
 
@@ -108,7 +108,7 @@ class Zones:
 
 
 def _totals(mask: Any, grid: Grid, shape: Any) -> tuple[Any, Any]:
-    """Pixels and km2, by the mask's value."""
+    """The pixel count and the area in km2 of each mask value within the shape."""
     pixels, areas = np.zeros(256, np.int64), np.zeros(256)
     box = shape and box_around(shape, grid)
     for strip in box.strips() if box else ():
@@ -120,7 +120,7 @@ def _totals(mask: Any, grid: Grid, shape: Any) -> tuple[Any, Any]:
 
 
 def _seen_share(shape: Any, grid: Grid, pixels: Any, areas: Any, unseen: float, total: float) -> float:
-    """Of the zone's pixels, the share that has a class; times the share of the zone that lies on the scene."""
+    """The fraction of the zone's pixels that have a class, times the fraction of the zone that lies on the scene."""
     if not areas.any():
         return 0.0
     on_scene = shapely.clip_by_rect(shape, 0, 0, grid.width, grid.height).area * areas.sum() / pixels.sum() / total

@@ -25,7 +25,10 @@ def show(table: AnyPath, *, where: str | None = None) -> dict[str, Any]:
 
 
 def selected_paths(table: AnyPath, *, where: str | None = None) -> Iterator[str]:
-    """Each path once, in sorted order, as it leads from the current folder. Some of a video's clips are named apart."""
+    """The distinct paths, sorted, relative to the current folder.
+
+    If only some of a video's clips are selected, each is listed with its time range.
+    """
     with snapshot(_table_at(table)) as stored, selected(stored, where) as rows:
         require("item_stamp" in stored.schema.names, f"A table of {kind_of(stored.footer)} has no paths.")
         places = Places(stored.folder)
@@ -41,6 +44,6 @@ def selected_paths(table: AnyPath, *, where: str | None = None) -> Iterator[str]
 
 
 def _table_at(name: AnyPath) -> AnyPath:
-    """A calibration's folder stands for its scales."""
+    """The table to open. For a calibration's folder, that is its scales table."""
     scales = os.path.join(os.path.expanduser(name), _SCALES)
     return scales if not is_url(name) and fs.is_file(scales) else name

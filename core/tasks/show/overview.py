@@ -24,7 +24,7 @@ _SORTED_BY = {
     "stats": {"absmax": "-" + _LARGEST.format("absmax")},
     "profile": {"items_per_second": "items_per_second"},
 }
-"""For each kind of table, what makes a row bad. Each value is lowest for the worst."""
+"""For each kind of table, SQL expressions that rank its rows. The worst row has the lowest value."""
 _NAMES = {
     "zones": ["path", "zone_index"],
     "scales": ["layer"],
@@ -40,18 +40,20 @@ class Overview:
         self._has_choices = bool(table.footer.get("choices"))
 
     def all(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"counts": self._counts(), "errors": self._errors(), "lengths": {}, "openings": []}
+        overview: dict[str, Any] = {"counts": self._counts(), "errors": self._errors(), "lengths": {}, "openings": []}
         if self._kind == "captions":
-            found |= self._captions()
+            overview |= self._captions()
         elif "classes" in self._columns or self._kind == "polygons":
-            found |= {"classes": self._classes(), "overlapping": self._may_overlap()}
+            overview |= {"classes": self._classes(), "overlapping": self._may_overlap()}
         elif self._kind == "features":
-            found["lengths"] = self._spreads({"positions": "shape[1]"})
+            overview["lengths"] = self._spreads({"positions": "shape[1]"})
         numeric = [
-            own.name for own in self._table.schema if pa.types.is_integer(own.type) or pa.types.is_floating(own.type)
+            field.name
+            for field in self._table.schema
+            if pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
         ]
-        columns = {name: quoted(name) for name in numeric if name not in found["lengths"]}
-        return found | {"columns": self._spreads(columns), "worst": self._worst()}
+        columns = {name: quoted(name) for name in numeric if name not in overview["lengths"]}
+        return overview | {"columns": self._spreads(columns), "worst": self._worst()}
 
     def _counts(self) -> dict[str, int]:
         if "item_id" not in self._columns:
@@ -72,15 +74,15 @@ class Overview:
 
     def _captions(self) -> dict[str, Any]:
         words = {"words": r"len(regexp_extract_all(caption, '\S+'))", "characters": "length(caption)"}
-        found = {"finish": self._tally("finish"), "prompts": self._tally("prompt"), "redone": self._redone()}
+        summary = {"finish": self._tally("finish"), "prompts": self._tally("prompt"), "redone": self._redone()}
         if self._has_choices:
-            return found | {"labels": self._labels()}
+            return summary | {"labels": self._labels()}
         opening = rf"regexp_replace(regexp_extract(caption, '^\S+(\s+\S+){{0,{_OPENING_WORDS - 1}}}'), '\s+', ' ', 'g')"
         openings = [{"opening": text, "rows": rows} for text, rows in self._tally(opening).items()]
-        return found | {"lengths": self._spreads({"tokens": "tokens", **words}), "openings": openings}
+        return summary | {"lengths": self._spreads({"tokens": "tokens", **words}), "openings": openings}
 
     def _labels(self) -> list[Row]:
-        """For each prompt apart, unless the rows fill it in."""
+        """Label counts for each prompt, or over all prompts if they are templates filled in per row."""
         prompts = self._table.footer["prompt"]
         is_fixed = self._rows.one("SELECT count(DISTINCT prompt) FROM t") <= len(prompts)
         return self._rows.all(
@@ -125,7 +127,7 @@ class Overview:
         if len(rows) == _MAX_SHAPES:
             return True
         shapes = shapely.from_wkb([row["geometry"] for row in rows])
-        # Neighbours touch, and their edges differ a little once they are in degrees.
+        # Shrink the shapes first: neighbours touch, and their edges differ a little after conversion to degrees.
         cores = shapely.buffer(shapes, -0.001 * shapely.area(shapes) ** 0.5)
         tree = shapely.STRtree(cores)
         return any(len(tree.query(core, "intersects")) > 1 for core in cores)
@@ -140,16 +142,16 @@ class Overview:
                 else {"repetition": "-", "logprob": "", "tokens": "-"}
             )
             orders = {
-                name: sign + quoted(own) for name, sign in signs.items() if (own := own_column(self._table, name))
+                name: sign + quoted(column) for name, sign in signs.items() if (column := own_column(self._table, name))
             }
-        found = {}
+        worst_rows = {}
         for name, order in orders.items():
             value, is_bad = order.removeprefix("-"), f"{order} < 0" if order[0] == "-" else f"{order} IS NOT NULL"
-            found[name] = self._rows.all(
+            worst_rows[name] = self._rows.all(
                 f"SELECT {value} AS {quoted(name)}, {', '.join(map(quoted, names))} FROM t WHERE {is_bad} "
                 f"ORDER BY 1 {'DESC' * (order != value)}, {', '.join(map(quoted, names))} LIMIT {_WORST}"
             )
-        return {name: rows for name, rows in found.items() if rows}
+        return {name: rows for name, rows in worst_rows.items() if rows}
 
     def _tally(self, value: str) -> dict[str, int]:
         """The commonest values."""
@@ -166,4 +168,4 @@ class Overview:
         (row,) = self._rows.all(
             f"SELECT {', '.join(_SPREAD.format(f'v{n}') for n in range(len(values)))} FROM (SELECT {inner} FROM t)"
         )
-        return {name: own for name, own in zip(values, row.values(), strict=True) if own["min"] is not None}
+        return {name: spread for name, spread in zip(values, row.values(), strict=True) if spread["min"] is not None}
