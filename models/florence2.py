@@ -36,8 +36,10 @@ class Florence2(General):
         """The processor adds the image's placeholder, and puts the task into words."""
         require(not system, "Florence-2 takes no --system prompt.")
         text = "<CAPTION>" if text in (DEFAULT_PROMPT, "") else text.strip()
-        if alone := [task for task in self.processor.task_prompts_without_inputs if task in text and task != text]:
-            raise ItemError(f"Florence-2's task {alone[0]} must be the whole prompt")
+        if embedded_tasks := [
+            task for task in self.processor.task_prompts_without_inputs if task in text and task != text
+        ]:
+            raise ItemError(f"Florence-2's task {embedded_tasks[0]} must be the whole prompt")
         tasks = (*self.processor.task_prompts_without_inputs, *self.processor.task_prompts_with_input)
         if re.fullmatch(r"<\w+>", text) and text not in tasks:
             raise UsageError(f"Florence-2 has no task {text}. It knows {', '.join(tasks)}.")

@@ -20,7 +20,7 @@ class Gemma3(Tuned):
     def image_inputs(self, features: Tensor, ids: Tensor, prompts: Sequence[Prompt]) -> dict[str, Any]:
         inputs = super().image_inputs(features, ids, prompts)
         inputs["mm_encoder_outputs"]["image"].pooler_output = features
-        # The types shape the mask: an image's positions attend to each other in both directions.
+        # The token types set the attention mask: an image's positions attend to each other in both directions.
         return {**inputs, "token_type_ids": (ids == self.image_token_id).long()}
 
     def image_spans(self, at_images: Tensor) -> Tensor:

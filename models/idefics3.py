@@ -16,7 +16,7 @@ from mmtool.models.base.tuned import Tuned
 
 
 class _ViewByView(torch.nn.Module):
-    """For batch invariance: a product's order of summing can depend on its number of rows."""
+    """Runs a module one view at a time, for batch invariance: summation order can depend on the number of rows."""
 
     def __init__(self, inner: torch.nn.Module) -> None:
         super().__init__()
@@ -63,14 +63,14 @@ class Idefics3(Tuned):
         return visual
 
     def weight_bytes(self, runtime: Runtime) -> WeightBytes:
-        counted, config = super().weight_bytes(runtime), self.config
+        base, config = super().weight_bytes(runtime), self.config
         connector = config.vision_config.hidden_size * config.scale_factor**2 * self.text_config.hidden_size
-        more = 3 * connector if runtime.precision == "int8" else 0  # it stays in float32
-        return WeightBytes(*(size + more for size in astuple(counted)))
+        extra = 3 * connector if runtime.precision == "int8" else 0  # the connector stays in float32
+        return WeightBytes(*(size + extra for size in astuple(base)))
 
     def adapt_tower(self, runtime: Runtime) -> None:
         parts = self.model.model
-        if runtime.precision == "int8":  # the connector is too little work to be worth any error
+        if runtime.precision == "int8":  # quantizing the small connector would add error for little speed
             replace_linears(parts.connector, replace(runtime, precision="float32").linear)
         if not runtime.backend.batches_views:
             parts.connector = _ViewByView(parts.connector)

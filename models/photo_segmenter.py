@@ -19,7 +19,7 @@ from mmtool.core.registry.segment_family import PhotoFamily
 
 _QUERY_BASED = ("mask2former", "maskformer")
 _MAX_SCORES = 1 << 26
-"""Classes x pixels that are enlarged at once. ADE20K's 150 classes on a phone's photo would take 7 GB."""
+"""The most scores (classes x pixels) to upsample at once. ADE20K's 150 classes on a phone photo would take 7 GB."""
 
 
 class PhotoSegmenter(PhotoFamily):
@@ -75,8 +75,8 @@ class PhotoSegmenter(PhotoFamily):
 def _enlarged_argmax(scores: Tensor, size: tuple[int, int]) -> Tensor:
     """The processor's bilinear enlargement and argmax, a class at a time."""
     best, classes = torch.full(size, -torch.inf), torch.zeros(size, dtype=torch.uint8)
-    for number, own in enumerate(scores):
-        enlarged = interpolate(own[None, None], size, mode="bilinear", align_corners=False)[0, 0]
+    for number, class_scores in enumerate(scores):
+        enlarged = interpolate(class_scores[None, None], size, mode="bilinear", align_corners=False)[0, 0]
         classes.masked_fill_(enlarged > best, number)
         torch.maximum(best, enlarged, out=best)
     return classes

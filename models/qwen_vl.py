@@ -19,7 +19,7 @@ _IMAGE, _VIDEO = 1, 2
 
 
 class QwenVL(Tuned):
-    """Qwen3-VL also adds features between its first layers. They are kept beside the others, as more columns."""
+    """Qwen3-VL also adds DeepStack features after its first layers. They are stored as extra feature columns."""
 
     model_types = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 
@@ -71,17 +71,17 @@ class QwenVL(Tuned):
         first, *deeper = features.chunk(features.shape[1] // self.text_config.hidden_size, dim=1)
         layouts = [prompt.visual.layout for prompt in prompts]
         kinds = torch.tensor([[_VIDEO if layout.get("videos") else _IMAGE] for layout in layouts], device=ids.device)
-        stated: dict[str, list[Any]] = defaultdict(list)
+        grid_inputs: dict[str, list[Any]] = defaultdict(list)
         for layout in layouts:
-            stated["video_grid_thw" if layout.get("videos") else "image_grid_thw"] += layout["grids"]
-            stated["second_per_grid_ts"] += layout.get("seconds", [])
+            grid_inputs["video_grid_thw" if layout.get("videos") else "image_grid_thw"] += layout["grids"]
+            grid_inputs["second_per_grid_ts"] += layout.get("seconds", [])
         return {
             "mm_encoder_outputs": {"image": Output(pooler_output=[first], deepstack_features=[[d] for d in deeper])},
             "mm_token_type_ids": (ids == self.image_token_id) * kinds,
-            **{name: torch.tensor(values, device=ids.device) for name, values in stated.items() if values},
+            **{name: torch.tensor(values, device=ids.device) for name, values in grid_inputs.items() if values},
         }
 
     def position_ids(self, ids: Tensor, inputs: Mapping[str, Any]) -> Tensor:
-        stated = {name: value for name, value in inputs.items() if name != "mm_encoder_outputs"}
-        positions: Tensor = self.model.model.get_rope_index(ids, **stated)[0]
+        rope_inputs = {name: value for name, value in inputs.items() if name != "mm_encoder_outputs"}
+        positions: Tensor = self.model.model.get_rope_index(ids, **rope_inputs)[0]
         return positions

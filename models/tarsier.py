@@ -28,9 +28,9 @@ class Tarsier(Tuned):
 
     @classmethod
     def accepts(cls, config: Mapping[str, Any]) -> bool:
-        named = "Tarsier" in str(config.get("architectures"))
-        separated = all(name in config for name in _SEPARATORS)
-        return _is_tarsier2(config) or (config.get("model_type") == "llava" and (named or separated))
+        is_named = "Tarsier" in str(config.get("architectures"))
+        has_separators = all(name in config for name in _SEPARATORS)
+        return _is_tarsier2(config) or (config.get("model_type") == "llava" and (is_named or has_separators))
 
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
         if _is_tarsier2(checkpoint.config):
@@ -87,7 +87,10 @@ class Tarsier(Tuned):
         ids = self.codec.encode(
             f"{opening}USER: {placeholders}\n{self.codec.escape(text)} ASSISTANT: ", add_special_tokens=True
         )
-        return Prompt([new for old in ids for new in (self._block if old == self.image_token_id else [old])], visual)
+        return Prompt(
+            [expanded for token in ids for expanded in (self._block if token == self.image_token_id else [token])],
+            visual,
+        )
 
     def _token_id(self, name: str) -> int:
         value = self.checkpoint.config.get(name)
@@ -106,9 +109,13 @@ class Tarsier(Tuned):
                 f"{self.checkpoint.name} gives {count} features, which do not fit its {side} x {side} grid.\n"
                 f"vision_feature_select_strategy is {strategy!r}; CLIP needs 'default' and SigLIP 'full'."
             )
-        made = self.processor.image_processor(self.dummy_input(), return_tensors="pt")["pixel_values"].shape[-2:]
-        if made != (tower.image_size,) * 2:
-            raise MmtoolError(f"{self.checkpoint.name} prepares {made[1]} px images for a {tower.image_size} px grid.")
+        processed_size = self.processor.image_processor(self.dummy_input(), return_tensors="pt")["pixel_values"].shape[
+            -2:
+        ]
+        if processed_size != (tower.image_size,) * 2:
+            raise MmtoolError(
+                f"{self.checkpoint.name} prepares {processed_size[1]} px images for a {tower.image_size} px grid."
+            )
         return side
 
     def _cut_tower(self) -> None:
@@ -118,7 +125,8 @@ class Tarsier(Tuned):
         layers = [layer + (depth + 1) * (layer < 0) for layer in ([wanted] if isinstance(wanted, int) else wanted)]
         if not all(0 <= layer <= depth for layer in layers):
             raise MmtoolError(f"{self.checkpoint.name} reads vision layer {wanted}, and its tower has {depth} layers.")
-        # LLaVA joins several layers for a wider projector; vLLM's Tarsier read only the deepest. The weights tell.
+        # LLaVA concatenates several layers for a wider projector, whereas vLLM's Tarsier read only the deepest. The
+        # projector's width shows which applies.
         if len(layers) > 1 and self._projector_width() == tower.hidden_size:
             layers = [max(layers)]
         self.config.vision_feature_layer = layers if len(layers) > 1 else layers[0]

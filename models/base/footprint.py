@@ -1,4 +1,4 @@
-"""What a transformers model takes of memory, by its config."""
+"""Estimating a transformers model's memory use from its config."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from mmtool.core.registry.caption_family import TextSizes
 
 _WITHOUT_KEYS = ("linear_attention", "conv", "mamba", "moe", "mlp")
 _LOADING_BYTES = 200 * MIB
-"""Calibration, and what the allocator keeps of the layers that were converted."""
+"""Extra memory while loading: for calibration, and what the allocator retains of converted layers."""
 
 
 def _first(config: Any, *names: str) -> int:
@@ -30,31 +30,35 @@ def text_sizes(config: Any) -> TextSizes:
 
 
 def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bool, is_derived: bool) -> WeightBytes:
-    """`network` is empty. With `packs`, the back end may repack its linear layers, a tied head included.
+    """`network` has no weights yet. With `packs`, the back end may repack its linear layers, a tied head included.
 
     `is_derived` weights are dequantized or merged, and so all held in memory before the first is packed.
     """
     size, count = runtime.dtype.itemsize, sum(tensor.numel() for tensor in network.parameters())
     if not runtime.backend.uses_host_memory:
         return WeightBytes(count * size, count * size)
-    stored = getattr(getattr(config, "dtype", None), "itemsize", 4)
+    stored_itemsize = getattr(getattr(config, "dtype", None), "itemsize", 4)
     if not (
         packs and runtime.backend.packs(runtime.dtype)
     ):  # transformers holds the mapped file and all converted copies
-        return WeightBytes(count * size, count * size + (0 if stored == size else count * stored) + _LOADING_BYTES)
+        return WeightBytes(
+            count * size, count * size + (0 if stored_itemsize == size else count * stored_itemsize) + _LOADING_BYTES
+        )
     weights = [module.weight for module in network.modules() if type(module) is nn.Linear]
     tables = [network.get_input_embeddings().weight] if hasattr(network, "get_input_embeddings") else []  # type: ignore[operator]
     unread = {id(weight): weight.numel() for weight in [*weights, *tables]}  # these stay in the mapped file
     packed = sum(weight.numel() for weight in weights) * (1 if runtime.precision == "int8" else size)
     resident = (count - sum(unread.values())) * size + packed
-    largest = 0 if runtime.precision == "int8" else max(weight.numel() for weight in weights) * (size + stored)
-    held = count * (stored if runtime.precision == "int8" else size + stored) if is_derived else 0
+    largest = 0 if runtime.precision == "int8" else max(weight.numel() for weight in weights) * (size + stored_itemsize)
+    derived_bytes = (
+        count * (stored_itemsize if runtime.precision == "int8" else size + stored_itemsize) if is_derived else 0
+    )
     resident += sum(table.numel() for table in tables) * size if is_derived else 0
-    return WeightBytes(resident, max(resident, held) + largest + _LOADING_BYTES)
+    return WeightBytes(resident, max(resident, derived_bytes) + largest + _LOADING_BYTES)
 
 
 def vision_bytes(config: Any, pixels: Tensor | None, runtime: Runtime, workers: int | None) -> int:
-    """`workers` is for a fused tower: how many views it takes side by side."""
+    """`workers` is the number of views that a fused tower runs in parallel, or None for an unfused tower."""
     width, patch = _first(config, "embed_dim", "hidden_size"), _first(config, "patch_size")
     if not isinstance(pixels, Tensor) or not patch:
         return 0
@@ -63,9 +67,9 @@ def vision_bytes(config: Any, pixels: Tensor | None, runtime: Runtime, workers: 
     view = pixels.shape[-2:].numel() // patch**2
     at_once = min(patches, workers * view) if workers and not runtime.backend.batches_views else patches
     # Without a fused tower, every layer's output may be kept, to choose the features from.
-    kept = 5 if workers else 2 + _first(config, "num_hidden_layers")
+    kept_outputs = 5 if workers else 2 + _first(config, "num_hidden_layers")
     working = layer_working_bytes(at_once, width, mlp, size)
-    if workers and runtime.precision == "int8":  # its MLP takes a block of rows at a time
+    if workers and runtime.precision == "int8":  # the int8 MLP processes one block of rows at a time
         in_mlp = min(at_once, runtime.ops.row_block())
         working = layer_working_bytes(at_once, width, 0, size) + layer_working_bytes(in_mlp, 0, mlp, size)
-    return working + kept * patches * width * size + 2 * pixels.numel() * size
+    return working + kept_outputs * patches * width * size + 2 * pixels.numel() * size

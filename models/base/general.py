@@ -43,7 +43,7 @@ def _process_videos(family: "General", videos: Sequence[Video]) -> Visual:
 
 
 class General(TransformersFamily):
-    """A visual's layout has `videos`, their number, where the model's video path made it."""
+    """If the model's video processor made a visual, its layout holds the number of videos under `videos`."""
 
     priority: ClassVar[int] = 0
     processors: ClassVar[Mapping[str, Processor]] = {"video": _process_videos}
@@ -53,13 +53,13 @@ class General(TransformersFamily):
     escape_mark: ClassVar[str] = "\u200b"
     """The processor does the tokenizing here, so a control token in a prompt is broken by a zero-width space."""
     maps_views: ClassVar[bool] = False
-    """Whether the back end decides how the tower takes its views: together, or side by side."""
+    """Whether the back end decides if the vision tower runs views as one batch or in parallel."""
 
     @classmethod
     def accepts(cls, config: Mapping[str, Any]) -> bool:
-        from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as known
+        from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as model_types
 
-        return config.get("model_type") in known or "AutoModelForImageTextToText" in config.get("auto_map", {})
+        return config.get("model_type") in model_types or "AutoModelForImageTextToText" in config.get("auto_map", {})
 
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
         super().__init__(checkpoint, detail)
@@ -135,8 +135,8 @@ class General(TransformersFamily):
     def working_bytes(self, processed: Visual, runtime: Runtime) -> int:
         pixels = processed.pixels.get("pixel_values")
         if pixels is None and processed.pixels.get("images"):
-            made = self._inputs([self.prompt(processed, "", None)])
-            pixels = made.get("pixel_values", made.get("pixel_values_videos"))
+            inputs = self._inputs([self.prompt(processed, "", None)])
+            pixels = inputs.get("pixel_values", inputs.get("pixel_values_videos"))
         workers = self.lanes(runtime) if self.maps_views else None
         return vision_bytes(getattr(self.config, "vision_config", None), pixels, runtime, workers)
 
@@ -170,7 +170,7 @@ class General(TransformersFamily):
     def _read_as(self, runtime: Runtime) -> Runtime:
         """Weights that will be packed stay mapped in their stored type until then.
 
-        Those that are dequantized or merged would be rounded by that, which only int8 can afford.
+        Dequantized or merged weights would be rounded to the stored type, which is acceptable only in int8.
         """
         if not (self.offers_int8 and runtime.backend.packs(runtime.dtype)):
             return runtime
@@ -186,8 +186,8 @@ class General(TransformersFamily):
         if fs.exists(self.checkpoint.small_files() / "generation_config.json"):
             model.generation_config = GenerationConfig.from_pretrained(self.checkpoint.small_files())
         defaults, tokenizer = model.generation_config, self.tokenizer
-        stated = (ids for ids in (defaults.eos_token_id, tokenizer.eos_token_id) if ids is not None)
-        self.stop_tokens = frozenset(token for ids in stated for token in ([ids] if isinstance(ids, int) else ids))
+        eos_ids = (ids for ids in (defaults.eos_token_id, tokenizer.eos_token_id) if ids is not None)
+        self.stop_tokens = frozenset(token for ids in eos_ids for token in ([ids] if isinstance(ids, int) else ids))
         self.repetition_penalty = defaults.repetition_penalty or 1.0
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
@@ -233,11 +233,11 @@ class General(TransformersFamily):
 
     @cached_property
     def _bare_placeholder(self) -> str:
-        """For a prompt without a template. It is empty where the processor adds its own, as BLIP-2's does."""
+        """The image placeholder for a prompt without a template. Empty if the processor adds it, as BLIP-2's does."""
         placeholder = str(getattr(self.processor, "image_token", None) or "")
         if not placeholder or not callable(self.processor):
             return placeholder
-        with self._processor_lock, suppress(ValueError):  # one that needs the placeholder may refuse to go without
+        with self._processor_lock, suppress(ValueError):  # a processor that needs the placeholder may raise
             ids = self.processor(text=["a"], images=[[Image.new("RGB", (64, 64))]])["input_ids"][0]
             if self.tokenizer.convert_tokens_to_ids(placeholder) in ids:
                 return ""
@@ -286,7 +286,7 @@ class General(TransformersFamily):
         )
 
     def _inputs(self, prompts: Sequence[Prompt]) -> Any:
-        """The prompts are all about images, or all about videos."""
+        """The processor's output for the prompts, which must be all about images or all about videos."""
         texts, options = [prompt.text for prompt in prompts], dict[str, Any](return_tensors="pt")
         if videos := [video for prompt in prompts for video in prompt.visual.pixels.get("videos", ())]:
             options |= video_arguments(self.processor, videos, self.image_size)

@@ -1,4 +1,4 @@
-"""`--detail` and `--max-pixels` as options of transformers' image and video processors, which each name their own."""
+"""`--detail` and `--max-pixels` as options of transformers' image and video processors, whose option names vary."""
 
 import inspect
 import logging
@@ -16,7 +16,7 @@ from mmtool.core.media.images import within_area
 log = logging.getLogger(__name__)
 
 LOW_DETAIL_PIXELS = 512 * 512
-"""The one view of a tower that has no size of its own."""
+"""The area of the single view at low detail, for a vision tower without a fixed input size."""
 _TILING_SWITCHES = ("do_image_splitting", "do_pan_and_scan", "crop_to_patches", "slice_mode")
 _TILE_COUNTS = ("max_num_tiles", "max_tiles", "max_crops", "max_slice_nums", "pan_and_scan_max_num_crops")
 _CELL_COUNTS = ("max_image_tokens", "max_soft_tokens", "max_num_patches")
@@ -28,13 +28,13 @@ _LARGE_SIZES = ((2048, 2048), (3072, 768))
 @dataclass(frozen=True)
 class ImageSize:
     options: Mapping[str, Any] = field(default_factory=dict)
-    """For the image processor."""
+    """Keyword arguments for the image processor."""
     shrink_to: int | None = None
     """In pixels, for a processor that follows the image's size and has no option to limit it."""
     frame_pixels: int | None = None
-    """For a video's frames."""
+    """The most pixels in one video frame."""
     grids: tuple[tuple[int, int], ...] = ()
-    """For LLaVA-NeXT's kind, which takes the smallest grid that holds the image: the heights and widths to keep to."""
+    """The allowed (height, width) grids, for processors like LLaVA-NeXT's that pick the smallest grid that fits."""
 
     @classmethod
     def for_detail(cls, processor: Any, detail: str) -> "ImageSize":
@@ -47,7 +47,7 @@ class ImageSize:
         return size
 
     def capped(self, processor: Any, pixels: int) -> "ImageSize | None":
-        """None if that would change nothing."""
+        """This size limited to `pixels`, or None if the limit changes nothing."""
         if area := _area_options(processor, pixels):
             is_smaller = pixels < self.options.get("size", processor.size)["longest_edge"]
             return ImageSize({**self.options, **area}, None, pixels) if is_smaller else None
@@ -73,42 +73,42 @@ class ImageSize:
         capped = ImageSize({**limits, **self.options}, None if limits else pixels, frame_pixels)
         if grids := [(height, width) for height, width in getattr(processor, "image_grid_pinpoints", None) or ()]:
             largest = max(pixels, min(map(math.prod, grids)))
-            capped = replace(capped, shrink_to=None, grids=tuple(one for one in grids if math.prod(one) <= largest))
+            capped = replace(capped, shrink_to=None, grids=tuple(grid for grid in grids if math.prod(grid) <= largest))
         is_smaller = any(capped._values(processor, size) < self._values(processor, size) for size in _LARGE_SIZES)
         return capped if is_smaller else None
 
     def _values(self, processor: Any, size: tuple[int, int]) -> int:
-        """How many numbers the processor makes of such an image."""
-        made = processor([self.fitted(Image.new("RGB", size))], return_tensors="pt", **self.options)
-        return sum(value.numel() for value in made.values() if isinstance(value, Tensor))
+        """The number of tensor elements that the processor outputs for an image of this size."""
+        outputs = processor([self.fitted(Image.new("RGB", size))], return_tensors="pt", **self.options)
+        return sum(value.numel() for value in outputs.values() if isinstance(value, Tensor))
 
 
 def _area_options(processor: Any, pixels: int) -> dict[str, Any]:
-    """For those of Qwen's kind, whose "edges" count pixels."""
+    """Size options for processors like Qwen's, whose `shortest_edge` and `longest_edge` are areas in pixels."""
     size, edges = getattr(processor, "size", None) or {}, ("shortest_edge", "longest_edge")
     counts_pixels = hasattr(processor, "merge_size") and all(size.get(edge) for edge in edges)
     return {"size": {edge: min(size[edge], pixels) for edge in edges}} if counts_pixels else {}
 
 
 def _count_options(processor: Any, pixels: int) -> dict[str, Any]:
-    """For those that limit the number of tiles, or of cells that become a token each."""
+    """Size options for processors that limit the number of tiles, or of cells that each become a token."""
     if isinstance(largest := getattr(processor, "max_image_size", None), Mapping):  # Idefics3 and SmolVLM
         side = math.isqrt(pixels) // largest["longest_edge"] * largest["longest_edge"]
         if side <= largest["longest_edge"]:
             return {"do_image_splitting": False}
         return {"size": {"longest_edge": min(side, processor.size["longest_edge"])}}
-    takes = getattr(getattr(processor, "valid_kwargs", None), "__annotations__", ())
+    accepted = getattr(getattr(processor, "valid_kwargs", None), "__annotations__", ())
     has_tiles = hasattr(processor, "crop_to_patches") or hasattr(processor, "resize_to_max_canvas")
     options: dict[str, Any] = {}
     for name in (*_TILE_COUNTS, *_CELL_COUNTS, "max_patches"):
-        if name in takes and isinstance(usual := getattr(processor, name, None), int):
+        if name in accepted and isinstance(default := getattr(processor, name, None), int):
             counts_tiles = name in _TILE_COUNTS or (name == "max_patches" and has_tiles)
             side = _tile_side(processor) if counts_tiles else _cell_side(processor, is_merged="patches" not in name)
-            options[name] = count = min(usual, max(1, pixels // side**2))
+            options[name] = count = min(default, max(1, pixels // side**2))
             if name == "max_soft_tokens":
                 options[name] = max(budget for budget in _GEMMA_BUDGETS if budget <= max(count, _GEMMA_BUDGETS[0]))
-            if isinstance(least := getattr(processor, lower := name.replace("max", "min"), None), int):
-                options[lower] = min(least, count)
+            if isinstance(least := getattr(processor, min_name := name.replace("max", "min"), None), int):
+                options[min_name] = min(least, count)
     return options
 
 

@@ -40,9 +40,9 @@ _GENERATE_ONLY = (
 )
 """Generation settings that change greedy output, and that only `generate` applies."""
 _TREE_PATHS = 128
-"""In one pass. Each takes a row of logits."""
+"""The most tree-attention paths in one forward pass. Each needs a row of logits."""
 _EXAMPLE_PHOTO = "photos/astronaut.png"
-"""With the answer below, the calibration data for int8. It is fixed, so that no result depends on the other items."""
+"""With `_EXAMPLE_ANSWER`, the calibration data for int8. It is fixed, so that no result depends on other items."""
 _EXAMPLE_ANSWER = (
     ' Two children in red coats feed ducks beside a frozen pond. Behind them, a wooden sign reads "Park closes at 6",'
     " and an old man walks his dog past the bare trees.\n\nThe light is soft, so it is probably late afternoon."
@@ -75,8 +75,8 @@ class Tuned(General, TunedFamily):
     def load(self, runtime: Runtime) -> None:
         super().load(runtime)
         rope = str(getattr(self.text_config, "rope_parameters", ""))
-        if others := set(self._windows) - {"full_attention", "sliding_attention"}:
-            self.fallback_reason = f"it has {', '.join(sorted(others))} layers"
+        if unsupported := set(self._windows) - {"full_attention", "sliding_attention"}:
+            self.fallback_reason = f"it has {', '.join(sorted(unsupported))} layers"
         elif "dynamic" in rope or "longrope" in rope:
             self.fallback_reason = "its positions are scaled by the length of the text"
         elif used := [name for name in _GENERATE_ONLY if getattr(self.model.generation_config, name, None)]:
@@ -105,7 +105,10 @@ class Tuned(General, TunedFamily):
             )
 
     def adapt_tower(self, runtime: Runtime) -> None:
-        """For a family's own changes, after the blocks are fused and before other linear layers are replaced."""
+        """A hook for family-specific changes.
+
+        It runs after blocks are fused and before other linear layers are replaced.
+        """
 
     def calibrate_tower(self, photo: Image.Image) -> None:
         self.encode([self.process_images([photo])])
@@ -124,17 +127,18 @@ class Tuned(General, TunedFamily):
         return Visual(dict(pixels), {"blocks": blocks})
 
     def process_videos(self, videos: Sequence[Video]) -> Visual:
-        """From here on a video goes as images do: through the same tower, to positions that hold the image token."""
+        """After this, a video is handled like images: the same tower encodes it, and it uses the image token."""
         placeholder = str(self.processor.video_token)
         arguments = video_arguments(self.processor, videos, self.image_size)
         with self._processor_lock:
-            made = self.processor(
+            outputs = self.processor(
                 text=[placeholder * len(videos)], return_tensors="pt", return_text_replacement_offsets=True, **arguments
             )
         blocks = [
-            own["replacement"].replace(placeholder, self._image_token) for own in made["text_replacement_offsets"][0]
+            offset["replacement"].replace(placeholder, self._image_token)
+            for offset in outputs["text_replacement_offsets"][0]
         ]
-        return self.video_visual(made, {"blocks": blocks, "videos": len(videos)})
+        return self.video_visual(outputs, {"blocks": blocks, "videos": len(videos)})
 
     def video_visual(self, made: Mapping[str, Any], layout: Mapping[str, Any]) -> Visual:
         """`made` is the processor's output."""
@@ -163,15 +167,17 @@ class Tuned(General, TunedFamily):
         return Prompt(ids, visual, awaited_marker=awaited_marker(whole))
 
     def encode(self, visuals: Sequence[Visual]) -> None:
-        wanted = inspect.signature(self.model.model.get_image_features).parameters
-        fresh = [visual for visual in visuals if visual.features is None]
-        size = len(fresh) if self.runtime.backend.batches_views else self.lanes(self.runtime)
-        runs = [list(run) for _, run in groupby(fresh, key=lambda visual: visual.pixels["pixel_values"].shape[1:])]
+        accepted = inspect.signature(self.model.model.get_image_features).parameters
+        unencoded = [visual for visual in visuals if visual.features is None]
+        size = len(unencoded) if self.runtime.backend.batches_views else self.lanes(self.runtime)
+        runs = [list(run) for _, run in groupby(unencoded, key=lambda visual: visual.pixels["pixel_values"].shape[1:])]
         for group in (run[start : start + size] for run in runs for start in range(0, len(run), size)):
-            names = [name for name in group[0].pixels if name in wanted]
+            names = [name for name in group[0].pixels if name in accepted]
             features = self.encode_images({name: self._on_device([v.pixels[name] for v in group]) for name in names})
-            for visual, own in zip(group, torch.split(features, [self.feature_count(v) for v in group]), strict=True):
-                visual.features, visual.pixels = own, {}
+            for visual, visual_features in zip(
+                group, torch.split(features, [self.feature_count(v) for v in group]), strict=True
+            ):
+                visual.features, visual.pixels = visual_features, {}
 
     def encode_images(self, pixels: Mapping[str, Tensor]) -> Tensor:
         """The vision tower and the projector: (positions, width) for all of the images."""
@@ -203,14 +209,18 @@ class Tuned(General, TunedFamily):
         features = self._features(prompts)
         inputs = self.image_inputs(features, ids, prompts)
         positions = self.position_ids(ids, inputs)
-        following = (positions.reshape(-1, *ids.shape).amax(dim=(0, 2)) + 1 - padding).tolist()
+        next_positions = (positions.reshape(-1, *ids.shape).amax(dim=(0, 2)) + 1 - padding).tolist()
         if self._fused:
             batch = self._embedded(ids, features, positions)
             uneven = padding if len(set(lengths)) > 1 else None
-            return Prefilled(*self._fused.prefill(batch, self._shared_prefix(prompts), uneven), following, positions)
+            return Prefilled(
+                *self._fused.prefill(batch, self._shared_prefix(prompts), uneven), next_positions, positions
+            )
         cache = DynamicCache()  # given no config, it keeps every position of a sliding layer too
         logits = self.model(input_ids=ids, position_ids=positions, cache=cache, logits_to_keep=1, **inputs).logits
-        return Prefilled(logits[:, -1], [(layer.keys, layer.values) for layer in cache.layers], following, positions)
+        return Prefilled(
+            logits[:, -1], [(layer.keys, layer.values) for layer in cache.layers], next_positions, positions
+        )
 
     def continuations(self, prompts: Sequence[Prompt], branches: Sequence[tuple[int, ...]]) -> Iterator[Tensor]:
         """Tree attention: the questions and their branches go in one row, behind the keys and values of the images."""
@@ -225,14 +235,14 @@ class Tuned(General, TunedFamily):
         whole = self._embedded(ids, features, self.position_ids(ids, self.image_inputs(features, ids, [first])))
         shared += first.ids[shared] == self.image_token_id
         logits, past = self._fused.prefill(whole.part(slice(1), slice(shared)), self._shared_prefix([first]))
-        following = whole.positions[..., :shared].amax() + 1
+        next_position = whole.positions[..., :shared].amax() + 1
         paths = [(*prompt.ids[shared:], *branch) for prompt in prompts for branch in branches]
         if not paths[0]:  # the prompt ends with its image
             yield logits
         paths = list(filter(None, paths))
         for start in range(0, len(paths), _TREE_PATHS):
             tree, send = token_tree.pack(paths[start : start + _TREE_PATHS]), self.runtime.send
-            positions = (following + send(tree.depths)).expand(*whole.positions.shape[:-1], -1)
+            positions = (next_position + send(tree.depths)).expand(*whole.positions.shape[:-1], -1)
             batch = decoder.PromptBatch(
                 self._fused.embed(send(tree.tokens[None])), positions, ancestors=send(tree.ancestors)
             )
@@ -280,13 +290,14 @@ class Tuned(General, TunedFamily):
         )
 
     def answered_inputs(self, prompt: Prompt, answer: list[int]) -> dict[str, Any]:
-        answer = [token for token in answer if token != self.image_token_id]  # it would be taken for an image's place
+        # The model would read it as an image position.
+        answer = [token for token in answer if token != self.image_token_id]
         ids = self._on_device([torch.tensor([prompt.ids + answer])])
         inputs = self.image_inputs(self._features([prompt]), ids, [prompt])
         return {"input_ids": ids, "position_ids": self.position_ids(ids, inputs), **inputs}
 
     def _shared_prefix(self, prompts: Sequence[Prompt]) -> tuple[int, ...]:
-        """All before the first image: the template and any system prompt. An item's own text is never shared."""
+        """The tokens before the first image: the template and any system prompt. An item's text is never shared."""
         prefixes = {tuple(takewhile(self.image_token_id.__ne__, prompt.ids[:-1])) for prompt in prompts}
         return prefixes.pop() if len(prefixes) == 1 and self._images_come_first else ()
 
@@ -297,7 +308,9 @@ class Tuned(General, TunedFamily):
 
     def _features(self, prompts: Sequence[Prompt]) -> Tensor:
         features = (prompt.visual.features for prompt in prompts)
-        return torch.cat([own.to(self.runtime.device, self.runtime.dtype) for own in features if own is not None])
+        return torch.cat(
+            [tensor.to(self.runtime.device, self.runtime.dtype) for tensor in features if tensor is not None]
+        )
 
     def _on_device(self, tensors: list[Tensor]) -> Tensor:
         joined = self.runtime.send(torch.cat(tensors))

@@ -10,12 +10,12 @@ from mmtool.models.base.image_size import ImageSize
 
 
 def is_timed(video: Video) -> bool:
-    """One frame is an image."""
+    """Whether the video has timestamps and several frames. A single frame is treated as an image."""
     return video.times is not None and len(video.frames) > 1
 
 
 def video_arguments(processor: Any, videos: Sequence[Video], size: ImageSize) -> dict[str, Any]:
-    """The frames are chosen already. The processor changes the metadata, so each call needs its own."""
+    """The processor's arguments for frames that are already sampled. It mutates the metadata, so that is built anew."""
     return {
         "videos": [_stacked(video) for video in videos],
         "video_metadata": [_metadata(video) for video in videos],
@@ -25,12 +25,12 @@ def video_arguments(processor: Any, videos: Sequence[Video], size: ImageSize) ->
 
 
 def _stacked(video: Video) -> Any:
-    """A recording can change its size midway."""
+    """The frames as one array, all at the first frame's size, since a recording can change its size midway."""
     return np.stack([np.asarray(frame.convert("RGB").resize(video.frames[0].size)) for frame in video.frames])
 
 
 def _metadata(video: Video) -> Any:
-    """transformers assumes a constant rate, so each frame gets the number that its time would have at that."""
+    """transformers assumes a constant frame rate, so each frame's index is computed from its timestamp at that rate."""
     from transformers.video_utils import VideoMetadata
 
     numbers = [round(time * video.rate) for time in video.times or ()]

@@ -1,1 +1,1 @@
-"""Fused forms of the commonest layers. They take over the weights of transformers' own, and compute the same."""
+"""Fused versions of common layers. They take over the weights of transformers' layers and give the same results."""

@@ -50,7 +50,7 @@ class SubpixelConvolution(nn.Module):
 
 
 def replace_convolutions(model: nn.Module, ops: Ops) -> None:
-    """Those of the two kinds above."""
+    """Replace the convolutions that `RowwiseConvolution` or `SubpixelConvolution` can express."""
 
     def make(weight: Tensor, bias: Tensor | None) -> nn.Module:
         return ops.projection([plain_linear(weight, bias, ops.dtype)], Prologue())

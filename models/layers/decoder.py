@@ -60,7 +60,7 @@ class PromptBatch:
     deepstack: Sequence[Tensor] = ()
     """Like `embeddings`, to be added after each of the first layers."""
     ancestors: Tensor | None = None
-    """For tree attention, (positions, positions): whether the second is the first, or leads to it."""
+    """For tree attention, (positions, positions): [i, j] is true if j is i or an ancestor of i."""
 
     def part(self, rows: slice, columns: slice) -> "PromptBatch":
         spans = None if self.image_spans is None else self.image_spans[rows, columns]
@@ -82,11 +82,11 @@ class _Layer(nn.Module):
         )
         self.qk_norm = None
         if hasattr(attention, "q_norm"):
-            of_queries, of_keys = (prologue_of(norm, ops.dtype) for norm in (attention.q_norm, attention.k_norm))
-            assert of_queries.weight is not None
-            assert of_keys.weight is not None
-            weights = torch.cat([of_queries.weight.expand(heads.queries, -1), of_keys.weight.expand(heads.keys, -1)])
-            self.qk_norm = replace(of_queries, weight=weights)
+            query_norm, key_norm = (prologue_of(norm, ops.dtype) for norm in (attention.q_norm, attention.k_norm))
+            assert query_norm.weight is not None
+            assert key_norm.weight is not None
+            weights = torch.cat([query_norm.weight.expand(heads.queries, -1), key_norm.weight.expand(heads.keys, -1)])
+            self.qk_norm = replace(query_norm, weight=weights)
         # Gemma 3 also normalises each branch's output ("sandwich norm"), and so names its norms differently.
         is_sandwich = "pre_feedforward_layernorm" in norms
         self.after_attention = norms["post_attention_layernorm"] if is_sandwich else None
@@ -108,7 +108,7 @@ class _Layer(nn.Module):
         return mixed
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
-        """It may overwrite `hidden`."""
+        """The rest of the layer after attention. It may overwrite `hidden`."""
         hidden = self._added(self.out, attended, self.after_attention, hidden)
         return self._added(self.down, self.gate_up(hidden), self.after_mlp, hidden)
 
@@ -121,14 +121,14 @@ class _Layer(nn.Module):
 
 class FusedDecoder(nn.Module):
     def __init__(self, decoder: Any, head: nn.Linear, ops: Ops, example: Tensor) -> None:
-        """The decoder gives up its weights layer by layer, so that none is held twice.
+        """The weights are moved out of `decoder` layer by layer, so that none is held twice.
 
         In int8, the (1, positions) `example` tokens are the calibration data for SmoothQuant.
         """
         super().__init__()
         config, self._ops = decoder.config, ops
-        usual = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
-        kinds = getattr(config, "layer_types", None) or [usual] * len(decoder.layers)
+        default_kind = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+        kinds = getattr(config, "layer_types", None) or [default_kind] * len(decoder.layers)
         self._rotary, self._rope_by_kind = decoder.rotary_emb, config.model_type == "gemma3_text"
         # Left in its stored type, so that only the rows in use are read.
         self._table = decoder.embed_tokens.weight.detach()
@@ -209,10 +209,10 @@ class FusedDecoder(nn.Module):
             queries, *new = layer.heads.split(layer.project(hidden, angles_for(layer.device, layer.kind)))
             if past:
                 new = [
-                    torch.cat([old.expand(len(own), -1, -1, -1), own], dim=2)
-                    for old, own in zip(past[index], new, strict=True)
+                    torch.cat([cached.expand(len(current), -1, -1, -1), current], dim=2)
+                    for cached, current in zip(past[index], new, strict=True)
                 ]
-            keys, values = (own.contiguous() for own in new)
+            keys, values = (tensor.contiguous() for tensor in new)
             if states is not None:
                 states.append((self._stored(keys), self._stored(values)))
             mask = mask_for(layer.device, layer.heads.window)
@@ -259,9 +259,9 @@ def _prompt_mask(batch: PromptBatch, past: int, window: int | None) -> Tensor | 
     if spans is None and (window is None or window >= length):
         return None
     columns = torch.arange(length, device=batch.embeddings.device)
-    behind = columns[past:, None] - columns
-    seen = (behind >= 0) & (behind < (window or length))
+    distance = columns[past:, None] - columns
+    visible = (distance >= 0) & (distance < (window or length))
     if spans is None:
-        return seen
+        return visible
     same_image = (spans[:, :, None] == functional.pad(spans, (past, 0))[:, None]) & (spans[:, :, None] > 0)
-    return (seen | same_image)[:, None]
+    return (visible | same_image)[:, None]

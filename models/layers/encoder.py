@@ -44,7 +44,7 @@ class FusedBlock(nn.Module):
         lengths: Sequence[int] | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
-        """(images, positions, width), which is left as it is. Attention stays within runs of `lengths`."""
+        """`hidden` is (images, positions, width), and is not modified. Attention stays within runs of `lengths`."""
         mixed = self.qkv(hidden)
         if rope is not None:
             self._ops.rope_(mixed, self._heads, *rope)

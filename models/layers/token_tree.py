@@ -11,7 +11,7 @@ from torch import Tensor
 class TokenTree:
     tokens: Tensor
     depths: Tensor
-    """From 0."""
+    """Each token's depth in the tree, from 0."""
     ancestors: Tensor
     """See `PromptBatch`."""
     ends: Tensor
@@ -20,7 +20,7 @@ class TokenTree:
 
 def pack(sequences: Sequence[tuple[int, ...]]) -> TokenTree:
     nodes: dict[tuple[int, int], int] = {}
-    """By their parent and their token. A parent comes before its children."""
+    """Node indexes, keyed by (parent, token). A parent comes before its children."""
     ends = []
     for sequence in sequences:
         node = -1

@@ -1,4 +1,4 @@
-"""Fusing the blocks of transformers' vision towers in place. All around the blocks stays transformers' own."""
+"""Fusing the blocks of transformers' vision towers in place. The rest of each tower is unchanged."""
 
 from functools import partial
 from typing import Any

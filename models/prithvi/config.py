@@ -10,7 +10,7 @@ from mmtool.core.errors import MmtoolError
 from mmtool.core.rasters.band_names import OPTICAL, SIX_BANDS
 from mmtool.models.prithvi.transforms import Normalisation, UnknownTransform, in_transforms, on_batches
 
-# The flood model's config names its data module, and the module holds these.
+# The flood model's config only names its data module, which hard-codes these means and standard deviations.
 _FLOOD_STATISTICS = {
     "BLUE": (0.1412956, 0.07406382),
     "GREEN": (0.13795798, 0.07370365),
@@ -52,23 +52,26 @@ class TaskConfig:
         return cls(name, task_args, model_args, data, "Sen1Floods11" in module)
 
     def options(self, part: str) -> dict[str, Any]:
-        """Those of the backbone, the decoder or the head, in either spelling."""
+        """The options of the backbone, decoder or head, from both `<part>_<name>` and `<part>_kwargs`."""
         prefixed = {k.removeprefix(f"{part}_"): v for k, v in self.model_args.items() if k.startswith(f"{part}_")}
         return {**(prefixed.pop("kwargs", None) or {}), **prefixed}
 
     @property
     def bands(self) -> tuple[str, ...]:
-        """In the order that the data module fed them. The backbone's list only names those that have no name there."""
+        """The bands in the order that the data module fed them.
+
+        The backbone's list is used if they have no names there.
+        """
         backbone = self.options("backbone")
-        named = _names(backbone.get("bands") or self.model_args.get("bands") or ())
-        fed = self._fed_bands
-        if fed and (not named or (len(fed) == len(named) and set(fed) <= OPTICAL)):
-            return fed
+        backbone_bands = _names(backbone.get("bands") or self.model_args.get("bands") or ())
+        fed_bands = self._fed_bands
+        if fed_bands and (not backbone_bands or (len(fed_bands) == len(backbone_bands) and set(fed_bands) <= OPTICAL)):
+            return fed_bands
         count = (
             backbone.get("in_chans") or self.model_args.get("in_channels") or len(self.data.get("means") or SIX_BANDS)
         )
         is_usual = count == 6 and "prithvi" in str(self.model_args.get("backbone"))
-        return named or _names(SIX_BANDS if is_usual else range(1, count + 1))
+        return backbone_bands or _names(SIX_BANDS if is_usual else range(1, count + 1))
 
     @property
     def file_bands(self) -> tuple[str, ...]:
@@ -98,14 +101,18 @@ class TaskConfig:
             means, stds = zip(*(_FLOOD_STATISTICS[band] for band in self.bands), strict=True)
         is_listed = all(isinstance(values, list | tuple) and len(values) == count for values in (means, stds))
         try:
-            first = in_transforms(self.data)
-            last = on_batches(self.data) or (Normalisation.of(means, stds) if is_listed else None)
+            transform_norm = in_transforms(self.data)
+            batch_norm = on_batches(self.data) or (Normalisation.of(means, stds) if is_listed else None)
         except UnknownTransform as error:
             raise MmtoolError(
                 f"{model} was trained with the transform {error}, whose effect is not known.\n"
                 "Pass --config without it, and with the `means` and `stds` that it stands for."
             ) from error
-        total = first.then(last) if first and last else last or (None if means or stds else first)
+        total = (
+            transform_norm.then(batch_norm)
+            if transform_norm and batch_norm
+            else batch_norm or (None if means or stds else transform_norm)
+        )
         if total is None or any(len(values) not in (1, count) for values in total):
             raise MmtoolError(
                 f"The config of {model} does not list a mean and a deviation for each of its {count} bands.\n"
@@ -115,6 +122,8 @@ class TaskConfig:
 
 
 def _names(bands: Any) -> tuple[str, ...]:
-    """A pair of numbers stands for all from the first to the last."""
-    spread = (one for band in bands for one in (range(band[0], band[1] + 1) if isinstance(band, list) else [band]))
-    return tuple(f"band {band}" if isinstance(band, int) else str(band).rpartition(".")[2] for band in spread)
+    """The bands' names. A pair of numbers stands for an inclusive range of bands."""
+    expanded = (
+        member for band in bands for member in (range(band[0], band[1] + 1) if isinstance(band, list) else [band])
+    )
+    return tuple(f"band {band}" if isinstance(band, int) else str(band).rpartition(".")[2] for band in expanded)

@@ -57,7 +57,7 @@ class UperNet(nn.Module):
         self.fpn_convs = nn.ModuleList(_unit(channels, channels, 3) for _ in widths[:-1])
         self.fpn_bottleneck = _unit(len(widths) * channels, channels, 3)
         self.shares: nn.ModuleList | None = None
-        """Where it is set, it stands in for the last convolution."""
+        """If set, these per-level convolutions replace `fpn_bottleneck`'s. See `bottleneck_shares`."""
 
     def forward(self, maps: list[Tensor]) -> Tensor:
         pooled = [self._like(pool(maps[-1]), maps[-1]) for pool in self.psp_modules]
@@ -75,13 +75,16 @@ class UperNet(nn.Module):
         return result
 
     def bottleneck_shares(self) -> nn.ModuleList:
-        """The last convolution is linear, so each level gives its share at its own size, with no concatenation.
+        """Split the last convolution by level. It is linear, so each level's share is computed at that level's size.
 
         A coarse level's share is a 1 x 1 convolution, with outputs for each of the kernel's nine taps.
         """
         finest, *coarse = torch.split(self.fpn_bottleneck.get_parameter("conv.weight"), self.width, dim=1)
         shares = nn.ModuleList()
-        for weight in finest, *(own.permute(2, 3, 0, 1).reshape(-1, self.width, 1, 1) for own in coarse):
+        for weight in (
+            finest,
+            *(level_weight.permute(2, 3, 0, 1).reshape(-1, self.width, 1, 1) for level_weight in coarse),
+        ):
             side = weight.shape[2]
             shares.append(share := nn.Conv2d(self.width, len(weight), side, 1, side // 2, bias=False, device="meta"))
             share.weight = nn.Parameter(weight, requires_grad=False)

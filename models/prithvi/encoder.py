@@ -75,7 +75,7 @@ class Block(nn.Module):
         return FusedBlock(parts, ops, rows=rows)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """In plain torch, straight from the mapped file, for the one pass that checks int8."""
+        """Run unquantized, straight from the memory-mapped weights, for the one pass that int8 is compared with."""
         result: Tensor = self.fused(Ops(tokens.dtype), 0)(tokens)
         for parameter in self.parameters():
             host.release_pages(parameter)
@@ -118,7 +118,7 @@ class Encoder(nn.Module):
         return [states[index][:, 1:].unflatten(1, grid).permute(0, 1, 4, 2, 3).flatten(1, 2) for index in kept]
 
     def fuse(self, runtime: Runtime, rows: int) -> None:
-        """A block at a time, so that no weight is held twice."""
+        """Fuse one block at a time, so that no weight is held twice."""
         ops = runtime.ops
         for index in range(len(self.blocks)):
             self.blocks[index] = cast(Block, self.blocks[index]).to(runtime.device).fused(ops, rows)

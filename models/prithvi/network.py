@@ -34,7 +34,7 @@ _NECKS = re.compile(rf"(S?R|RS)( {_PYRAMID})?")
 
 @dataclass(frozen=True)
 class VersionQuirks:
-    """Where TerraTorch's versions compute differently from the same weights. The defaults are today's."""
+    """How TerraTorch's versions compute differently from the same weights. The defaults match the latest version."""
 
     recomputes_positions: bool = False
     unet_doubles_last: bool = False
@@ -56,14 +56,16 @@ def unsupported(config: TaskConfig) -> str | None:
     if not decoder.endswith("Decoder") or decoder not in _KNOWN_OPTIONS:
         return f"the decoder {decoder}"
     for part, kind in ("backbone", "backbone"), ("decoder", decoder), ("head", "head"):
-        if odd := sorted(k for k, v in config.options(part).items() if v and k not in _KNOWN_OPTIONS[kind]):
-            return f"the option {part}_{odd[0]}"
+        if unknown := sorted(k for k, v in config.options(part).items() if v and k not in _KNOWN_OPTIONS[kind]):
+            return f"the option {part}_{unknown[0]}"
     letters = {"SelectIndices": "S", "ReshapeTokensToImage": "R"}
     necks = [str(neck.get("name")) for neck in arguments.get("necks") or []]
     if not _NECKS.fullmatch("".join(letters.get(name, f" {name}") for name in necks)):
         return f"the necks {', '.join(necks) or '(none)'}"
     extras = {"peft_config": None, "aux_decoders": None, "rescale": True}
-    return next((f"the option {name}" for name, usual in extras.items() if arguments.get(name, usual) != usual), None)
+    return next(
+        (f"the option {name}" for name, default in extras.items() if arguments.get(name, default) != default), None
+    )
 
 
 def encoder_sizes(config: TaskConfig) -> EncoderSizes:
@@ -109,7 +111,7 @@ class Network(nn.Module):
         pixels, top = self._padded(pixels, -2)
         pixels, left = self._padded(pixels, -1)
         maps = self.encoder(pixels, dates, location, self.kept)
-        maps = [one.contiguous(memory_format=torch.channels_last) for one in maps]
+        maps = [feature_map.contiguous(memory_format=torch.channels_last) for feature_map in maps]
         for neck in self.neck.values():
             maps = neck(maps)
         coarse = self.head["head"](self.decoder(maps))
@@ -117,7 +119,7 @@ class Network(nn.Module):
         return logits[..., top : top + height, left : left + width]
 
     def quantize_convolutions(self, ops: Ops) -> None:
-        """The classifier and UperNet's pyramid pooling are left out: too little work to be worth any error."""
+        """The classifier and UperNet's pyramid pooling stay in float: int8 would add error there for little speed."""
         parts: list[nn.Module] = [self.decoder]
         if isinstance(decoder := self.decoder, UperNet):
             decoder.shares, decoder.fpn_bottleneck[0] = decoder.bottleneck_shares(), nn.Identity()
@@ -126,7 +128,7 @@ class Network(nn.Module):
             replace_convolutions(part, ops)
 
     def _padded(self, pixels: Tensor, axis: int) -> tuple[Tensor, int]:
-        """By reflection, which unlike torch's own also works for a scene smaller than its padding."""
+        """Pad by reflection. Unlike torch's padding, this also works for a scene smaller than the padding."""
         size = pixels.shape[axis]
         if not (extra := -size % (2 * self.encoder.sizes.patch_size)):
             return pixels, 0

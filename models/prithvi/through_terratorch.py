@@ -48,23 +48,27 @@ class ThroughTerraTorch(TerraTorchTrained):
             self.network = factory.build_model("segmentation", **_without_downloads(self.config.model_args))
         except Exception as error:
             raise MmtoolError(f"TerraTorch cannot build {self.checkpoint.name}: {describe(error)}") from error
-        own = {key.replace("_timm_module.", ""): key for key in self.network.state_dict()}
-        state = {own.get(k, k): v for k, v in read_weights(self.checkpoint).items() if not k.startswith("aux_heads.")}
+        network_keys = {key.replace("_timm_module.", ""): key for key in self.network.state_dict()}
+        state = {
+            network_keys.get(k, k): v
+            for k, v in read_weights(self.checkpoint).items()
+            if not k.startswith("aux_heads.")
+        }
         fill(self.network, state, self.checkpoint.name)
         self.network.eval().to(runtime.device, runtime.dtype)
         self.runtime = runtime
 
     def predict(self, tiles: Sequence[TileInput]) -> Tensor:
         pixels, dates, location = self.batched(tiles)
-        given = {"temporal_coords": dates, "location_coords": location}
-        logits: Tensor = self.network(pixels.squeeze(2), **{k: v for k, v in given.items() if v is not None}).output
+        coords = {"temporal_coords": dates, "location_coords": location}
+        logits: Tensor = self.network(pixels.squeeze(2), **{k: v for k, v in coords.items() if v is not None}).output
         if logits.shape[2:] != pixels.shape[3:]:
             raise MmtoolError(f"{self.checkpoint.name} does not give one result a pixel. Set `rescale` in its config.")
         return logits
 
 
 def _without_downloads(arguments: Any) -> dict[str, Any]:
-    """The checkpoint already holds the backbone's weights."""
+    """The arguments without those that download pretrained weights, which the checkpoint already holds."""
     kept = {name: value for name, value in arguments.items() if not _FETCHES.fullmatch(name)}
     if kept.get("backbone_kwargs"):
         kept["backbone_kwargs"] = _without_downloads(kept["backbone_kwargs"])

@@ -38,10 +38,10 @@ class TerraTorchTrained(SegmentFamily):
             scale = float(config.data.get("constant_scale") or 1)
         except (KeyError, TypeError, ValueError) as error:
             raise MmtoolError(f"The config of {checkpoint.name} lacks or misstates {describe(error)}.") from error
-        old = trained_with is not None and trained_with < (1, 2)
-        self.band_major = bool(config.data.get("temporal_channel_major", old))
+        is_before_1_2 = trained_with is not None and trained_with < (1, 2)
+        self.band_major = bool(config.data.get("temporal_channel_major", is_before_1_2))
         self.trained_with_coords = bool(config.data.get("use_metadata"))
-        # The means show the scale of training. Between the two ranges lie 8-bit pictures, which are not reflectance.
+        # The means show the scale of the training data. Means between 1.5 and 300 are 8-bit images, not reflectance.
         typical = max(means) or (max(stds) if max(stds) > 300 else 0)  # a transform may only divide by 10000
         unit = 1 if 0 < typical <= 1.5 else 10000 if typical > 300 else None
         if unit is None or not set(self.bands) <= OPTICAL:

@@ -33,17 +33,21 @@ class Normalisation(NamedTuple):
 
 
 class UnknownTransform(ValueError):
-    """It says which."""
+    """A transform whose effect on the values is unknown. The message names it."""
 
 
 def in_transforms(data: Mapping[str, Any]) -> Normalisation | None:
-    """That of training, which evaluation must not contradict. None if no transform changes values."""
+    """The training transforms' normalisation, which the evaluation ones must match. None if none changes values."""
     stages = ("train_transform", *_EVALUATION, "transform", "transforms")
-    found = {stage: own for stage in stages if (own := _combined(data.get(stage), stage not in _EVALUATION))}
-    first = next(iter(found.values()), None)
-    for stage, own in found.items():
-        if first and not all(np.allclose(*pair) for pair in zip(first, own, strict=True)):
-            raise UnknownTransform(f"{stage}, whose normalisation differs from that of {next(iter(found))}")
+    by_stage = {
+        stage: normalisation
+        for stage in stages
+        if (normalisation := _combined(data.get(stage), stage not in _EVALUATION))
+    }
+    first = next(iter(by_stage.values()), None)
+    for stage, normalisation in by_stage.items():
+        if first and not all(np.allclose(*pair) for pair in zip(first, normalisation, strict=True)):
+            raise UnknownTransform(f"{stage}, whose normalisation differs from that of {next(iter(by_stage))}")
     return first
 
 
@@ -57,8 +61,8 @@ def _combined(steps: Any, may_augment: bool) -> Normalisation | None:
     for path, arguments in _flattened(steps):
         name = path.rpartition(".")[2]
         is_random = may_augment and (_AUGMENTS.fullmatch(name) or arguments.get("p", 1) < 1)
-        if own := _normalisation(path, arguments):
-            total = total.then(own) if total else own
+        if step := _normalisation(path, arguments):
+            total = total.then(step) if total else step
         elif not is_random and not _KEEPS_VALUES.fullmatch(name):
             raise UnknownTransform(path)
     return total
@@ -77,19 +81,19 @@ def _flattened(steps: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 
 def _normalisation(path: str, arguments: Mapping[str, Any]) -> Normalisation | None:
-    name, given = path.rpartition(".")[2], {key: value for key, value in arguments.items() if value is not None}
-    if given.get("p", 1) < 1 and name in ("Normalize", "ToFloat"):
+    name, options = path.rpartition(".")[2], {key: value for key, value in arguments.items() if value is not None}
+    if options.get("p", 1) < 1 and name in ("Normalize", "ToFloat"):
         raise UnknownTransform(f"{path} on only some samples")
-    if name == "ToFloat" and "max_value" in given:
-        return Normalisation.of(0, given["max_value"])
+    if name == "ToFloat" and "max_value" in options:
+        return Normalisation.of(0, options["max_value"])
     if name != "Normalize":
         return None
     if path.startswith(("kornia", "torchvision")):
-        return Normalisation.of(given["mean"], given["std"])
+        return Normalisation.of(options["mean"], options["std"])
     if (
         path.partition(".")[0] not in ("albumentations", "A", name)
-        or given.get("normalization", "standard") != "standard"
+        or options.get("normalization", "standard") != "standard"
     ):
-        raise UnknownTransform(f"{path} with {given['normalization']}" if "normalization" in given else path)
-    given = {**_IMAGENET, "max_pixel_value": 255, **given}
-    return Normalisation.of(0, given["max_pixel_value"]).then(Normalisation.of(given["mean"], given["std"]))
+        raise UnknownTransform(f"{path} with {options['normalization']}" if "normalization" in options else path)
+    options = {**_IMAGENET, "max_pixel_value": 255, **options}
+    return Normalisation.of(0, options["max_pixel_value"]).then(Normalisation.of(options["mean"], options["std"]))

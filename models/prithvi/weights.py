@@ -40,12 +40,14 @@ def read_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     if not isinstance(state, Mapping) or not all(isinstance(value, Tensor) for value in state.values()):
         raise MmtoolError(f"{path} holds no state dict.")
     # Beside the model, a Lightning task stores its loss's class weights.
-    own = {key.removeprefix("model."): value for key, value in state.items() if not key.startswith("criterion.")}
-    return {key.replace("_timm_module.", ""): value for key, value in own.items()}
+    model_state = {
+        key.removeprefix("model."): value for key, value in state.items() if not key.startswith("criterion.")
+    }
+    return {key.replace("_timm_module.", ""): value for key, value in model_state.items()}
 
 
 def is_published_unet(checkpoint: Checkpoint) -> bool:
-    """The burn-scars model or a copy on disk, which TerraTorch trained before 1.1.1."""
+    """Whether this is the burn-scars model or a local copy of it. It was trained with TerraTorch before 1.1.1."""
     if not checkpoint.is_local:
         return checkpoint.name == BURN_SCARS
     with suppress(MmtoolError):  # `profile` needs no weights
@@ -55,17 +57,17 @@ def is_published_unet(checkpoint: Checkpoint) -> bool:
 
 
 def fill(network: nn.Module, state: Mapping[str, Tensor], name: str) -> None:
-    """Take over the tensors. Any that is missing, left over or of another shape is an error."""
-    wanted = network.state_dict()
-    shared = [key for key in wanted if key in state]
+    """Assign the tensors to the network. A missing, unexpected or misshapen tensor is an error."""
+    expected = network.state_dict()
+    shared = [key for key in expected if key in state]
     problems = {
-        "lack": [key for key in wanted if key not in state],
-        "hold, beyond those expected,": [key for key in state if key not in wanted],
-        "have another shape for": [key for key in shared if state[key].shape != wanted[key].shape],
+        "lack": [key for key in expected if key not in state],
+        "hold, beyond those expected,": [key for key in state if key not in expected],
+        "have another shape for": [key for key in shared if state[key].shape != expected[key].shape],
     }
-    found = [f"{verb} {len(keys)} tensors, such as {keys[0]}" for verb, keys in problems.items() if keys]
-    if found:
-        raise MmtoolError(f"The weights of {name} do not fit its config. They {'; '.join(found)}.")
+    mismatches = [f"{verb} {len(keys)} tensors, such as {keys[0]}" for verb, keys in problems.items() if keys]
+    if mismatches:
+        raise MmtoolError(f"The weights of {name} do not fit its config. They {'; '.join(mismatches)}.")
     network.load_state_dict(state, assign=True)
     host.note_mapped(network.parameters())
 
@@ -74,12 +76,12 @@ def _weights_file(checkpoint: Checkpoint) -> Path:
     if checkpoint.is_local and fs.is_file(checkpoint.name):
         return Path(checkpoint.name)
     for pattern in _PATTERNS:
-        found = fs.matching(weights_folder(checkpoint.fetch(pattern)), pattern)
-        if len(found) > 1:
+        paths = fs.matching(weights_folder(checkpoint.fetch(pattern)), pattern)
+        if len(paths) > 1:
             raise MmtoolError(
-                f"{checkpoint.name} holds several weight files, such as {found[0]} and {found[1].name}.\n"
+                f"{checkpoint.name} holds several weight files, such as {paths[0]} and {paths[1].name}.\n"
                 "Name one with -m, and its config with --config."
             )
-        if found:
-            return found[0]
+        if paths:
+            return paths[0]
     raise MmtoolError(f"{checkpoint.name} holds no weights: no {', '.join(_PATTERNS)}.")
