@@ -1,4 +1,4 @@
-"""A calibration as the storage format of `caption`'s cache."""
+"""Using a calibration's scales as the storage format of `caption`'s KV cache."""
 
 import json
 import logging
@@ -56,10 +56,10 @@ class CalibratedCache(CacheFormat):
         self._holds_up_to = self._calibrated_length() if granularity == "channel" else None
 
     def check(self, checkpoint: Checkpoint) -> None:
-        made = self.made_with
+        settings = self.made_with
         require(
-            made["revision"] in revisions_of(checkpoint),
-            f"The scales in {self._path} are for {made['model']} ({made['revision'][:14]}), "
+            settings["revision"] in revisions_of(checkpoint),
+            f"The scales in {self._path} are for {settings['model']} ({settings['revision'][:14]}), "
             f"not {checkpoint.name} ({checkpoint.revision[:14]}). Name their model with -m, or calibrate this one.",
         )
 
@@ -88,7 +88,11 @@ class CalibratedCache(CacheFormat):
     def coding(self, layer: int, heads: Heads) -> Coding | None:
         if layer not in self._codings:
             pair, rope = [self._quantizers[layer, which] for which in (0, 1)], self._ropes.get(layer)
-            parts = [part.expand(heads.keys, 1, heads.size) for own in pair for part in (own.scale, own.zero)]
+            parts = [
+                part.expand(heads.keys, 1, heads.size)
+                for quantizer in pair
+                for part in (quantizer.scale, quantizer.zero)
+            ]
             coding = Coding(pair[0].kind, torch.cat(parts, dim=1), rope is not None)
             self._codings[layer] = coding if rope is None or rope.pairing == "halves" else None
         return self._codings[layer]
@@ -97,6 +101,6 @@ class CalibratedCache(CacheFormat):
         """An older calibration states only the mean length, in its report, and the limit on text."""
         with suppress(OSError, ValueError, KeyError, TypeError, ZeroDivisionError):
             if "calibrated_length" not in self.made_with:
-                seen = json.loads(fs.read_bytes(self._path.with_name("report.json")))["calibration"]
-                return int(-(-seen["tokens"] // seen["samples"]))
+                totals = json.loads(fs.read_bytes(self._path.with_name("report.json")))["calibration"]
+                return int(-(-totals["tokens"] // totals["samples"]))
         return int(self.made_with.get("calibrated_length") or self.made_with["seq_len"])

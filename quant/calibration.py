@@ -53,7 +53,7 @@ def calibrate_into(folder: OutputFolder, settings: CalibrationSettings, on_layer
     exports.check_model(settings.engines, target, settings.scheme, settings.tensor_parallel)
     reader = Reader(settings.selection, settings.data.text_column, target.family is not None, settings.null)
     collector = Collector(target, reader, settings.data)
-    chosen, unseen = collector.split(settings.sources or _packaged(target), settings.held_out)
+    chosen, held_out = collector.split(settings.sources or _packaged(target), settings.held_out)
     traits = PrecisionTraits(overflows_float16=overflows_float16(checkpoint.config))
     footer: Report = {
         "format_version": _version(settings.scheme),
@@ -64,7 +64,7 @@ def calibrate_into(folder: OutputFolder, settings: CalibrationSettings, on_layer
         **settings.data.settings(),
         "compare": settings.compare,
         "sources": digest(*(sample.identity for sample in chosen)),
-        "eval": None if settings.held_out is None else digest(*(sample.identity for sample in unseen)),
+        "eval": None if settings.held_out is None else digest(*(sample.identity for sample in held_out)),
     }
     upgraded = partial(Evolution(defaults=ADDED_SETTINGS, aliases=model_aliases(checkpoint)).upgraded, wanted=footer)
     if folder.stored is not None:
@@ -74,7 +74,7 @@ def calibrate_into(folder: OutputFolder, settings: CalibrationSettings, on_layer
     if report is None:
         progress = folder.progress if folder.progress and upgraded(folder.progress.settings) == footer else None
         progress, measured, variants = _calibrate(
-            target, settings, footer, folder.path, (chosen, unseen), progress, on_layer
+            target, settings, footer, folder.path, (chosen, held_out), progress, on_layer
         )
         folder.discard_results()
         report = {**footer, "packaged_samples": not settings.sources, "skipped": collector.problems, **measured}
@@ -92,7 +92,7 @@ def calibrate_into(folder: OutputFolder, settings: CalibrationSettings, on_layer
 
 
 def _as_begun(settings: CalibrationSettings, stored: Mapping[str, Any]) -> CalibrationSettings:
-    """`--format int8` and `int4` once meant a range for each channel. Such a folder goes on in that scheme."""
+    """Keep a folder's older scheme: `--format int8` and `int4` used to mean a range for each channel."""
     settings = replace(settings, data=replace(settings.data, video=stored.get("video", "frames")))
     older = Scheme(settings.scheme.format, "channel", symmetric=False) if settings.scheme.is_rotated else None
     if older and "compare" not in stored and all(stored.get(name) == value for name, value in asdict(older).items()):
@@ -118,18 +118,18 @@ def _calibrate(
     on_layer: Callable[[int, int], None],
 ) -> tuple[Progress, Report, dict[str, Report]]:
     """Also returns the report's entries that are common to all schemes, and each variant's scores."""
-    runtime, (chosen, unseen) = settings.hardware.runtime(footer["precision"]), samples
+    runtime, (chosen, held_out) = settings.hardware.runtime(footer["precision"]), samples
     log.info("Reading %s layer by layer (%s on %s).", target.checkpoint.name, runtime.precision, runtime.device)
     streamed = target.open(runtime)
     sizing = Sizing(streamed, target.text_config, settings.hardware)
-    sizing.rows(max(2, *(len(sample.ids) for sample in [*chosen, *unseen])))
+    sizing.rows(max(2, *(len(sample.ids) for sample in [*chosen, *held_out])))
     replayer, workspace = Replayer(streamed), Workspace(output, runtime.device)
     if progress is None:
         batcher, start = Batcher(streamed, replayer, target.family, settings.data, sizing), []
         with suppress(MmtoolError):  # token ids need no tokenizer
-            start = target.start_tokens if len(unseen) > 1 else []
+            start = target.start_tokens if len(held_out) > 1 else []
         length = joined_length(max(len(sample.ids) for sample in chosen), target.context)
-        splits = {"calibration": batcher.batches(chosen), "held-out": batcher.with_joined(unseen, length, start)}
+        splits = {"calibration": batcher.batches(chosen), "held-out": batcher.with_joined(held_out, length, start)}
         progress = begin(workspace, footer, {**splits})
     schemes = {CHOSEN: settings.scheme, **settings.others}
     LayerByLayer(streamed, replayer, schemes, target.latent_size, workspace, progress).run(on_layer)
@@ -140,11 +140,11 @@ def _calibrate(
         modules[layer] = _stored_name(streamed, streamed.layers[layer].get_submodule(inner))
     measured = {
         "calibration": {"samples": len(chosen), "tokens": progress.tokens["calibration"]},
-        "held_out": {"samples": len(unseen), "tokens": progress.tokens["held-out"]},
+        "held_out": {"samples": len(held_out), "tokens": progress.tokens["held-out"]},
         "calibrated_length": progress.longest,
         "attention_modules": {str(layer): modules[layer] for layer in sorted(modules)},
     }
-    common, variants = evaluate(replayer, workspace, progress, sizing.scored_positions) if unseen else ({}, {})
+    common, variants = evaluate(replayer, workspace, progress, sizing.scored_positions) if held_out else ({}, {})
     return progress, measured | common, variants
 
 
@@ -156,9 +156,9 @@ def _write_results(
     progress: Progress,
     variants: Mapping[str, Report],
 ) -> Report:
-    """The tables and the plot. Returns the report's entries for the schemes."""
+    """Write the tables and the plot. Returns the report's entries for the schemes."""
     layers = {layer: statistics_of(progress, layer, target.latent_size) for layer in progress.ranges}
-    if any(UNKNOWN in seen.ropes for seen in layers.values()):
+    if any(UNKNOWN in statistics.ropes for statistics in layers.values()):
         log.warning(
             "This model's rotary embedding is of an unknown kind, so its keys are not centred. That costs accuracy."
         )
@@ -168,15 +168,15 @@ def _write_results(
     schemes, comparison, report = {CHOSEN: settings.scheme, **settings.others}, [], Report()
     for name, scheme in schemes.items():
         sizes = findings.sizes(scheme, layers, 2 * sum(widths.values()), progress.longest)
-        own = {"format_version": _version(scheme), **asdict(scheme), "calibrated_length": progress.longest}
+        scheme_settings = {"format_version": _version(scheme), **asdict(scheme), "calibrated_length": progress.longest}
         file = "scales.parquet" if name == CHOSEN else compared_scales(name)
-        write_scales(output / file, {**footer, **own, **sizes}, scheme, layers, target.shared_layers)
+        write_scales(output / file, {**footer, **scheme_settings, **sizes}, scheme, layers, target.shared_layers)
         report = report or sizes | variants.get(name, {})
         if settings.compare:
             comparison.append(
                 findings.compared(scheme, sizes | variants[name], exports.engines_for(target, scheme), file)
             )
-    ranges = {layer: seen.ranges for layer, seen in layers.items()}
+    ranges = {layer: statistics.ranges for layer, statistics in layers.items()}
     write_stats(output / "stats.parquet", footer, ranges)
     curves = {str(scheme): variants[name]["kl_by_position"] for name, scheme in schemes.items() if name in variants}
     write_plot(output / "ranges.png", ranges, curves, progress.longest)
@@ -203,8 +203,8 @@ def _packaged(target: TargetModel) -> list[str]:
 
 def _stored_name(streamed: StreamedModel, module: torch.nn.Module) -> str:
     """The module's name in the checkpoint's files, which can differ from its place in transformers' model."""
-    own = streamed.names[module]
-    for name in streamed.weights.under(own):
-        if (key := streamed.weights.stored.get(name, "")).endswith(ending := name.removeprefix(own)):
+    module_name = streamed.names[module]
+    for name in streamed.weights.under(module_name):
+        if (key := streamed.weights.stored.get(name, "")).endswith(ending := name.removeprefix(module_name)):
             return key.removesuffix(ending)
-    return own
+    return module_name

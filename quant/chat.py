@@ -17,7 +17,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 @dataclass(frozen=True)
 class Chat:
     turns: list[dict[str, Any]]
-    """Each one's content is None or a list of text parts."""
+    """Each turn's content is None or a list of text parts."""
     tools: Any = None
 
     @classmethod
@@ -37,10 +37,10 @@ class Chat:
     def rendered(self, templated: Any) -> str:
         """Templates differ in the form that they take content, absent content and a call's arguments in.
 
-        Given another, one fails, or prints it as Python would, or leaves it out. So each form is tried, a server's
-        first.
+        With the wrong form, a template fails, prints a Python repr or drops the text. So every form is tried, starting
+        with the one that a server would pass.
         """
-        options, failure, found = {"tools": self.tools} if self.tools else {}, None, []
+        options, failure, candidates = {"tools": self.tools} if self.tools else {}, None, []
         texts = [text for turn in self.turns for part in turn["content"] or () if (text := part["text"].strip())]
         for as_parts, parses, empty in product((True, False), (True, False), (None, "")):
             turns = [_in_form(turn, as_parts, parses, empty) for turn in self.turns]
@@ -49,14 +49,14 @@ class Chat:
             except Exception as error:  # a template can raise anything
                 failure = error
                 continue
-            printed = sum(text.count(mark) for mark in ("{'type': 'text'", '{"type": "text"', "None"))
-            found.append((printed, sum(own not in text for own in texts), text))
-        if not found:
+            leaked_reprs = sum(text.count(mark) for mark in ("{'type': 'text'", '{"type": "text"', "None"))
+            candidates.append((leaked_reprs, sum(message not in text for message in texts), text))
+        if not candidates:
             raise ItemError(f"the model's chat template refuses it: {describe(failure or ValueError())}") from failure
-        return min(found, key=lambda own: (own[1], own[0]))[2]
+        return min(candidates, key=lambda candidate: (candidate[1], candidate[0]))[2]
 
     def as_text(self) -> str:
-        """For a model without a template."""
+        """The chat as plain text, for a model without a template."""
         lines = [json.dumps(self.tools, ensure_ascii=False)] if self.tools else []
         for turn in (_in_form(turn, False, True, "") for turn in self.turns):
             calls = json.dumps(turn["tool_calls"], ensure_ascii=False) if turn.get("tool_calls") else ""
@@ -65,7 +65,7 @@ class Chat:
 
 
 def _turn(given: Mapping[str, Any]) -> dict[str, Any]:
-    """ShareGPT's `from` and `value` count too."""
+    """Normalise a turn. ShareGPT's `from` and `value` keys are accepted too."""
     turn = _without_nulls(dict(given))
     role, content = str(turn.pop("from", None) or turn.get("role")), turn.pop("value", None) or turn.get("content")
     parts = content if isinstance(content, list) else None if content is None else [content]
@@ -93,7 +93,7 @@ def _in_form(turn: dict[str, Any], as_parts: bool, parses: bool, empty: str | No
 
 
 def _with_arguments(call: Any) -> Any:
-    """OpenAI's API holds them as JSON text, and most templates take a mapping."""
+    """Parse a tool call's arguments. OpenAI's API holds them as JSON text, and most templates take a mapping."""
     with suppress(KeyError, TypeError, ValueError):
         return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
     return call
@@ -101,13 +101,13 @@ def _with_arguments(call: Any) -> Any:
 
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _without_nulls(own) for name, own in value.items() if own is not None}
+        return {name: _without_nulls(child) for name, child in value.items() if child is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _mapped(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {name: _mapped(own, change) for name, own in value.items()}
+        return {name: _mapped(child, change) for name, child in value.items()}
     if isinstance(value, list):
-        return [_mapped(own, change) for own in value]
+        return [_mapped(child, change) for child in value]
     return change(value) if isinstance(value, str) else value

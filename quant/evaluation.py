@@ -32,7 +32,7 @@ class Scored:
     losses: dict[str, Column]
     divergences: dict[str, Column]
     agreements: dict[str, Column]
-    """All three by variant."""
+    """These three are keyed by cache variant."""
 
 
 def evaluate(
@@ -40,10 +40,10 @@ def evaluate(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The report's entries that are common to all variants, and each variant's own."""
     scored = _score(replayer, workspace, progress, at_once)
-    given, reach = ~scored.is_joined, int(scored.positions.max()) + 1
+    is_unjoined, reach = ~scored.is_joined, int(scored.positions.max()) + 1
     common = {
         "exact_perplexity": _perplexity(scored, EXACT),
-        "scored_positions": int(given.sum()),
+        "scored_positions": int(is_unjoined.sum()),
         "scored_length": reach,
         "joined_length": reach if scored.is_joined.any() else None,
         "scored_past_calibration": reach > 1.25 * progress.longest,
@@ -69,7 +69,7 @@ def _entries(scored: Scored, name: str, progress: Progress) -> dict[str, Any]:
         return mean_and_interval(scored.divergences[name][rows], scored.samples[rows]) if rows.any() else (None, None)
 
     (kl, interval), (kl_joined, joined_interval) = over(~scored.is_joined), over(scored.is_joined)
-    # The joined sequence gives every position that it reaches. A long sample alone may reach further.
+    # Use the joined sequence at every position that it reaches, and single samples only beyond its end.
     is_new = scored.is_joined | (scored.positions > scored.positions[scored.is_joined].max(initial=-1))
     reach = int(scored.positions.max()) + 1
     edges = [0, *(edge for power in range(24) if (edge := _FIRST_EDGE << power) * 1.1 < reach), reach]
@@ -98,7 +98,9 @@ def _entries(scored: Scored, name: str, progress: Progress) -> dict[str, Any]:
         "perplexity": _perplexity(scored, name),
         "clipped": [{"layer": layer, "keys": k, "values": v} for layer, (k, v) in progress.clipped[name].items()],
         "layer_errors": shares,
-        "costliest_layers": [own["layer"] for own in sorted(shares, key=lambda own: -own["share"])[:_NAMED_LAYERS]],
+        "costliest_layers": [
+            share["layer"] for share in sorted(shares, key=lambda share: -share["share"])[:_NAMED_LAYERS]
+        ],
     }
 
 
@@ -116,27 +118,29 @@ def _score(replayer: Replayer, workspace: Workspace, progress: Progress, at_once
         rows, positions = np.indices((len(batch.ids), len(batch.ids[0])))
         samples = np.array([batch.samples]) if batch.samples else rows + first_sample
         targets = np.array([[*ids[1:], -1] for ids in batch.ids])
-        counts = (positions >= batch.first_scored) & (samples >= 0)
-        facts.append(np.stack([positions, samples, np.full_like(rows, bool(batch.samples)), targets >= 0])[:, counts])
+        is_scored = (positions >= batch.first_scored) & (samples >= 0)
+        facts.append(
+            np.stack([positions, samples, np.full_like(rows, bool(batch.samples)), targets >= 0])[:, is_scored]
+        )
         first_sample += len(batch.ids)
         states = {
             name: stored_state(workspace, f"{progress.next}/{name}-{number}").hidden.flatten(0, 1) for name in names
         }
-        for part in torch.split(torch.from_numpy(np.flatnonzero(counts)), at_once):
+        for part in torch.split(torch.from_numpy(np.flatnonzero(is_scored)), at_once):
             release_freed_memory()  # the small results that are kept would pin the large blocks around them
             exact, device = None, states[EXACT].device
-            wanted = torch.from_numpy(targets.ravel()[part.numpy()].clip(0)).to(device)[:, None]
+            target_ids = torch.from_numpy(targets.ravel()[part.numpy()].clip(0)).to(device)[:, None]
             for name in names:
-                own = replayer.logits(states[name][part.to(device)]).float().log_softmax(-1)
-                exact = own if exact is None else exact
-                loss, same = -own.gather(1, wanted)[:, 0], own.argmax(-1) == exact.argmax(-1)
-                gap = (
+                log_probs = replayer.logits(states[name][part.to(device)]).float().log_softmax(-1)
+                exact = log_probs if exact is None else exact
+                loss, agrees = -log_probs.gather(1, target_ids)[:, 0], log_probs.argmax(-1) == exact.argmax(-1)
+                divergence = (
                     torch.zeros_like(loss)
                     if name == EXACT
-                    else own.neg_().add_(exact).mul_(exact.exp()).nan_to_num_(0).sum(-1)
+                    else log_probs.neg_().add_(exact).mul_(exact.exp()).nan_to_num_(0).sum(-1)
                 )
-                figures[name].append(torch.stack([loss, gap, same.float()]).cpu())
+                figures[name].append(torch.stack([loss, divergence, agrees.float()]).cpu())
     positions, samples, is_joined, has_target = np.concatenate(facts, axis=1)
     joined = {name: torch.cat(parts, dim=1).double().numpy() for name, parts in figures.items()}
-    by_variant = ({name: own[row] for name, own in joined.items()} for row in range(3))
+    by_variant = ({name: stacked[row] for name, stacked in joined.items()} for row in range(3))
     return Scored(positions, samples, is_joined.astype(bool), has_target.astype(bool), *by_variant)

@@ -1,4 +1,4 @@
-"""What the report says of each scheme: its size, who can load it, and which to take."""
+"""What the report says of each scheme: its size, the engines that load it, and which scheme is recommended."""
 
 import math
 from collections.abc import Mapping
@@ -10,12 +10,12 @@ from mmtool.quant.settings import Scheme
 from mmtool.quant.statistics import LayerStatistics
 
 _WORTHWHILE = 0.8
-"""Sets of samples differ by about a fifth in KL, so a smaller gain is no gain."""
+"""KL varies by about a fifth between sets of samples, so a smaller gain is noise."""
 
 
 def sizes(scheme: Scheme, layers: Mapping[int, LayerStatistics], angle_bytes: int, length: int) -> dict[str, Any]:
     """The rotated scheme also stores RoPE's angles, and a first token, which counts as 16 bits over `length` tokens."""
-    shapes = [seen.low.shape for own in layers.values() for seen in own.ranges]
+    shapes = [value_range.low.shape for statistics in layers.values() for value_range in statistics.ranges]
     kind, values = FORMATS[scheme.format] if scheme.is_rotated else scheme.format, sum(map(math.prod, shapes))
     size = sum(heads * code_bytes(kind, channels) for heads, channels in shapes) + angle_bytes * scheme.is_rotated
     bits = round(8 * size / values + 16 / length, 3) if scheme.is_rotated else scheme.bits
@@ -36,6 +36,8 @@ def worst_kl(entries: Mapping[str, Any]) -> float:
 
 def recommendation(report: Mapping[str, Any], max_kl: float) -> dict[str, Any]:
     """The smallest cache that stays under the limit, on the samples as given and joined."""
-    good = [own for own in report["comparison"] if worst_kl(own) <= max_kl]
-    best: Mapping[str, Any] = min(good, key=lambda own: (own["cache_bytes_per_token"], worst_kl(own)), default={})
+    acceptable = [entry for entry in report["comparison"] if worst_kl(entry) <= max_kl]
+    best: Mapping[str, Any] = min(
+        acceptable, key=lambda entry: (entry["cache_bytes_per_token"], worst_kl(entry)), default={}
+    )
     return {"max_kl": max_kl, "recommended": best.get("format"), "recommended_scales": best.get("scales")}

@@ -23,7 +23,7 @@ class Range:
 
     @classmethod
     def of(cls, states: Tensor) -> "Range":
-        """(rows, heads, positions, channels)."""
+        """`states` is (rows, heads, positions, channels)."""
         return cls(states.amin(dim=(0, 2)).float(), states.amax(dim=(0, 2)).float())
 
     def __or__(self, other: "Range") -> "Range":
@@ -39,12 +39,12 @@ class Quantizer:
     format: str
     scale: Tensor
     zero: Tensor
-    """Each (heads or 1, 1, channels or 1)."""
+    """`scale` and `zero` are each (heads or 1, 1, channels or 1)."""
 
     @classmethod
     def fit(cls, scheme: Scheme, seen: Range, what: str) -> "Quantizer":
-        over = {"tensor": (0, 1, 2), "head": (1, 2), "channel": (1,)}[scheme.granularity]
-        low, high = seen.low[:, None].amin(over, keepdim=True), seen.high[:, None].amax(over, keepdim=True)
+        axes = {"tensor": (0, 1, 2), "head": (1, 2), "channel": (1,)}[scheme.granularity]
+        low, high = seen.low[:, None].amin(axes, keepdim=True), seen.high[:, None].amax(axes, keepdim=True)
         half = 2 ** (scheme.bits - 1)
         if scheme.symmetric:
             scale = Range(low, high).absmax / (FP8_LARGEST if scheme.format == "fp8" else half - 1)

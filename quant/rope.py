@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 NONE, UNKNOWN = "none", "unknown"
-"""For a tensor that does not turn with its position, and for one that turns in a way that is not understood."""
+"""RoPE names for a tensor that is not rotated, and for one that is rotated in an unrecognised way."""
 _TOLERANCE = 0.03
 
 
 @dataclass(frozen=True)
 class Rope:
     pairing: str
-    """Which channels turn together: those in the two `halves` of the turning part, or `neighbours`."""
+    """Which channels are rotated as a pair: one from each of the rotated part's `halves`, or `neighbours`."""
     table: str
     """How the model's cosines list each frequency: in both `halves`, as two `neighbours`, or `once`."""
 
@@ -31,7 +31,7 @@ class Rope:
         return torch.cat([part[..., once] for part in parts], dim=-1).half().unsqueeze(-3)
 
     def turned(self, states: Tensor, angles: Tensor, *, back: bool = False) -> Tensor:
-        """Turning back is the exact inverse, also where the model scales its angles, as YaRN does."""
+        """Apply RoPE, or with `back` its exact inverse, even where the model scales its angles, as YaRN does."""
         width, (cos, sin) = angles.shape[-1], angles.float().chunk(2, dim=-1)
         if back:
             square = (cos * cos + sin * sin).clamp_(min=1e-12)
@@ -45,14 +45,14 @@ class Rope:
 
 
 def at_rest(embeddings: Any) -> Any:
-    """The position embeddings that turn nothing."""
+    """Position embeddings for the identity rotation."""
     if isinstance(embeddings, Tensor):
         return torch.ones_like(embeddings)
     return torch.ones_like(embeddings[0]), torch.zeros_like(embeddings[1])
 
 
 def rope_between(still: Tensor, turned: Tensor, embeddings: Any) -> str:
-    """Its name, from what a layer cached with `at_rest` of these embeddings, and with them."""
+    """Name the RoPE layout by comparing what a layer cached with `at_rest(embeddings)` and with `embeddings`."""
     still, turned = still.float(), turned.float()
     if torch.equal(still, turned):
         return NONE

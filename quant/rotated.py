@@ -17,7 +17,7 @@ from mmtool.quant.rope import UNKNOWN, Rope
 
 _LARGEST_HALF = 65504.0
 _LEAST_SPREAD = 1e-3
-"""Of a head's widest channel. One that hardly varied in calibration may still vary later."""
+"""A floor on deviations, as a fraction of the head's largest. A channel that was flat in calibration may vary later."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class Moments:
 
     @classmethod
     def of(cls, states: Tensor) -> "Moments":
-        """(rows, heads, positions, channels)."""
+        """`states` is (rows, heads, positions, channels)."""
         count = len(states) * states.shape[2]
-        variance, mean = (own.cpu().double() for own in torch.var_mean(states.float(), dim=(0, 2), correction=0))
+        variance, mean = (moment.cpu().double() for moment in torch.var_mean(states.float(), dim=(0, 2), correction=0))
         return cls(count, mean * count, (variance + mean * mean) * count)
 
     def __add__(self, other: "Moments") -> "Moments":
@@ -49,7 +49,7 @@ class RotatedQuantizer:
     format: str
     scale: Tensor
     zero: Tensor
-    """Each (heads, 1, channels)."""
+    """`scale` and `zero` are each (heads, 1, channels)."""
     rope: Rope | None = None
 
     @classmethod
@@ -57,7 +57,7 @@ class RotatedQuantizer:
         """A channel is divided by the square root of its deviation: wide ones matter more, so they stay wider."""
         if not (mean.isfinite().all() and deviation.isfinite().all()):
             raise MmtoolError(f"The {what} are not finite. Try --precision float32, and check the model's weights.")
-        if rope == UNKNOWN:  # its statistics would hold only at the positions where they were taken
+        if rope == UNKNOWN:  # the statistics would hold only at the calibrated positions
             return cls(format, torch.ones_like(mean)[:, None], torch.zeros_like(mean)[:, None])
         floor = (_LEAST_SPREAD * deviation.amax(dim=1, keepdim=True)).clamp(min=1e-8)
         return cls(format, torch.maximum(deviation, floor).sqrt()[:, None], mean[:, None], Rope.named(rope))
@@ -101,7 +101,7 @@ class RotatedQuantizer:
 
 @cache
 def _hadamard(size: int, device: torch.device) -> Tensor:
-    """Sylvester's, in blocks. It is orthogonal and symmetric, and so its own inverse."""
+    """A block-diagonal Sylvester Hadamard matrix. It is orthogonal and symmetric, and so its own inverse."""
     with torch.inference_mode(False):
         block = torch.ones(1, 1)
         while len(block) < hadamard_block(size):

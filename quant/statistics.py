@@ -1,4 +1,4 @@
-"""What calibration has seen of a layer, and the quantizers that follow from it."""
+"""A layer's calibration statistics, and the quantizers fitted to them."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ class LayerStatistics:
     """Each pair is for the keys, then the values."""
 
     ranges: tuple[Range, Range]
-    """As they are cached, after RoPE."""
+    """The ranges of the tensors as they are cached, after RoPE."""
     moments: list[tuple[Tensor, Tensor]] | None = None
     """The mean and the deviation, before RoPE and without the first token.
 
@@ -33,15 +33,16 @@ class LayerStatistics:
         """Engines store a latent and its rotary key as one vector, under one fp8 scale."""
         if not (self.is_latent and scheme.format == "fp8"):
             return self.ranges
-        largest = max(float(seen.absmax.max()) for seen in self.ranges)
+        largest = max(float(value_range.absmax.max()) for value_range in self.ranges)
         keys, values = (
-            Range(torch.full_like(own.low, -largest), torch.full_like(own.low, largest)) for own in self.ranges
+            Range(torch.full_like(value_range.low, -largest), torch.full_like(value_range.low, largest))
+            for value_range in self.ranges
         )
         return keys, values
 
     def quantizers(self, scheme: Scheme, layer: int) -> list[AnyQuantizer]:
         names = f"keys of layer {layer}", f"values of layer {layer}"
-        if scheme.format == "int4" and any(seen.low.shape[1] % 2 for seen in self.ranges):
+        if scheme.format == "int4" and any(value_range.low.shape[1] % 2 for value_range in self.ranges):
             raise MmtoolError("int4 needs an even head size.")
         if not scheme.is_rotated:
             return [Quantizer.fit(scheme, *pair) for pair in zip(self.ranges_for(scheme), names, strict=True)]

@@ -44,7 +44,7 @@ class TargetModel:
 
     @property
     def shared_layers(self) -> dict[int, int]:
-        """For each layer that reuses keys and values, the one that caches them: the last of its type to do so."""
+        """Maps each layer that reuses keys and values to their source: the last layer of its type that stores them."""
         modes = list(enumerate(getattr(self.text_config, "kv_sharing_modes", None) or ()))
         sources = {self.layer_types[layer]: layer for layer, mode in modes if mode == "store"}
         return {layer: sources[self.layer_types[layer]] for layer, mode in modes if mode == "reuse"}

@@ -39,9 +39,11 @@ class Batcher:
                 by_length[len(sample.ids)].append(sample.ids)
         for length, rows in by_length.items():
             size = self.sizing.rows(length)
-            for some in (rows[start : start + size] for start in range(0, len(rows), size)):
+            for batch_ids in (rows[start : start + size] for start in range(0, len(rows), size)):
                 yield Batch(
-                    self.replayer.call_of({"input_ids": self.streamed.runtime.send(torch.tensor(some))}), some, 0
+                    self.replayer.call_of({"input_ids": self.streamed.runtime.send(torch.tensor(batch_ids))}),
+                    batch_ids,
+                    0,
                 )
         if self.family and (pictures := [sample for sample in samples if sample.image]):
             log.info("The model answers %d images first, reading every layer for each token.", len(pictures))
@@ -49,25 +51,25 @@ class Batcher:
                 yield from self._answered(self.family, pictures)
 
     def with_joined(self, samples: Collection[Sample], length: int, start: list[int]) -> Iterator[Batch]:
-        """The batches, and then one row of up to `length` positions of them, if that is longer than any sample."""
+        """Yield the batches, then one row of joined samples, up to `length` long, if it is longer than any sample."""
         length, longest = self.sizing.longest(length), 0
         pictures: list[Batch] = []
         for batch in self.batches(samples):
             longest = max(longest, len(batch.ids[0]))
-            if batch.first_scored and sum(len(own.ids[0]) for own in [*pictures, batch]) <= length:
+            if batch.first_scored and sum(len(picture.ids[0]) for picture in [*pictures, batch]) <= length:
                 pictures.append(batch)
             yield batch
         ids, owners = joined_ids([sample.ids for sample in samples if sample.image is None], length, start)
-        of_pictures = joined_batch(pictures) if len(pictures) > 1 else None
-        if of_pictures and len(of_pictures.ids[0]) > max(len(ids), longest):
-            yield of_pictures
+        joined_pictures = joined_batch(pictures) if len(pictures) > 1 else None
+        if joined_pictures and len(joined_pictures.ids[0]) > max(len(ids), longest):
+            yield joined_pictures
         elif len(ids) > longest:
             yield Batch(
                 self.replayer.call_of({"input_ids": self.streamed.runtime.send(torch.tensor([ids]))}), [ids], 0, owners
             )
 
     def _answered(self, family: TransformersFamily, samples: Collection[Sample]) -> Iterator[Batch]:
-        """Each token of an answer takes a pass over all weights, so as many as fit are written together."""
+        """Each generated token takes a pass over all weights, so as many answers as fit are generated together."""
         group: list[Sequence] = []
         for number, sample in enumerate(samples, 1):
             prompt = self._prompt(family, sample)

@@ -18,27 +18,27 @@ def joined_length(calibrated: int, context: int | None) -> int:
 
 
 def joined_ids(samples: Sequence[list[int]], length: int, start: list[int]) -> tuple[list[int], list[int]]:
-    """The tokens, and each one's sample. Only the first sample keeps the `start` tokens."""
+    """The joined tokens, and each token's sample index. Only the first sample keeps the `start` tokens."""
     ids: list[int] = []
     owners: list[int] = []
-    for number, own in enumerate(samples):
-        own = own[len(start) :] if ids and own[: len(start)] == start else own
-        ids, owners = ids + own, owners + [number] * len(own)
+    for number, sample_ids in enumerate(samples):
+        sample_ids = sample_ids[len(start) :] if ids and sample_ids[: len(start)] == start else sample_ids
+        ids, owners = ids + sample_ids, owners + [number] * len(sample_ids)
         if len(ids) >= length:
             break
     return ids[:length], owners[:length]
 
 
 def joined_batch(batches: Sequence[Batch]) -> Batch | None:
-    """Of single rows with images. None for a model that builds its own mask before the decoder, as Gemma 3 does."""
+    """Join single-row batches that hold images. None if the model builds its mask before the decoder, like Gemma 3."""
     try:
         call = {name: _joined(name, [batch.call[name] for batch in batches]) for name in batches[0].call}
     except (KeyError, ValueError):
         return None
     owners = [
-        n if place >= batch.first_scored else -1
+        n if position >= batch.first_scored else -1
         for n, batch in enumerate(batches)
-        for place in range(len(batch.ids[0]))
+        for position in range(len(batch.ids[0]))
     ]
     return Batch(call, [[token for batch in batches for token in batch.ids[0]]], 0, owners)
 
@@ -50,8 +50,8 @@ def _joined(name: str, values: list[Any]) -> Any:
     if name in _BY_POSITION or (name == "attention_mask" and isinstance(first, Tensor) and first.ndim == 2):
         return torch.cat(values, dim=1)
     if name == "position_ids":
-        for place in range(1, len(values)):
-            values[place] = values[place] + values[place - 1].amax() + 1
+        for index in range(1, len(values)):
+            values[index] = values[index] + values[index - 1].amax() + 1
         return torch.cat(values, dim=-1)
     if name == "deepstack_visual_embeds":
         return [torch.cat(level) for level in zip(*values, strict=True)]

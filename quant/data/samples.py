@@ -1,4 +1,4 @@
-"""From records to samples, and the choice of those to calibrate on and those to hold out."""
+"""Turning records into samples, and splitting them into calibration and held-out sets."""
 
 import logging
 from collections import deque
@@ -41,31 +41,36 @@ class Collector:
         self.problems: list[dict[str, str]] = []
 
     def split(self, sources: Sequence[str], held_out: Sequence[str] | None) -> tuple[list[Sample], list[Sample]]:
-        """With `held_out` empty, the samples after those for calibration are held out; with None, none are."""
-        wanted, spare = self._options.samples, self._options.eval_samples
+        """The calibration and held-out samples.
+
+        If `held_out` is empty, the samples that follow the calibration samples are held out. If it is None, none are.
+        """
+        wanted, eval_count = self._options.samples, self._options.eval_samples
         if held_out is None or held_out:
-            return self._take(sources, wanted), self._take(held_out, spare) if held_out else []
-        found = self._take(sources, wanted + spare)
-        require(len(found) > 1, "The sources give one sample, so none can be held out. Add more, --eval or --no-eval.")
-        cut = min(wanted, len(found) - min(spare, max(1, len(found) // 5)))
-        return found[:cut], found[cut:]
+            return self._take(sources, wanted), self._take(held_out, eval_count) if held_out else []
+        samples = self._take(sources, wanted + eval_count)
+        require(
+            len(samples) > 1, "The sources give one sample, so none can be held out. Add more, --eval or --no-eval."
+        )
+        cut = min(wanted, len(samples) - min(eval_count, max(1, len(samples) // 5)))
+        return samples[:cut], samples[cut:]
 
     def _take(self, sources: Sequence[str], count: int) -> list[Sample]:
-        """From each source in turn, and never the same sample twice."""
-        found: list[Sample] = []
+        """Take up to `count` samples from the sources in turn, skipping duplicates."""
+        samples: list[Sample] = []
         with ExitStack() as stack:
             streams = deque(stack.enter_context(closing(self._samples(name))) for name in sources)
-            while streams and len(found) < count:
+            while streams and len(samples) < count:
                 if (sample := next(streams[0], None)) is None:
                     streams.popleft()
                 elif sample.identity not in self._seen:
                     self._seen.add(sample.identity)
-                    found.append(sample)
+                    samples.append(sample)
                     streams.rotate(-1)
         why = f" ({self.problems[-1]['path']}: {self.problems[-1]['error']})" if self.problems else ""
         kinds = "text or images" if self._reader.sees_images else "text"
-        require(found, f"No {'unseen ' if self._seen else ''}{kinds} in {', '.join(sources[:3])}{why}.")
-        return found
+        require(samples, f"No {'unseen ' if self._seen else ''}{kinds} in {', '.join(sources[:3])}{why}.")
+        return samples
 
     def _samples(self, source: str) -> Generator[Sample]:
         with closing(self._reader.records(source)) as records:
@@ -102,7 +107,7 @@ class Collector:
         return [value]
 
     def _windows(self, lines: Iterable[str], ending: str = "\n") -> Iterator[list[int]]:
-        """Each begins as the model's texts do: a start token's keys are unlike any other's."""
+        """Cut the text into windows. Each begins with the model's start tokens, whose keys are unlike any other's."""
         start, ids = self._target.start_tokens, []
         room = max(1, self._length - len(start))
         for text in _joined(lines, ending):
@@ -116,10 +121,10 @@ class Collector:
 
 
 def _joined(lines: Iterable[str], ending: str) -> Iterator[str]:
-    held = ""
+    buffer = ""
     for line in lines:
-        held += line + ending
-        if len(held) >= _TOKENIZED_AT_ONCE:
-            yield held
-            held = ""
-    yield held
+        buffer += line + ending
+        if len(buffer) >= _TOKENIZED_AT_ONCE:
+            yield buffer
+            buffer = ""
+    yield buffer

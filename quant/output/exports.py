@@ -1,4 +1,4 @@
-"""Scales as serving engines load them. The engines ignore a wrong name or a zero without a word, so each export is
+"""Scales as serving engines load them. The engines ignore a wrong name or a zero silently, so each export is
 read back and checked."""
 
 import json
@@ -41,14 +41,14 @@ def check_scheme(engines: Sequence[str], scheme: Scheme, ranks: int) -> None:
 
 
 def engines_for(target: TargetModel, scheme: Scheme) -> list[str]:
-    """Those that can load such a cache of this model."""
-    found = []
+    """The engines that can load this model's cache in this scheme."""
+    engines = []
     for engine in _WRITERS:
         with suppress(UsageError):
             check_scheme([engine], scheme, 1)
             check_model([engine], target, scheme, 1)
-            found.append(engine)
-    return found
+            engines.append(engine)
+    return engines
 
 
 def check_model(engines: Sequence[str], target: TargetModel, scheme: Scheme, ranks: int) -> None:
@@ -119,21 +119,25 @@ def _checked(engine: str, scales: Sequence[float], count: int) -> None:
 def _vllm(export: Export, folder: Path) -> None:
     scales = {}
     for layer, pair in export.ranges.items():
-        fitted = [Quantizer.fit(export.scheme, seen, f"keys or values of layer {layer}").scale for seen in pair]
-        scales[export.prefixes[layer]] = [
-            own.reshape(-1, 1, 1) if export.per_head else own.reshape(1) for own in fitted
+        fitted = [
+            Quantizer.fit(export.scheme, value_range, f"keys or values of layer {layer}").scale for value_range in pair
         ]
-    found = vllm.write_model(export.checkpoint, scales, export.per_head, folder)
+        scales[export.prefixes[layer]] = [
+            scale.reshape(-1, 1, 1) if export.per_head else scale.reshape(1) for scale in fitted
+        ]
+    read_back = vllm.write_model(export.checkpoint, scales, export.per_head, folder)
     _checked(
-        "vllm", found, sum(len(own.low) if export.per_head else 1 for pair in export.ranges.values() for own in pair)
+        "vllm",
+        read_back,
+        sum(len(value_range.low) if export.per_head else 1 for pair in export.ranges.values() for value_range in pair),
     )
 
 
 def _sglang(export: Export, folder: Path) -> None:
-    """One number serves keys and values, so it is the larger."""
+    """SGLang takes one scale for both keys and values, so the larger is written."""
     factors = {
         rank: {
-            layer: max(float(export.of_rank(seen, rank).absmax / FP8_LARGEST) for seen in pair)
+            layer: max(float(export.of_rank(value_range, rank).absmax / FP8_LARGEST) for value_range in pair)
             for layer, pair in export.ranges.items()
         }
         for rank in range(export.ranks)
@@ -142,19 +146,23 @@ def _sglang(export: Export, folder: Path) -> None:
     document = {"model_type": config["model_type"], "kv_cache": {"dtype": "float8_e4m3fn", "scaling_factor": factors}}
     fs.write_bytes(path, json.dumps(document, indent=2).encode())
     stored, layers = json.loads(fs.read_bytes(path))["kv_cache"]["scaling_factor"], range(config["num_hidden_layers"])
-    found = [stored[str(rank)].get(str(layer), 0) for rank in range(export.ranks) for layer in layers]
-    _checked("sglang", found, export.ranks * len(layers))
+    read_back = [stored[str(rank)].get(str(layer), 0) for rank in range(export.ranks) for layer in layers]
+    _checked("sglang", read_back, export.ranks * len(layers))
 
 
 def _aphrodite(export: Export, folder: Path) -> None:
     """Four floats a file: the keys' scale and midpoint, then the values'."""
     for layer, pair in export.ranges.items():
         for rank in range(export.ranks):
-            own = [export.of_rank(seen, rank) for seen in pair]
-            numbers = [float(n) for seen in own for n in ((seen.high - seen.low) / 255, (seen.high + seen.low) / 2)]
+            rank_ranges = [export.of_rank(value_range, rank) for value_range in pair]
+            numbers = [
+                float(n)
+                for value_range in rank_ranges
+                for n in ((value_range.high - value_range.low) / 255, (value_range.high + value_range.low) / 2)
+            ]
             fs.write_bytes(folder / f"layers.{layer}.past_kv_scale.{rank}.weight", struct.pack("4f", *numbers))
-    found = [scale for path in fs.matching(folder, "*") for scale in struct.unpack("4f", fs.read_bytes(path))[::2]]
-    _checked("aphrodite", found, 2 * export.ranks * export.checkpoint.config["num_hidden_layers"])
+    read_back = [scale for path in fs.matching(folder, "*") for scale in struct.unpack("4f", fs.read_bytes(path))[::2]]
+    _checked("aphrodite", read_back, 2 * export.ranks * export.checkpoint.config["num_hidden_layers"])
 
 
 _WRITERS: dict[str, Callable[[Export, Path], None]] = {"vllm": _vllm, "sglang": _sglang, "aphrodite": _aphrodite}

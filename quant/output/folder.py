@@ -27,14 +27,14 @@ class OutputFolder:
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path = path
         self.progress = Workspace(path).progress()
-        """What an unfinished run left."""
+        """The saved progress of an unfinished run, if any."""
         self.report = None if overwrite or self.progress else self._finished()
         stored = self.progress.settings if self.progress else self.report
         self.stored: Mapping[str, Any] | None = None if overwrite else stored
         """The settings that this run must keep to."""
 
     def discard_results(self) -> None:
-        """Exports go too: beside new scales, an old one would pass for current."""
+        """Exports are removed too: beside new scales, an old export would look current."""
         for name in RESULTS:
             fs.remove_tree(self.path / name)
 
@@ -42,15 +42,17 @@ class OutputFolder:
         write_atomically(self.path / "report.json", (json.dumps(report, indent=2) + "\n").encode())
 
     def _finished(self) -> dict[str, Any] | None:
-        if not (taken := [name for name in RESULTS if fs.exists(self.path / name)]):
+        if not (existing := [name for name in RESULTS if fs.exists(self.path / name)]):
             return None
         try:
             report = dict(json.loads(fs.read_bytes(self.path / "report.json")))
-            ours = report["command"] == "calibrate-kv"
+            is_ours = report["command"] == "calibrate-kv"
             check_version(report, self.path)
         except (FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError):
-            ours = False
-        require(ours, f"{self.path} holds {taken[0]}, and no report of mmtool's. Use another output, or --overwrite.")
+            is_ours = False
+        require(
+            is_ours, f"{self.path} holds {existing[0]}, and no report of mmtool's. Use another output, or --overwrite."
+        )
         return report
 
 

@@ -28,14 +28,24 @@ def write_plot(path: Path, ranges: Ranges, curves: Mapping[str, Spans], calibrat
 
 
 def _draw_ranges(axes: Any, ranges: Ranges, which: int, title: str) -> None:
-    seen = [pair[which] for pair in ranges.values()]
+    layer_ranges = [pair[which] for pair in ranges.values()]
     spans = {
-        "all channels": ("#b9cfe8", [(float(own.low.min()), float(own.high.max())) for own in seen]),
-        "the median channel": ("#1f5fa8", [(float(own.low.median()), float(own.high.median())) for own in seen]),
+        "all channels": (
+            "#b9cfe8",
+            [(float(layer_range.low.min()), float(layer_range.high.max())) for layer_range in layer_ranges],
+        ),
+        "the median channel": (
+            "#1f5fa8",
+            [(float(layer_range.low.median()), float(layer_range.high.median())) for layer_range in layer_ranges],
+        ),
     }
     for label, (colour, ends) in spans.items():
         axes.vlines(
-            list(ranges), *zip(*ends, strict=True), colors=colour, linewidth=min(12, 400 / len(seen)), label=label
+            list(ranges),
+            *zip(*ends, strict=True),
+            colors=colour,
+            linewidth=min(12, 400 / len(layer_ranges)),
+            label=label,
         )
     axes.set_title(f"{title}: least and greatest value", loc="left")
     axes.set_xlabel("Layer")
@@ -44,8 +54,8 @@ def _draw_ranges(axes: Any, ranges: Ranges, which: int, title: str) -> None:
 
 def _draw_kl(axes: Any, curves: Mapping[str, Spans], calibrated_length: int) -> None:
     for name, spans in curves.items():
-        places = [own[end] for own in spans for end in ("start", "stop")]
-        axes.plot(places, [max(own["kl"], 1e-9) for own in spans for _ in range(2)], label=name)
+        positions = [span[end] for span in spans for end in ("start", "stop")]
+        axes.plot(positions, [max(span["kl"], 1e-9) for span in spans for _ in range(2)], label=name)
     axes.axvline(calibrated_length, color="grey", linestyle=":", label="calibration length")
     axes.set(xlabel="Position", yscale="log")
     axes.set_title("KL from the unquantized model", loc="left")

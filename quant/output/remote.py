@@ -13,19 +13,21 @@ from mmtool.quant.output.folder import RESULTS
 
 @contextmanager
 def staged(url: str) -> Iterator[Path]:
-    """Yields a local folder with the results that are there."""
+    """Yields a local folder that holds the results already stored at `url`."""
     url = store_output(url).rstrip("/")
-    path, stored = staging_folder(url), {own.url[len(url) + 1 :] for own in object_stores.walk(url)}
+    path, stored = staging_folder(url), {entry.url[len(url) + 1 :] for entry in object_stores.walk(url)}
     stored = {name for name in stored if name.split("/")[0] in RESULTS and ".." not in name.split("/")}
-    for name in stored if not fs.exists(path / "report.json") else ():  # or else its upload was cut short
+    # A local report means that an upload was cut short.
+    for name in stored if not fs.exists(path / "report.json") else ():
         fs.make_folder((path / name).parent)
         with fs.open_file(path / name, "wb") as file:
             remote.download(f"{url}/{name}", file)
-    made = _results(path)
+    initial_mtimes = _results(path)
     try:
         yield path
     except BaseException:
-        if stored and _results(path) == made:  # a mere copy must not pass for newer work
+        # An unchanged download must not later look like an interrupted upload.
+        if stored and _results(path) == initial_mtimes:
             for name in RESULTS:
                 fs.remove_tree(path / name)
         raise
@@ -34,7 +36,7 @@ def staged(url: str) -> Iterator[Path]:
 
 
 def _results(path: Path) -> dict[str, int]:
-    """Each one's time of change."""
+    """Each result file's modification time, keyed by relative path."""
     entries = (entry for top in fs.matching(path, "*") for entry in [top, *fs.matching(top, "*")])
     return {file.relative_to(path).as_posix(): fs.status(file).st_mtime_ns for file in filter(fs.is_file, entries)}
 

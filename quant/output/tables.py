@@ -39,11 +39,11 @@ def compared_scales(format: str) -> str:
 def write_scales(
     path: Path, settings: Footer, scheme: Scheme, layers: Mapping[int, LayerStatistics], shared: Mapping[int, int]
 ) -> None:
-    """`shared` gives, for each layer that reuses another's keys and values, that other."""
+    """`shared` maps each layer that reuses keys and values to the layer that caches them."""
     rows: dict[int, Row] = {}
-    for layer, seen in layers.items():
-        rows[layer] = {"layer": layer, "kv_heads": len(seen.ranges[0].low)}
-        for letter, fitted, rope in zip("kv", seen.quantizers(scheme, layer), seen.ropes, strict=True):
+    for layer, statistics in layers.items():
+        rows[layer] = {"layer": layer, "kv_heads": len(statistics.ranges[0].low)}
+        for letter, fitted, rope in zip("kv", statistics.quantizers(scheme, layer), statistics.ropes, strict=True):
             rows[layer] |= {f"{letter}_{part}": getattr(fitted, part).flatten().tolist() for part in ("scale", "zero")}
             rows[layer][f"{letter}_rope"] = rope
     rows |= {layer: rows[source] | {"layer": layer, "shares_layer": source} for layer, source in shared.items()}
@@ -56,8 +56,10 @@ def write_stats(path: Path, settings: Footer, ranges: Ranges) -> None:
     rows = [
         dict(zip(_STATS, [layer, name, head, *values], strict=True))
         for layer, pair in ranges.items()
-        for name, seen in zip(_TENSORS, pair, strict=True)
-        for head, values in enumerate(torch.stack([seen.low, seen.high, seen.absmax], dim=1).tolist())
+        for name, value_range in zip(_TENSORS, pair, strict=True)
+        for head, values in enumerate(
+            torch.stack([value_range.low, value_range.high, value_range.absmax], dim=1).tolist()
+        )
     ]
     _write(path, {**settings, "table": "stats"}, _STATS, rows)
 
@@ -83,6 +85,6 @@ def read_ranges(folder: Path) -> Ranges:
     for row in read_table(folder / "stats.parquet")[1]:
         heads.setdefault(row["layer"], {name: [] for name in _TENSORS})[row["tensor"]].append([row["min"], row["max"]])
     return {
-        layer: (Range(*torch.tensor(own["key"]).unbind(1)), Range(*torch.tensor(own["value"]).unbind(1)))
-        for layer, own in heads.items()
+        layer: (Range(*torch.tensor(by_tensor["key"]).unbind(1)), Range(*torch.tensor(by_tensor["value"]).unbind(1)))
+        for layer, by_tensor in heads.items()
     }

@@ -39,11 +39,13 @@ def check_weights(checkpoint: Checkpoint, per_head: bool) -> None:
 def write_model(
     checkpoint: Checkpoint, scales: Mapping[str, Sequence[Tensor]], per_head: bool, folder: Path
 ) -> list[float]:
-    """`scales` has the keys' and the values' for each attention module. Returns all numbers as they read back."""
+    """`scales` has the key and value scales of each attention module. Returns all scales, read back from the file."""
     originals = tensor_files(checkpoint)
     shards = sorted(set(originals.values()))
     # Never model.safetensors: transformers would prefer it to the index, and leave the scales unset.
-    *names, own = (f"model-{number + 1:05}-of-{len(shards) + 1:05}.safetensors" for number in range(len(shards) + 1))
+    *names, scales_file = (
+        f"model-{number + 1:05}-of-{len(shards) + 1:05}.safetensors" for number in range(len(shards) + 1)
+    )
     outdated = {path for key, path in originals.items() if _CACHE_SCALE.fullmatch(key)}
     kept = {key: path for key, path in originals.items() if not _CACHE_SCALE.fullmatch(key)}
     for shard, name in zip(shards, names, strict=True):
@@ -55,22 +57,24 @@ def write_model(
     for path in fs.matching(shards[0].parent, "*"):
         if fs.is_file(path) and not _NOT_COPIED.fullmatch(path.name):
             fs.copy(path, folder / path.name)
-    named: dict[str, Tensor] = {}
+    scale_tensors: dict[str, Tensor] = {}
     for prefix, pair in scales.items():
         if not any(key.startswith(f"{prefix}.") for key in originals):
             raise MmtoolError(f"The checkpoint has no tensor under {prefix}, so vLLM would drop that layer's scales.")
         prefix += ".attn" if prefix.endswith(".attn") else ""  # vLLM adds this itself, except to such a name
-        named |= {f"{prefix}.{letter}_scale": scale.clone() for letter, scale in zip("kv", pair, strict=True)}
-    _save(named, folder / own)
-    where = {key: names[shards.index(path)] for key, path in kept.items()} | dict.fromkeys(named, own)
-    size = sum(fs.size(folder / name) for name in [*names, own])
-    _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": where})
+        scale_tensors |= {f"{prefix}.{letter}_scale": scale.clone() for letter, scale in zip("kv", pair, strict=True)}
+    _save(scale_tensors, folder / scales_file)
+    weight_map = {key: names[shards.index(path)] for key, path in kept.items()} | dict.fromkeys(
+        scale_tensors, scales_file
+    )
+    size = sum(fs.size(folder / name) for name in [*names, scales_file])
+    _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": weight_map})
     _write_configs(checkpoint, per_head, folder)
     for name in names:
         with opened(folder / name) as file:
-            if any(where.get(key) != name for key in list(file.keys())):
+            if any(weight_map.get(key) != name for key in list(file.keys())):
                 raise MmtoolError("The vllm export's index does not match its shards, so it is not written.")
-    return torch.cat([scale.flatten() for scale in load_file(fs.local_path(folder / own)).values()]).tolist()
+    return torch.cat([scale.flatten() for scale in load_file(fs.local_path(folder / scales_file)).values()]).tolist()
 
 
 def _method(checkpoint: Checkpoint) -> str:
@@ -90,18 +94,18 @@ def _write_configs(checkpoint: Checkpoint, per_head: bool, folder: Path) -> None
             "ignore": [],
         }
     parts = (part.get(key) for part in (config, config.get("text_config") or {}) for key in CONFIG_KEYS)
-    for stated in (part for part in parts if isinstance(part, dict)):
+    for quantization in (part for part in parts if isinstance(part, dict)):
         if method in _COMPRESSED:
-            stated["kv_cache_scheme"] = scheme
+            quantization["kv_cache_scheme"] = scheme
         elif method == "modelopt":
-            stated.get("quantization", stated).update(
+            quantization.get("quantization", quantization).update(
                 kv_cache_quant_algo="FP8", kv_cache_scheme={"dynamic": False, "num_bits": 8, "type": "float"}
             )
     _write_json(folder / "config.json", config)
     if fs.exists(path := folder / MODELOPT_FILE):
-        older: dict[str, Any] = dict(read_config(path))
-        older.get("quantization", older)["kv_cache_quant_algo"] = "FP8"
-        _write_json(path, older)
+        modelopt_config: dict[str, Any] = dict(read_config(path))
+        modelopt_config.get("quantization", modelopt_config)["kv_cache_quant_algo"] = "FP8"
+        _write_json(path, modelopt_config)
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:

@@ -23,7 +23,7 @@ from mmtool.quant.streaming.workspace import Progress, Workspace
 log = logging.getLogger(__name__)
 
 EXACT, CHOSEN, SCALE_ONE = "exact", "calibrated", "scale_one"
-"""Variants of the cache. The others go by the name of their format."""
+"""Names of cache variants. Any other variant is named after its format."""
 
 
 def begin(workspace: Workspace, settings: dict[str, Any], splits: dict[str, Iterable[Batch]]) -> Progress:
@@ -43,7 +43,7 @@ def begin(workspace: Workspace, settings: dict[str, Any], splits: dict[str, Iter
 
 
 def statistics_of(progress: Progress, layer: int, latent_size: int | None) -> LayerStatistics:
-    """On the CPU. `latent_size` is the config's, for a model with latent attention."""
+    """A layer's statistics, on the CPU. `latent_size` comes from the config of a model with latent attention."""
     keys, values = (Range(low.cpu(), high.cpu()) for low, high in progress.ranges[layer])
     moments = [(mean.cpu(), deviation.cpu()) for mean, deviation in progress.moments.get(layer, [])]
     ropes = tuple(progress.ropes.get(layer, (NONE, NONE)))
@@ -60,7 +60,7 @@ class LayerByLayer:
     streamed: StreamedModel
     replayer: Replayer
     schemes: Mapping[str, Scheme]
-    """By variant."""
+    """The scheme of each cache variant."""
     latent_size: int | None
     workspace: Workspace
     progress: Progress
@@ -89,13 +89,13 @@ class LayerByLayer:
             self._pass(index, "calibration", "calibration", observer, ends=index == last)
         if not observer.ranges:
             return {}
-        progress.ranges[index] = [(own.low, own.high) for own in observer.ranges]
+        progress.ranges[index] = [(value_range.low, value_range.high) for value_range in observer.ranges]
         if observer.moments:
-            progress.moments[index] = [own.mean_and_deviation for own in observer.moments]
-        seen, device = statistics_of(progress, index, self.latent_size), self.streamed.runtime.device
-        fitted = {name: seen.quantizers(scheme, index) for name, scheme in self.schemes.items()}
+            progress.moments[index] = [moments.mean_and_deviation for moments in observer.moments]
+        statistics, device = statistics_of(progress, index, self.latent_size), self.streamed.runtime.device
+        fitted = {name: statistics.quantizers(scheme, index) for name, scheme in self.schemes.items()}
         fitted[SCALE_ONE] = [Quantizer("fp8", torch.ones(1, 1, 1), torch.zeros(1, 1, 1))] * 2
-        return {name: [own.to(device) for own in pair] for name, pair in fitted.items()}
+        return {name: [quantizer.to(device) for quantizer in pair] for name, pair in fitted.items()}
 
     def _evaluate(self, index: int, fitted: Mapping[str, list[AnyQuantizer]]) -> None:
         if not self.progress.batches["held-out"]:
@@ -110,11 +110,11 @@ class LayerByLayer:
                 self.progress.errors.setdefault(name, {})[index] = self._own_error(index, FakeQuantizer(fitted[name]))
 
     def _own_error(self, index: int, tap: Tap) -> float:
-        """On the first batch, from the exact input: the relative squared error of each position's output."""
-        batch, given = self._input(index, "held-out", EXACT, 0)
-        found = self._in_parts(index, batch, given, tap, ends=False).hidden[..., batch.first_scored :, :].float()
+        """The error from this layer alone: its output's relative squared error on the first batch's exact input."""
+        batch, carried = self._input(index, "held-out", EXACT, 0)
+        quantized = self._in_parts(index, batch, carried, tap, ends=False).hidden[..., batch.first_scored :, :].float()
         exact = stored_state(self.workspace, f"{index + 1}/{EXACT}-0").hidden[..., batch.first_scored :, :].float()
-        return float(((found - exact).square().sum(-1) / exact.square().sum(-1).clamp(min=1e-30)).mean())
+        return float(((quantized - exact).square().sum(-1) / exact.square().sum(-1).clamp(min=1e-30)).mean())
 
     def _pass(self, index: int, split: str, stream: str, tap: Tap, *, ends: bool = False) -> None:
         for number in range(self.progress.batches[split]):
@@ -133,8 +133,8 @@ class LayerByLayer:
             tap.begin_batch()
             parts = [slice(start, start + step) for start in range(0, rows, step)]
             calls = [batch.call] if step == rows else [_some_rows(batch.call, part, rows) for part in parts]
-            given = [carried and carried.rows(part) for part in parts]
-            return Carried.joined([self.replayer.run(index, *pair, hook) for pair in zip(calls, given, strict=True)])
+            inputs = [carried and carried.rows(part) for part in parts]
+            return Carried.joined([self.replayer.run(index, *pair, hook) for pair in zip(calls, inputs, strict=True)])
 
         while (output := attempt(self.streamed.runtime.backend, partial(run, min(rows, self.max_rows)))) is None:
             if min(rows, self.max_rows) == 1:

@@ -33,7 +33,9 @@ class StreamedModel:
         self.layers = self._find_layers()
         self.decoder = model.get_submodule(self.names[self.layers].rpartition(".")[0])
         self.weights = Weights(model, checkpoint, runtime.device)
-        self._is_small = all(sum(own.nbytes for own in layer.parameters()) <= SMALL_BYTES for layer in self.layers)
+        self._is_small = all(
+            sum(parameter.nbytes for parameter in layer.parameters()) <= SMALL_BYTES for layer in self.layers
+        )
         if self._is_small:
             keep_freed_memory()
         for module in model.modules():
@@ -43,18 +45,18 @@ class StreamedModel:
         if not isinstance(embedding, nn.Embedding) or type(head) is not nn.Linear:
             raise refusal(checkpoint, "it has no ordinary embedding table and output head")
         # Gemma 3n has a second table, for its per-layer inputs, that is larger than all of its layers.
-        others = (own for own in self.decoder.children() if isinstance(own, nn.Embedding))
-        tables = {embedding, *(own for own in others if "embed_tokens" in self.names[own])}
+        decoder_tables = (child for child in self.decoder.children() if isinstance(child, nn.Embedding))
+        tables = {embedding, *(table for table in decoder_tables if "embed_tokens" in self.names[table])}
         for table in tables:
             table.padding_idx = None
             table.register_forward_pre_hook(self._fetch_rows)
-            table.register_forward_hook(lambda own, *_: self.weights.unload([f"{self.names[own]}.weight"]))
+            table.register_forward_hook(lambda module, *_: self.weights.unload([f"{self.names[module]}.weight"]))
         head.forward = partial(self._head, head)  # type: ignore[method-assign]
         by_rows = {f"{self.names[module]}.weight" for module in (*tables, head)}
         rest = set(self.weights.under("")) - by_rows - set(self.weights.under(self.names[self.layers]))
-        own = {name for module in (self.decoder, head) for name in self.weights.under(self.names[module])}
-        self._tower = sorted(rest - own)
-        self.weights.load(sorted(rest & own))
+        decoder_names = {name for module in (self.decoder, head) for name in self.weights.under(self.names[module])}
+        self._tower = sorted(rest - decoder_names)
+        self.weights.load(sorted(rest & decoder_names))
         # transformers takes a model's device from its first parameter, which here may be on the meta device.
         for part in (
             module for module in model.modules() if isinstance(getattr(type(module), "device", None), property)
@@ -66,7 +68,7 @@ class StreamedModel:
     def holding(self, index: int) -> Iterator[None]:
         with self._loaded(self.weights.under(self.names[self.layers[index]])):
             linears = [module for module in self.layers[index].modules() if type(module) is nn.Linear]
-            faster = (self.runtime.linear(own.weight, own.bias).forward for own in linears)
+            faster = (self.runtime.linear(linear.weight, linear.bias).forward for linear in linears)
             with forward_of(dict(zip(linears, faster, strict=True)) if self._is_small else {}):
                 yield
 
@@ -103,9 +105,9 @@ class StreamedModel:
         return layers
 
     def _fetch_rows(self, embedding: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
-        used, places = torch.unique(arguments[0], return_inverse=True)
+        used, row_indexes = torch.unique(arguments[0], return_inverse=True)
         embedding.weight = nn.Parameter(self.weights.rows(f"{self.names[embedding]}.weight", used.cpu()), False)
-        return (places,)
+        return (row_indexes,)
 
     def _head(self, head: nn.Linear, hidden: Tensor) -> Tensor:
         logits = hidden.new_empty(*hidden.shape[:-1], head.out_features)

@@ -37,14 +37,14 @@ class Batch:
     call: Call
     ids: list[list[int]]
     first_scored: int
-    """The first position whose prediction counts. What follows an image's position means nothing."""
+    """The first position whose prediction is scored. A prediction at an image position means nothing."""
     samples: list[int] | None = None
     """For one row of joined samples: each position's sample, or -1 where its prediction does not count."""
 
 
 @dataclass(frozen=True)
 class Carried:
-    """All that goes from one layer to the next."""
+    """The state that passes from one layer to the next."""
 
     hidden: Tensor
     """(rows, positions, width). Gemma 3n has several streams, on an axis in front."""
@@ -61,7 +61,7 @@ class Carried:
         return cls(torch.cat([part.hidden for part in parts], dim=-3), shared)
 
     def rows(self, part: slice) -> "Carried":
-        shared = {kind: tuple(own[part] for own in pair) for kind, pair in self.shared.items()}
+        shared = {kind: tuple(tensor[part] for tensor in pair) for kind, pair in self.shared.items()}
         return Carried(self.hidden[..., part, :, :], shared)
 
 
@@ -71,7 +71,7 @@ class _EarlyExit(Exception):
 
 
 def ending(hook: KVHook) -> KVHook:
-    """For a layer whose output nobody reads: the call ends at the hook."""
+    """Wrap a hook so that the forward pass stops right after it, for a layer whose output is not needed."""
 
     def last(keys: Tensor, values: Tensor, embeddings: Any) -> tuple[Tensor, Tensor]:
         hook(keys, values, embeddings)
@@ -108,7 +108,7 @@ class Replayer:
     def run(self, index: int, call: Call, carried: Carried | None, hook: KVHook, *, turns: bool = True) -> Carried:
         """From this layer's input to the next one's, or after the last layer to the decoder's output.
 
-        Without `turns`, the layer gets position embeddings that turn nothing.
+        With `turns` false, the layer gets position embeddings that apply no rotation.
         """
         layers, real = self._streamed.layers, self._streamed.layers[index].forward
         embeddings: Any = None
@@ -121,8 +121,8 @@ class Replayer:
             nonlocal embeddings, shared
             embeddings = next(filter(_is_rope, [keywords.get("position_embeddings"), *arguments]), None)
             if not turns:
-                arguments = tuple(at_rest(own) if own is embeddings else own for own in arguments)
-                keywords = {name: at_rest(own) if own is embeddings else own for name, own in keywords.items()}
+                arguments = tuple(at_rest(value) if value is embeddings else value for value in arguments)
+                keywords = {name: at_rest(value) if value is embeddings else value for name, value in keywords.items()}
             if isinstance(offered := keywords.get(_SHARED), MutableMapping):
                 shared = offered
                 shared.update(carried.shared if carried else {})
@@ -142,17 +142,17 @@ class Replayer:
         return Carried(result, {kind: tuple(pair) for kind, pair in shared.items()})
 
     def verify(self, index: int) -> None:
-        """With the layer's weights held: refuse a model in which more than the hidden states go from layer to layer."""
+        """Refuse a model in which more than the hidden states pass between layers. The layer must be loaded."""
         with self._refusing():
-            found = self.run(index, self._probe_call, self._probe_input(index), lambda k, v, _: (k, v)).hidden
-        wanted = self._expected[index + 1]
-        if wanted.isfinite().all() and not torch.allclose(
-            found, wanted, rtol=1e-3, atol=1e-4 * float(wanted.abs().max())
+            actual = self.run(index, self._probe_call, self._probe_input(index), lambda k, v, _: (k, v)).hidden
+        expected = self._expected[index + 1]
+        if expected.isfinite().all() and not torch.allclose(
+            actual, expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max())
         ):
             raise refusal(self._streamed.checkpoint, f"layer {index} depends on more than the layer before it")
 
     def ropes(self, index: int) -> tuple[list[str], int]:
-        """With the layer's weights held: how RoPE turns its keys and its values, and how many channels."""
+        """The RoPE layouts of a loaded layer's keys and values, and the number of channels that RoPE rotates."""
         cached: list[tuple[Tensor, Tensor, Any]] = []
 
         def keep(keys: Tensor, values: Tensor, embeddings: Any) -> tuple[Tensor, Tensor]:
@@ -188,7 +188,7 @@ class Replayer:
         return cache
 
     def _probe(self) -> None:
-        """One true forward pass of a few tokens, to learn the layers' ways and to check each replay against."""
+        """Run a real forward pass of a few tokens, to learn each layer's interface and record outputs for `verify`."""
         streamed = self._streamed
         active: list[nn.Module] = []
         vocabulary = self._config.get_text_config(decoder=True).vocab_size
@@ -204,11 +204,15 @@ class Replayer:
         def note_output(_: nn.Module, __: Any, keywords: Any, output: Any) -> None:
             self._probe_shared |= keywords.get(_SHARED) or {}
             rest = () if isinstance(output, Tensor) else [None] * (len(output) - 1)
-            self._wraps.append((lambda given: given) if isinstance(output, Tensor) else lambda given: (given, *rest))
+            self._wraps.append(
+                (lambda hidden: hidden) if isinstance(output, Tensor) else lambda hidden: (hidden, *rest)
+            )
 
         handles = []
         for layer in streamed.layers:
-            handles.append(layer.register_forward_pre_hook(lambda _, given: self._expected.append(given[0].clone())))
+            handles.append(
+                layer.register_forward_pre_hook(lambda _, arguments: self._expected.append(arguments[0].clone()))
+            )
             handles.append(layer.register_forward_hook(note_output, with_kwargs=True))
             for module in layer.modules():
                 handles.append(module.register_forward_pre_hook(lambda module, _: active.append(module)))
@@ -235,7 +239,7 @@ class Replayer:
 
 
 def _is_rope(value: object) -> bool:
-    """Cosines and sines, or both as complex numbers."""
+    """Whether a value is RoPE's position embeddings: cosines and sines, or both as complex numbers."""
     if isinstance(value, Tensor):
         return value.is_complex()
-    return isinstance(value, tuple) and len(value) == 2 and all(isinstance(own, Tensor) for own in value)
+    return isinstance(value, tuple) and len(value) == 2 and all(isinstance(part, Tensor) for part in value)

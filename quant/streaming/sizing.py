@@ -35,7 +35,7 @@ class Sizing:
         return self._budget.batch(model, self._asked, max(1, self._max_positions // length), "a shorter --seq-len")
 
     def longest(self, wanted: int) -> int:
-        """How many of these positions one row can have."""
+        """The longest row that fits in memory, up to `wanted` positions."""
         return min(wanted, (self._budget.total - self._fixed) // self._position_bytes)
 
     def answers(self, length: int) -> int:

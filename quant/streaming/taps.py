@@ -34,13 +34,13 @@ class Observer(Tap):
 
     def __call__(self, keys: Tensor, values: Tensor, embeddings: Any) -> tuple[Tensor, Tensor]:
         new = [Range.of(keys), Range.of(values)]
-        self.ranges = [old | own for old, own in zip(self.ranges or new, new, strict=True)]
+        self.ranges = [old | batch_range for old, batch_range in zip(self.ranges or new, new, strict=True)]
         if self._ropes:
-            still = (
-                rope.turned(own.float(), rope.angles(embeddings), back=True) if rope else own
-                for rope, own in zip(self._ropes, (keys, values), strict=True)
+            unrotated = (
+                rope.turned(states.float(), rope.angles(embeddings), back=True) if rope else states
+                for rope, states in zip(self._ropes, (keys, values), strict=True)
             )
-            self._pending.append([Moments.of(own[:, :, 1:]) for own in still])
+            self._pending.append([Moments.of(states[:, :, 1:]) for states in unrotated])
         return keys, values
 
     def begin_batch(self) -> None:
@@ -48,11 +48,15 @@ class Observer(Tap):
 
     def end_batch(self) -> None:
         for new in self._pending:
-            self.moments = [old + own for old, own in zip(self.moments, new, strict=True)] if self.moments else new
+            self.moments = (
+                [old + batch_moments for old, batch_moments in zip(self.moments, new, strict=True)]
+                if self.moments
+                else new
+            )
 
 
 class FakeQuantizer(Tap):
-    """Attention gets what the cache would give back."""
+    """Quantizes and dequantizes, so that attention sees what a quantized cache would return."""
 
     def __init__(self, quantizers: Sequence[AnyQuantizer]) -> None:
         self._quantizers = quantizers

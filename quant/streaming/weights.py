@@ -32,7 +32,7 @@ class Weights:
         self._rules = get_model_conversion_mapping(model)
         rename = renamer(model)
         self.stored: dict[str, str] = {}
-        """The checkpoint's name for each of the model's tensors that it holds as it is."""
+        """The checkpoint's key for each model tensor that is stored without conversion."""
         self._converted: dict[str, list[str]] = defaultdict(list)
         for key in self._files.names:
             name, is_converted = rename(key)

@@ -26,12 +26,12 @@ class Progress:
     """By variant of the cache and by layer: the shares of keys and of values that were clipped."""
     batches: dict[str, int] = field(default_factory=dict)
     tokens: dict[str, int] = field(default_factory=dict)
-    """Both by split."""
+    """`batches` and `tokens` are counts, keyed by split."""
     longest: int = 0
-    """Of the calibration samples."""
+    """The length of the longest calibration sample, in tokens."""
     moments: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
     ropes: dict[int, list[str]] = field(default_factory=dict)
-    """Both by layer, as in `LayerStatistics`."""
+    """`moments` and `ropes` are keyed by layer. See `LayerStatistics`."""
     turning: dict[int, int] = field(default_factory=dict)
     """By layer: how many channels of a head RoPE turns."""
     errors: dict[str, dict[int, float]] = field(default_factory=dict)
@@ -46,11 +46,11 @@ class Workspace:
         self._syncing: list[Future[None]] = []
 
     def progress(self) -> Progress | None:
-        """As of the last `commit`."""
+        """The progress as of the last `commit`."""
         return Progress(**self.get("state")) if fs.exists(self._folder / "state") else None
 
     def commit(self, progress: Progress, obsolete: str | None = None) -> None:
-        """All that was `put` is on disk before `progress` says so. Then the `obsolete` subfolder goes."""
+        """Sync all that was `put`, then save `progress`, then remove the `obsolete` subfolder."""
         while self._syncing:
             self._syncing.pop().result()
         for folder in filter(fs.is_folder, fs.matching(self._folder, "*")):
