@@ -54,10 +54,10 @@ class QwenVL(Tuned):
         visual.layout = {**visual.layout, "grids": visual.pixels["image_grid_thw"].tolist()}
         return visual
 
-    def video_visual(self, made: Mapping[str, Any], layout: Mapping[str, Any]) -> Visual:
-        grids = made["video_grid_thw"]
-        timing = {"seconds": made["second_per_grid_ts"].tolist()} if "second_per_grid_ts" in made else {}
-        pixels = {"pixel_values": made["pixel_values_videos"], "image_grid_thw": grids}
+    def video_visual(self, outputs: Mapping[str, Any], layout: Mapping[str, Any]) -> Visual:
+        grids = outputs["video_grid_thw"]
+        timing = {"seconds": outputs["second_per_grid_ts"].tolist()} if "second_per_grid_ts" in outputs else {}
+        pixels = {"pixel_values": outputs["pixel_values_videos"], "image_grid_thw": grids}
         return Visual(pixels, {**layout, "grids": grids.tolist(), **timing})
 
     def encode_images(self, pixels: Mapping[str, Tensor]) -> Tensor:

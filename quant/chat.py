@@ -64,9 +64,9 @@ class Chat:
         return "\n".join(lines)
 
 
-def _turn(given: Mapping[str, Any]) -> dict[str, Any]:
+def _turn(raw_turn: Mapping[str, Any]) -> dict[str, Any]:
     """Normalise a turn. ShareGPT's `from` and `value` keys are accepted too."""
-    turn = _without_nulls(dict(given))
+    turn = _without_nulls(dict(raw_turn))
     role, content = str(turn.pop("from", None) or turn.get("role")), turn.pop("value", None) or turn.get("content")
     parts = content if isinstance(content, list) else None if content is None else [content]
     others = {name: value for name, value in turn.items() if value != []}

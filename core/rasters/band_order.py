@@ -92,13 +92,13 @@ def likeliest(readings: Sequence[Reading], sample: NDArray[Any], needed: Sequenc
     return best
 
 
-def _is_shifted(six: Floats) -> bool:
+def _is_shifted(bands: Floats) -> bool:
     """Whether the last two of six bands are the near infrared and SWIR 1, as in Landsat's B1 to B6.
 
     SWIR 1 and SWIR 2 rise and fall together more than the near infrared does with either of its neighbours.
     """
     with np.errstate(invalid="ignore", divide="ignore"):  # a band of one value
-        red_nir, nir_swir, swirs = np.diagonal(np.corrcoef(six[2:]), 1)
+        red_nir, nir_swir, swirs = np.diagonal(np.corrcoef(bands[2:]), 1)
     return bool(max(red_nir, nir_swir) > max(0.9, swirs + 0.05))
 
 

@@ -41,15 +41,15 @@ def match_bands(
     descriptions: Sequence[str],
     file_name: str,
     needs: BandNeeds,
-    given: Sequence[str] = (),
+    band_option: Sequence[str] = (),
     sample: Sampler | None = None,
 ) -> BandMatch:
     """With `sample`, the order of unnamed bands is checked against their values."""
     count = len(descriptions)
-    if descriptions[-1] == ALPHA and str(count) not in given and len(given) != count:
+    if descriptions[-1] == ALPHA and str(count) not in band_option and len(band_option) != count:
         descriptions = descriptions[:-1]
-    if given:
-        match = _as_given(descriptions, file_name, needs, given)
+    if band_option:
+        match = _as_given(descriptions, file_name, needs, band_option)
         _refuse_radar([descriptions[index] for index in match.indexes], file_name, needs)
         return match
     _refuse_radar([text for text in descriptions if label_of(text)] or descriptions, file_name, needs)
@@ -138,24 +138,24 @@ def _by_name(names: Sequence[str | None], shown: Sequence[str], needs: BandNeeds
     )
 
 
-def _as_given(descriptions: Sequence[str], file_name: str, needs: BandNeeds, given: Sequence[str]) -> BandMatch:
+def _as_given(descriptions: Sequence[str], file_name: str, needs: BandNeeds, band_option: Sequence[str]) -> BandMatch:
     """Numbers or descriptions pick bands in the model's order. Other names say what each of the file's bands is."""
     count, wanted = len(descriptions), len(needs.names)
     folded = [text.strip().casefold() for text in descriptions]
-    if all(word.isdecimal() for word in given):
-        picked = [int(word) - 1 for word in given]
+    if all(word.isdecimal() for word in band_option):
+        picked = [int(word) - 1 for word in band_option]
         if max(picked) >= count:
             raise ItemError(f"--bands names band {max(picked) + 1}, and the scene has {count}")
-    elif len(given) == wanted * needs.frames and all(folded.count(word.casefold()) == 1 for word in given):
-        picked = [folded.index(word.casefold()) for word in given]
-    elif len(given) in (count, count / needs.frames):
-        labels = list(given) * (count // len(given))
+    elif len(band_option) == wanted * needs.frames and all(folded.count(word.casefold()) == 1 for word in band_option):
+        picked = [folded.index(word.casefold()) for word in band_option]
+    elif len(band_option) in (count, count / needs.frames):
+        labels = list(band_option) * (count // len(band_option))
         try:
             return _by_name(_names(labels, file_name, needs), labels, needs, "--bands")
         except ValueError as doubt:
             raise _stop(str(doubt), needs) from None
     else:
-        raise _stop(f"--bands has {len(given)} names, and the scene has {count} bands", needs)
+        raise _stop(f"--bands has {len(band_option)} names, and the scene has {count} bands", needs)
     if len(picked) == wanted and count % needs.frames == 0 and max(picked) < count // needs.frames:
         picked = [index + date * count // needs.frames for date in range(needs.frames) for index in picked]
     if len(picked) != wanted * needs.frames:

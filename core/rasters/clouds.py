@@ -33,14 +33,14 @@ class CloudLayer:
         return os.path.basename(self.path) if self.kind == BINARY else self.kind
 
 
-def own_layers(acquisition: Acquisition, scene: Scene, grid: Grid, given: Sequence[str]) -> list[CloudLayer]:
+def own_layers(acquisition: Acquisition, scene: Scene, grid: Grid, band_option: Sequence[str]) -> list[CloudLayer]:
     """The scene's quality layers: bands of the stack, as Earth Engine exports them, or else a separate file.
 
-    `given` is the value of `--bands`.
+    `band_option` is the value of `--bands`.
     """
     path, allow_remote = acquisition.rasters[0], acquisition.allow_remote
     bands = scene.bands if len(acquisition.rasters) == 1 else []
-    labels = given if len(given) == len(bands) else [""] * len(bands)
+    labels = band_option if len(band_option) == len(bands) else [""] * len(bands)
     kinds = [kind_named(label) or kind_named(band.description) for band, label in zip(bands, labels, strict=True)]
     named = [(kind, band.index) for kind, band in zip(kinds, bands, strict=True) if kind]
     if stacked := [(kind, index) for kind, index in named if kind in WITH_SHADOWS][:1] or named:
@@ -77,20 +77,20 @@ def _is_hls(path: str) -> bool:
     return os.path.basename(path).upper().startswith("HLS")
 
 
-def _kind_by_values(overlay: Overlay, named: str | None) -> str:
+def _kind_by_values(overlay: Overlay, named_kind: str | None) -> str:
     """Tell the kind from the values: a binary mask may keep its source's name, and two encodings are called Fmask."""
     values = overlay.values - {overlay.nodata}
-    if named == "Fmask" and values <= {*range(5), 255}:
+    if named_kind == "Fmask" and values <= {*range(5), 255}:
         if values - {0, 255} == {1}:
             raise overlay.failure(
                 "it holds only 0 and 1, and to the Fmask program 1 is water. If so, the scene is clear: add "
                 "--no-cloud-mask. If 1 is cloud, give it a name without Fmask, and name it with --cloud-mask"
             )
         return FMASK_PROGRAM
-    if values <= {0, 1, 255} and (values - {0} or not named):
+    if values <= {0, 1, 255} and (values - {0} or not named_kind):
         return BINARY
-    if named:
-        return named
+    if named_kind:
+        return named_kind
     if values <= {0, 1024, 2048, 3072}:
         return "QA60"
     if values <= set(range(12)) and max(values) > 4:

@@ -26,14 +26,14 @@ warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 
 
 @contextmanager
-def gdal_settings(**more: str) -> Iterator[None]:
+def gdal_settings(**options: str) -> Iterator[None]:
     """Apply mmtool's GDAL settings.
 
     The dummy session stops rasterio from building a slow boto3 session on each call when AWS keys are set.
     """
     # Listing a folder of a million files for each one's side files would take longer than reading it.
     unlisted = {"GDAL_DISABLE_READDIR_ON_OPEN": "TRUE", "CPL_VSIL_GZIP_WRITE_PROPERTIES": "NO"}
-    with rasterio.Env(DummySession(), GDAL_CACHEMAX=CACHE_BYTES, GDAL_VRT_ENABLE_PYTHON="NO", **unlisted, **more):
+    with rasterio.Env(DummySession(), GDAL_CACHEMAX=CACHE_BYTES, GDAL_VRT_ENABLE_PYTHON="NO", **unlisted, **options):
         yield
 
 

@@ -163,9 +163,9 @@ class Grid:
         return np.stack([radius * part for part in unit], axis=-1)
 
 
-def _between(nodes: Doubles, shares: NDArray[np.floating]) -> Doubles:
+def _between(nodes: Doubles, positions: NDArray[np.floating]) -> Doubles:
     """Interpolate along the first axis, where 0 is the first node and 1 the last."""
-    places = shares * (len(nodes) - 1)
+    places = positions * (len(nodes) - 1)
     lower = np.minimum(places.astype(int), len(nodes) - 2)
     fraction = (places - lower)[:, None]
     values: Doubles = nodes[lower] * (1 - fraction) + nodes[lower + 1] * fraction

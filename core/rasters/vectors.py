@@ -42,14 +42,16 @@ class Features:
         return digest(self.crs.to_string(), *shapely.to_wkb(self.shapes, hex=True))
 
 
-def vector_file(named: str) -> tuple[str, str | None]:
+def vector_file(argument: str) -> tuple[str, str | None]:
     """The path and the layer of `FILE` or `FILE#LAYER`."""
-    path, mark, layer = os.path.expanduser(named).rpartition("#")
-    return (path, layer) if mark and not fs.exists(os.path.expanduser(named)) else (os.path.expanduser(named), None)
+    path, mark, layer = os.path.expanduser(argument).rpartition("#")
+    return (
+        (path, layer) if mark and not fs.exists(os.path.expanduser(argument)) else (os.path.expanduser(argument), None)
+    )
 
 
-def read_features(named: str, flag: str) -> Features:
-    path, layer = vector_file(named)
+def read_features(argument: str, flag: str) -> Features:
+    path, layer = vector_file(argument)
     require(fs.is_file(path), f"No such file for {flag}: {path}.")
     require(
         extension_of(path) in (*_JSON, *_PARQUET, *_OTHERS),

@@ -140,9 +140,9 @@ class Tuned(General, TunedFamily):
         ]
         return self.video_visual(outputs, {"blocks": blocks, "videos": len(videos)})
 
-    def video_visual(self, made: Mapping[str, Any], layout: Mapping[str, Any]) -> Visual:
-        """`made` is the processor's output."""
-        return Visual({name: value for name, value in made.items() if name.startswith("pixel_")}, layout)
+    def video_visual(self, outputs: Mapping[str, Any], layout: Mapping[str, Any]) -> Visual:
+        """`outputs` is the processor's output."""
+        return Visual({name: value for name, value in outputs.items() if name.startswith("pixel_")}, layout)
 
     def positions(self, processed: Visual) -> int:
         return len(self.codec.encode("".join(processed.layout["blocks"])))

@@ -114,10 +114,10 @@ class Replayer:
         embeddings: Any = None
         shared: MutableMapping[str, tuple[Tensor, ...]] = {}
 
-        def skip(wrap: Callable[[Tensor], Any], given: Tensor, *_: Any, **__: Any) -> Any:
-            return wrap(given)
+        def skip(wrap: Callable[[Tensor], Any], hidden: Tensor, *_: Any, **__: Any) -> Any:
+            return wrap(hidden)
 
-        def work(given: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        def work(hidden: Tensor, *arguments: Any, **keywords: Any) -> Any:
             nonlocal embeddings, shared
             embeddings = next(filter(_is_rope, [keywords.get("position_embeddings"), *arguments]), None)
             if not turns:
@@ -126,10 +126,10 @@ class Replayer:
             if isinstance(offered := keywords.get(_SHARED), MutableMapping):
                 shared = offered
                 shared.update(carried.shared if carried else {})
-            return real(carried.hidden if carried else given, *arguments, **keywords)
+            return real(carried.hidden if carried else hidden, *arguments, **keywords)
 
-        def stop(given: Tensor, *_: Any, **__: Any) -> None:
-            raise _EarlyExit(given)
+        def stop(hidden: Tensor, *_: Any, **__: Any) -> None:
+            raise _EarlyExit(hidden)
 
         forwards: dict[nn.Module, Any] = {layers[n]: partial(skip, self._wraps[n]) for n in range(index)}
         forwards |= dict(zip(layers[index:], (work, stop), strict=False))

@@ -22,14 +22,14 @@ from mmtool.core.table.snapshot import Snapshot
 from mmtool.core.table.spec import Row
 
 
-def chosen_prompt(given: str, prompts: Sequence[str]) -> str:
-    """The prompt that equals `given`, or else the only one that contains it."""
-    matches = [prompt for prompt in prompts if prompt == given] or [
-        prompt for prompt in prompts if given.casefold() in prompt.casefold()
+def chosen_prompt(text: str, prompts: Sequence[str]) -> str:
+    """The prompt that equals `text`, or else the only one that contains it."""
+    matches = [prompt for prompt in prompts if prompt == text] or [
+        prompt for prompt in prompts if text.casefold() in prompt.casefold()
     ]
     if len(matches) != 1:
         listed = "".join(f"\n  {prompt}" for prompt in prompts)
-        raise UsageError(f"--prompt {given!r} fits {len(matches)} of the table's prompts, which are:{listed}")
+        raise UsageError(f"--prompt {text!r} fits {len(matches)} of the table's prompts, which are:{listed}")
     return matches[0]
 
 

@@ -31,14 +31,14 @@ def _shared_name(stem: str) -> str:
 class Labels:
     """The label files. A single file serves every scene it covers; files in a folder or glob are matched by name."""
 
-    def __init__(self, named: str) -> None:
+    def __init__(self, source: str) -> None:
         self._by_name: dict[str, list[Item]] = defaultdict(list)
-        candidates = Files(named).items(Walker(_KIND, Counter()))
+        candidates = Files(source).items(Walker(_KIND, Counter()))
         items = [
             item for item in candidates if item.parts and not is_own_output(item.name) and _has_one_band(item.name)
         ]
-        require(items, f"--labels found no one-band GeoTIFF or PNG in {named}.")
-        self._only = items[0] if fs.is_file(named) else None
+        require(items, f"--labels found no one-band GeoTIFF or PNG in {source}.")
+        self._only = items[0] if fs.is_file(source) else None
         self._files = {item.parts[0].path for item in items}
         for item in items:
             self._by_name[_shared_name(scene_stem(item))].append(item)

@@ -73,14 +73,16 @@ def needs_of(family: SegmentFamily) -> BandNeeds:
     return BandNeeds(family.bands, family.frames, family.layout, family.band_major)
 
 
-def bands_of(scene: Scene, name: str, needs: BandNeeds, given: Sequence[str], box: Box | None = None) -> BandMatch:
+def bands_of(
+    scene: Scene, name: str, needs: BandNeeds, band_option: Sequence[str], box: Box | None = None
+) -> BandMatch:
     """Match the model's bands to the scene's. With `box`, a guessed order is checked against the values there."""
 
     def sample(indexes: Sequence[int]) -> NDArray[Any]:
         scene.choose(indexes)
         return sample_of(scene, box or scene.grid.box)
 
-    return match_bands([band.description for band in scene.bands], name, needs, given, sample if box else None)
+    return match_bands([band.description for band in scene.bands], name, needs, band_option, sample if box else None)
 
 
 def area_on(grid: Grid, refinements: Refinements) -> Any:

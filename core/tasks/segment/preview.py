@@ -36,7 +36,7 @@ Bytes = NDArray[np.uint8]
 
 
 def scene_preview(
-    plan: ScenePlan, family: SegmentFamily, given: Sequence[str], mask_path: str, class_names: Sequence[str]
+    plan: ScenePlan, family: SegmentFamily, band_option: Sequence[str], mask_path: str, class_names: Sequence[str]
 ) -> Image.Image:
     """The scene's preview, cropped to the area of interest if there is one."""
     box = (plan.area and box_around(plan.area, plan.grid)) or plan.grid.box
@@ -45,7 +45,7 @@ def scene_preview(
             raise ItemError("the stored mask has another size than the scene; remove it to have it made again")
         mask = _thinned(lambda strip: file.read(1, window=strip.window), box)
     with closing(open_scene(plan)) as scene, closing(Clouds(plan.clouds, plan.grid)) as layers:
-        scene.choose(_colour_bands(scene, plan, family, given))
+        scene.choose(_colour_bands(scene, plan, family, band_option))
         values = _thinned(lambda strip: scene.read(*strip).values, box)
         cover = _thinned(layers.read, box) * ((mask == NODATA) & values.any(axis=0))
     if plan.area is not None:
@@ -82,14 +82,14 @@ def _painted(ground: Bytes, mask: Bytes, class_names: Sequence[str]) -> Bytes:
     return image
 
 
-def _colour_bands(scene: Scene, plan: ScenePlan, family: SegmentFamily, given: Sequence[str]) -> list[int]:
+def _colour_bands(scene: Scene, plan: ScenePlan, family: SegmentFamily, band_option: Sequence[str]) -> list[int]:
     """The last date's red, green and blue bands. If they are unknown, the model's first band is shown in grey."""
     last = plan.indexes[-len(family.bands) :]
     if set(_RGB) <= set(family.bands):
         return [last[family.bands.index(name)] for name in _RGB]
     with suppress(ItemError):
         needs, name = replace(needs_of(family), names=_RGB), acquisitions_of(plan.item)[0].name
-        return bands_of(scene, name, needs, given, plan.tiling.box).indexes[-3:]
+        return bands_of(scene, name, needs, band_option, plan.tiling.box).indexes[-3:]
     return last[:1] * 3
 
 

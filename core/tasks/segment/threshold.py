@@ -22,12 +22,12 @@ class Threshold:
     class_name: str = ""
 
     @classmethod
-    def parse(cls, given: str | float) -> "Threshold":
-        name, _, text = str(given).rpartition("=")
+    def parse(cls, value: str | float) -> "Threshold":
+        name, _, text = str(value).rpartition("=")
         try:
             level = None if text.strip().lower() == OTSU else float(text)
         except ValueError:
-            raise UsageError(f"--threshold takes a number, otsu, or CLASS=NUMBER, and not {given!r}.") from None
+            raise UsageError(f"--threshold takes a number, otsu, or CLASS=NUMBER, and not {value!r}.") from None
         require(level is None or -1 < level < 1, "--threshold must be below 1, and above -1 for an index or else 0.")
         return cls(level, name.strip())
 

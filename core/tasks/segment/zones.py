@@ -48,9 +48,9 @@ def _zones_name(output: str) -> str:
 
 
 class Zones:
-    def __init__(self, named: AnyPath) -> None:
-        self.path = vector_file(os.fspath(named))[0]
-        self._features = features = read_features(os.fspath(named), "--zones")
+    def __init__(self, source: AnyPath) -> None:
+        self.path = vector_file(os.fspath(source))[0]
+        self._features = features = read_features(os.fspath(source), "--zones")
         self._placer, self._has_warned = Placer(features), False
         taken, names = {"path", "error", *RESUME_COLUMNS, *ZONES}, []
         for name in features.attributes.column_names:
