@@ -1,4 +1,4 @@
-"""Putting a back end's linear layers in the place of torch's own."""
+"""Replacing torch's linear layers with a back end's."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 def replace_linears(model: nn.Module, make: Callable[[Tensor, Tensor | None], nn.Module]) -> None:
     """`make` takes the weight and the bias."""
-    # torch's own attention module reads its layers' weights itself.
+    # nn.MultiheadAttention reads its layers' weights directly, so they must stay.
     for parent in [module for module in model.modules() if not isinstance(module, nn.Linear | nn.MultiheadAttention)]:
         for name in [name for name, _ in parent.named_children()]:  # by name, so that each old weight is freed at once
             if type(layer := getattr(parent, name)) is nn.Linear:

@@ -1,4 +1,4 @@
-"""The one memory model. `--batch-size auto` in every command and `profile` all ask it."""
+"""The memory model shared by `profile` and by `--batch-size auto` in every command."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 MIB = 1 << 20
 SLACK = 112 * MIB
-"""Kernels that are loaded on first use, the table's buffers, and what the allocator keeps."""
+"""Allowance for kernels loaded on first use, the table's buffers, and memory that the allocator keeps."""
 
 
 def size_text(size: float) -> str:
@@ -25,7 +25,7 @@ def size_text(size: float) -> str:
 
 
 def layer_working_bytes(positions: int, width: int, mlp: int, itemsize: int) -> int:
-    """The most that one transformer layer holds at once, with fused attention."""
+    """The peak working memory of one transformer layer, with fused attention."""
     return positions * (8 * width + 4 * mlp) * itemsize
 
 
@@ -44,7 +44,7 @@ class WeightBytes:
 
     resident: int = 0
     loading: int = 0
-    """The most that is held on the device while they are read and converted."""
+    """Peak bytes on the device while the weights are read and converted."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class MemoryModel:
     fixed: int
     per_item: int
     per_admitted: int = 0
-    """For each of the `group` items that enter the batch together."""
+    """Extra bytes for each of the `group` items that enter the batch together."""
     group: int = 1
 
     def peak(self, batch: int) -> int:
@@ -67,20 +67,20 @@ class MemoryModel:
 class Budget:
     total: int
     used: int
-    """What the process held when the budget was drawn up. It counts towards the total."""
+    """Bytes that the process held when the budget was made. They count towards the total."""
     is_given: bool
 
     @classmethod
     def of(cls, hardware: Hardware, backend: Backend) -> Budget:
         used = backend.used_memory()
-        there = used + backend.free_memory()
-        return cls(min(hardware.memory or there, there), used, (hardware.memory or there + 1) <= there)
+        available = used + backend.free_memory()
+        return cls(min(hardware.memory or available, available), used, (hardware.memory or available + 1) <= available)
 
     def __str__(self) -> str:
         return f"{'--memory is' if self.is_given else 'this machine has room for'} {size_text(self.total)}"
 
     def check_weights(self, weights: WeightBytes, remedy: str) -> None:
-        """Much of what loading takes is mapped files, which give way. So that counts only against --memory."""
+        """Refuse weights that do not fit. The loading peak counts only against --memory: much of it is reclaimable."""
         needed = self.used + max(weights.resident, weights.loading if self.is_given else 0)
         if needed > self.total:
             raise self._refusal(f"Loading the model needs {size_text(needed)}", remedy)

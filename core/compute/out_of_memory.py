@@ -15,7 +15,7 @@ TOO_LARGE = "the device ran out of memory on this item alone"
 
 
 def attempt(backend: Backend, work: Callable[[], T]) -> T | None:
-    """The result, or None if the device ran out of memory. In that case what the work held has been freed."""
+    """The result of `work`, or None if the device ran out of memory. In that case its tensors have been freed."""
     try:
         return work()
     except Exception as error:

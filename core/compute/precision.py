@@ -1,4 +1,4 @@
-"""What `--precision` comes to, for a model on a device."""
+"""Resolving `--precision` for a model on a device."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ _OVERFLOWING = ("gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text", "g
 
 @dataclass(frozen=True)
 class PrecisionTraits:
-    """What a model allows."""
+    """Which precisions a model supports and prefers."""
 
     offers_int8: bool = False
     int8_by_default: bool = False
@@ -54,7 +54,7 @@ def resolve_precision(
 
 
 def resolve_kernels(hardware: Hardware, precision: str, stored: Mapping[str, Any]) -> str | None:
-    """The kernel set for int8. An output that is being resumed keeps its own, even where a faster one is at hand."""
+    """The kernel set for int8. A resumed output keeps its stored set, even if a faster one is available."""
     if precision != "int8":
         return None
     if stored.get("precision") == "int8":
@@ -63,7 +63,7 @@ def resolve_kernels(hardware: Hardware, precision: str, stored: Mapping[str, Any
 
 
 def _on_the_device(hardware: Hardware, wanted: str, traits: PrecisionTraits) -> str:
-    """For `auto` and `int8`."""
+    """Resolve `auto` or `int8` to a precision that the device and the model support."""
     if hardware.on_remote_gpus:
         require(wanted == "auto", "--precision int8 is for CPUs. Add --device cpu.")
         return "bfloat16" if hardware.remote_bfloat16 else "float16"

@@ -18,7 +18,7 @@ class Runtime:
     further_devices: tuple[torch.device, ...] = ()
     """For a model that is split by layers. Its input and its logits are on `device`."""
     kernels: str | None = None
-    """The kernel set for int8. Sets round differently, so a table keeps to one. None is the best at hand."""
+    """The int8 kernel set, or None for the best available. Sets round differently, so a table uses only one."""
     backend: Backend = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -34,17 +34,17 @@ class Runtime:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the activations."""
+        """The type of the activations."""
         dtype: torch.dtype = torch.float32 if self.precision == "int8" else getattr(torch, self.precision)
         return dtype
 
     @property
     def ops(self) -> Ops:
-        """What fused layers are made of."""
+        """The operations that fused layers are built from."""
         return self.backend.ops(self.precision, self.kernels)
 
     def send(self, tensor: Tensor) -> Tensor:
-        """To the device."""
+        """Copy a tensor to the device."""
         return self.backend.send(tensor)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None, *, rows: int = 0) -> nn.Module:

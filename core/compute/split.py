@@ -1,6 +1,6 @@
 """Pipeline parallelism: a model's decoder layers in consecutive runs over several devices.
 
-All else stays on the first device: the vision tower, the embedding table and the head, and so the logits too.
+Everything else stays on the first device: the vision tower, the embedding table, the head and so the logits.
 """
 
 from collections.abc import Sequence
@@ -17,14 +17,14 @@ from mmtool.core.errors import UsageError
 
 
 def decoder_layers(model: Any) -> nn.ModuleList | None:
-    """Of a transformers model."""
+    """A transformers model's list of decoder layers, or None if it has no such list."""
     depth = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", None)
-    lists = [own for own in model.get_decoder().modules() if isinstance(own, nn.ModuleList) and len(own) == depth]
+    lists = [part for part in model.get_decoder().modules() if isinstance(part, nn.ModuleList) and len(part) == depth]
     return max(lists, key=_size, default=None)
 
 
 def plan_split(model: Any, devices: Sequence[torch.device], itemsize: int) -> list[DeviceShare]:
-    """Equal shares of the weights, as nearly as whole layers allow. The model may be empty."""
+    """Split the weights as evenly as whole layers allow. The model's weights need not be loaded."""
     layers = decoder_layers(model)
     if layers is None or len(layers) < len(devices):
         raise UsageError(f"This model's decoder is not a list of {len(devices)} or more layers. Name fewer devices.")
@@ -33,7 +33,7 @@ def plan_split(model: Any, devices: Sequence[torch.device], itemsize: int) -> li
     for number, device in enumerate(devices):
         held_before, left = ends[start] if number else 0, len(devices) - number
         fair = held_before + (ends[-1] - held_before) / left
-        stops = range(start + bool(number), len(layers) - left + 2)  # each later device gets at least one
+        stops = range(start + bool(number), len(layers) - left + 2)  # each later device gets at least one layer
         stop = min(stops, key=partial(_distance, ends, fair))
         shares.append(DeviceShare(str(device), range(start, stop), (ends[stop] - held_before) * itemsize))
         start = stop
@@ -41,7 +41,7 @@ def plan_split(model: Any, devices: Sequence[torch.device], itemsize: int) -> li
 
 
 def place(model: Any, devices: Sequence[torch.device]) -> None:
-    """Move the model from the host. A layer on another device than the first takes its inputs there when called."""
+    """Move the model from the host to the devices. Hooks move each layer's inputs to that layer's device."""
     if len(devices) == 1:
         model.to(devices[0])
         return
@@ -58,7 +58,7 @@ def place(model: Any, devices: Sequence[torch.device]) -> None:
 
 
 def moved(values: Any, device: torch.device) -> Any:
-    """The tensors in nested tuples, lists and dictionaries."""
+    """Move the tensors in nested tuples, lists and dictionaries to `device`."""
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), values)
 
 

@@ -1,4 +1,4 @@
-"""How many threads to use, and threads that work beside the model's."""
+"""Thread counts, and thread pools that run alongside the model."""
 
 import os
 from collections.abc import Iterator
@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from functools import cache
 
 _MAX_DECODE_THREADS = 16
-"""Decoding holds Python's lock for part of its time, so more threads only wait for it."""
+"""Decoding holds the GIL for part of its time, so more threads would only wait for it."""
 
 
 @cache
 def usable_cores() -> int:
-    """After CPU affinity and a container's quota."""
+    """The cores that this process may use, given CPU affinity and a container's quota."""
     import loky
 
     return int(loky.cpu_count())
@@ -34,8 +34,8 @@ def use_one_core_after_forks() -> None:
 def single_core_threads(count: int) -> Iterator[ThreadPoolExecutor]:
     """A pool in whose threads torch has no intra-op parallelism.
 
-    Otherwise each starts an OpenMP team of its own. With more team threads than cores, OpenMP stops spinning between
-    operations, and the model's many small ones slow down by a third.
+    Otherwise each thread starts its own OpenMP team. With more team threads than cores, OpenMP stops spinning between
+    operations, and the model's many small operations slow down by a third.
     """
     import torch
 
@@ -43,10 +43,10 @@ def single_core_threads(count: int) -> Iterator[ThreadPoolExecutor]:
         torch.get_num_threads()  # a thread's first call resets its count
         torch.set_num_threads(1)
 
-    own = torch.get_num_threads()
+    previous_threads = torch.get_num_threads()
     pool = ThreadPoolExecutor(count, "mmtool-worker", stay_on_one_core)
     try:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(own)  # the last call also sets what new threads start with
+        torch.set_num_threads(previous_threads)  # the last call also sets what new threads start with

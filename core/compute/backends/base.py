@@ -21,12 +21,12 @@ class Limits:
     """Sizes past which the device gets no faster. Memory may lower them."""
 
     decode_batch: int
-    """Sequences that take a decoding step together."""
+    """The most sequences in one decoding step."""
     generate_batch: int
-    """The same for a family that only has `generate`, where a batch waits for its longest answer."""
+    """The batch limit for a family that only has `generate`, where a batch waits for its longest answer."""
     prefill_tokens: int
     prefetch: int
-    """Items that wait, decoded, for the model."""
+    """The most decoded items that wait for the model."""
     tiles: int
     calibration_tokens: int
 
@@ -34,15 +34,15 @@ class Limits:
 class Backend(ABC):
     limits: Limits
     vision_workers = 1
-    """How many views `map_views` works on side by side."""
+    """How many views `map_views` processes in parallel."""
     batches_views = True
     """Whether a vision tower gains from taking several views in one pass."""
     uses_host_memory = True
-    """Whether the device's memory is the process's own, so that decoded images and mapped files count against it."""
+    """Whether the device uses the process's RAM, so that decoded images and mapped files count against it."""
     uses_host_cores = False
-    """Whether reading and decoding take time from the model."""
+    """Whether the model runs on the same cores that read and decode the inputs."""
     is_launch_bound = True
-    """Whether a call costs more than its arithmetic, so that padding pays where it saves calls or new shapes."""
+    """Whether launch overhead exceeds the arithmetic, so that padding pays where it saves calls or new shapes."""
     zeros_are_lazy = False
     """Whether `zeros` takes memory only where it is written."""
 
@@ -54,15 +54,15 @@ class Backend(ABC):
         """The floating-point type that `--precision auto` means here."""
 
     def wide_range_precision(self) -> str:
-        """For a model that overflows float16."""
+        """The precision to use for a model that overflows float16."""
         return "float32"
 
     def int8_kernels(self, wanted: str | None = None) -> str | None:
-        """The name of the kernel set that int8 would run on: the wanted one, or else the best. None if it cannot."""
+        """The name of the int8 kernel set to use: `wanted`, or else the best. None if it cannot run here."""
         return None
 
     def packs(self, dtype: torch.dtype) -> bool:
-        """Whether a linear layer keeps its own copy of such weights."""
+        """Whether a linear layer keeps a prepacked copy of weights of this type."""
         return False
 
     def ops(self, precision: str, kernels: str | None = None) -> Ops:
@@ -77,7 +77,7 @@ class Backend(ABC):
         return None
 
     def bucket(self, size: int) -> int:
-        """What a decoding step's rows and positions are padded to: 1, 2, 3, 4, 6, 8, 12 and so on."""
+        """The padded size of a decoding step's rows or positions: 1, 2, 3, 4, 6, 8, 12 and so on."""
         step = 1 << max(0, size.bit_length() - 2) if self.is_launch_bound else 1
         return -(-size // step) * step
 
@@ -85,11 +85,11 @@ class Backend(ABC):
         return tensor.to(self.device)
 
     def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        """For a KV cache, most of which may never be written. It has the type and the device of `like`."""
+        """Allocate a KV cache, most of which may never be written, with the type and the device of `like`."""
         return like.new_zeros(shape)
 
     def discard(self, part: Tensor) -> None:  # noqa: B027
-        """A contiguous part of one of `zeros` is no longer needed. Its values may become zeros again."""
+        """Release a contiguous part of a tensor made by `zeros`. Its values may become zeros again."""
 
     def synchronize(self) -> None:
         torch.accelerator.synchronize(self.device)

@@ -1,8 +1,8 @@
 """How a quantized KV cache is laid out, for the kernels that read it in place.
 
 A code stands for level x scale + zero, with a scale and a zero for each head and channel. In the rotated kinds, a
-vector's levels are first multiplied by its own float16 norm, which follows its codes, and by a Hadamard matrix. In four
-bits, a channel shares its byte with the one half a head further on, which has the low bits.
+vector's levels are first multiplied by a Hadamard matrix and by a float16 norm, which is stored after its codes. With
+4-bit codes, channel i takes the high bits of a byte and channel i + head size / 2 the low bits.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ LLOYD_MAX = (0.128, 0.388, 0.657, 0.942, 1.256, 1.618, 2.069, 2.733)
 ROTATED = ("rotated8", "rotated4")
 NORM_BYTES = 2
 FORMATS = {"fp8": "fp8", "int8": "rotated8", "int4": "rotated4"}
-"""The kind that each name of a format means by default."""
+"""The default kind for each format name."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Coding:
     affine: Tensor
     """(KV heads, 4, head size): the keys' scales and zeros, then the values'."""
     turns: bool
-    """Whether keys are stored without RoPE. It then pairs each channel with the one half a head further on."""
+    """Whether keys are stored without RoPE and rotated when read. RoPE pairs channel i with i + head size / 2."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,10 @@ def code_bytes(kind: str, size: int) -> int:
 
 
 def hadamard_block(size: int) -> int:
-    """The largest power of two that divides a head's size. Its channels are rotated in blocks of so many."""
+    """The Hadamard rotation's block size: the largest power of two that divides the head size."""
     return size & -size
 
 
 def bits_of(name: str, size: int) -> float:
-    """For one value in a format's default kind, with its share of the norm."""
+    """Bits per cached value in a format's default kind, including its share of the norm."""
     return 8 * code_bytes(FORMATS[name], size) / size

@@ -38,14 +38,15 @@ class CompiledProjection(nn.Module):
         examples: Tensor | None = None,
     ) -> None:
         super().__init__()
-        self.weight = torch.empty(0)  # transformers' models read the type and the device of their input off this
+        self.weight = torch.empty(0)  # transformers' models read their input's type and device from `weight`
         self._width, self._outputs = weights[0].shape[1], sum(map(len, weights))
         self._size, self._padded_outputs = size, outputs = padded(self._width), padded(self._outputs)
         self._source_width, self._epsilon = self._width * (1 + prologue.gated), prologue.epsilon
         ones, zeros = torch.ones(self._width), torch.zeros(self._width)
         mean, smoothing = (zeros, ones) if examples is None else smoothquant(examples, weights)
         gain, shift = (
-            usual if own is None else own.float() for own, usual in [(prologue.weight, ones), (prologue.bias, zeros)]
+            default if parameter is None else parameter.float()
+            for parameter, default in [(prologue.weight, ones), (prologue.bias, zeros)]
         )
         self._gains, self._shifts = self._padded(gain * smoothing), self._padded((shift - mean) * smoothing)
         self._panels = host.zero_pages((outputs * size // 4,), torch.int32, dense=True)
@@ -122,7 +123,7 @@ class CompiledOps(Float32Ops):
         return result
 
     def row_block(self) -> int:
-        """So that a block's activations stay in each core's own cache."""
+        """Small enough that a block's activations stay in each core's private cache."""
         return 192 * torch.get_num_threads()
 
     def _projection(
@@ -144,7 +145,7 @@ class Bfloat16Ops(PackedOps):
 
 
 def attend_in_codes(target: Target, mixed: Tensor, heads: Heads, layer: CodedLayer, columns: Tensor) -> Tensor:
-    coding, given, (slots, _, capacity, _) = layer.coding, mixed.float(), layer.keys.shape
+    coding, mixed_float32, (slots, _, capacity, _) = layer.coding, mixed.float(), layer.keys.shape
     rows, group = len(mixed), heads.queries // heads.keys
     firsts = coding.affine if layer.firsts is None else layer.firsts
     angles = torch.empty(1, dtype=torch.float16) if layer.angles is None else layer.angles
@@ -159,13 +160,13 @@ def attend_in_codes(target: Target, mixed: Tensor, heads: Heads, layer: CodedLay
     result = torch.empty(rows, 1, heads.queries * heads.size)
     scores = torch.empty(torch.get_num_threads(), group, capacity + 16)
     stores = layer.keys.view(torch.uint8), layer.values.view(torch.uint8), firsts, angles, coding.affine
-    sizes = rows, given.stride(0), heads.keys, capacity, heads.window or capacity
-    kernel(given, *stores, columns, result, scores, *sizes, heads.scale)
+    sizes = rows, mixed_float32.stride(0), heads.keys, capacity, heads.window or capacity
+    kernel(mixed_float32, *stores, columns, result, scores, *sizes, heads.scale)
     return result.to(mixed.dtype)
 
 
 def _attention(target: Target, mixed: Tensor, heads: Heads) -> Tensor:
     result = torch.empty(*mixed.shape[:2], heads.queries, padded(heads.size, 16))
-    for own, attended in zip(mixed, result, strict=True):
-        attention.attend(target, own, heads.queries, heads.scale, attended)
+    for image, attended in zip(mixed, result, strict=True):
+        attention.attend(target, image, heads.queries, heads.scale, attended)
     return result[..., : heads.size].flatten(2)

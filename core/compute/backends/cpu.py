@@ -1,4 +1,4 @@
-"""CPUs: kernels chosen by instruction set, a view of an image to each core, and limits that grow with the cores."""
+"""The CPU back end: kernels chosen by instruction set, one image view per core, and limits that grow with the cores."""
 
 from collections.abc import Callable, Sequence
 
@@ -26,13 +26,13 @@ class CpuBackend(Backend):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        # Read here, in the model's thread: torch's count is per thread, and is 1 in those that decode images.
+        # Read in the model's thread: torch's thread count is per thread, and is 1 in the image-decoding threads.
         self.vision_workers = threads = torch.get_num_threads()
         self.limits = cpu_limits(threads)
         host.share_freed_memory()
 
     def float_precision(self, *, prefers_bfloat16: bool) -> str:
-        # Masks and calibration scales move in bfloat16, so those commands take it only for AMX's far larger gain.
+        # bfloat16 shifts masks and calibration scales, so those commands use it only with AMX, which gains far more.
         unit = bfloat16_unit()
         return "bfloat16" if unit == "AMX" or (unit and prefers_bfloat16) else "float32"
 
@@ -49,22 +49,22 @@ class CpuBackend(Backend):
                 raise MmtoolError("int8 needs the compiled kernels, which this CPU cannot run.")
             return CompiledOps(target)
         if precision == "bfloat16" and bfloat16_unit() != "AMX" and (target := _compiled_target(None)):
-            return Bfloat16Ops(target)  # with AMX, torch's own attention uses it
+            return Bfloat16Ops(target)  # with AMX, torch's attention is kept because it uses AMX
         return Float32Ops() if precision == "float32" else PackedOps(getattr(torch, precision))
 
     def map_views(self, work: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:
-        """Data parallelism: with a view each, cores neither wait for one another nor fetch each other's results.
+        """Data parallelism: with one view per core, cores neither wait for one another nor fetch each other's results.
 
-        Views too few to give every core one are run in turn, with all cores on each operation.
+        Leftover views, too few to occupy every core, run one at a time with all cores on each operation.
         """
         host.keep_freed_memory()
         pieces, workers = torch.split(views, 1), self.vision_workers
-        spread = len(pieces) - len(pieces) % workers if workers > 1 else 0
-        done: list[Tensor] = []
-        if spread:
+        parallel_count = len(pieces) - len(pieces) % workers if workers > 1 else 0
+        outputs: list[Tensor] = []
+        if parallel_count:
             with single_core_threads(workers) as pool:
-                done += pool.map(lambda piece: torch.inference_mode()(work)(piece), pieces[:spread])
-        features = torch.cat(done + [work(piece) for piece in pieces[spread:]])
+                outputs += pool.map(lambda piece: torch.inference_mode()(work)(piece), pieces[:parallel_count])
+        features = torch.cat(outputs + [work(piece) for piece in pieces[parallel_count:]])
         # glibc seldom reuses a freed aligned block for one of the same size, so the heap's holes grow with each pass.
         host.release_freed_memory()
         return features
@@ -80,19 +80,19 @@ class CpuBackend(Backend):
         host.drop_pages(part)
 
     def synchronize(self) -> None:
-        """Every call has ended when it returns."""
+        """Nothing to wait for: CPU operations are synchronous."""
 
 
 def _compiled_target(name: str | None) -> Target | None:
-    """The named one or else the best, if this CPU has its instructions and it passes the self-test."""
+    """The named target, or else the best, if this CPU has its instructions and it passes the self-test."""
     return next((target for target in supported_targets() if name in (None, target.name) and passes(target)), None)
 
 
 def cpu_limits(threads: int) -> Limits:
-    """A product is bound by reading its weights until it has some dozens of rows, and by arithmetic from there on.
+    """A matrix product is memory-bound up to a few dozen rows, and compute-bound from there on.
 
     More cores add arithmetic faster than they add memory bandwidth, so each size has a floor, then grows with the
-    cores, and stops at a GPU's.
+    cores, and is capped at the GPU limit.
     """
 
     def scaled(floor: int, per_thread: int, ceiling: int) -> int:
@@ -101,7 +101,7 @@ def cpu_limits(threads: int) -> Limits:
     return Limits(
         decode_batch=scaled(64, 8, 256),
         generate_batch=scaled(8, 1, 32),
-        prefill_tokens=max(384, 128 * threads),  # no ceiling: it also bounds the images that are encoded side by side
+        prefill_tokens=max(384, 128 * threads),  # no ceiling: it also bounds the images that are encoded in parallel
         prefetch=max(8, 2 * threads),
         tiles=max(1, threads // 8),  # a tile has about 1,000 positions
         calibration_tokens=scaled(1024, 128, 16384),

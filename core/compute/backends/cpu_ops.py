@@ -37,12 +37,12 @@ class Float32Ops(PackedOps):
         super().__init__(torch.float32)
 
     def rms_norm(self, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        """torch's own takes eight calls and several copies."""
-        sizes = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).numpy()
-        return (rows * torch.from_numpy(1 / np.sqrt(sizes * sizes / rows.shape[-1] + epsilon))).mul_(weight)
+        """Replaces torch's `rms_norm`, which takes eight calls and several copies."""
+        norms = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).numpy()
+        return (rows * torch.from_numpy(1 / np.sqrt(norms * norms / rows.shape[-1] + epsilon))).mul_(weight)
 
     def activate(self, function: str, rows: Tensor) -> Tensor:
-        if function == "silu":  # torch's own rounds a value differently in the scalar tail of a thread's share
+        if function == "silu":  # torch's SiLU rounds differently in the scalar tail of each thread's chunk
             return rows.div(rows.neg().exp_().add_(_ONE))
         if function == "gelu":
             result: Tensor = torch.ops.aten.gelu_(rows)
@@ -57,7 +57,7 @@ class Float32Ops(PackedOps):
     def decode_attention(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
         """The values are summed by `embedding_bag`, in an order that does not depend on the mask's width.
 
-        That batch invariance matters in int8, where a last bit can move a rounding, and then the whole answer.
+        Batch invariance matters in int8, where a one-bit difference can flip a rounding and so change the answer.
         """
         rows, heads, width, size = values.shape
         weights = (queries * scale @ keys.mT).add_(mask).softmax(-1)

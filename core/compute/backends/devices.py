@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from mmtool.core.compute.backends.base import Backend
 
 _BEFORE_AMPERE = re.compile(r"accelerator_type:(K80|M60|P4|P40|P100|V100|T4|.*(GTX|RTX-?20|TITAN).*)")
-"""As Ray names them among a node's resources."""
+"""Matches GPUs older than Ampere, as Ray names them among a node's resources."""
 MAX_CORES_PER_MODEL = 8
-"""On a cluster. More cores run faster as several models."""
+"""The limit on a cluster. Beyond it, the cores are faster when split among several replicas."""
 
 
 def check_device_name(name: str) -> None:
@@ -36,16 +36,16 @@ def device_names(name: str) -> list[str]:
 def is_absent_gpu(name: str) -> bool:
     import torch
 
-    indexes = (torch.device(own).index or 0 for own in device_names(name))
+    indexes = (torch.device(device_name).index or 0 for device_name in device_names(name))
     return name.startswith("cuda") and max(indexes) >= torch.cuda.device_count()
 
 
 def find_devices(name: str) -> list[torch.device]:
-    return [_find_device(own) for own in device_names(name)]
+    return [_find_device(device_name) for device_name in device_names(name)]
 
 
 def _find_device(name: str) -> torch.device:
-    """This also holds torch to the cores that the process may use."""
+    """Resolve a device name. Also limits torch's threads to the cores that the process may use."""
     import torch
 
     if name == "auto":
@@ -76,7 +76,7 @@ class Placement:
     replicas: int
     cores: int
     gpus: int
-    """Both for each replica."""
+    """`cores` and `gpus` are per replica."""
     has_bfloat16: bool = True
 
     @property
@@ -85,14 +85,14 @@ class Placement:
 
 
 def place_replicas(device: str, nodes: Mapping[str, Mapping[str, float]]) -> Placement:
-    """A replica to each GPU, or else to each group of cores. `nodes` gives each one's `CPU` and `GPU` counts."""
+    """One replica per GPU, or else per group of cores. `nodes` gives each node's `CPU` and `GPU` counts."""
     require("," not in device, "--ray gives each GPU a model of its own, so --device cannot list several.")
-    gpus = {name: int(own["GPU"]) for name, own in nodes.items() if own.get("GPU", 0) >= 1}
+    gpus = {name: int(resources["GPU"]) for name, resources in nodes.items() if resources.get("GPU", 0) >= 1}
     if gpus and device != "cpu":
         cores = min(int(nodes[name].get("CPU", 0)) // count for name, count in gpus.items())
         is_old = any(_BEFORE_AMPERE.fullmatch(resource) for name in gpus for resource in nodes[name])
         return Placement(list(gpus), sum(gpus.values()), min(cores, MAX_CORES_PER_MODEL), 1, not is_old)
-    cpus = {name: int(own["CPU"]) for name, own in nodes.items() if own.get("CPU", 0) >= 1}
+    cpus = {name: int(resources["CPU"]) for name, resources in nodes.items() if resources.get("CPU", 0) >= 1}
     require(cpus and device in ("auto", "cpu"), f"The cluster has no node for --device {device}.")
     cores = min(MAX_CORES_PER_MODEL, *cpus.values())
     return Placement(list(cpus), sum(count // cores for count in cpus.values()), cores, 0)

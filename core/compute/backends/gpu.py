@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs and Apple's."""
+"""Back ends for NVIDIA (CUDA) and Apple (MPS) GPUs."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from mmtool.core.compute.backends.base import Backend, Limits
 
 
 class CudaBackend(Backend):
-    """With several devices, each figure of memory is the worst one's."""
+    """With several devices, each memory figure is that of the worst device."""
 
     limits = Limits(
         decode_batch=256, generate_batch=32, prefill_tokens=4096, prefetch=64, tiles=16, calibration_tokens=16384
@@ -29,7 +29,7 @@ class CudaBackend(Backend):
         return "bfloat16" if self._has_bfloat16 else "float32"
 
     def send(self, tensor: Tensor) -> Tensor:
-        """Through pinned memory, so that the host does not wait for the copy."""
+        """Copy through pinned memory, so that the host does not wait for the copy."""
         return tensor.pin_memory().to(self.device, non_blocking=True) if tensor.is_cpu else tensor.to(self.device)
 
     def synchronize(self) -> None:
@@ -40,7 +40,7 @@ class CudaBackend(Backend):
         return max(map(torch.cuda.memory_allocated, self._devices))
 
     def free_memory(self) -> int:
-        room = min(torch.cuda.mem_get_info(own)[0] + torch.cuda.memory_reserved(own) for own in self._devices)
+        room = min(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) for device in self._devices)
         return room - self.used_memory()
 
     def peak_memory(self) -> int:

@@ -29,14 +29,14 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Have glibc map each larger tensor apart. That is slower, but the heap's fragments then add nothing to a peak."""
+    """Have glibc mmap each large tensor separately. Slower, but heap fragmentation then adds nothing to a peak."""
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 20)
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 256 << 10)
 
 
 def share_freed_memory() -> None:
-    """Have glibc start no more malloc arenas. Each keeps its own peak, which no other thread can use."""
+    """Have glibc start no more malloc arenas. Each keeps its peak memory, which other threads cannot use."""
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
@@ -47,15 +47,15 @@ def release_freed_memory() -> None:
 
 
 def zero_pages(shape: Sequence[int], dtype: torch.dtype, *, dense: bool = False) -> Tensor:
-    """Fresh pages are zero, and cost nothing until written. A `dense` tensor, all of which will be, gets huge pages."""
+    """Zeros that take no memory until written. Set `dense` if all of it will be written, to get huge pages."""
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # only Linux has them
+    with suppress(AttributeError, OSError):  # only Linux has these flags
         pages.madvise(mmap.MADV_HUGEPAGE if dense else mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(*shape)
 
 
 def note_mapped(tensors: Iterable[Tensor]) -> None:
-    """Find which of these unchanged tensors are views of a mapped file, for `release_pages`."""
+    """Record which of these unmodified tensors are views of a mapped file, for `release_pages`."""
     with suppress(OSError):
         lines = [line for line in fs.read_bytes("/proc/self/maps").splitlines() if line.split()[4] != b"0"]
         spans = [range(*(int(end, 16) for end in line.split()[0].split(b"-"))) for line in lines if _is_weights(line)]
@@ -66,14 +66,14 @@ def note_mapped(tensors: Iterable[Tensor]) -> None:
 
 
 def _is_weights(mapping: bytes) -> bool:
-    """Libraries are mapped too, by the thousand."""
+    """Skip shared libraries, which account for thousands of mappings."""
     return b".so" not in mapping.rpartition(b"/")[2]
 
 
 def release_pages(tensor: Tensor) -> None:
     """Take a mapped tensor out of the process's resident memory. It is read from its file again if it is used.
 
-    So a change made to it in place would be lost. Give a weight a new tensor instead.
+    An in-place change to the tensor would be lost, so replace a weight with a new tensor instead.
     """
     if _mapped.get(tensor) == tensor.data_ptr():
         drop_pages(tensor)
@@ -93,10 +93,13 @@ def used_memory() -> int:
 
 def free_memory() -> int:
     free = [psutil.virtual_memory().available]
-    for controller, limit_file, used in ("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss"):
+    for controller, limit_file, used_key in (
+        ("", "memory.max", "anon"),
+        ("memory", "memory.limit_in_bytes", "total_rss"),
+    ):
         for limit, stats in zip(_cgroup(controller, limit_file), _cgroup(controller, "memory.stat"), strict=False):
-            if limit.isdigit():  # the page cache counts towards the limit too, but gives way
-                free.append(int(limit) - int(dict(map(str.split, stats.splitlines())).get(used, 0)))
+            if limit.isdigit():  # the page cache counts towards the limit too, but is reclaimable
+                free.append(int(limit) - int(dict(map(str.split, stats.splitlines())).get(used_key, 0)))
     return max(0, min(free))
 
 
@@ -108,14 +111,14 @@ def peak_memory() -> int:
 
 
 def reset_peak_memory() -> None:
-    """Only Linux can forget a process's peak. Elsewhere sizes are run in rising order, which comes to the same."""
+    """Only Linux can reset a process's peak. Elsewhere sizes are run in rising order, which has the same effect."""
     release_freed_memory()
     with suppress(OSError):
         fs.write_bytes("/proc/self/clear_refs", b"5")
 
 
 def _cgroup(controller: str, name: str) -> Iterator[str]:
-    """The file in this process's control group and in each parent. Version 2 has no controller name."""
+    """The file's text in this process's cgroup and in each parent. For cgroup v2, `controller` is empty."""
     try:
         lines = fs.read_bytes("/proc/self/cgroup").decode().splitlines()
     except OSError:

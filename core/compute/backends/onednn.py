@@ -22,7 +22,7 @@ _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.04}
 class PackedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, usual_rows: int = 0) -> None:
         super().__init__()
-        self.weight = torch.empty(0, dtype=weight.dtype)  # transformers' models read their input's type off this
+        self.weight = torch.empty(0, dtype=weight.dtype)  # transformers' models read their input's type from `weight`
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), usual_rows or _DECODING_ROWS)
         self._bias = None if bias is None else bias.detach().clone()
 
@@ -34,7 +34,7 @@ class PackedLinear(nn.Module):
 
 @cache
 def can_pack(dtype: torch.dtype) -> bool:
-    """Whether these operators exist here and agree with torch's. They have been tried only on x86."""
+    """Whether oneDNN's operators exist here and agree with torch's. They have been tested only on x86."""
     if dtype not in _TOLERANCES or not torch.cpu.get_capabilities().get("avx2"):
         return False
     generator = torch.Generator().manual_seed(0)
@@ -49,7 +49,7 @@ def can_pack(dtype: torch.dtype) -> bool:
 
 
 def bfloat16_unit() -> str | None:
-    """What multiplies bfloat16 in hardware: "AMX", "AVX-512" or nothing. oneDNN's cap on instruction sets counts."""
+    """The hardware unit that multiplies bfloat16: "AMX", "AVX-512" or None. Respects oneDNN's instruction set cap."""
     flags = torch.cpu.get_capabilities()
     cap = (os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "DEFAULT").upper()
     allows_amx = cap in ("ALL", "DEFAULT") or "AMX" in cap

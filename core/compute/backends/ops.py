@@ -16,12 +16,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda rows: rows * torch.sigmoid(1.702 * rows),
     "silu": functional.silu,
 }
-"""By transformers' names."""
+"""Keyed by transformers' activation names."""
 
 
 @dataclass(frozen=True)
 class Prologue:
-    """What is done to a projection's input first: `rms_norm`, `layer_norm`, one of `ACTIVATIONS`, or nothing."""
+    """The function applied to a projection's input: `rms_norm`, `layer_norm`, one of `ACTIVATIONS`, or `identity`."""
 
     function: str = "identity"
     weight: Tensor | None = None
@@ -60,7 +60,10 @@ class Projection(nn.Module):
 
 
 class CalibratedOnFirstCall(nn.Module):
-    """Its first input must be fixed sample data and never a user's, or an item's result would depend on another."""
+    """A projection calibrated on its first input.
+
+    That input must be fixed sample data, never a user's, or one item's result would depend on another.
+    """
 
     def __init__(self, prologue: Callable[[Tensor], Tensor], build: Callable[[Tensor], nn.Module]) -> None:
         super().__init__()
@@ -89,9 +92,9 @@ class Ops:
     def projection(
         self, layers: Sequence[nn.Linear], prologue: Prologue, *, rows: int = 0, calibrated: bool = False
     ) -> nn.Module:
-        """One product for several layers on one input, with their outputs side by side. Call it as a `Projection`.
+        """Fuse layers that share an input into one product, with concatenated outputs. Call it as a `Projection`.
 
-        With `calibrated`, a quantized one takes its first input as calibration data.
+        With `calibrated`, a quantized projection takes its first input as calibration data.
         """
         if calibrated and self.quantizes:
             return CalibratedOnFirstCall(
@@ -100,7 +103,7 @@ class Ops:
         return self._projection(layers, prologue, rows, None)
 
     def apply(self, prologue: Prologue, rows: Tensor) -> Tensor:
-        """It may overwrite the input of an activation."""
+        """Apply the prologue. An activation may overwrite `rows`."""
         if prologue.function == "layer_norm":
             return functional.layer_norm(rows, rows.shape[-1:], prologue.weight, prologue.bias, prologue.epsilon)
         if prologue.function == "rms_norm":
@@ -119,12 +122,14 @@ class Ops:
 
     def rope_(self, mixed: Tensor, heads: Heads, cos: Tensor, sin: Tensor, norm: Prologue | None = None) -> None:
         """Rotate the queries and keys of (rows, positions, ...) in place. `norm` has a weight for each head."""
-        own = torch.unflatten(mixed[..., : (heads.queries + heads.keys) * heads.size], -1, (-1, heads.size))
-        given = own.to(cos.dtype)
+        queries_keys = torch.unflatten(mixed[..., : (heads.queries + heads.keys) * heads.size], -1, (-1, heads.size))
+        unrotated = queries_keys.to(cos.dtype)
         if norm is not None and norm.weight is not None:
-            given = functional.rms_norm(given, given.shape[-1:], None, norm.epsilon).mul_(norm.weight)
-        first, second = given.chunk(2, dim=-1)
-        torch.add(given * cos[..., None, :], torch.cat([-second, first], dim=-1).mul_(sin[..., None, :]), out=own)
+            unrotated = functional.rms_norm(unrotated, unrotated.shape[-1:], None, norm.epsilon).mul_(norm.weight)
+        first, second = unrotated.chunk(2, dim=-1)
+        torch.add(
+            unrotated * cos[..., None, :], torch.cat([-second, first], dim=-1).mul_(sin[..., None, :]), out=queries_keys
+        )
 
     def full_attention(self, mixed: Tensor, heads: Heads, mask: Tensor | None = None) -> Tensor:
         """Bidirectional: (images, positions, ...) -> (images, positions, width)."""
@@ -140,7 +145,7 @@ class Ops:
         return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
 
     def cache_dtype(self, head_size: int) -> torch.dtype:
-        """Where this is not `dtype`, a step must use `attend_in_cache`."""
+        """The KV cache's type. If it differs from `dtype`, a decoding step must use `attend_in_cache`."""
         return self.dtype
 
     def attend_in_cache(self, mixed: Tensor, heads: Heads, keys: Tensor, values: Tensor, columns: Tensor) -> Tensor:
@@ -158,7 +163,7 @@ class Ops:
 
 
 def joined(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor | None]:
-    """The weight and the bias of the layers side by side."""
+    """The layers' weights and biases, concatenated along the outputs."""
     if len(layers) == 1:
         return layers[0].weight, layers[0].bias
     biases: list[Tensor] = [
@@ -171,7 +176,7 @@ def joined(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor | None]:
 
 
 def plain_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> nn.Linear:
-    """It shares the tensors if they have that type already."""
+    """An `nn.Linear` that shares the tensors if they already have type `dtype`."""
     layer = nn.Linear(1, 1, bias is not None, device="meta")
     layer.weight = nn.Parameter(weight.to(dtype), requires_grad=False)
     if bias is not None:

@@ -19,12 +19,12 @@ from mmtool.core.storage.names import digest
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 0.03
-"""Of the result's norm. int8 itself costs about 0.01."""
+"""The error allowed, relative to the result's norm. int8 quantization alone gives about 0.01."""
 
 
 @cache
 def passes(target: Target) -> bool:
-    """Only a pass is cached on disk, so that a failure is looked at again."""
+    """Whether the target's kernels pass. Only a pass is cached on disk, so that a failure is tested again."""
     cpu = json.dumps(dict(torch.cpu.get_capabilities()), sort_keys=True)
     key = digest(cpu, torch.__version__, source_digest(), target.name)
     if read_cached("self-tests", key) == "passed":
@@ -38,7 +38,7 @@ def passes(target: Target) -> bool:
 
 @torch.inference_mode()
 def find_problem(ops: Ops) -> str | None:
-    """Run a small transformer layer's operations through both."""
+    """Run a small transformer layer through `ops` and plain torch. Returns the first mismatch, or None."""
     generator, heads, plain = torch.Generator().manual_seed(0), Heads(2, 2, 64, 0.125), Ops(torch.float32)
     random = partial(torch.randn, generator=generator)
     rows, mixed, angles = random(1, 50, 128), random(1, 512, 384), random(512, 64)
@@ -50,20 +50,20 @@ def find_problem(ops: Ops) -> str | None:
         return copy
 
     checks: dict[str, Callable[[Ops], Tensor]] = {
-        "projection": lambda own: own.projection([layer], norm)(rows, rows.clone()),
+        "projection": lambda implementation: implementation.projection([layer], norm)(rows, rows.clone()),
         "RoPE": rotated,
         # 501 is no multiple of a register's lanes, so the padding is checked too.
-        "attention": lambda own: own.full_attention(mixed[:, :501], heads),
+        "attention": lambda implementation: implementation.full_attention(mixed[:, :501], heads),
     }
     for name, check in checks.items():
         if not _agree(check(ops), check(plain)):
             return f"their {name} is wrong here"
     queries, keys, values = heads.split(mixed)
-    found = ops.attend_in_cache(
+    actual = ops.attend_in_cache(
         mixed[:, -1:], heads, keys.half().contiguous(), values.half().contiguous(), torch.tensor([511])
     )
     expected = functional.scaled_dot_product_attention(queries[:, :, -1:], keys, values)
-    return None if _agree(found.flatten(), expected.flatten()) else "their attention over the KV cache is wrong here"
+    return None if _agree(actual.flatten(), expected.flatten()) else "their attention over the KV cache is wrong here"
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

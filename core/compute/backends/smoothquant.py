@@ -13,10 +13,12 @@ def smoothquant(examples: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Te
 
     The mean leaves out massive activations: a few positions can be hundreds of times larger than the rest.
     """
-    sizes = examples.norm(dim=1)
-    mean = examples[sizes <= 3 * sizes.median()].mean(0)
+    norms = examples.norm(dim=1)
+    mean = examples[norms <= 3 * norms.median()].mean(0)
     step = sum(map(len, weights)) // _SAMPLED_OUTPUTS | 1
-    of_weights = torch.cat([weight[::step] for weight in weights]).float().square().sum(0)
-    of_inputs = nn.functional.normalize(examples - mean).square().sum(0)
-    ratio = (of_weights + 0.01 * of_weights.mean() + 1e-30) / (of_inputs + 0.01 * of_inputs.mean() + 1e-30)
+    weight_squares = torch.cat([weight[::step] for weight in weights]).float().square().sum(0)
+    input_squares = nn.functional.normalize(examples - mean).square().sum(0)
+    ratio = (weight_squares + 0.01 * weight_squares.mean() + 1e-30) / (
+        input_squares + 0.01 * input_squares.mean() + 1e-30
+    )
     return mean, (ratio / ratio.median()).pow(0.25)

@@ -1,6 +1,6 @@
 """Bidirectional attention for vision towers, in 16-bit integers with the softmax fused in.
 
-Such products run at up to twice the rate of float32, and 11 to 13 bits are finer than bfloat16's 8.
+int16 products run at up to twice the rate of float32, and their 11 to 13 bits are finer than bfloat16's 8.
 A head's keys and values are quantized and packed once. Then a few queries at a time get their scores, softmax and
 weighted sum, without leaving the cache.
 """
@@ -17,7 +17,7 @@ from mmtool.core.compute.backends.jit.quantize import LEAST_PEAK
 from mmtool.core.compute.backends.jit.target import Target
 
 _WEIGHT_BITS, _LARGEST_VALUE, _KEYS_AT_ONCE = 13, 1023.0, 256
-"""So many products of a softmax weight and a value fit in an int32."""
+"""Chosen so that the sum of `_KEYS_AT_ONCE` products of a softmax weight and a value fits in an int32."""
 _ROWS_AHEAD = 8
 
 
@@ -66,9 +66,9 @@ def attention(
             for start in k.range(0, length, panel):
                 rows = [(queries + row * width).of(I32) for row in range(tile_rows)]
                 tile = register_tile(k, dot_int16, rows, keys + start * (width // 2), width // 2, k.target.tile_vectors)
-                for number, own in enumerate(tile):
-                    for at, total in zip(range(0, panel, k.lanes), own, strict=True):
-                        scores.store(length * number + start + at, total.to(F32) * key_scales.load(start + at))
+                for tile_row, row_sums in enumerate(tile):
+                    for at, total in zip(range(0, panel, k.lanes), row_sums, strict=True):
+                        scores.store(length * tile_row + start + at, total.to(F32) * key_scales.load(start + at))
             for row in k.range(tile_rows):
                 factors[row] = _softmax(k, scores + row * length, count, length, factors[row], weights + row * length)
             _weighted_sums(k, weights, values, length, width, sums)
@@ -89,7 +89,7 @@ def _channels(k: Builder, row: Pointer, size: int) -> list[Value]:
 
 
 def _quantize(k: Builder, row: Pointer, size: int, codes: Pointer) -> Value:
-    """A query or a key, to as many bits as let their product fit in an int32. Returns the scale."""
+    """Quantize a query or a key to the most bits for which their dot product fits in an int32. Returns the scale."""
     largest, vectors = float(math.isqrt(2**31 // size) - 1), _channels(k, row, size)
     peaks = k.vector(LEAST_PEAK)
     for vector in vectors:
@@ -123,14 +123,14 @@ def _pack_keys(
 
 
 def _value_panels(k: Builder, width: int) -> list[tuple[int, int]]:
-    """Each one's first channel and its number of registers."""
+    """Each value panel's first channel and its number of registers."""
     return [(at, min(k.target.panel, width - at) // k.lanes) for at in range(0, width, k.target.panel)]
 
 
 def _pack_values(
     k: Builder, source: Pointer, stride: Value, count: Value, length: Value, size: int, values: Pointer, scales: Pointer
 ) -> None:
-    """With a scale for each channel. A word holds one channel of two positions a register apart, as in `_softmax`."""
+    """Quantize and pack the values per channel. A word holds two positions a register apart, as in `_softmax`."""
     width = padded(size, 16)
     peaks = [Variable(k.vector(LEAST_PEAK)) for _ in range(width // k.lanes)]
     for position in k.range(count):
@@ -145,13 +145,13 @@ def _pack_values(
         sides = [_channels(k, source + (first + step).min(count - 1) * stride, size) for step in (0, k.lanes)]
         for at, vectors in _value_panels(k, width):
             for register in range(vectors):
-                own = at // k.lanes + register
-                low, high = ((side[own] * inverses[own]).rounded() for side in sides)
+                index = at // k.lanes + register
+                low, high = ((side[index] * inverses[index]).rounded() for side in sides)
                 values.store(length // 2 * at + (pair * vectors + register) * k.lanes, low & 0xFFFF | high << 16)
 
 
 def _softmax(k: Builder, scores: Pointer, count: Value, length: Value, factor: Value, weights: Pointer) -> Value:
-    """Integer weights, the largest of which is 2^13. Returns their sum."""
+    """Write the softmax as integer weights, the largest of which is 2^13. Returns their sum."""
     peaks = [Variable(scores.load(0)) for _ in range(4)]
     for start in k.range(0, length, 4 * k.lanes):
         for number, peak in enumerate(peaks):
@@ -171,7 +171,7 @@ def _softmax(k: Builder, scores: Pointer, count: Value, length: Value, factor: V
 
 
 def _coarse_exp2(k: Builder, power: Value) -> Value:
-    """Within 8e-5, which is finer than the weights, for powers that do not overflow."""
+    """2^power within 8e-5, which is finer than the integer weights. The power must not overflow."""
 
     def cubic(fraction: Value) -> Value:
         return fraction.fma(0.07802436, 0.22606774).fma(fraction, 0.69583313).fma(fraction, 0.99992528)
@@ -192,7 +192,7 @@ def _weighted_sums(k: Builder, weights: Pointer, values: Pointer, length: Value,
             rows = [(weights + length * row + start).of(I32) for row in range(k.target.tile_rows)]
             panel = values + length // 2 * at + start // 2 * (vectors * k.lanes)
             tile = register_tile(k, dot_int16, rows, panel, (length - start).min(_KEYS_AT_ONCE) // 2, vectors)
-            for row, own in enumerate(tile):
-                for vector, total in enumerate(own):
+            for row, row_sums in enumerate(tile):
+                for vector, total in enumerate(row_sums):
                     offset = row * width + at + vector * k.lanes
                     sums.store(offset, sums.load(offset) + total.to(F32))

@@ -41,11 +41,11 @@ _compiling = threading.Lock()
 
 
 class CompiledKernel:
-    """Call it with a CPU tensor for each pointer. Sizes and strides are the caller's to get right."""
+    """A compiled kernel. Call it with a CPU tensor for each pointer. Sizes and strides are not checked."""
 
     def __init__(self, kernel: Callable[..., None], target: Target, constants: dict[str, Any]) -> None:
         parameters = list(inspect.signature(kernel).parameters.values())[1:]
-        self._types = [get_args(one.annotation)[1] for one in parameters if one.kind != one.KEYWORD_ONLY]
+        self._types = [get_args(param.annotation)[1] for param in parameters if param.kind != param.KEYWORD_ONLY]
         self._layout = struct.Struct("qq" + "".join("f4x" if kind is float else "q" for kind in self._types))
         self._name = kernel.__name__
         key = digest(self._name, repr(sorted(constants.items())), repr(target), source_digest())
@@ -62,7 +62,7 @@ class CompiledKernel:
         self._address = self._engine.get_function_address(self._name)
 
     def __call__(self, *arguments: Tensor | int | float, parallel: bool = True, shares: int = 1) -> None:
-        """Python's lock is released meanwhile. With several `shares` a thread, one that is held up takes fewer."""
+        """Run without the GIL. The work is cut into `shares` per thread, so that a delayed thread takes fewer."""
         threads, numbers = torch.get_num_threads() if parallel else 1, []
         for argument, kind in zip(arguments, self._types, strict=True):
             if isinstance(argument, Tensor):
@@ -112,7 +112,7 @@ def _argument(k: Builder, place: int, kind: Any) -> Value | Pointer:
 
 
 def _cached_code(key: str) -> bytes | None:
-    """None if it is absent or damaged."""
+    """The cached machine code, or None if it is absent or damaged."""
     match read_cached("machine-code", key):
         case [str(checksum), str(text)]:
             with suppress(ValueError):
@@ -123,16 +123,16 @@ def _cached_code(key: str) -> bytes | None:
 
 @cache
 def source_digest() -> str:
-    """All that the machine code depends on, besides the target and the constants."""
+    """A digest of everything that the machine code depends on, besides the target and the constants."""
     texts = (fs.read_bytes(path).decode() for path in fs.matching(Path(__file__).parent, "*.py"))
     return digest(llvmlite.__version__, binding.get_process_triple(), *texts)
 
 
 def _machine(target: Target) -> Any:
-    """A new one each time, because an execution engine takes its machine over."""
+    """A new LLVM target machine each time, because an execution engine takes ownership of its machine."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    # Without fast-dpwssd, LLVM splits that instruction in two, which made attention a sixth slower.
+    # Without fast-dpwssd, LLVM splits `vpdpwssd` in two, which makes attention a sixth slower.
     return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
         cpu=target.llvm_cpu, features="+fast-dpwssd", opt=2, jit=True
     )
@@ -140,7 +140,7 @@ def _machine(target: Target) -> Any:
 
 @cache
 def _parallel() -> Any:
-    """What `#pragma omp parallel` compiles to. A pool of our own would compete with torch's spinning threads."""
+    """OpenMP's entry point for `#pragma omp parallel`. A separate pool would compete with torch's spinning threads."""
     function = ctypes.CDLL(None).GOMP_parallel
     function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
     return function

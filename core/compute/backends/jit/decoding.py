@@ -22,12 +22,12 @@ def rope(
     size: int,
     normalises: bool,
 ) -> None:
-    """In place, on each row's first `heads`. With `normalises`, QK-norm comes first, with (heads, size) weights."""
+    """RoPE in place on each row's first `heads`. With `normalises`, QK-norm comes first, with (heads, size) weights."""
     half = size // 2
     for row in k.shared(rows):
         for head in k.range(heads):
-            own = mixed + row * stride + head * size
-            vectors = {at: own.load(at) for at in range(0, size, k.lanes)}
+            channels = mixed + row * stride + head * size
+            vectors = {at: channels.load(at) for at in range(0, size, k.lanes)}
             if normalises:
                 squares = k.vector(0.0)
                 for vector in vectors.values():
@@ -36,7 +36,7 @@ def rope(
                 vectors = {at: vector * inverse * norms.load(head * size + at) for at, vector in vectors.items()}
             for at, vector in vectors.items():
                 other = vectors[at + half] * -1.0 if at < half else vectors[at - half]
-                own.store(at, vector.fma(cos.load(row * size + at), other * sin.load(row * size + at)))
+                channels.store(at, vector.fma(cos.load(row * size + at), other * sin.load(row * size + at)))
 
 
 def cached_attention(
@@ -67,19 +67,19 @@ def cached_attention(
         scores = scratch + k.share * room * group
         row, head = task // kv_heads, task % kv_heads
         column, source = columns[row], mixed + row * stride
-        own_keys, own_values = keys + task * capacity * size, values + task * capacity * size
-        for cache, first_head in (own_keys, kv_heads * group), (own_values, kv_heads * (group + 1)):
+        head_keys, head_values = keys + task * capacity * size, values + task * capacity * size
+        for cache, first_head in (head_keys, kv_heads * group), (head_values, kv_heads * (group + 1)):
             for at in places:
                 new = source.load((first_head + head) * size + at)
                 bounded = k.select(k.vector(LARGEST_HALF) < abs(new), new / abs(new) * LARGEST_HALF, new)
                 cache.store(column * size + at, bounded.to(F16))
         start = (column + 1 - window).max(0)
-        count, own_keys, own_values = column + 1 - start, own_keys + start * size, own_values + start * size
+        count, head_keys, head_values = column + 1 - start, head_keys + start * size, head_values + start * size
         queries = [source + (head * group + member) * size for member in range(group)]
         for position in k.range(count):
-            key = [own_keys.load(position * size + at).to(F32) for at in places]
+            key = [head_keys.load(position * size + at).to(F32) for at in places]
             for at in range(0, size, 32):
-                own_values.prefetch(position * size + at)
+                head_values.prefetch(position * size + at)
             for number, query in enumerate(queries):
                 total = k.vector(0.0)
                 for at, part in zip(places, key, strict=True):
@@ -103,7 +103,7 @@ def cached_attention(
                 for position in k.range(count):
                     for at, running in zip(block, sums, strict=True):
                         running.value = (
-                            own_values.load(position * size + at).to(F32).fma(weights[position], running.value)
+                            head_values.load(position * size + at).to(F32).fma(weights[position], running.value)
                         )
                 for at, running in zip(block, sums, strict=True):
                     result.store((task * group + member) * size + at, running.value / weight_sum.value.sum())

@@ -84,12 +84,12 @@ class Value:
     __radd__, __rmul__ = __add__, __mul__
 
     def max(self, other: Operand) -> Value:
-        """As x86 has it: where either is NaN, the result is `other`."""
-        left, right = (Value(self.k, one) for one in self.k.aligned(self, other))
+        """The maximum, with x86's semantics: where either operand is NaN, the result is `other`."""
+        left, right = (Value(self.k, operand) for operand in self.k.aligned(self, other))
         return self.k.select(right < left, left, right)
 
     def min(self, other: Operand) -> Value:
-        left, right = (Value(self.k, one) for one in self.k.aligned(self, other))
+        left, right = (Value(self.k, operand) for operand in self.k.aligned(self, other))
         return self.k.select(left < right, left, right)
 
     def fma(self, factor: Operand, addend: Operand) -> Value:
@@ -99,7 +99,7 @@ class Value:
         return self.k.intrinsic("llvm.sqrt", self)
 
     def to(self, element: Any) -> Value:
-        """Between float types, from signed integers to floats, or between integer widths (without the sign)."""
+        """Convert between float types, from signed integers to floats, or between integer widths (unsigned)."""
         builder, wanted = self.k.ir, _shaped(element, self.lanes)
         if element == self.element:
             return self
@@ -110,7 +110,7 @@ class Value:
         return Value(self.k, convert(self.ir, wanted))
 
     def rounded(self) -> Value:
-        """To the nearest int32, for sizes under 2^22: past 2^23, a float's last bits are its rounded value."""
+        """Round to int32, for magnitudes under 2^22. Adding 1.5 x 2^23 leaves the integer in a float's low bits."""
         return (self + 1.5 * 2**23).bits_as(I32) - 0x4B400000
 
     def bits_as(self, element: Any) -> Value:
@@ -141,7 +141,7 @@ class Value:
         return best.lane(0)
 
     def exp2(self) -> Value:
-        """Within 4e-6, by a polynomial on the fraction and an addition to the exponent's bits."""
+        """2^x within 4e-6, by a polynomial on the fraction and an addition to the exponent's bits."""
         bounded = self.max(-125.0).min(125.0)
         shifted = bounded + 1.5 * 2**23
         fraction = bounded - (shifted - 1.5 * 2**23)
@@ -174,7 +174,7 @@ class Pointer:
     store = __setitem__
 
     def load(self, index: Operand, end: Operand | None = None) -> Value:
-        """Elements from `end` on are not read, and come as 0."""
+        """Load one register. Elements from `end` on are not read, and load as 0."""
         k, kind = self.k, _shaped(self.element, self.k.lanes)
         if end is None:
             return Value(k, k.ir.load((self + index).ir, typ=kind, align=1))
@@ -192,12 +192,12 @@ class Pointer:
         return Pointer(self.k, self.ir, element)
 
     def prefetch(self, index: Operand) -> None:
-        """Into the L2 cache. It does no harm past the end of an array."""
+        """Prefetch into the L2 cache. Safe past the end of an array."""
         self.k.call("llvm.prefetch.p0", ir.VoidType(), (self + index).ir, I32(0), I32(2), I32(1))
 
 
 class Variable:
-    """A value that a loop carries along. LLVM keeps it in a register."""
+    """A mutable, loop-carried value. LLVM keeps it in a register."""
 
     def __init__(self, first: Value) -> None:
         self._k = first.k
@@ -215,7 +215,7 @@ class Variable:
 
 
 class Builder:
-    """Writes one function. Every thread runs it, on one block of 64-bit arguments whose first two are for `shared`."""
+    """Emits one function. All threads run it on one block of 64-bit arguments, whose first two are for `shared`."""
 
     def __init__(self, name: str, target: Target) -> None:
         self.target, self.lanes = target, target.lanes
@@ -227,7 +227,7 @@ class Builder:
         self.arguments = Pointer(self, function.args[0], I64)
 
     def shared(self, count: Operand) -> Iterator[Value]:
-        """A loop over `count` independent tasks, of which each thread takes one run. `share` numbers that run."""
+        """A parallel loop over `count` independent tasks. Threads claim chunks; `share` is the chunk's index."""
         shares = self.arguments[1]
         for _ in self.range(shares):  # a team may have fewer threads than were asked for
             share = Value(self, self.ir.atomic_rmw("add", self.arguments.ir, I64(1), "monotonic"))
@@ -236,7 +236,7 @@ class Builder:
                 yield from self.range(share * count // shares, (share + 1) * count // shares)
 
     def range(self, *bounds: Operand) -> Iterator[Value]:
-        """As Python's, with a positive step."""
+        """Emit a loop like Python's `range`. The step must be positive."""
         start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
         counter = Variable(self.integer(start))
         test, body, after = (self.ir.append_basic_block() for _ in range(3))
@@ -255,7 +255,7 @@ class Builder:
         return context
 
     def scratch(self, element: Any, count: Operand) -> Pointer:
-        """On the thread's stack. Ask for it outside any loop."""
+        """Allocate on the thread's stack. Call it outside any loop."""
         space = self.ir.alloca(element, self.integer(count).ir)
         space.align = 64
         return Pointer(self, self.ir.inttoptr(self.ir.ptrtoint(space, I64), ir.PointerType()), element)
@@ -275,13 +275,13 @@ class Builder:
         return Value(self, self.ir.select(condition.ir, *self.aligned(chosen, otherwise)))
 
     def aligned(self, first: Value, *others: Operand) -> list[Any]:
-        """The operands in one type and width."""
-        values = [one if isinstance(one, Value) else Value(self, first.element(one)) for one in (first, *others)]
+        """The operands, converted to a common type and width."""
+        values = [term if isinstance(term, Value) else Value(self, first.element(term)) for term in (first, *others)]
         lanes = max(value.lanes for value in values)
         return [value.ir if value.lanes == lanes else self._broadcast(value, lanes) for value in values]
 
     def intrinsic(self, name: str, first: Value, *others: Operand) -> Value:
-        """One of LLVM's that takes and returns one float type."""
+        """Call an LLVM intrinsic whose operands and result have the same float type."""
         operands = self.aligned(first, *others)
         lanes = Value(self, operands[0]).lanes
         return self.call(f"{name}.{'' if lanes == 1 else f'v{lanes}'}f32", operands[0].type, *operands)

@@ -14,7 +14,7 @@ from mmtool.core.compute.backends.jit.language import F32, I8, I16, I32, Builder
 BLOCK = 64
 """Inputs and outputs are padded with zeros to a multiple of this."""
 _ROWS_AT_ONCE = 192
-"""Their codes stay in the L2 cache while the panels pass by."""
+"""A block of this many rows stays in the L2 cache while it is multiplied by each panel."""
 _TAIL_ROWS = 2
 
 Dot = Callable[[Builder, Value, Value, Value], Value]
@@ -25,7 +25,7 @@ def padded(size: int, multiple: int = BLOCK) -> int:
 
 
 def dot_int8(k: Builder, sums: Value, codes: Value, weights: Value) -> Value:
-    """Each lane gains four uint8 x int8 products. Without VNNI, two at a time must fit in 16 bits."""
+    """Add four uint8 x int8 products to each lane. Without VNNI, each pair's sum must fit in 16 bits."""
     if k.target.has_vnni:
         return k.call(
             "llvm.x86.avx512.vpdpbusd.512", sums.ir.type, sums.ir, codes.bits_as(I8).ir, weights.bits_as(I8).ir
@@ -36,7 +36,7 @@ def dot_int8(k: Builder, sums: Value, codes: Value, weights: Value) -> Value:
 
 
 def dot_int16(k: Builder, sums: Value, left: Value, right: Value) -> Value:
-    """Each lane gains two int16 x int16 products."""
+    """Add two int16 x int16 products to each lane."""
     operands = left.bits_as(I16).ir, right.bits_as(I16).ir
     if k.target.has_vnni:
         return k.call("llvm.x86.avx512.vpdpwssd.512", sums.ir.type, sums.ir, *operands)
@@ -60,11 +60,11 @@ def register_tile(
             if upcoming:
                 upcoming.prefetch(word * 16)
             weights = [panel.load((word * vectors + vector) * k.lanes) for vector in range(vectors)]
-            for row, own in zip(rows, sums, strict=True):
+            for row, row_sums in zip(rows, sums, strict=True):
                 repeated = k.vector(0, I32) + row[word]
-                for total, weight in zip(own, weights, strict=True):
+                for total, weight in zip(row_sums, weights, strict=True):
                     total.value = dot(k, total.value, repeated, weight)
-    return [[total.value for total in own] for own in sums]
+    return [[total.value for total in row_sums] for row_sums in sums]
 
 
 def int8_matmul(
@@ -88,13 +88,13 @@ def int8_matmul(
     def tile(first: Value, end: Value, count: int, column: Value, upcoming: Pointer) -> None:
         starts = [codes.of(I32) + (first + row).min(end - 1) * words for row in range(count)]
         sums = register_tile(k, dot_int8, starts, weights + column * words, words, target.tile_vectors, upcoming)
-        for row, own in enumerate(sums):
+        for row, row_sums in enumerate(sums):
             with k.when(first + row < end):
                 place, row_scale = result + (first + row) * outputs, row_scales[first + row]
                 columns = [column + vector * k.lanes for vector in range(target.tile_vectors)]
                 values = [
                     ((total - zero_points.load(at)).to(F32) * scales.load(at)).fma(row_scale, bias.load(at))
-                    for total, at in zip(own, columns, strict=True)
+                    for total, at in zip(row_sums, columns, strict=True)
                 ]
                 with k.when(accumulates < 1):
                     for at, value in zip(columns, values, strict=True):
@@ -108,7 +108,7 @@ def int8_matmul(
     for task in k.shared(blocks * panels):
         block, column = task // panels, task % panels * target.panel
         # Blocks of equal size, so that all threads end together.
-        start, end = ((own * tiles // blocks * target.tile_rows).min(rows) for own in (block, block + 1))
+        start, end = ((edge * tiles // blocks * target.tile_rows).min(rows) for edge in (block, block + 1))
         tail = end - (end - start) % target.tile_rows
         following = weights + column * words + panel_words
         for first in k.range(start, tail, target.tile_rows):

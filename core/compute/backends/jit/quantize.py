@@ -53,14 +53,14 @@ def _rotated(k: Builder, block: list[Value]) -> list[Value]:
 
 
 def _rotate_row(k: Builder, read: Callable[[Value], Value], row: Pointer, size: Value, *, pairs: bool = False) -> Value:
-    """Into `row`. Returns its largest size, or NaN if any is. With `pairs`, the sums of neighbours count too."""
+    """Rotate into `row`. Returns the peak magnitude (NaN if any is NaN). `pairs` also counts sums of neighbours."""
     peak = Variable(k.vector(LEAST_PEAK).bits_as(I32))  # as integers, so that NaN is the largest
     for start in k.range(0, size, BLOCK):
         places = [start + offset for offset in range(0, BLOCK, k.lanes)]
         for place, vector in zip(places, _rotated(k, [read(place) for place in places]), strict=True):
             row.store(place, vector)
-            for one in [vector, vector + vector.swapped(1)] if pairs else [vector]:
-                peak.value = peak.value.max(abs(one).bits_as(I32))
+            for candidate in [vector, vector + vector.swapped(1)] if pairs else [vector]:
+                peak.value = peak.value.max(abs(candidate).bits_as(I32))
     return peak.value.largest().bits_as(F32)
 
 
@@ -134,7 +134,7 @@ def pack_weights(
     *,
     stored_as: str,
 ) -> None:
-    """Quantize rotated(source x gains) by rows, into the panels from output `first` on. `bias` gains source @ means."""
+    """Quantize rotated(source x gains) by rows, into the panels from output `first` on. Adds source @ means to bias."""
     element = {"float32": F32, "float16": F16, "bfloat16": I16}[stored_as]
     rotated, codes, panel = k.scratch(F32, size), k.scratch(I8, size), k.target.panel
     padded_row = k.scratch(element, size)

@@ -38,7 +38,7 @@ def quantized_attention(
     kind: str,
     turns: bool,
 ) -> None:
-    """As `cached_attention`, in the arithmetic of `Coding`.
+    """Like `cached_attention`, for a cache that is quantized as `Coding` describes.
 
     `affine` is (KV heads, 4, size): the keys' scales and zeros, then the values'. `firsts` is (rows, KV heads, 2,
     size). With `turns`, keys are stored without RoPE, and `angles` is (rows, capacity, size): cosines, then sines.
@@ -49,41 +49,41 @@ def quantized_attention(
         scores = scratch + k.share * room * group
         row, head = task // kv_heads, task % kv_heads
         column, source = columns[row], mixed + row * stride
-        own_keys, own_values = keys + task * capacity * width, values + task * capacity * width
-        own_angles, first = angles + row * capacity * size, firsts + task * 2 * size
+        head_keys, head_values = keys + task * capacity * width, values + task * capacity * width
+        row_angles, first = angles + row * capacity * size, firsts + task * 2 * size
         key_scale, key_zero, value_scale, value_zero = (affine + (head * 4 + part) * size for part in range(4))
         new_key = codec.load(source + (kv_heads * group + head) * size)
-        new_key = codec.turned(new_key, own_angles + column * size, back=True) if turns else new_key
-        codec.encode(new_key, key_scale, key_zero, own_keys + column * width)
+        new_key = codec.turned(new_key, row_angles + column * size, back=True) if turns else new_key
+        codec.encode(new_key, key_scale, key_zero, head_keys + column * width)
         new_value = codec.load(source + (kv_heads * (group + 1) + head) * size)
-        codec.encode(new_value, value_scale, value_zero, own_values + column * width)
+        codec.encode(new_value, value_scale, value_zero, head_values + column * width)
 
         start = (column + 1 - window).max(0)
         count = column + 1 - start
-        skipped = (k.integer(1) - start).max(0) if is_rotated else k.integer(0)  # the exact first token
+        skipped = (k.integer(1) - start).max(0) if is_rotated else k.integer(0)  # the first token is stored unquantized
         queries = [source + (head * group + member) * size for member in range(group)]
         for _ in k.range(skipped):
             _score(k, codec.load(first), queries, scores, room, k.integer(0))
         for place in k.range(skipped, count):
             position = start + place
-            own_values.prefetch(position * width)
-            key = codec.restored(*codec.decode(own_keys + position * width), key_scale, key_zero)
-            _score(k, codec.turned(key, own_angles + position * size) if turns else key, queries, scores, room, place)
+            head_values.prefetch(position * width)
+            key = codec.restored(*codec.decode(head_keys + position * width), key_scale, key_zero)
+            _score(k, codec.turned(key, row_angles + position * size) if turns else key, queries, scores, room, place)
         for number in k.range(group):
             _softmax(k, scores + room * number, count, scale)
 
         # The rotation and the affine map are linear, so they are undone once, on the weighted sum of the codes.
         at_once = max(1, k.lanes // len(codec.places))  # as many sums as fit in registers
-        for members in (range(group)[one : one + at_once] for one in range(0, group, at_once)):
+        for members in (range(group)[offset : offset + at_once] for offset in range(0, group, at_once)):
             sums = [[Variable(k.vector(0.0)) for _ in codec.places] for _ in members]
             for place in k.range(skipped, count):
-                levels, norm = codec.decode(own_values + (start + place) * width)
-                for member, own in zip(members, sums, strict=True):
+                levels, norm = codec.decode(head_values + (start + place) * width)
+                for member, member_sums in zip(members, sums, strict=True):
                     weight = scores[room * member + place] * norm
-                    for running, level in zip(own, levels, strict=True):
+                    for running, level in zip(member_sums, levels, strict=True):
                         running.value = level.fma(weight, running.value)
-            for member, own in zip(members, sums, strict=True):
-                attended = codec.restored([running.value for running in own], 1.0, value_scale, value_zero)
+            for member, member_sums in zip(members, sums, strict=True):
+                attended = codec.restored([running.value for running in member_sums], 1.0, value_scale, value_zero)
                 weight = scores[room * member] * skipped.to(I32).to(F32)
                 for at, part in zip(codec.places, attended, strict=True):
                     whole = (first.load(size + at) - value_zero.load(at)).fma(weight, part) if is_rotated else part
@@ -150,12 +150,12 @@ class _Codec:
             target.store(at, code.to(I8))
 
     def decode(self, source: Pointer) -> tuple[Vector, Value | float]:
-        """Each code's level, and what they are all multiplied by."""
+        """Each code's level, and the norm that multiplies them all."""
         norm = (source + (code_bytes(self._kind, self._size) - 2)).of(F16)[0].to(F32) if self._is_rotated else 1.0
         if self._is_nibbles:
             pairs = [source.load(at).to(I32) for at in self.places[: len(self.places) // 2]]
             return [self._level(codes) for codes in [*(pair >> 4 for pair in pairs), *pairs]], norm
-        if self._kind == "fp8":  # its bits are a float16's, with an exponent that is 8 too small
+        if self._kind == "fp8":  # shifted into a float16, with an exponent that is 8 too small
             wide = [source.load(at).to(I16) for at in self.places]
             return [((code & 0x7F) << 7 | (code & 0x80) << 8).bits_as(F16).to(F32) for code in wide], 256.0
         return [source.load(at).to(F32) for at in self.places], norm
@@ -202,7 +202,7 @@ class _Codec:
         return steps.max(-half).min(half - 1).rounded()
 
     def _level(self, codes: Value) -> Value:
-        """Of the lowest four bits."""
+        """The level that each code's lowest four bits stand for."""
         k, kind = self._k, ir.VectorType(F32, self._k.lanes)
         if not self._is_rotated:
             return ((codes + 8 & 15) - 8).to(F32)

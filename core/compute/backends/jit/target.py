@@ -15,12 +15,12 @@ class Target:
     """32-bit values in a register."""
     tile_rows: int
     tile_vectors: int
-    """A product's register tile is so many rows by so many registers of outputs."""
+    """A product's register tile is `tile_rows` rows by `tile_vectors` registers of outputs."""
     has_vnni: bool
 
     @property
     def panel(self) -> int:
-        """The outputs in a tile."""
+        """The number of outputs in a tile."""
         return self.lanes * self.tile_vectors
 
 
@@ -31,7 +31,7 @@ VNNI = Target("AVX-512 VNNI", "cascadelake", lanes=16, tile_rows=6, tile_vectors
 
 @cache
 def supported_targets() -> tuple[Target, ...]:
-    """The best first. `ATEN_CPU_CAPABILITY` caps these as it caps torch's own kernels."""
+    """The targets that this CPU can run, best first. `ATEN_CPU_CAPABILITY` caps them as it caps torch's kernels."""
     flags, allowed = torch.cpu.get_capabilities(), torch.backends.cpu.get_cpu_capability()
     if allowed not in ("AVX2", "AVX512") or not hasattr(ctypes.CDLL(None), "GOMP_parallel"):
         return ()
