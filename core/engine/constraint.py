@@ -20,7 +20,7 @@ from mmtool.core.engine.enums import (
 from mmtool.core.errors import MmtoolError, describe
 
 _MARKER_TOKENS = 16
-"""A marker is at most this long, even in single bytes."""
+"""The most tokens that a reasoning marker can take, even at one byte a token."""
 
 
 class Constraint:
@@ -45,7 +45,7 @@ class Constraint:
         self.spellings = cache(self._spellings)
 
     def guide(self, logits_width: int, awaited_marker: str) -> "Guide":
-        """One at the start of the grammar. The width is known only from the first logits."""
+        """A new `Guide` at the start of the grammar. `logits_width` is known only once the model has run."""
         if self._start is None:
             from llguidance.hf import from_tokenizer
 
@@ -64,26 +64,29 @@ class Constraint:
 
 
 class Guide:
-    """One sequence's way through the grammar. Its JSON differs from the model's tokens where a value was spelt."""
+    """One sequence's state in the grammar.
+
+    Its JSON differs from the model's tokens where a value was chosen by another spelling, such as "Yes" for `true`.
+    """
 
     def __init__(self, constraint: Constraint, matcher: LLMatcher, awaited_marker: str) -> None:
         self._constraint, self._matcher = constraint, matcher
         self.awaited_marker = awaited_marker
-        """Until it comes, the model thinks freely."""
+        """The marker that closes the reasoning. The grammar does not apply until the model has written it."""
         self.thought: list[int] = []
         self._json: list[int] = []
         self._live: list[Spelling] = []
-        """Those that fit the `_depth` tokens since a value began."""
+        """The spellings that match the `_depth` tokens generated since the current value began."""
         self._depth = 0
         self._owed: list[int] = []
         """The rest of the chosen spelling, which the model has yet to be fed."""
         self._said: str | None = None
-        """The value that the model's first word stood for, where the schema has only one choice to make."""
+        """The value that the model's first token stood for, if the schema has only one choice to make."""
         self._is_whole = self._is_free = False
 
     @property
     def text(self) -> str:
-        """The very bytes that the grammar checked, which a tokenizer's own clean-up could alter."""
+        """The exact text that the grammar checked. The tokenizer's decoding could alter it by its clean-up."""
         return self._constraint.vocabulary.decode_str(self._json)
 
     @property
@@ -105,7 +108,7 @@ class Guide:
         return np.unpackbits(~packed, count=logits_width, bitorder="little").view(np.bool_)
 
     def steered(self, fetch: Callable[[], Scores]) -> Scores | None:
-        """Scores in the place of the model's, where the mask does not do. `fetch` waits for the device."""
+        """Scores that replace the model's where a mask is not enough, or None. `fetch` waits for the device."""
         if self.awaited_marker:
             return None
         if self._owed:
@@ -134,15 +137,15 @@ class Guide:
             self._write([token])
 
     def _beginning(self) -> list[Spelling]:
-        """The spellings of the value that comes next, if that is a choice."""
+        """The spellings of the next value, if that value is an enum or a boolean."""
         start = value_start(self.text)
         if start is None or start.path not in self._constraint.choices:
             return []
         with_null = self._allows(f"{start.lead}null".removeprefix(start.written)) and '"' not in start.written
         live = self._constraint.spellings(start.path, start, with_null)
-        allowed = set(filter(self._allows, {own.text for own in live}))
+        allowed = set(filter(self._allows, {spelling.text for spelling in live}))
         said = {text for text in allowed if (start.written + text).lstrip() == self._said}
-        return [own for own in live if own.text in (said or allowed)]
+        return [spelling for spelling in live if spelling.text in (said or allowed)]
 
     def _ends_array(self, scores: Scores) -> bool:
         best = np.where(self.forbidden(len(scores)), -np.inf, scores).argmax()
@@ -153,14 +156,17 @@ class Guide:
         if len(paths) != 1 or not paths[0] or None in paths[0]:
             return None
         spoken = self._constraint.spellings(paths[0], ValueStart((), "", ""), False)
-        meant = {own.text for own in spoken if own.tokens[0] == token and not own.is_quoted}
+        meant = {spelling.text for spelling in spoken if spelling.tokens[0] == token and not spelling.is_quoted}
         return meant.pop() if len(meant) == 1 else None
 
     def _narrow(self, token: int) -> None:
-        live, self._depth = [own for own in self._live if own.tokens[self._depth] == token], self._depth + 1
-        ended = [own for own in live if len(own.tokens) == self._depth]
+        live, self._depth = (
+            [spelling for spelling in self._live if spelling.tokens[self._depth] == token],
+            self._depth + 1,
+        )
+        ended = [spelling for spelling in live if len(spelling.tokens) == self._depth]
         self._live = live
-        if ended or len({own.text for own in live}) == 1:
+        if ended or len({spelling.text for spelling in live}) == 1:
             chosen = (ended or live)[0]
             self._is_whole = not self._json
             self._write(self._constraint.vocabulary.tokenize_str(chosen.text))

@@ -26,9 +26,9 @@ _PIECES = re.compile(r'"(?:[^"\\]|\\.)*("?)|[{}\[\]:,]', re.DOTALL)
 @dataclass(frozen=True)
 class Spelling:
     tokens: tuple[int, ...]
-    """What the model is fed. The last is only a terminator, which stands for anything that does not go on."""
+    """The tokens fed to the model. The last is a terminator, which stands for any token that ends the word."""
     text: str
-    """What the answer's JSON gets."""
+    """The text written to the answer's JSON."""
     is_quoted: bool
 
 
@@ -38,11 +38,11 @@ class ValueStart:
     lead: str
     """The space that comes before the value."""
     written: str
-    """As much of that, and of an opening quote, as is there already."""
+    """The part of `lead`, and of an opening quote, that is already written."""
 
 
 def value_start(text: str) -> ValueStart | None:
-    """Whether unfinished JSON is about to have a value."""
+    """Where the next value starts, if the unfinished JSON ends just before one. Otherwise None."""
     if not (end := _VALUE_START.search(text)):
         return None
     head, wants_name = text[: end.start(1)], False
@@ -65,25 +65,25 @@ def literal(value: Any) -> str:
 
 
 def spellings(values: Sequence[Any], start: ValueStart, tokenize: Callable[[str], list[int]]) -> list[Spelling]:
-    """At the start of an answer a model speaks freely. Within JSON, it quotes its strings."""
+    """Each way to write the values. At an answer's start quotes are optional; within JSON, strings are quoted."""
     meanings = {start.lead + literal(value).removesuffix('"'): value for value in values}
     for value in values:
         within_json = [f'{start.lead}"', *([] if isinstance(value, str) else [start.lead])]
         leads = within_json if start.path else ["", " ", '"']
         for form in (lead + word for lead in leads for word in _words(value)):
             meanings.setdefault(form, value)
-    found = []
+    result = []
     for form, value in meanings.items():
         if form.startswith(start.written) and (text := start.lead + literal(value)).startswith(start.written):
             is_quoted, skipped = form.lstrip().startswith('"'), len(start.written)
             tokens = *tokenize(form[skipped:]), tokenize('"' if is_quoted else " ")[-1]
-            found.append(Spelling(tokens, text[skipped:], is_quoted))
-    return found
+            result.append(Spelling(tokens, text[skipped:], is_quoted))
+    return result
 
 
 def _words(value: Any) -> list[str]:
-    own = literal(value).removeprefix('"').removesuffix('"')
-    plain = [own, own.replace("_", " ")] if isinstance(value, str) else [own, _SYNONYMS.get(own, own)]
+    text = literal(value).removeprefix('"').removesuffix('"')
+    plain = [text, text.replace("_", " ")] if isinstance(value, str) else [text, _SYNONYMS.get(text, text)]
     return [form for word in plain if word for form in cases(word)]
 
 
@@ -92,7 +92,7 @@ def cases(words: str) -> list[str]:
 
 
 def branch_scores(live: Iterable[Spelling], depth: int, scores: Scores) -> Scores:
-    """One step down the spellings' trie. Tokens that lead to the same values count as one, the likeliest of them."""
+    """Scores for one step down the spellings' trie. Tokens that lead to the same values merge into the likeliest."""
     leads_to, ending = defaultdict(set), set()
     for spelling in live:
         leads_to[token := spelling.tokens[depth]].add(spelling.text)

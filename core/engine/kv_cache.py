@@ -30,17 +30,14 @@ class SlotCache(KVCache):
         self._width = 0
 
     def admit(self, states: Sequence[LayerStates], slots: int, max_length: int, lengths: Sequence[int] = ()) -> None:
-        """Add prefilled rows. From now on there are at most `slots`, and no row, old or new, grows past `max_length`.
+        """Add prefilled rows. `slots` caps the number of rows, and `max_length` the length of every row, old or new.
 
-        Give their `lengths` where they are padded.
+        Pass `lengths` if the rows are padded.
         """
         self._admit(states, slots, max_length, lengths)
 
     def turn_by(self, rotary: Callable[[], Rotary]) -> None:
-        """RoPE for the positions that the next `admit` or step writes.
-
-        It is asked for only by a cache that needs it.
-        """
+        """Supply RoPE for the positions that the next `admit` or step writes. `rotary` is called only if needed."""
 
     def _admit(self, states: Sequence[Sequence[Tensor]], slots: int, max_length: int, lengths: Sequence[int]) -> None:
         count, _, length, _ = states[0][0].shape
@@ -62,7 +59,7 @@ class SlotCache(KVCache):
                 store[row] = 0
             if row != last:
                 store[row, :, : max(2, self.lengths[last])] = store[last, :, : max(2, self.lengths[last])]
-            self._backend.discard(store[last])  # or one long answer would leave its pages in every slot that it visits
+            self._backend.discard(store[last])  # otherwise a long answer leaves pages in every slot it moves through
         self.lengths[row] = self.lengths[last]
         self.lengths.pop()
 
@@ -85,7 +82,7 @@ class SlotCache(KVCache):
         return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)[:, None, None]
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: object, **__: object) -> LayerStates:
-        """transformers' attention modules pass further arguments."""
+        """The extra arguments, which transformers' attention modules pass, are ignored."""
         stored_keys, stored_values = self._layers[layer][:2]
         return self._written(stored_keys, keys), self._written(stored_values, values)
 
@@ -94,7 +91,7 @@ class SlotCache(KVCache):
         return keys, values, self._columns
 
     def _written(self, store: Tensor, new: Tensor) -> Tensor:
-        """Put this step's position into each row, and return all that the step may attend to."""
+        """Write this step's position into each row, and return the part of the store that the step attends to."""
         if (device := new.device) not in self._indexes:
             self._indexes[device] = torch.arange(len(self._columns), device=device), self._columns.to(device)
         rows, columns = self._indexes[device]
@@ -106,7 +103,7 @@ class SlotCache(KVCache):
         self._layers = self._layers or [list(layer) for layer in like]
         for stores in self._layers:  # one tensor at a time, so that the old and the new cache never both exist
             for index, old in enumerate(stores):
-                grows = index < 2  # what follows a layer's keys and values has a fixed size
+                grows = index < 2  # any store after a layer's keys and values has a fixed size
                 shape, kept = (
                     (slots, old.shape[1], capacity if grows else old.shape[2], old.shape[3]),
                     width if grows else None,

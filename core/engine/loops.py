@@ -1,16 +1,16 @@
-"""Finding that an answer repeats itself. It works on text, so a server's answers are judged as a local model's are.
+"""Detecting repetition loops in an answer. Works on text, so server and local answers are judged alike.
 
-A cycle in prose is a loop once it is long. Lists and rules of dashes repeat by right, so a cycle of lines or marks
-is a loop only if the model never leaves it. One in a table or in JSON never is.
+A cycle in prose is a loop once it is long. Lists and dashed rules repeat legitimately, so a cycle of lines or
+punctuation is a loop only if the model never leaves it. A cycle in a table or in JSON is never a loop.
 """
 
 import re
 
 _LONG = 160
-"""Characters that only repeat what came before. Ordinary prose repeats shorter phrases."""
+"""How many repeated characters make a loop. Ordinary prose repeats shorter phrases."""
 _LONG_AT_THE_LIMIT = 48
 _PROBE, _TRIES = 24, 16
-"""A cycle is found by the last places where a text's last characters stood before."""
+"""Cycles are found by trying the latest `_TRIES` earlier occurrences of the text's last `_PROBE` characters."""
 _STRIDE = 32
 _DATA = re.compile(r"[|\t{]|</?\w+>")
 _ONE_ENTRY = re.compile(r"^[^,]*(, \w+(?: \w+)?)\1+,[^,]*$")
@@ -20,12 +20,12 @@ _ENDINGS = [re.compile(pattern) for pattern in (r"[.!?]\S?(?=\s)|[\n\u3002]", r"
 
 
 def is_looping(text: str) -> bool:
-    """Whether an answer that has come this far should be ended."""
+    """Whether a partial answer is looping and should be ended."""
     return _period(text.rstrip("\ufffd"), is_cut=False) is not None
 
 
 def without_loop(text: str, *, is_cut: bool) -> str | None:
-    """The text up to the end of its loop's first round. None if it has no loop. `is_cut`: the model had not ended."""
+    """The text up to the end of its loop's first cycle, or None if it has no loop. `is_cut`: the model was cut off."""
     text = text.rstrip("\ufffd")  # half of a character
     for end in [*range(_LONG, len(text), _STRIDE), len(text)]:
         if period := _period(text[:end], is_cut=is_cut and end == len(text)):
@@ -38,7 +38,7 @@ def without_loop(text: str, *, is_cut: bool) -> str | None:
 
 
 def _period(text: str, *, is_cut: bool) -> int | None:
-    """The length of a round, if the text ends in a loop."""
+    """The cycle's length, if the text ends in a loop."""
     probe, end = text[-_PROBE:], len(text)
     for _ in range(_TRIES):
         if (start := text.rfind(probe, 0, max(0, end - 1))) < 0:

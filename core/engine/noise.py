@@ -1,6 +1,6 @@
 """Counter-based random numbers: a hash of (seed, step, token), so that one pass serves rows with different seeds.
 
-torch's generators take a call for each seed.
+torch's generators would need one call per seed.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ def counter_based_noise(keys: Tensor, count: int) -> Tensor:
     """(rows, 2) int32 keys -> (rows, count) draws from the exponential distribution."""
     counters = torch.arange(count, dtype=torch.int32, device=keys.device)
     bits = _mix_(_mix_(counters ^ keys[:, :1]).add_(keys[:, 1:]))
-    # The smallest draws decide a sample, and `log1p` keeps all 31 bits for those.
+    # The smallest draws decide a sample, and `log1p` keeps all 31 bits for them.
     uniform = bits.bitwise_and_(0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_()
 

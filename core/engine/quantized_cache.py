@@ -19,34 +19,34 @@ from mmtool.core.registry.caption_family import LayerStates, Rotary
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 0.1
-"""Of the result's norm. A new value on the border between two levels may get either."""
+"""The error allowed, relative to the result's norm. A value on the border of two levels may round either way."""
 
 
 class CacheFormat(ABC):
-    """How keys (`which` is 0) and values (1) are stored, where not as they are."""
+    """A quantized storage format for keys (`which` is 0) and values (`which` is 1)."""
 
     bits: int
     counted_bits: float
-    """For a value, with its share of all that is stored beside the codes."""
+    """Bits per value, including its share of everything that is stored beside the codes."""
     setting: str
     """Names the format and its scales in a table's footer."""
     made_with: Mapping[str, Any]
-    """The footer of the calibration."""
+    """The footer of the calibration table that the scales came from."""
     keeps_first: bool
-    """Whether a sequence's first token is kept exact. It is an attention sink, and unlike any other."""
+    """Whether a sequence's first token stays unquantized. As an attention sink, it is an outlier."""
     needs_rotary: bool
 
     @abstractmethod
     def check(self, checkpoint: Checkpoint) -> None:
-        """Refuse a model that the scales are not for."""
+        """Refuse a model that the scales were not calibrated for."""
 
     @abstractmethod
     def note_length(self, length: int) -> None:
-        """A sequence has grown this long."""
+        """Record that a sequence has reached this length."""
 
     @abstractmethod
     def angles(self, layer: int, embeddings: Any) -> Tensor | None:
-        """From a layer's entry in `Rotary` to what `pack` and `unpack` take: (rows, 1, positions, channels)."""
+        """Convert a layer's entry in `Rotary` to the angles for `pack` and `unpack`: (rows, 1, positions, channels)."""
 
     @abstractmethod
     def pack(self, layer: int, which: int, states: Tensor, angles: Tensor | None = None) -> Tensor: ...
@@ -58,7 +58,7 @@ class CacheFormat(ABC):
 
     @abstractmethod
     def coding(self, layer: int, heads: Heads) -> Coding | None:
-        """The same arithmetic, for a kernel. None where it cannot be put so."""
+        """This format described for a kernel, or None if `Coding` cannot express it."""
 
 
 def slot_cache(backend: Backend, stored_as: CacheFormat | None) -> SlotCache:
@@ -72,7 +72,7 @@ class QuantizedCache(SlotCache):
         super().__init__(backend)
         self._format = stored_as
         self._angles_of: list[int | None] = []
-        """For each layer, which of the angles it uses. Most models have one for all."""
+        """For each layer, the index of the angles that it uses. In most models all layers share one set."""
         self._new_angles: list[Tensor] = []
         self._angle_views: dict[tuple[int, torch.device], Tensor] = {}
         self._kernel_is_right: bool | None = None
@@ -94,9 +94,9 @@ class QuantizedCache(SlotCache):
         stores: list[list[Tensor]] = []
         for layer, pair in enumerate(states):
             angles = self._angles_to_write(layer, pair[0].device)
-            stores.append([self._format.pack(layer, which, own, angles) for which, own in enumerate(pair)])
+            stores.append([self._format.pack(layer, which, tensor, angles) for which, tensor in enumerate(pair)])
             if self._format.keeps_first:
-                stores[-1].append(torch.cat([own[:, :, :1].float() for own in pair], dim=2))
+                stores[-1].append(torch.cat([tensor[:, :, :1].float() for tensor in pair], dim=2))
         stores += [[angles.expand(len(states[0][0]), -1, -1, -1)] for angles in self._new_angles]
         self._admit(stores, slots, max_length, lengths)
 
@@ -132,11 +132,11 @@ class QuantizedCache(SlotCache):
         attended = self._backend.attend_in_codes(mixed, heads, stored, self._columns)
         if attended is not None and self._kernel_is_right is None:
             self._kernel_is_right = self._agrees(attended, mixed, heads, layer)
-            return self.attend(mixed, heads, layer)  # the check has written its own codes
+            return self.attend(mixed, heads, layer)  # run again: the check overwrote the kernel's codes
         return attended
 
     def _agrees(self, attended: Tensor, mixed: Tensor, heads: Heads, layer: int) -> bool:
-        """A kernel is used only once it has given plain torch's answer on this machine."""
+        """Whether the kernel's result matches plain torch's. A kernel is used only after it has passed this check."""
         queries, keys, values = heads.split(mixed.float())
         grouped, mask = queries.reshape(len(mixed), heads.keys, -1, heads.size), self.mask(torch.float32, heads.window)
         expected = Ops(torch.float32).decode_attention(grouped, *self.update(keys, values, layer), mask, heads.scale)
@@ -154,7 +154,7 @@ class QuantizedCache(SlotCache):
         return None if (place := self._place_of_angles(layer)) is None else self._new_angles[place].to(device)
 
     def _angles_so_far(self, layer: int, device: torch.device) -> Tensor | None:
-        """The first layer to ask in a step stores that step's."""
+        """The angles of all cached positions. The first layer to ask in a step stores that step's angles."""
         if (place := self._place_of_angles(layer)) is None:
             return None
         if (place, device) not in self._angle_views:

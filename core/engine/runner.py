@@ -1,4 +1,4 @@
-"""Running the scheduler's batches through a family. The runner holds the KV cache, and decides nothing."""
+"""Running the scheduler's batches through a family. The runner holds the KV cache and makes no scheduling decisions."""
 
 import time
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class Timing:
     phase: Phase
     size: int
     start: float
-    """By `time.perf_counter`."""
+    """A `time.perf_counter` reading."""
     seconds: float
 
 
@@ -43,14 +43,14 @@ class Runner:
         self.reset()
 
     def reset(self) -> None:
-        """Let go of every sequence, and of the cache."""
+        """Drop every sequence and the cache."""
         self._cache = slot_cache(self.runtime.backend, self._cache_format)
         self._rows: list[Sequence] = []
         self._positions: list[int] = []
 
     @torch.inference_mode()
     def run(self, batch: Batch) -> Batch:
-        """Sequences gain their tokens in place."""
+        """Run the batch. New tokens are appended to its sequences in place."""
         start = time.perf_counter()
         match batch.phase:
             case Phase.ENCODE:
@@ -105,10 +105,12 @@ def generate(
 ) -> None:
     """Static batching through the family's own loop, which lasts as long as the longest answer.
 
-    Videos go apart from images, since a processor may not take both at once.
+    Videos and images run in separate batches, since a processor may not take both at once.
     """
     for is_video in False, True:
-        if alike := [own for own in sequences if bool(own.prompt.visual.layout.get("videos")) == is_video]:
+        if alike := [
+            sequence for sequence in sequences if bool(sequence.prompt.visual.layout.get("videos")) == is_video
+        ]:
             _generate(family, sampler, alike, on_step)
 
 
@@ -121,4 +123,4 @@ def _generate(family: CaptionFamily, sampler: Sampler, sequences: list[Sequence]
 
     family.generate([sequence.prompt for sequence in sequences], choose)
     for sequence in sequences:
-        sequence.finish = sequence.finish or "stop"  # the family ended it by a rule of its own
+        sequence.finish = sequence.finish or "stop"  # the family ended it by its own stopping rule

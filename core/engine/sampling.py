@@ -18,7 +18,7 @@ _LIKELY_TOKENS = 512
 
 @dataclass(frozen=True)
 class Sampler:
-    """Nothing here lets a row depend on the other rows of its batch."""
+    """Chooses next tokens. A row's result never depends on the other rows of its batch."""
 
     stop_tokens: frozenset[int]
     temperature: float = 0.0
@@ -26,7 +26,7 @@ class Sampler:
     repetition_penalty: float = 1.0
     constraint: Constraint | None = None
     backend: Backend | None = None
-    """Without one, logits on any device are sampled row by row."""
+    """If None, noise is drawn row by row on any device."""
 
     def extend(self, sequences: list[Sequence], logits: Tensor) -> None:
         """Give each sequence one more token, or end it. `logits` is (sequences, vocabulary)."""
@@ -53,8 +53,8 @@ class Sampler:
         width, on_host, steered = scores.shape[1], cache(lambda: scores.cpu().numpy()), {}
         for row, sequence in enumerate(sequences):
             sequence.guide = sequence.guide or constraint.guide(width, sequence.prompt.awaited_marker)
-            if (own := sequence.guide.steered(partial(lambda row: on_host()[row], row))) is not None:
-                steered[row] = own
+            if (row_scores := sequence.guide.steered(partial(lambda row: on_host()[row], row))) is not None:
+                steered[row] = row_scores
         forbidden = np.stack([sequence.guide.forbidden(width) for sequence in sequences])
         masked = scores.masked_fill(self._sent(torch.from_numpy(forbidden), scores), -math.inf)
         if steered:

@@ -11,7 +11,7 @@ from mmtool.core.engine.sequence import Request, Sequence
 log = logging.getLogger(__name__)
 
 _SIMILAR_LENGTH = 0.8
-"""A batch size that failed for some length is not tried again for sequences down to this share of it."""
+"""A batch size that ran out of memory at some length is also ruled out for lengths down to this share of it."""
 
 
 class Phase(StrEnum):
@@ -27,7 +27,7 @@ class Batch:
     phase: Phase
     sequences: list[Sequence] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
-    """Those to encode."""
+    """The requests to encode, in the ENCODE phase."""
     slots: int = 0
     """How many sequences the KV cache must hold from this prefill on."""
 
@@ -36,7 +36,7 @@ class Scheduler:
     """First come, first served. A sequence is waiting, then admitted, and after its prefill running.
 
     A few decoding steps follow each group that is admitted, so that answers come out steadily while the slots fill.
-    The batch is as large as its largest request allows, and grows again once that has left.
+    The batch is only as large as its largest request allows, and grows again once that request has finished.
     """
 
     def __init__(self, *, continuous: bool, pads: bool = False) -> None:
@@ -48,7 +48,7 @@ class Scheduler:
         self._requests: dict[Sequence, Request] = {}
         self._steps_due = 0
         self._learnt_limits: dict[int, int] = {}
-        """From running out of memory: the largest batch, by a sequence's length."""
+        """The largest batch by sequence length, learnt from running out of memory."""
 
     @property
     def is_idle(self) -> bool:
@@ -81,7 +81,7 @@ class Scheduler:
         return Batch(Phase.PREFILL, alike, slots=min(map(self._limit, self._running + self._admitted)))
 
     def record(self, batch: Batch) -> list[Request]:
-        """Take note that the batch has run. Returns the requests that this finished."""
+        """Record that the batch has run. Returns the requests that it finished."""
         for request in batch.requests:
             request.is_encoded = True
         if batch.phase in (Phase.PREFILL, Phase.GENERATE):
@@ -91,9 +91,9 @@ class Scheduler:
         return self._retire()
 
     def preempt(self, batch: Batch, error: str) -> list[Request]:
-        """After the batch ran out of memory: start all again in smaller batches, or give a lone sequence the `error`.
+        """After running out of memory: restart all sequences in smaller batches, or fail a lone sequence with `error`.
 
-        This is preemption by recomputation. A sequence's seed is its own, so its answer comes out the same.
+        This is preemption by recomputation. Each sequence has its own seed, so its answer comes out the same.
         """
         started, self._running, self._admitted = self._running + self._admitted, [], []
         involved = started + [
@@ -123,10 +123,10 @@ class Scheduler:
             self._admitted.append(self._waiting.popleft())
 
     def _filled(self, requests: list[Request]) -> list[Request]:
-        """Slots mostly come free one at a time. Waiting requests join in, so that no vision worker is left idle."""
+        """Top up an encode batch with waiting requests, so that no vision worker idles when slots free up singly."""
         workers = min(map(self._encode_limit, requests))
-        ahead = [own for own in self._requests_of(self._waiting) if not own.is_encoded and own not in requests]
-        return requests + [own for own in ahead[: -len(requests) % workers] if self._encode_limit(own) >= workers]
+        ahead = [other for other in self._requests_of(self._waiting) if not other.is_encoded and other not in requests]
+        return requests + [other for other in ahead[: -len(requests) % workers] if self._encode_limit(other) >= workers]
 
     def _retire(self) -> list[Request]:
         finished = [sequence for sequence in self._running if sequence.is_finished]
@@ -134,7 +134,9 @@ class Scheduler:
         requests = self._requests_of(finished)
         for sequence in finished:
             del self._requests[sequence]
-        return [own for own in requests if not any(sequence in self._requests for sequence in own.sequences)]
+        return [
+            request for request in requests if not any(sequence in self._requests for sequence in request.sequences)
+        ]
 
     def _limit(self, sequence: Sequence) -> int:
         learnt = (

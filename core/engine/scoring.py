@@ -19,18 +19,18 @@ class Scorer:
     def __init__(self, family: CaptionFamily, runtime: Runtime, trie: SpellingTrie) -> None:
         self._family, self._runtime, self._trie = family, runtime, trie
         branches = list(trie.branches)
-        self._longest = [*(own for own, after in pairwise(branches) if after[:-1] != own), branches[-1]]
-        """The branches that no other continues. Feeding these passes through all."""
+        self._longest = [*(branch for branch, after in pairwise(branches) if after[:-1] != branch), branches[-1]]
+        """The branches that are not a prefix of another. Feeding these visits every branch."""
 
     @torch.inference_mode()
     def score(self, prompts: Sequence[Prompt], batch: int) -> list[NDArray[np.float64]]:
         """Each choice's log-probability, for each prompt about one encoded visual."""
         family = self._family
         if isinstance(family, TunedFamily) and family.attends_to_trees:
-            found = self._by_tree_attention(family, prompts)
+            prompt_edges = self._by_tree_attention(family, prompts)
         else:
-            found = [self._by_forcing(prompt, batch) for prompt in prompts]
-        return [self._trie.logprobs(edges) for edges in found]
+            prompt_edges = [self._by_forcing(prompt, batch) for prompt in prompts]
+        return [self._trie.logprobs(edges) for edges in prompt_edges]
 
     def _by_tree_attention(self, family: TunedFamily, prompts: Sequence[Prompt]) -> list[Edges]:
         branches = list(self._trie.branches)
@@ -40,7 +40,7 @@ class Scorer:
         return [dict(zip(branches, edges[at:], strict=False)) for at in range(0, len(edges), len(branches))]
 
     def _by_forcing(self, prompt: Prompt, batch: int) -> Edges:
-        """A row for each of the longest branches, which is fed token by token."""
+        """Teacher forcing with one row for each of the longest branches, fed token by token."""
         edges: dict[Tokens, Sequence[float]] = {}
         for start in range(0, len(self._longest), batch):
             forced = self._longest[start : start + batch]
@@ -49,7 +49,7 @@ class Scorer:
                 self._step_through(self._family, prompt, forced, choose)
             else:
                 self._family.generate([prompt] * len(forced), choose)
-        # A family may end an answer by a rule of its own.
+        # A branch may be missing, because a family can end an answer by its own stopping rule.
         return {branch: edges.get(branch, [-np.inf] * len(tokens)) for branch, tokens in self._trie.branches.items()}
 
     def _forcing(self, forced: list[Tokens], edges: dict[Tokens, Sequence[float]]) -> Choose:
@@ -65,7 +65,7 @@ class Scorer:
         return choose
 
     def _step_through(self, family: TunedFamily, prompt: Prompt, forced: list[Tokens], choose: Choose) -> None:
-        """One prefill, which is copied to every row."""
+        """Prefill once, copy the cache to every row, and decode the forced tokens."""
         rows, prefilled, cache = len(forced), family.prefill([prompt]), SlotCache(self._runtime.backend)
         states = [(keys.expand(rows, -1, -1, -1), values.expand(rows, -1, -1, -1)) for keys, values in prefilled.states]
         depth, tokens = max(map(len, forced)), choose(prefilled.logits.expand(rows, -1))
@@ -80,4 +80,4 @@ class Scorer:
         pairs = torch.tensor([(row, token) for row, tokens in enumerate(wanted) for token in tokens])
         rows, tokens = self._runtime.send(pairs).T
         values = iter(logits.float().log_softmax(dim=-1)[rows, tokens].tolist())
-        return [[next(values) for _ in own] for own in wanted]
+        return [[next(values) for _ in next_tokens] for next_tokens in wanted]

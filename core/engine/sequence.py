@@ -1,4 +1,4 @@
-"""What the engine is asked for: requests, and the sequences that answer them."""
+"""The engine's inputs: requests, and the sequences that answer them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,16 +17,16 @@ class Sequence:
     max_tokens: int
     seed: int = 0
     is_looping: Callable[[list[int]], bool] | None = None
-    """With one, an answer that repeats itself is ended."""
+    """If set, an answer that repeats itself is ended."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    """Each token's, before any penalty, grammar or temperature."""
+    """Each token's log-probability, before any penalty, grammar or temperature."""
     finish: str | None = None
     error: str | None = None
     generator: Any = None
-    """Its own source of random numbers, if it is sampled."""
+    """The sequence's random number generator, if it is sampled."""
     guide: Any = None
-    """Its state in the schema's grammar, if there is one."""
+    """The sequence's state in the schema's grammar, if there is a schema."""
 
     @property
     def max_length(self) -> int:
@@ -57,7 +57,7 @@ class Sequence:
 
 @dataclass(frozen=True)
 class BatchLimits:
-    """How many requests of one size go together, in each phase."""
+    """How many requests of one size are batched together in each phase."""
 
     decode: int
     prefill: int = 1

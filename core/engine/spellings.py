@@ -14,7 +14,7 @@ Edges = Mapping[Tokens, Sequence[float]]
 
 
 def natural_forms(choice: str) -> list[str]:
-    """As typed, then in other cases and with spaces for underscores."""
+    """The choice as typed, then in other letter cases and with spaces for underscores."""
     spaced = choice.replace("_", " ").strip() or choice
     return list(dict.fromkeys([*cases(choice), *cases(spaced), *([] if " " in spaced else [choice.upper()])]))
 
@@ -24,7 +24,7 @@ class SpellingTrie:
         self._count = len(choices)
         self._owners: dict[Tokens, int] = {}
         typed = [(number, choice) for number, choice in enumerate(choices)]
-        for number, form in [*typed, *((number, form) for number, own in typed for form in natural_forms(own))]:
+        for number, form in [*typed, *((number, form) for number, choice in typed for form in natural_forms(choice))]:
             for tokens in filter(None, (tokenize(form), tokenize(f" {form}"))):
                 self._owners.setdefault(tuple(tokens), number)
         following = defaultdict(set)
@@ -32,17 +32,19 @@ class SpellingTrie:
             for depth, token in enumerate(spelling):
                 following[spelling[:depth]].add(token)
         self.branches: dict[Tokens, list[int]] = {branch: sorted(following[branch]) for branch in sorted(following)}
-        """Each start of a spelling, the empty one first and in depth-first order, with the tokens that may follow."""
+        """Each prefix of a spelling, in depth-first order from the empty one, with the tokens that may follow it."""
 
     def logprobs(self, edges: Edges) -> NDArray[np.float64]:
-        """For each choice, that the answer begins with it. "red car" is not counted for "red" as well."""
+        """The log-probability that the answer begins with each choice. "red car" does not also count for "red"."""
         reached = {(): 0.0} | dict.fromkeys(self._owners, 0.0)
         for branch, tokens in self.branches.items():
             reached |= {(*branch, t): reached[branch] + edge for t, edge in zip(tokens, edges[branch], strict=True)}
         left = dict.fromkeys(self._owners, 1.0)
         for spelling in self._owners:
-            starts = (spelling[:depth] for depth in reversed(range(len(spelling))))
-            if (shorter := next((own for own in starts if own in left), None)) and reached[shorter] > -np.inf:
+            prefixes = (spelling[:depth] for depth in reversed(range(len(spelling))))
+            if (shorter := next((prefix for prefix in prefixes if prefix in left), None)) and reached[
+                shorter
+            ] > -np.inf:
                 left[shorter] -= np.exp(reached[spelling] - reached[shorter])
         totals = np.full(self._count, -np.inf)
         for spelling, number in self._owners.items():
