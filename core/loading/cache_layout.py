@@ -1,7 +1,7 @@
 """What a model caches, layer by layer, found from its config by a forward pass on the meta device.
 
-That pass computes only shapes. So grouped heads, latent attention, shared KV and recurrent state all come out as the
-model's own code has them.
+That pass computes only shapes, so grouped heads, latent attention, shared KV and recurrent state all come out as the
+model's code defines them.
 """
 
 from collections.abc import Iterator, Mapping
@@ -24,15 +24,15 @@ _TOKENS = 3
 class LayerCache:
     heads: int = 0
     sizes: tuple[int, ...] = ()
-    """The values in a head's key and in its value, for one token.
+    """The number of values in a head's key and in its value, for one token.
 
-    With latent attention: the latent, and the rotary key.
+    With latent attention: the sizes of the latent and of the rotary key.
     """
     window: int | None = None
     state: tuple[int, int] = (0, 0)
-    """A sequence's recurrent and convolution state, whatever its length: values in the model's type, and in float32."""
+    """Values in a sequence's fixed-size recurrent and convolution state: (in the model's type, in float32)."""
     index_bytes: int = 0
-    """For one token: what sparse attention keeps to choose its keys by."""
+    """Bytes per token of the index that sparse attention uses to choose its keys."""
 
     @property
     def kind(self) -> str:
@@ -42,7 +42,7 @@ class LayerCache:
 
 
 class _WithoutValues(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Where a model's code asks for a value, such as which experts were chosen, it is told 0 or nothing."""
+    """Answers a read of a meta tensor's data, such as which experts were chosen, with 0 or an empty result."""
 
     def __torch_dispatch__(self, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if arguments and isinstance(first := arguments[0], Tensor) and first.is_meta:
@@ -55,7 +55,7 @@ class _WithoutValues(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 @torch.no_grad()
 def cache_layout(model: Any) -> list[LayerCache]:
-    """`model` lies wholly on the meta device. Of layers that are alike, only the first is run."""
+    """Each layer's cache. `model` must be wholly on the meta device. Of identical layers, only the first is run."""
     from transformers import DynamicCache
 
     config, layers = model.config.get_text_config(decoder=True), decoder_layers(model)
@@ -71,11 +71,11 @@ def cache_layout(model: Any) -> list[LayerCache]:
         stack.enter_context(_WithoutValues())  # type: ignore[no-untyped-call]
         ids = torch.zeros(1, _TOKENS, dtype=torch.long, device="meta")
         model.get_decoder()(input_ids=ids, cache=cache, use_cache=True)
-    found = [_described(cache.layers[first]) if first < len(cache.layers) else LayerCache() for first in like]
-    empty = [layer for layer, own in zip(layers, found, strict=True) if not (own.heads or any(own.state))]
+    layout = [_described(cache.layers[first]) if first < len(cache.layers) else LayerCache() for first in like]
+    empty = [layer for layer, entry in zip(layers, layout, strict=True) if not (entry.heads or any(entry.state))]
     if len(empty) == len(layers) or any(isinstance(part, nn.Conv1d) for layer in empty for part in layer.modules()):
         raise ValueError("it keeps its recurrent state outside transformers' cache")
-    return found
+    return layout
 
 
 def _once(outputs: dict[int, Any], first: int, forward: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -87,7 +87,11 @@ def _once(outputs: dict[int, Any], first: int, forward: Any, *arguments: Any, **
 def _signature(config: Any, index: int, layer: nn.Module) -> object:
     lists = (getattr(config, name, None) for name in ("layer_types", "kv_sharing_modes"))
     window = getattr(config.per_layer_config[index], "sliding_window", None)
-    return *(own[index] for own in lists if own), window, *((name, own.shape) for name, own in layer.named_parameters())
+    return (
+        *(values[index] for values in lists if values),
+        window,
+        *((name, parameter.shape) for name, parameter in layer.named_parameters()),
+    )
 
 
 def _described(layer: Any) -> LayerCache:
@@ -96,7 +100,7 @@ def _described(layer: Any) -> LayerCache:
     kept = [tensor for name in ("conv_states", "recurrent_states") for tensor in held.pop(name, [])]
     wide = sum(tensor.numel() for tensor in kept if tensor.dtype == torch.float32)
     states = sum(tensor.numel() for tensor in kept) - wide, wide
-    others = sum(tensor.nbytes for own in held.values() for tensor in own if tensor.ndim > 2)
+    others = sum(tensor.nbytes for tensors in held.values() for tensor in tensors if tensor.ndim > 2)
     heads, sizes = cached[0].shape[1] if cached else 0, tuple(tensor.shape[3] for tensor in cached)
     return LayerCache(heads, sizes, getattr(layer, "sliding_window", None), states, others // _TOKENS)
 

@@ -9,7 +9,7 @@ from typing import Any
 from mmtool.core.loading.reasoning import MARKERS
 
 Turn = Mapping[str, Any]
-"""A `role`, and as its `content` a list of parts: text, image or video."""
+"""A chat message: a `role`, and a `content` list of text, image or video parts."""
 
 _SWITCHES = ("enable_thinking", "thinking")
 
@@ -36,7 +36,7 @@ class ChatTemplate:
 
     @cached_property
     def reasoning_marker(self) -> str:
-        """What opens the model's reasoning, if the template knows it."""
+        """The marker that opens the model's reasoning, or "" if the template has none."""
         return next((opening for opening, closing in MARKERS.items() if closing in self._source), "")
 
     @cached_property
@@ -48,7 +48,7 @@ class ChatTemplate:
 
     @cached_property
     def _takes_strings(self) -> bool:
-        """Given a list, such a template fails, as JoyCaption's does, or prints it as Python would."""
+        """Whether content must be a string. Given a list, such a template fails (JoyCaption's) or prints its repr."""
         with suppress(Exception):
             if "{'type':" not in self._rendered([user_turn("a", "image", 1)]):
                 return False

@@ -31,7 +31,7 @@ def read_config(path: Path) -> Mapping[str, Any]:
 
 
 def _checked(config: Any) -> Any:
-    """YAML's aliases let a few lines stand for billions of values."""
+    """Refuse a config that expands too far: YAML's aliases let a few lines stand for billions of values."""
     pending = [config]
     for _ in range(_MAX_VALUES):
         if not pending:

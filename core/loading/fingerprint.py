@@ -1,4 +1,4 @@
-"""Naming a local model by the content of its files, so that a resumed run notices other weights."""
+"""Fingerprinting a local model by its files' content, so that a resumed run notices changed weights."""
 
 import hashlib
 import os
@@ -15,23 +15,23 @@ _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt)")
 _MODEL_FILES = re.compile(rf"{_WEIGHTS.pattern}|.*\.(json|jinja|model|ya?ml|py)|merges\.txt|vocab\.txt")
 _SMALL_BYTES = 16 << 20
 _CLOCK_TICK_NS = 2_000_000_000
-"""The coarsest file times in use. A file younger than this could change again and keep its times."""
+"""The coarsest file timestamp resolution. A younger file could change again and keep its timestamps."""
 
 
 def fingerprint(path: Path) -> str:
-    """Every byte counts. A large file is read once, and its hash is cached until the file is written to."""
+    """A hash of every byte. A large file is read once, and its hash is cached until the file is modified."""
     return _fingerprint(path, _cached_hash)
 
 
 def sampled_fingerprint(path: Path) -> str:
-    """The form in older outputs, which is still accepted: a large file counts by 256 evenly spread samples."""
+    """The fingerprint in older outputs, still accepted. It hashes 256 evenly spread samples of a large file."""
     return _fingerprint(path, _samples)
 
 
 def weights_folder(folder: Path) -> Path:
-    """Lightning's `version_0/` has the config, and the weights in a folder of their own."""
-    has_own = any(map(_WEIGHTS.fullmatch, fs.list_folder(folder)))
-    return folder / "checkpoints" if not has_own and fs.is_folder(folder / "checkpoints") else folder
+    """The folder with the weights. Lightning keeps the config in `version_0/` and the weights in its `checkpoints/`."""
+    has_weights = any(map(_WEIGHTS.fullmatch, fs.list_folder(folder)))
+    return folder / "checkpoints" if not has_weights and fs.is_folder(folder / "checkpoints") else folder
 
 
 def _fingerprint(path: Path, summarise_large: Callable[[Path], bytes]) -> str:

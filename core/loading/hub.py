@@ -1,4 +1,4 @@
-"""Saying why the Hugging Face hub did not serve something."""
+"""Explaining errors from the Hugging Face hub."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -26,12 +26,12 @@ _UNSUPPORTED = (
     "trainable_token_indices",
 )
 _CHANGES_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|lora_ga")
-"""Ways to start training that subtract from the base weights, which the adapter's files do not hold."""
+"""Initialisations that subtract from the base weights. The adapter's files do not hold that change."""
 
 
 class Adapter:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        """`checkpoint` is the adapter's own files."""
+        """`checkpoint` holds the adapter's files, not the base model's."""
         self._checkpoint = checkpoint
         self._config = config = read_config(checkpoint.small_files() / ADAPTER_CONFIG)
         if (kind := str(config.get("peft_type"))) != "LORA":
@@ -44,7 +44,7 @@ class Adapter:
         self._modules: dict[str, str] = {}
 
     def bind(self, rename: Renamer, known: Container[str]) -> list[str]:
-        """Read the tensors. Returns the model's names that they change, all of which must be `known`."""
+        """Read the adapter's tensors. Returns the names of the model's tensors that they change, which must exist."""
         for key, tensor in self._read().items():
             if ".original_module." in key or ".modules_to_save." in key:  # further copies of a saved module's biases
                 continue
@@ -90,8 +90,8 @@ class Adapter:
 
     def _scaling(self, name: str, rank: int) -> float:
         patterns = (self._config.get("alpha_pattern") or {}).items()
-        own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", self._modules[name]))
-        alpha: float = next(own, self._config.get("lora_alpha", 8))
+        overrides = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", self._modules[name]))
+        alpha: float = next(overrides, self._config.get("lora_alpha", 8))
         return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
 
     def _read(self) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Loading through transformers, with its silent failures made loud."""
+"""Loading through transformers, with its silent failures turned into errors."""
 
 import copy
 import logging
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
-    """That of the plain model which the weights stand for. What cannot be loaded is refused before they are fetched."""
+    """The config without quantization. Refuses unsupported schemes and adapters before the weights are fetched."""
     quantization_of(checkpoint)
     if checkpoint.adapter:
         Adapter(checkpoint.adapter)
@@ -36,7 +36,7 @@ def load_config(checkpoint: Checkpoint) -> Any:
 
 
 def plain_config(checkpoint: Checkpoint) -> Any:
-    """Without what it says of quantization, whether or not the weights can be loaded."""
+    """The config without its quantization settings. Does not check that the weights can be loaded."""
     from transformers import AutoConfig
 
     config = _from_folder(AutoConfig, checkpoint, checkpoint.small_files())
@@ -47,11 +47,13 @@ def plain_config(checkpoint: Checkpoint) -> Any:
 
 
 def load_part(loader: Any, checkpoint: Checkpoint, **options: Any) -> Any:
-    """A tokenizer or a processor. An adapter that was saved with its own uses that."""
+    """Load a tokenizer or a processor, preferring the one saved with the adapter, if any."""
     folder = checkpoint.small_files()
-    if checkpoint.adapter and fs.exists((own := checkpoint.adapter.small_files()) / "tokenizer_config.json"):
-        is_whole = fs.matching(own, "*processor_config.json") or not fs.matching(folder, "*processor_config.json")
-        folder = own if is_whole else folder
+    if checkpoint.adapter and fs.exists((adapter_folder := checkpoint.adapter.small_files()) / "tokenizer_config.json"):
+        is_whole = fs.matching(adapter_folder, "*processor_config.json") or not fs.matching(
+            folder, "*processor_config.json"
+        )
+        folder = adapter_folder if is_whole else folder
     return _from_folder(loader, checkpoint, folder, **options)
 
 
@@ -62,7 +64,7 @@ def _from_folder(loader: Any, checkpoint: Checkpoint, folder: Path, **options: A
 
 @dataclass(frozen=True)
 class _Unread:
-    """transformers reads a state dict's values by `[...]`, and converts each before it asks for many more."""
+    """A lazy tensor. transformers reads a state dict's values by `[...]`, and converts them a few at a time."""
 
     weights: StoredWeights
     name: str
@@ -72,11 +74,11 @@ class _Unread:
 
 
 def load_model(loader: Any, checkpoint: Checkpoint, config: Any, runtime: Runtime) -> Any:
-    """With quantized weights dequantized, and any adapter merged."""
+    """Load the model, with quantized weights dequantized and any adapter merged."""
     folder, options = checkpoint.with_weights(), {"config": config, "dtype": runtime.dtype, "output_loading_info": True}
     with _explained(checkpoint):
         weights = StoredWeights(checkpoint)
-        # Given the folder, transformers would apply its own quantizers, and an adapter that lies there.
+        # Given the folder, transformers would apply its own quantizers and any adapter stored there.
         if weights.names and (weights.is_quantized or fs.exists(folder / ADAPTER_CONFIG)):
             kind = type(empty_model(loader, checkpoint, config, runtime.dtype))
             unread = {name: _Unread(weights, name) for name in weights.names}
@@ -97,7 +99,7 @@ def load_model(loader: Any, checkpoint: Checkpoint, config: Any, runtime: Runtim
 
 
 def _merge(adapter: Adapter, model: Any, left_out: set[str]) -> None:
-    """`left_out` are the base's tensors for parts that were not built, such as a tower that is not needed."""
+    """`left_out` names the base's tensors for parts that were not built, such as a tower that is not needed."""
     tensors = model.state_dict(keep_vars=True)
     for name in adapter.bind(renamer(model), left_out | set(tensors)):
         if (old := tensors.pop(name, None)) is not None:
@@ -106,7 +108,7 @@ def _merge(adapter: Adapter, model: Any, left_out: set[str]) -> None:
 
 
 def empty_model(loader: Any, checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
-    """With its parameters on the meta device, and its buffers, which no file holds, computed as usual."""
+    """A model with its parameters on the meta device. Its buffers, which no file holds, are computed as usual."""
 
     def emptied(_: torch.nn.Module, __: str, parameter: torch.nn.Parameter) -> Any:
         return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
@@ -131,7 +133,7 @@ def _explained(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 def _refused_remote_code(error: Exception) -> bool:
-    """transformers has no error class for that, but raises it in one place."""
+    """Whether transformers refused to run remote code. It has no error class for that, but raises it in one place."""
     from transformers.dynamic_module_utils import resolve_trust_remote_code
 
     frames = traceback.walk_tb(error.__traceback__)

@@ -12,7 +12,7 @@ from mmtool.core.storage import fs
 CONFIG_KEYS = ("quantization_config", "compression_config")
 MODELOPT_FILE = "hf_quant_config.json"
 _SIDE_FILES = {MODELOPT_FILE: "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
-"""Older exports say nothing in config.json."""
+"""Older exports name their scheme only in one of these files, not in config.json."""
 _NAMES = {"awq": "AWQ", "gptq": "GPTQ", "mlx": "MLX", "modelopt": "ModelOpt"}
 _LAYOUTS = {"dense", "float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision"}
 _MODELOPT_FP8 = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NONE"}
@@ -23,11 +23,11 @@ class Quantization:
     """A scheme whose weights are (code - zero point) x scale. Its scales for activations and the cache are not used."""
 
     block_sizes: frozenset[int] = frozenset()
-    """The sizes that it states for a group or a block, which a shape does not tell where the last one is short."""
+    """The config's group or block sizes. Shapes alone do not give them when the last block is short."""
 
 
 def quantization_of(checkpoint: Checkpoint) -> Quantization | None:
-    """Refuses a scheme that cannot be dequantized."""
+    """The checkpoint's scheme, or None if it is unquantized. Refuses a scheme that cannot be dequantized."""
     stated = stated_quantization(checkpoint)
     if not stated:
         return None
@@ -74,5 +74,5 @@ def _compressed_tensors(checkpoint: Checkpoint, stated: Mapping[str, Any]) -> Qu
     if (stated.get("transform_config") or {}).get("config_groups"):
         raise refusal(checkpoint, "compressed-tensors' rotations (transform_config)")
     weights = [group.get("weights") or {} for group in groups]
-    sizes = [size for own in weights for size in [own.get("group_size"), *(own.get("block_structure") or ())]]
+    sizes = [size for scheme in weights for size in [scheme.get("group_size"), *(scheme.get("block_structure") or ())]]
     return Quantization(frozenset(size for size in sizes if isinstance(size, int) and size > 0))

@@ -13,7 +13,7 @@ from mmtool.core.loading.checkpoint import ADAPTER_WEIGHTS, Checkpoint
 from mmtool.core.storage import fs
 
 Renamer = Callable[[str], tuple[str, bool]]
-"""From a stored name to the model's, and whether transformers must convert the tensor, as it joins experts."""
+"""Maps a stored name to the model's, and says whether transformers must convert the tensor (as in joining experts)."""
 
 
 def tensor_files(checkpoint: Checkpoint) -> dict[str, Path]:
@@ -23,17 +23,17 @@ def tensor_files(checkpoint: Checkpoint) -> dict[str, Path]:
     paths = [path] if fs.exists(path := folder / "model.safetensors") else fs.matching(folder, "*.safetensors")
     if fs.exists(index) and not fs.exists(path):
         paths = sorted({folder / Path(name).name for name in json.loads(fs.read_bytes(index))["weight_map"].values()})
-    found: dict[str, Path] = {}
+    files: dict[str, Path] = {}
     for path in paths:
         if path.name not in ADAPTER_WEIGHTS:
             with opened(path) as file:
-                found |= dict.fromkeys(file.keys(), path)
-    return found
+                files |= dict.fromkeys(file.keys(), path)
+    return files
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
-    """A tensor maps its file, and the pages that were read count as memory until both are let go."""
+    """Open a safetensors file. Pages that were read stay in memory until the file and its tensors are freed."""
     with read_errors(path), safe_open(fs.local_path(path), "pt") as file:
         yield file
 
@@ -47,7 +47,7 @@ def read_errors(path: Path) -> Iterator[None]:
 
 
 def renamer(model: Any) -> Renamer:
-    """Files keep the layout of the transformers release that wrote them."""
+    """Map stored tensor names to the model's. Files keep the layout of the transformers release that wrote them."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 

@@ -29,7 +29,7 @@ class TextCodec:
         return self._controls.sub(lambda match: match[1] + mark, text.replace(BREAK, ""))
 
     def encode(self, marked_up: str, *, add_special_tokens: bool = False) -> list[int]:
-        """Control tokens count, except those that `escape` broke."""
+        """Tokenize, reading control tokens as such, except those that `escape` broke."""
         first, *rest = marked_up.split(BREAK)
         with self._lock:
             ids: list[int] = self.tokenizer.encode(first, add_special_tokens=add_special_tokens)
@@ -38,13 +38,13 @@ class TextCodec:
         return ids
 
     def decode(self, tokens: list[int]) -> str:
-        """Without control tokens, except for the plain ones and those that mark reasoning."""
+        """Decode without control tokens, except for the `plain` ones and those that mark reasoning."""
         skips = self._shown.isdisjoint(tokens)
         kept = tokens if skips else [token for token in tokens if token in self._shown or token not in self._special]
         with self._lock:
             return str(self.tokenizer.decode(kept, skip_special_tokens=skips))
 
     def _continuation(self, text: str) -> list[int]:
-        """SentencePiece puts a space before a text. A line break in front takes that space, and is then dropped."""
+        """Tokenize without SentencePiece's leading space: a line break put in front takes it, and is then dropped."""
         lead, ids, alone = (self.tokenizer.encode(t, add_special_tokens=False) for t in ("\n", "\n" + text, text))
         return list(ids[len(lead) :] if ids[: len(lead)] == lead else alone)

@@ -28,7 +28,7 @@ _FOREIGN = {
     "weight_scale_2": "NVFP4",
     "pre_quant_scale": "ModelOpt's AWQ or SmoothQuant",
 }
-"""Tensors that give a scheme away, whatever the config says."""
+"""Tensor names that identify an unsupported scheme, whatever the config says."""
 
 
 class StoredWeights:
@@ -48,7 +48,7 @@ class StoredWeights:
         )
         self._coded = {key.removesuffix("_packed"): key for key in self._files if self._holds_codes(key)}
         self.names = [*self._coded, *filter(self._is_plain, self._files)]
-        """As an unquantized checkpoint would have them. It is empty where there are no safetensors files."""
+        """Tensor names as an unquantized checkpoint would have them. Empty if there are no safetensors files."""
         self.is_quantized = bool(stated or self._coded)
 
     @property
@@ -59,11 +59,11 @@ class StoredWeights:
         return _FLOATS.get(floats.pop()) if len(floats) == 1 else None
 
     def read(self, name: str) -> Tensor:
-        """A dequantized weight comes in float32."""
+        """Read a tensor. A quantized weight is dequantized to float32."""
         return self._dequantized(name) if name in self._coded else self._stored(name)
 
     def mapped(self, name: str) -> Tensor:
-        """As `read`, but of a plain tensor only the pages that are used are read."""
+        """Like `read`, but an unquantized tensor is memory-mapped, so only the pages that are used are read."""
         if name in self._coded:
             return self._dequantized(name)
         with opened(self._files[name]) as file:
@@ -110,7 +110,7 @@ class StoredWeights:
             raise MmtoolError(f"The quantized tensor {name} of {self._name} cannot be read: {error}.") from error
 
     def _spread(self, values: Tensor, shape: torch.Size, groups: Tensor | None) -> Tensor:
-        """From one value for each tensor, row, group or block, to one that broadcasts over the weight.
+        """Expand per-tensor, per-row, per-group or per-block values so that they broadcast over the weight.
 
         With GPTQ's activation ordering, `groups` gives each column's group.
         """
@@ -144,7 +144,7 @@ def _bits_of(words: int, columns: int) -> int:
 
 
 def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
-    """The first value is in an int32's lowest bits, and each is stored plus half of its range."""
+    """Unpack int32 words. The first value is in the lowest bits, and each is stored offset by half of its range."""
     values = words.contiguous().view(torch.uint8)
     if bits == 4:
         values = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
