@@ -1,4 +1,4 @@
-"""The rows and batches that `datasets.map` and Ray Data hand to a `Captioner`, and what they take back."""
+"""Adapting the rows and batches that `datasets.map` and Ray Data pass to a `Captioner`, and the results they expect."""
 
 import os
 from collections import Counter
@@ -22,7 +22,7 @@ from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.settings import CaptionSettings
 
 _LIKELY = ("image", "images", "bytes", "video", "img", "jpg", "png", "webp")
-"""Columns that hold the content itself. They go before one of paths."""
+"""Usual names of columns that hold the image itself. These are preferred to a column of paths."""
 
 
 class Batch:
@@ -30,7 +30,7 @@ class Batch:
         self._data, self._settings = data, settings
         self._images = _image_columns(list(data), settings)
         self._is_lazy = type(data).__module__.startswith("datasets.")
-        """Such a mapping decodes a column when it is read, and `datasets` joins our columns to the others."""
+        """A lazy `datasets` mapping decodes a column when it is read, and `datasets` merges in the new columns."""
         self._is_row = type(data).__name__ == "LazyRow" if self._is_lazy else not _has_equal_columns(data)
 
     def items(self) -> list[Item]:
@@ -38,16 +38,16 @@ class Batch:
         fields = {field: self._column(name) for field, name in rows.found_fields(wanted, self._data).items()}
         items = []
         for number, cells in enumerate(zip(*map(self._column, self._images), strict=True)):
-            own = {field: _plain(values[number]) for field, values in fields.items()}
-            items.append(replace(self._item(number, cells), fields=own))
+            item_fields = {field: _plain(values[number]) for field, values in fields.items()}
+            items.append(replace(self._item(number, cells), fields=item_fields))
         return items
 
     def with_results(self, results: list[list[Row]], types: Mapping[str, pa.DataType], prefix: str) -> dict[str, Any]:
-        """With several prompts, each value is a list in their order."""
+        """The batch with the result columns added. With several prompts, each value is a list in prompt order."""
         is_listed, added = len(self._settings.generation.prompt) > 1, {}
         for name, kind in types.items():
-            values = [[row[name] for row in own] if is_listed else own[0][name] for own in results]
-            if self._is_lazy:  # it takes a column's type from the first rows, where `error` may be all null
+            values = [[row[name] for row in item_rows] if is_listed else item_rows[0][name] for item_rows in results]
+            if self._is_lazy:  # `datasets` infers types from the first rows, where `error` may be all null
                 values = list(pa.array(values, pa.list_(kind) if is_listed else kind))
             added[prefix + name] = values[0] if self._is_row else values
         return added if self._is_lazy else {**self._data, **added}
@@ -59,7 +59,7 @@ class Batch:
         return [self._data[name]] if self._is_row else self._data[name]
 
     def _item(self, number: int, cells: tuple[Any, ...]) -> Item:
-        parts = [_part(one) for cell in cells for one in (cell if _is_several(cell) else [cell])]
+        parts = [_part(value) for cell in cells for value in (cell if _is_several(cell) else [cell])]
         if len(parts) == 1 and is_url(parts[0]):
             return self._settings.inputs.links.item(parts[0])
         if any(part is None or is_url(part) for part in parts):
@@ -75,9 +75,9 @@ def _image_columns(names: list[str], settings: CaptionSettings) -> list[str]:
         require(set(asked) <= set(names), f"The data has no column {', '.join(asked)}. {listed}")
         return list(asked)
     likely = [*_LIKELY, *(["url", "image_url"] if settings.inputs.links.fetch else [])]
-    found = [*filter(None, (rows.find_column(name, names) for name in likely)), *filter(rows.is_usual_name, names)]
-    require(found, f"No image column in the data. {listed} Name it with image_column.")
-    return found[:1]
+    candidates = [*filter(None, (rows.find_column(name, names) for name in likely)), *filter(rows.is_usual_name, names)]
+    require(candidates, f"No image column in the data. {listed} Name it with image_column.")
+    return candidates[:1]
 
 
 def _has_equal_columns(data: Mapping[str, Any]) -> bool:
@@ -85,7 +85,7 @@ def _has_equal_columns(data: Mapping[str, Any]) -> bool:
 
 
 def _is_several(value: Any) -> bool:
-    """Unlike an image, which as an array has two or three dimensions of numbers."""
+    """Whether the value is a collection, as opposed to one image, which is a 2-D or 3-D array of numbers."""
     dimensions = getattr(value, "ndim", 0)
     return (
         isinstance(value, list | tuple)
@@ -96,7 +96,7 @@ def _is_several(value: Any) -> bool:
 
 
 def _is_pixels(value: Any) -> bool:
-    """NumPy's images have their channels last, so three dimensions may be a batch of grey ones."""
+    """Whether an array is one image. NumPy images are channels-last, so a 3-D array may be a batch of grey images."""
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "uf" and (value.ndim == 2 or value.shape[2] <= 4)
     return True

@@ -44,13 +44,13 @@ class LabelWorker(CaptionWorker):
             request.is_encoded = True
 
     def _labels(self, prepared: PreparedItem) -> list[Row]:
-        self._encode([prepared])  # if its group did not fit
+        self._encode([prepared])  # in case its group ran out of memory
         request, size = prepared.request, (prepared.width, prepared.height)
         return [
             self._rows.label(label_values(self._options.choices, scores.tolist()), size)
             if np.isfinite(scores.max())
             else {"error": "the model gives no choice a finite probability; try --precision float32"}
-            for scores in self._scorer.score([own.prompt for own in request.sequences], request.limits.decode)
+            for scores in self._scorer.score([sequence.prompt for sequence in request.sequences], request.limits.decode)
         ]
 
     @cached_property

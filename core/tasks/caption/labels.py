@@ -1,4 +1,4 @@
-"""`--choices`: reading them, and the row that their scores make."""
+"""`--choices`: parsing the choices, and building a row from their scores."""
 
 import csv
 import json
@@ -32,7 +32,7 @@ def choices_file(given: object) -> str | None:
 
 
 def parse_choices(given: AnyPath | Iterable[str] | None) -> tuple[str, ...]:
-    """From a list, from text with commas, or from a file with one a line."""
+    """Parse a list, comma-separated text, or a file with one choice a line."""
     if given is None:
         return ()
     try:
@@ -62,7 +62,8 @@ def _lines(path: str) -> list[str]:
         return lines
     listed = json.loads("\n".join(lines))
     require(
-        isinstance(listed, list) and all(isinstance(one, str) for one in listed), f"{path} must hold a list of strings."
+        isinstance(listed, list) and all(isinstance(item, str) for item in listed),
+        f"{path} must hold a list of strings.",
     )
     return list(listed)
 

@@ -1,4 +1,4 @@
-"""The report's cards for `caption`: a thumbnail, and all that was asked about the image."""
+"""The report's cards for `caption`: a thumbnail, with every prompt and answer for the image."""
 
 import json
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class Report(Page):
     title, verb, side = "Captions", "captioned", 240
     worst = MappingProxyType({"probability": min, "coverage": min, "logprob": min, "repetition": max, "tokens": max})
     name_of: Callable[[str], str] = str
-    """A column's name in this table."""
+    """Maps a standard column name to its name in this table."""
     has_choices = False
 
     def add(self, item: Item, rows: list[Row]) -> None:
@@ -30,7 +30,8 @@ class Report(Page):
         measures: list[Measures] = [{name: row.get(self.name_of(name)) for name in names} for row in rows]
         names_prompts = len(rows) > 1 or bool(item.variant)
         body = "".join(
-            _answer(row, own, names_prompts) + self._redo_note(row) for row, own in zip(rows, measures, strict=True)
+            _answer(row, row_measures, names_prompts) + self._redo_note(row)
+            for row, row_measures in zip(rows, measures, strict=True)
         )
         body = f"<h3>{item.clip.start:g} to {item.clip.end:g} s</h3>{body}" if item.clip else body
         failed, start = any(row.get("error") is not None for row in rows), item.clip.start if item.clip else 0
@@ -44,13 +45,13 @@ class Report(Page):
     def _picture(self, item: Item) -> Image.Image | None:
         try:
             image = registry.as_images(decode(item, DecodeOptions(1, self.side)).inputs)[0]
-        except Exception:  # the error row beside it says why
+        except Exception:  # the card's error row gives the reason
             return None
         return image if isinstance(image, Image.Image) else None
 
 
 def _answer(row: Row, measures: Measures, names_prompt: bool) -> str:
     prompt = f"<h3>{escape(row['prompt'])}</h3>" if names_prompt else ""
-    known = ", ".join(f"{name} {round(value, 2) + 0:g}" for name, value in measures.items() if value is not None)
+    summary = ", ".join(f"{name} {round(value, 2) + 0:g}" for name, value in measures.items() if value is not None)
     text, marked = escape(row.get("error") or row["caption"]), _FINISH_CLASSES.get(row.get("finish") or "", "")
-    return f'{prompt}<p dir="auto"{marked}>{text}</p>' + (f"<small>{known}</small>" if known else "")
+    return f'{prompt}<p dir="auto"{marked}>{text}</p>' + (f"<small>{summary}</small>" if summary else "")

@@ -45,7 +45,7 @@ class AnswerSchema:
             isinstance(self.document, dict) and _DESCRIBING & set(self.document),
             f'{name} describes nothing. A JSON schema looks like {{"type": "object", "properties": {{...}}}}.',
         )
-        # Closing an object would contradict the parts of a schema that is put together from several.
+        # `additionalProperties: false` on one part of a composed schema would contradict the other parts.
         is_composed = any(f'"{word}"' in json.dumps(self.document) for word in ("allOf", "minProperties"))
         self.closed = self.document if is_composed else _closed(self.document)
         self.grammar = _grammar(self.closed, name)
@@ -74,7 +74,7 @@ class AnswerSchema:
         return values
 
     def _resolved(self, node: Any, trail: tuple[str, ...]) -> tuple[dict[str, Any], tuple[str, ...]]:
-        """The node behind references and "or null". One that refers to itself comes back empty."""
+        """Follow `$ref` and unwrap "X or null". A node that refers to itself comes back empty."""
         if not isinstance(node, dict) or node.get("$ref") in trail or len(trail) > MAX_DEPTH:
             return {}, trail
         if reference := node.get("$ref"):
@@ -95,9 +95,9 @@ class AnswerSchema:
         if choices := _choices(node):
             self.choices[path] = choices
         if not kinds and (values := [node["const"]] if "const" in node else node.get("enum")):
-            found = type_of_values(values)
+            value_type = type_of_values(values)
             is_text = all(isinstance(value, str | None) for value in values)
-            return _Column(found) if is_text or found != pa.string() else _AS_JSON
+            return _Column(value_type) if is_text or value_type != pa.string() else _AS_JSON
         kind = kinds.pop() if len(kinds) == 1 else None
         if kind in _SCALARS:
             return _Column(_SCALARS[kind], float) if kind == "number" else _Column(_SCALARS[kind])
@@ -112,12 +112,12 @@ class AnswerSchema:
 
 
 def _choices(node: Any) -> list[Any]:
-    """All of its values, if they are a few plain ones. Otherwise nothing."""
+    """All values that the node allows, if they are a fixed set of scalars. Otherwise an empty list."""
     if not isinstance(node, dict):
         return []
     if branches := node.get("anyOf") or node.get("oneOf"):
-        each = list(map(_choices, branches))
-        return [value for own in each for value in own] if all(each) else []
+        branch_values = list(map(_choices, branches))
+        return [value for allowed in branch_values for value in allowed] if all(branch_values) else []
     if values := [node["const"]] if "const" in node else node.get("enum"):
         return [] if any(isinstance(value, dict | list) for value in values) else list(values)
     kinds = {stated} if isinstance(stated := node.get("type", []), str) else set(stated)
@@ -125,7 +125,7 @@ def _choices(node: Any) -> list[Any]:
 
 
 def schema_file(given: AnyPath | Mapping[str, Any] | None) -> AnyPath | None:
-    """None where the schema itself is given, as a mapping or as JSON."""
+    """The schema's path, or None if the schema is given inline, as a mapping or as JSON."""
     is_json = isinstance(given, str) and given.lstrip().startswith("{") and not fs.exists(given)
     return None if is_json or isinstance(given, Mapping) else given
 
@@ -167,7 +167,7 @@ def _grammar(document: dict[str, Any], name: str) -> str:
 
 
 def _closed(node: Any) -> Any:
-    """The schema with no room for fields that it does not list. Models fill such room until the token limit."""
+    """The schema with unlisted fields forbidden. Otherwise models add such fields until the token limit."""
     if not isinstance(node, dict):
         return node
     node = dict(node)

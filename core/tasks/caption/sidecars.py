@@ -31,9 +31,9 @@ _MAX_BYTES = 16 << 20
 
 
 class Sidecars:
-    """A sidecar follows its row for as long as it is as mmtool wrote it from this table.
+    """Writes sidecars. One that mmtool wrote from this table, and nobody has edited, is kept in step with its row.
 
-    `overwrite` also replaces another table's, and only `overwrite_sidecars` replaces a person's text.
+    `overwrite` also replaces another table's sidecars. Only `overwrite_sidecars` replaces a person's text.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Sidecars:
         counts: Counter[str],
         is_left_out: Callable[[str], bool] = lambda _: False,
     ) -> None:
-        """`earlier` gives the rows that this one replaces. A file that `is_left_out` has no claim to a sidecar."""
+        """`earlier` returns the rows that `row` replaces. An image that `is_left_out` gets no say in a name clash."""
         path = Path(os.path.splitext(item.name)[0] + self._extension)
         if not self.fits(item):
             counts[Tally.SIDECARS_IMPOSSIBLE] += 1
@@ -95,7 +95,7 @@ class Sidecars:
         return any(kind.includes(os.path.join(folder, other)) for other in others)
 
     def _wins_name(self, item: Item, path: Path, counts: Counter[str], is_left_out: Callable[[str], bool]) -> bool:
-        """Of captioned files with one stem, a photo goes before a video, and then the first by name."""
+        """Whether the item gets the sidecar when files share a stem: a photo beats a video, then the first by name."""
         entry, name = self._ledger.entry(path), os.path.basename(item.name)
         if path.name == name:
             _report(counts, item.path, "it would replace the image")
@@ -119,7 +119,7 @@ class Sidecars:
         if present == text:
             if not entry.items() <= old.items() or self._replaces_other_tables:
                 with suppress(OSError), self._ledger.writing(path, entry | {"time": time.time()}):
-                    pass  # the text is right already, and its folder may be read-only
+                    pass  # the text is already right, and the folder may be read-only
         elif exists and (reason := self._why_kept(path, present, old, entry, earlier)):
             counts[reason] += 1
             return

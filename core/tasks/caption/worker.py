@@ -32,7 +32,7 @@ from mmtool.core.tasks.caption.results import RowMaker, Tokens
 class PreparedItem:
     request: Request
     texts: list[str]
-    """The filled prompt of each of its sequences."""
+    """The filled-in prompt of each of the request's sequences."""
     width: int | None
     height: int | None
 
@@ -84,7 +84,7 @@ class CaptionWorker(Worker[PreparedItem]):
         scheduler = Scheduler(continuous=self._memory.is_tuned, pads=self._memory.pads_prompts)
         for request in Engine(scheduler, self._runner).run(take):
             job, prepared = owners.pop(request)
-            yield job, self._results(prepared, [self._row(prepared, own) for own in request.sequences])
+            yield job, self._results(prepared, [self._row(prepared, sequence) for sequence in request.sequences])
 
     def _sequence(self, job: Job, visual: Visual, text: str, images: int) -> Sequence:
         prompt, context = self._family.prompt(visual, text, self._options.system), self._family.context

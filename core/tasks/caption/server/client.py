@@ -1,4 +1,4 @@
-"""The connection to a server. The key is held here alone, and taken out of all that the server says."""
+"""The connection to a server. Only this module holds the API key, and it redacts the key from the server's messages."""
 
 import ipaddress
 import math
@@ -27,16 +27,16 @@ _BUSY = (429, 503)
 
 
 class Refusal(ItemError):
-    """The server understood the request, and will not take it."""
+    """The server understood the request and rejected it."""
 
     def __init__(self, message: str, field: str) -> None:
         super().__init__(message)
         self.field = field
-        """The one that the server blames, where it says."""
+        """The request field that the server blames, or "" if it names none."""
 
 
 class Forbidden(ItemError):
-    """HTTP 403, which hosts give both for a wrong key and for an image that their moderation holds back."""
+    """HTTP 403, which hosts return both for a wrong key and for an image that their moderation blocks."""
 
 
 class Server:
@@ -52,17 +52,17 @@ class Server:
         path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self.url, self._host = f"{parts.scheme}://{parts.netloc}{path}", parts.hostname or ""
         self.options = options
-        """The user's own request fields."""
+        """Extra request fields, from `--server-option`."""
         self._timeout, self._window = timeout, Window(timeout)
-        own_key, openai_key = (os.environ.get(name, "").strip() for name in (OWN_KEY, OPENAI_KEY))
-        self._key, self._quiet_until = own_key or (openai_key if self._is_openai else ""), 0.0
+        mmtool_key, openai_key = (os.environ.get(name, "").strip() for name in (OWN_KEY, OPENAI_KEY))
+        self._key, self._quiet_until = mmtool_key or (openai_key if self._is_openai else ""), 0.0
         require(self._key.isascii() and self._key.isprintable(), "The API key holds characters that HTTP cannot carry.")
         self._key_advice = f"Set {OWN_KEY}" + (
             f": {OPENAI_KEY} goes only to OpenAI" * bool(openai_key and not self._key)
         )
 
     def complete(self, request: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Raises `ItemError` for a failure that may be this request's own, and `MmtoolError` for the server's."""
+        """Send a request. Raises `ItemError` if it may be at fault, and `MmtoolError` if the server is."""
         import openai
 
         for attempt in range(ATTEMPTS):
@@ -76,10 +76,10 @@ class Server:
             except openai.APIStatusError as error:
                 status, problem = error.status_code, f"HTTP {error.status_code}: {self._said(error.response.text)}"
                 self._check_status(status, problem, str(error.param or ""))
-                if (asked := retry_after(error.response.headers.get("Retry-After"))) > LONGEST_PAUSE:
-                    wish = f"The server at {self.url} asks for a pause of {asked:.0f} s. Run again later."
-                    raise MmtoolError(wish) from None
-                self._quiet_until = max(self._quiet_until, time.monotonic() + asked)  # every thread waits
+                if (asked_pause := retry_after(error.response.headers.get("Retry-After"))) > LONGEST_PAUSE:
+                    message = f"The server at {self.url} asks for a pause of {asked_pause:.0f} s. Run again later."
+                    raise MmtoolError(message) from None
+                self._quiet_until = max(self._quiet_until, time.monotonic() + asked_pause)  # every thread waits
             if attempt + 1 < ATTEMPTS:
                 time.sleep(pause)
         if status in _BUSY:
@@ -92,7 +92,7 @@ class Server:
         return MmtoolError(f"The server at {self.url} refuses the key ({problem}). {self._key_advice}.")
 
     def owners(self) -> set[str]:
-        """What its list of models says under `owned_by`, which is where most servers give their own name."""
+        """The `owned_by` values in the server's model list, which is where most servers identify themselves."""
         import openai
 
         with suppress(openai.OpenAIError, AttributeError, TypeError, ValueError):
@@ -126,14 +126,14 @@ class Server:
         return openai.OpenAI(
             base_url=self.url,
             api_key=self._key or "none",
-            max_retries=0,  # a retry must wait for its place in the window, and for every thread's Retry-After
+            max_retries=0,  # a retry must wait for a place in the window, and obey the shared Retry-After
             timeout=httpx2.Timeout(self._timeout, connect=min(10, self._timeout)),
             http_client=openai.DefaultHttpxClient(follow_redirects=False, trust_env=not _is_loopback(self._host)),
         )
 
     @property
     def _headers(self) -> dict[str, Any]:
-        """Those that the library would add from OpenAI's variables, and that are not for this server."""
+        """Header overrides that keep values from OpenAI's environment variables away from other servers."""
         import openai
 
         if self._is_openai:

@@ -1,4 +1,4 @@
-"""Finding out, from a plain picture, which request fields a server takes, and so which settings it applies."""
+"""Probing a server with a plain picture, to learn which request fields it accepts and which settings it applies."""
 
 import json
 import logging
@@ -23,13 +23,13 @@ log = logging.getLogger(__name__)
 _LIMITS = ("max_completion_tokens", "max_tokens")
 """OpenAI's reasoning models take only the first, and Ollama reads only the second."""
 _PENALTIES = {"repetition_penalty": {"vllm", "sglang"}, "repeat_penalty": {"llamacpp", "organization_owner"}}
-"""Who reads each name, by `owned_by`. The last is LM Studio."""
+"""The servers that read each field name, by `owned_by`. `organization_owner` is LM Studio."""
 _THINKING = "chat_template_kwargs"
 _DO_SAMPLE = "generation_config"
 """Without it, `transformers serve` decodes greedily at any temperature."""
 _PROBE, _PATIENT_TOKENS = "Name the colour in one word.", 1024
 _TOP_LOGPROBS, _FEWER_LOGPROBS = 20, 5
-"""OpenAI's limit, and that of several other hosts."""
+"""OpenAI's limit on `top_logprobs`, and the lower limit of several other hosts."""
 _SAMPLING = ("temperature", "top_p", "seed")
 _HAS_A_FLAG = {
     **dict.fromkeys(_LIMITS, "--max-new-tokens"),
@@ -68,7 +68,7 @@ class Dialect:
     """The settings that the server refuses, or is not known to apply."""
     awaited_marker: str = ""
     model: str | None = None
-    """The one that the server says has answered."""
+    """The model that the server reports as answering."""
 
     def ask(self, images: list[object], text: str, seed: int) -> Completion:
         system = [{"role": "system", "content": self.options.system}] if self.options.system else []
@@ -80,7 +80,7 @@ class Dialect:
         return parse_completion(self.server.complete(request), self.awaited_marker)
 
     def sees_images(self) -> bool:
-        """Whether it names two colours differently. A server for text alone may drop an image without a word."""
+        """Whether the server names two colours differently. A text-only server may silently drop images."""
         fields = {name: value for name, value in self.fields.items() if name != "response_format"}
         fields |= {"temperature": 0} if "temperature" in fields else {}
         fields |= dict.fromkeys(fields.keys() & set(_LIMITS), self.options.max_new_tokens)
@@ -94,7 +94,7 @@ class Dialect:
         answer = self.ask([picture], _PROBE, 0)
         if answer.finish == "length" and not answer.has_thought and self.options.max_new_tokens < _PATIENT_TOKENS:
             limits = dict.fromkeys(self.fields.keys() & set(_LIMITS), _PATIENT_TOKENS)
-            with suppress(ItemError):  # where the template opens the reasoning, only its end shows that it is one
+            with suppress(ItemError):  # if the template opens the reasoning, only its closing marker reveals it
                 return replace(self, fields={**self.fields, **limits}).ask([picture], _PROBE, 0)
         return answer
 
@@ -111,7 +111,7 @@ class Dialect:
 
 
 def negotiate(server: Server, model: str, options: GenerationOptions, schema: AnswerSchema | None) -> Dialect:
-    """Begin with all that might help, and leave out what is refused."""
+    """Start with every field that might help, and drop those that the server refuses."""
     both = options.repetition_penalty and server.options.keys() & _PENALTIES
     require(not both, "Give the repetition penalty once: with --repetition-penalty, or with --server-option.")
     owners = server.owners() if options.repetition_penalty else set()
@@ -124,18 +124,18 @@ def negotiate(server: Server, model: str, options: GenerationOptions, schema: An
             break
         except ItemError as error:
             remedies = _remedies(error, dialect.fields) if isinstance(error, Refusal) else []
-            if (fields := next((own for own in remedies if own not in tried), None)) is None:
+            if (fields := next((remedy for remedy in remedies if remedy not in tried), None)) is None:
                 raise dialect.failure(error) from error
             log.debug("The server refuses a field (%s).", error)
             dialect, tried = replace(dialect, fields=fields), [*tried, fields]
-    own_switch = server.options.get(_THINKING)
-    is_left_to_options = "reasoning_effort" in server.options or "thinking" in str(own_switch)
+    user_switch = server.options.get(_THINKING)
+    is_left_to_options = "reasoning_effort" in server.options or "thinking" in str(user_switch)
     if answer.has_thought and not options.think and not is_left_to_options:
-        with suppress(Refusal):  # Ollama's switch, and OpenAI's
+        with suppress(Refusal):  # the thinking switch of Ollama and OpenAI
             quieter = replace(dialect, fields={**dialect.fields, "reasoning_effort": "none"})
             answer, dialect = quieter.probe(), quieter
     doubts = {name: "refuses" for name in _SAMPLING if name in wanted and name not in dialect.fields}
-    # A server that refuses one name checks its fields, so it reads the other.
+    # A server that refuses one penalty name validates its fields, so it does read the name that it accepts.
     taken = [name for name in penalties if name in dialect.fields]
     if options.repetition_penalty not in (None, 1) and len(taken) != 1:
         doubts["repetition_penalty"] = "may ignore" if taken else "refuses"
@@ -178,21 +178,21 @@ def _wanted_fields(
 
 
 def _remedies(refusal: Refusal, fields: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Other fields to try: without the one that is blamed or named first, or else without one that is only a hint."""
+    """Sets of fields to try next: without the field that the refusal names first, or else without an optional one."""
     names = "|".join(
         [*_LIMITS, *_SAMPLING, *_PENALTIES, _THINKING, _DO_SAMPLE, "response_format", "top_logprobs", "logprobs"]
     )
     blamed = [name for name in re.findall(rf"\b({names})\b", f"{refusal.field} {refusal}") if name in fields]
     remedies = []
     hints = _DO_SAMPLE, _THINKING, _LIMITS[0], "logprobs", "response_format"
-    for name in blamed[:1] or [own for own in hints if own in fields]:
-        rest = {own: value for own, value in fields.items() if own != name}
+    for name in blamed[:1] or [hint for hint in hints if hint in fields]:
+        rest = {key: value for key, value in fields.items() if key != name}
         if name in _LIMITS:
             rest |= {other: fields[name] for other in _LIMITS if other != name}
         elif name.endswith("logprobs") and fields.get("top_logprobs") == _TOP_LOGPROBS:
             rest = {**fields, "top_logprobs": _FEWER_LOGPROBS}
         elif name.endswith("logprobs"):
-            rest = {own: value for own, value in fields.items() if not own.endswith("logprobs")}
+            rest = {key: value for key, value in fields.items() if not key.endswith("logprobs")}
         elif name == "response_format":  # OpenAI's strict mode takes only some schemas
             rest[name] = {**fields[name], "json_schema": {**fields[name]["json_schema"], "strict": False}}
         remedies.append(rest)

@@ -1,4 +1,4 @@
-"""Choices from a server, which shows only its greedy answer and the likeliest other tokens at each step of it."""
+"""Scoring `--choices` on a server, which shows only its greedy answer and each step's likeliest other tokens."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from mmtool.core.tasks.caption.labels import label_values
 from mmtool.core.tasks.caption.server.replies import Completion, Step
 
 _TELLING = 3
-"""Characters. A shorter start begins too many other words."""
+"""The fewest characters for a prefix to count towards a choice. A shorter one begins too many other words."""
 
 
 def label_of(answer: Completion, choices: Sequence[str]) -> Row:
@@ -26,7 +26,7 @@ def label_of(answer: Completion, choices: Sequence[str]) -> Row:
 
 
 def _masses(steps: Sequence[Step], words: list[str]) -> list[float]:
-    """A token off the answer counts for the one choice that it spells or begins. What fits several is left out."""
+    """Each choice's probability. An alternative token counts only if it spells or begins exactly one choice."""
     masses, text, logprob = [0.0] * len(words), "", 0.0
 
     def credit(written: str, logprob: float) -> None:
@@ -35,8 +35,8 @@ def _masses(steps: Sequence[Step], words: list[str]) -> list[float]:
             masses[begun[0] if number is None else number] += math.exp(logprob)
 
     for step in steps:
-        for token, other in step.others:
-            credit(_folded(text + token), logprob + other)
+        for token, token_logprob in step.others:
+            credit(_folded(text + token), logprob + token_logprob)
         text, logprob = text + step.token, logprob + step.logprob
         written = _folded(text)
         if not any(word.startswith(written) and word != written for word in words):
@@ -47,7 +47,7 @@ def _masses(steps: Sequence[Step], words: list[str]) -> list[float]:
 
 
 def _named(text: str, words: list[str]) -> int | None:
-    """The longest choice that the text begins with, as whole words."""
+    """The index of the longest choice that the text begins with, as whole words."""
     fitting = [word for word in words if text.startswith(word) and not re.match(r"\w", text[len(word) :])]
     return words.index(max(fitting, key=len)) if fitting else None
 

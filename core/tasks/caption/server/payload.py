@@ -42,7 +42,7 @@ def lossless(image: Image.Image) -> bytes:
 
 
 def _original(part: object) -> bytes:
-    """All of a JPEG's bytes, and the first of any other file's. An image in memory counts as lossless."""
+    """A JPEG's whole content, or any other file's first four bytes. An image in memory counts as lossless."""
     if not isinstance(part, File | bytes):
         return _LOSSLESS[0]
     with open_content(part) as file:
@@ -66,7 +66,7 @@ def _encoded(image: Image.Image, original: bytes | None) -> bytes:
 
 
 def _unchanged(jpeg: bytes, image: Image.Image) -> bytes | None:
-    """The file less its metadata, if that alone shows the image. An sRGB profile can move a value by one."""
+    """The JPEG without metadata, if it still decodes to `image`. An sRGB profile may shift a value by one."""
     with suppress(OSError):
         if (bare := without_metadata(jpeg)) and (shown := Image.open(io.BytesIO(bare), formats=["JPEG"])):
             is_alike = shown.mode in ("RGB", "L") and shown.size == image.size

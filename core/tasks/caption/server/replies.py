@@ -1,4 +1,4 @@
-"""Reading a chat completion, as the servers in use give it."""
+"""Parsing a chat completion, in the forms that common servers return."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -22,11 +22,11 @@ class Step(NamedTuple):
 class Completion:
     reply: Reply
     finish: str | None
-    """As the server names it."""
+    """The server's `finish_reason`."""
     tokens: int | None
     has_thought: bool
     awaited_marker: str
-    """What closed reasoning that the reply did not open. So the server's template opens it, for every reply."""
+    """A closing marker that had no opening one in the reply: the server's template opens every reply's reasoning."""
     problem: str | None
     steps: list[Step]
     """Empty where the server gives no log-probabilities."""
@@ -58,21 +58,21 @@ def parse_completion(body: Mapping[str, Any], awaited: str = "") -> Completion:
 
 def _steps(choice: Mapping[str, Any]) -> list[Step]:
     try:
-        listed = [(own, own.get("top_logprobs") or []) for own in choice["logprobs"]["content"]]
+        listed = [(chosen, chosen.get("top_logprobs") or []) for chosen in choice["logprobs"]["content"]]
         return [
             Step(
-                str(own["token"]),
-                float(own["logprob"]),
-                [(str(one["token"]), float(one["logprob"])) for one in top if one["token"] != own["token"]],
+                str(chosen["token"]),
+                float(chosen["logprob"]),
+                [(str(other["token"]), float(other["logprob"])) for other in top if other["token"] != chosen["token"]],
             )
-            for own, top in listed
+            for chosen, top in listed
         ]
     except (LookupError, TypeError, ValueError, AttributeError):
         return []
 
 
 def _texts(content: Any) -> tuple[str, str]:
-    """The answer and the reasoning. Mistral gives a list of parts."""
+    """The answer and the reasoning in a message's content, which Mistral returns as a list of parts."""
     if content is None or isinstance(content, str):
         return content or "", ""
     thoughts = (_texts(part["thinking"])[0] for part in content if "thinking" in part)

@@ -12,9 +12,9 @@ SAME_ANSWERS = 50
 
 
 class SightCheck:
-    """Many images can rightly get one answer, such as "No". So a run stops only if the server also fails `sees`.
+    """Many images can rightly get the same answer, such as "No", so a run stops only if `sees` fails too.
 
-    While a server is under that doubt, its rows are held back. If they were stored, the next run would keep them.
+    While the server is in doubt its rows are held back, because the next run would keep any that were stored.
     """
 
     def __init__(self, url: str, sees: Callable[[], bool], *, has_free_answers: bool) -> None:
@@ -22,13 +22,13 @@ class SightCheck:
         self._is_doubted = not sees()
         self._answers: list[str] = []
         self._images: set[str | None] = set()
-        """The last answers, and the images in a row that got them."""
+        """The latest answers, and the consecutive images that got them."""
         self._held: list[Outcome] = []
         if self._is_doubted:
             log.warning("The server gives a red and a blue picture the same answer, so it may not see images.")
 
     def passed(self, outcome: Outcome) -> list[Outcome]:
-        """Take in one. Returns those that may now be stored."""
+        """Record an outcome. Returns the outcomes that may now be stored."""
         job, (rows,) = outcome
         if not self._has_free_answers or any("error" in row for row in rows):
             return [outcome]

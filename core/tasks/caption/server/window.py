@@ -1,7 +1,7 @@
 """Congestion control: how many requests are in flight.
 
-A server that batches answers each about as fast however many there are. One that takes them in turn, as Ollama does,
-takes longer with each, until they time out. So the window grows by slow start, and is bounded by latency.
+A batching server's latency barely grows with the load. A serial one, such as Ollama, takes longer with each further
+request, until they time out. So the window grows by slow start, and is bounded by latency.
 """
 
 import math
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _FIRST_WINDOW = 8
-"""The most after the first answer, which is to a short question and says little about real ones."""
+"""The largest window after the first answer, which is to a short probe and says little about real requests."""
 
 
 class Window:
@@ -24,7 +24,7 @@ class Window:
 
     @contextmanager
     def place(self) -> Iterator[int]:
-        """Wait for one, in order. Yields how many requests are then in flight."""
+        """Wait in order for a place in the window. Yields how many requests are then in flight."""
         with self._changed:
             self._queue.append(ticket := object())
             self._changed.wait_for(lambda: self._queue[0] is ticket and self._in_flight < self.size)

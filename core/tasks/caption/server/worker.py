@@ -82,15 +82,15 @@ class ServerWorker(Worker[Decoded]):
         if self._options.choices:
             values = label_of(answer, self._options.choices)
             return values if "error" in values else self._rows.label(values, size)
-        schema, given = self._rows.schema, answer.reply.answer
-        if schema and given.strip() and answer.finish != "length" and not _is_valid(given, schema.document):
+        schema, answer_text = self._rows.schema, answer.reply.answer
+        if schema and answer_text.strip() and answer.finish != "length" and not _is_valid(answer_text, schema.document):
             return {"error": "the server's answer does not follow the schema; it may not support `response_format`"}
         logprobs, pieces = [step.logprob for step in answer.steps], [step.token for step in answer.steps]
         tokens = Tokens(answer.tokens, logprobs, lambda count: "".join(pieces[:count]))
         return self._rows.row(answer.reply, answer.finish, tokens, size)
 
     def _check_server(self) -> None:
-        """A failure is an item's own only if the same request succeeds for a plain picture."""
+        """Stop the run if a plain picture fails too, since the fault is then the server's and not the item's."""
         try:
             self._dialect.probe()
         except ItemError as error:
