@@ -32,7 +32,7 @@ class Stopwatch:
 
     @property
     def start_up(self) -> float:
-        """Imports and loading, as before a real run's first item. A long-lived caller has paid for the imports."""
+        """Seconds of imports and loading before a run's first item. Imports do not count in a long-lived process."""
         return (self._before if self._before < _LONGEST_IMPORTS else 0) + sum(self.laps["load"])
 
     @contextmanager
@@ -47,7 +47,7 @@ class Stopwatch:
         self._events.append({"name": name, **place, "args": details})
 
     def write_trace(self, path: Path) -> None:
-        """For chrome://tracing and Perfetto."""
+        """Write a trace for chrome://tracing and Perfetto."""
         fs.make_folder(path.parent)
         write_atomically(path, json.dumps({"traceEvents": self._events, "displayTimeUnit": "ms"}).encode())
 
@@ -57,14 +57,14 @@ class Stopwatch:
 
 
 def item_seconds(stages: dict[str, float], runtime: Runtime) -> float:
-    """Reading and decoding run beside an accelerator, but on a CPU they take the model's cores."""
+    """Seconds per item. Reading and decoding overlap with an accelerator, but on a CPU they take the model's cores."""
     feeding = stages["read"] + stages["decode"]
     rest = sum(stages.values()) - feeding
     return feeding + rest if runtime.backend.uses_host_cores else max(feeding, rest)
 
 
 def seconds_to_write(spec: TableSpec, rows: list[Row], watch: Stopwatch) -> float:
-    """For one item's rows, into a scratch table."""
+    """Seconds to write one item's rows, measured on a scratch table."""
     with watch.stage("write rows"), closing(Table(Store(), spec)) as table:
         for number in range(_WRITTEN_ROWS):
             table.add(Identity(str(number), str(number), Stamp("")), number, None, rows)

@@ -1,11 +1,11 @@
-"""What a profile finds."""
+"""The result of a profile."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 NEARLY_BEST = 0.95
 LOADING_MARGIN = 1.07
-"""The peak while loading is measured, but varies with how the allocator reuses memory."""
+"""A margin on the measured loading peak, which varies with how the allocator reuses memory."""
 
 
 @dataclass
@@ -20,31 +20,31 @@ class Profile:
     unit: str = "image"
     """What `items_per_second` and `stages` count: image, tile or token."""
     largest: str = ""
-    """The input that the peaks are for."""
+    """A description of the input that the peaks apply to."""
     memory: dict[str, int] = field(default_factory=dict)
     """By part: process, weights, loading, vision and prefill."""
     kv_bytes_per_token: dict[str, int] = field(default_factory=dict)
     kv_tokens_that_fit: dict[str, int] = field(default_factory=dict)
-    """Both by format."""
+    """Both are keyed by cache format."""
     stages: dict[str, float] = field(default_factory=dict)
-    """For one item, at the recommended batch size."""
+    """Seconds per stage for one item, at the recommended batch size."""
     rows: list[dict[str, Any]] = field(default_factory=list)
-    """The table's."""
+    """The rows of the profile table, one per batch size."""
     items: int | None = None
     job_seconds: float | None = None
-    """For the whole of the sources, loading included."""
+    """Seconds for all items of the sources, loading included."""
     command: str | None = None
-    """What to run, or None if nothing fits."""
+    """The command to run, or None if nothing fits."""
     devices: list[dict[str, Any]] = field(default_factory=list)
-    """For a split model, each one's `device`, `layers`, `weights`, `kv_bytes_per_token` and `predicted_peak_bytes`.
+    """For a split model, per device: `device`, `layers`, `weights`, `kv_bytes_per_token`, `predicted_peak_bytes`.
 
     That peak is at the recommended batch size. All other figures are then an upper bound for any one device.
     """
     deployment: dict[str, Any] = field(default_factory=dict)
-    """For a served model: its `layers` by kind, the `vllm_command`, and what there is room for.
+    """For a served model: its `layers` by kind, the `vllm_command`, and its capacity.
 
-    That is `cache_bytes`, `peak_bytes`, `fits`, `most_sequences` and `longest_context`, which `formats` repeats for
-    each.
+    The capacity is `cache_bytes`, `peak_bytes`, `fits`, `most_sequences` and `longest_context`. `formats` repeats
+    these for each cache format.
     """
 
     @property

@@ -9,9 +9,9 @@ _MAX_SIMULATED = 2000
 def decoding_seconds(
     lengths: Sequence[int], count: int, batch: int, group: int | None, steps: int, step: Callable[[int], float]
 ) -> float:
-    """For `count` answers whose numbers of steps repeat `lengths`.
+    """Simulated seconds to decode `count` answers, whose lengths in steps cycle through `lengths`.
 
-    `steps` follow each `group` that is admitted. With no `group`, batches start and end together.
+    `steps` decoding steps follow each admitted `group`. With no `group`, batches start and end together.
     """
     waiting = list(islice(cycle(lengths), min(count, _MAX_SIMULATED)))
     simulated, seconds = len(waiting), 0.0

@@ -1,4 +1,4 @@
-"""Looking over a captioning job's items by their headers alone."""
+"""Surveying a captioning job's items from their file headers alone."""
 
 import random
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ SAMPLED = 6
 class Survey:
     count: int
     extremes: list[Item]
-    """One of these takes the most positions. Which, depends on how the model tiles."""
+    """Candidates for the item that takes the most positions. Which of them does depends on how the model tiles."""
     sample: list[Item]
 
 
@@ -52,10 +52,12 @@ def survey(items: Iterator[Item], frames: int) -> Survey:
 
 
 def _fetched(items: Iterable[Item]) -> Iterator[Item]:
-    """Of the URLs in rows, only these few are fetched, so the largest image may be missed."""
+    """Download these items' URLs. No other URLs are fetched, so the survey may miss the largest image."""
     for item in items:
         with suppress(MmtoolError, OSError):
-            yield replace(item, parts=tuple(downloaded(own) if isinstance(own, Access) else own for own in item.parts))
+            yield replace(
+                item, parts=tuple(downloaded(part) if isinstance(part, Access) else part for part in item.parts)
+            )
 
 
 def _sizes(item: Item, part: object, frames: int) -> list[tuple[int, int]]:

@@ -26,22 +26,22 @@ _COLUMNS = {
 
 @contextmanager
 def claimed(layout: Output | None, overwrite: bool) -> Iterator[Footer | None]:
-    """Lock the output, and yield the settings of what it holds."""
+    """Lock the output, and yield the footer of the table that is already there, if any."""
     require(not is_in_parts(layout), "A profile is one file: -o name.parquet, or -o -.")
     with open_store(layout, overwrite, "") as store:
         yield store.stored_footer()
 
 
 def check_replaceable(stored: Footer | None, settings: Footer, layout: Output | None) -> None:
-    """An estimate may always be replaced, and a measurement by another of the same settings."""
+    """An estimate may always be replaced, but a measurement only by a profile with the same settings."""
     if layout and stored and not (stored["command"] == "profile" and stored["estimate"]):
         check_settings({name: stored.get(name) for name in settings}, settings, layout.shown)
 
 
 def write_profile(layout: Output, settings: Footer, profile: Profile) -> None:
-    found = {name: value for name, value in vars(profile).items() if name != "rows"}
+    summary = {name: value for name, value in vars(profile).items() if name != "rows"}
     schema = pa.schema(
-        _COLUMNS.items(), footer_metadata({**settings, "estimate": profile.is_estimate, "profile": found})
+        _COLUMNS.items(), footer_metadata({**settings, "estimate": profile.is_estimate, "profile": summary})
     )
     try:
         with uploading(layout.path) as path:

@@ -1,1 +1,1 @@
-"""Sizing a deployment: a language model that serves so many sequences of so many tokens."""
+"""Sizing a deployment: a language model served at a given concurrency and context length."""

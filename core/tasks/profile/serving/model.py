@@ -21,16 +21,16 @@ from mmtool.core.storage import fs
 log = logging.getLogger(__name__)
 
 _PATCHES_PER_TOKEN = 4
-"""Most vision towers merge so many into one of the language model's positions."""
+"""Most vision towers merge this many patches into one position of the language model."""
 _UNQUANTIZED = re.compile(r".*(\.(gate|router|shared_expert_gate|conv1d)\.weight|bias)")
 _REPLICATED = re.compile(r".*\.(gate|router|shared_expert_gate|q_a_proj|kv_a_proj_with_mqa)\.weight")
 _LISTS_OF_EXEMPT = ("ignore", "modules_to_not_convert", "exclude_modules", "ignored_layers", "llm_int8_skip_modules")
 
 
 def is_language_model(config: Mapping[str, Any]) -> bool:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as known
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as causal_models
 
-    return config.get("model_type") in known or "AutoModelForCausalLM" in config.get("auto_map", {})
+    return config.get("model_type") in causal_models or "AutoModelForCausalLM" in config.get("auto_map", {})
 
 
 class ServedModel:
@@ -45,7 +45,7 @@ class ServedModel:
         self.sees_images = remote_sees or type(config) in AutoModelForImageTextToText._model_mapping
         self.loader = AutoModelForImageTextToText if self.sees_images else AutoModelForCausalLM
         try:
-            # Always in 16 bits, since only those have a grouped product of experts on the meta device.
+            # Always in 16 bits: only those types have a grouped product of experts on the meta device.
             with torch.device("meta"):
                 remote = checkpoint.trust_remote_code
                 self._network = self.loader.from_config(config, dtype=torch.bfloat16, trust_remote_code=remote).eval()
@@ -61,30 +61,30 @@ class ServedModel:
 
     @property
     def declares_fp8_cache(self) -> bool:
-        """vLLM then takes one without being asked."""
+        """Whether the config declares an FP8 KV cache, which vLLM then uses without being asked."""
         stated = self._stated
         scheme = stated.get("kv_cache_scheme") or {}
         is_fp8 = isinstance(scheme, Mapping) and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
         return is_fp8 or str(stated.get("kv_cache_quant_algo")).upper() == "FP8"
 
     def weight_bytes(self, ranks: int, *, as_stored: bool = True) -> int:
-        """On each of the ranks. They divide the matrices, apart from those that each needs whole."""
-        sizes = {name: own.numel() * self.dtype.itemsize for name, own in self._network.named_parameters()}
+        """Bytes of weights on each rank. Ranks shard the matrices, except those that every rank needs whole."""
+        sizes = {name: parameter.numel() * self.dtype.itemsize for name, parameter in self._network.named_parameters()}
         total = sum(sizes.values())
         if as_stored and self._stated and self._stated.get("config_groups") != {}:
             sizes = self._quantized_sizes(sizes)
             total = self._file_bytes() or sum(sizes.values())
-        kv_heads = max(1, *(own.heads for own in self.layers))
+        kv_heads = max(1, *(layer.heads for layer in self.layers))
         whole, keys_and_values = 0, 0
-        for name, own in self._network.named_parameters():
-            if own.ndim < 2 or _REPLICATED.fullmatch(name):
+        for name, parameter in self._network.named_parameters():
+            if parameter.ndim < 2 or _REPLICATED.fullmatch(name):
                 whole += sizes[name]
             elif name.endswith((".k_proj.weight", ".v_proj.weight")):
                 keys_and_values += sizes[name]
         return whole + keys_and_values // min(ranks, kv_heads) + (total - whole - keys_and_values) // ranks
 
     def layer_bytes(self, tokens: int, ranks: int) -> int:
-        """The most that a layer holds at once. Each token goes through only some of a mixture's experts."""
+        """A layer's peak working memory. In a mixture of experts, each token goes through only some experts."""
         text = self.text
         dense, chosen = _number(text, "intermediate_size", "n_inner", "ffn_dim"), _number(text, "num_experts_per_tok")
         experts = chosen * (_number(text, "moe_intermediate_size") or dense)
@@ -93,7 +93,7 @@ class ServedModel:
         return layer_working_bytes(tokens, width, mlp // ranks, self.dtype.itemsize)
 
     def vision_bytes(self, tokens: int) -> int:
-        """For the images of as many positions."""
+        """The vision tower's working memory for images that fill `tokens` positions."""
         if not self.sees_images or (tower := getattr(self.config, "vision_config", None)) is None:
             return 0
         width = _number(tower, "embed_dim", "hidden_size")
@@ -115,25 +115,32 @@ class ServedModel:
         return {**stated, **stated.get("quantization", {})}
 
     def _quantized_sizes(self, plain: dict[str, int]) -> dict[str, int]:
-        """Every scheme quantizes the decoder layers' matrices, apart from routers and what it lists or leaves out."""
+        """Quantized sizes. Schemes cover the decoder layers' matrices, except routers and exempt or untargeted ones."""
         stated, sizes = self._stated, dict(plain)
         exempt = [name for key in _LISTS_OF_EXEMPT for name in stated.get(key) or ()]
-        groups = [own for own in (stated.get("config_groups") or {}).values() if isinstance(own, Mapping)]
-        groups.sort(key=lambda own: "Linear" in own.get("targets", ["Linear"]))  # a name goes before a class
-        in_layers = {id(own) for own in (decoder_layers(self._network) or self._network).parameters()}
-        for name, own in self._network.named_parameters():
-            if id(own) not in in_layers or own.ndim < 2 or _UNQUANTIZED.fullmatch(name) or _is_among(name, exempt):
+        groups = [group for group in (stated.get("config_groups") or {}).values() if isinstance(group, Mapping)]
+        groups.sort(key=lambda group: "Linear" in group.get("targets", ["Linear"]))  # named targets take precedence
+        in_layers = {id(parameter) for parameter in (decoder_layers(self._network) or self._network).parameters()}
+        for name, parameter in self._network.named_parameters():
+            if (
+                id(parameter) not in in_layers
+                or parameter.ndim < 2
+                or _UNQUANTIZED.fullmatch(name)
+                or _is_among(name, exempt)
+            ):
                 continue
-            group = next((one for one in groups if _is_target(name, one.get("targets", ["Linear"]))), {})
+            group = next(
+                (candidate for candidate in groups if _is_target(name, candidate.get("targets", ["Linear"]))), {}
+            )
             if group.get("weights") or not groups:
                 scheme = {"num_bits": 8, "symmetric": True, **group["weights"]} if groups else stated
                 bits = _bits_of(stated, scheme, self.checkpoint.name, scale_bits=8 * self.dtype.itemsize)
-                sizes[name] = round(own.numel() * bits / 8)
+                sizes[name] = round(parameter.numel() * bits / 8)
         return sizes
 
 
 def _is_among(parameter: str, modules: Iterable[str]) -> bool:
-    """Modules are listed by name, by wildcard, or as `re:` and a regular expression."""
+    """Whether the parameter is in one of the modules, given by name, by wildcard, or as `re:` and a pattern."""
     patterns = (
         name[3:] if name.startswith("re:") else ".*" + re.escape(name).replace(r"\*", ".*") + r"(\.|$)"
         for name in modules
@@ -142,16 +149,16 @@ def _is_among(parameter: str, modules: Iterable[str]) -> bool:
 
 
 def _is_target(parameter: str, targets: list[str]) -> bool:
-    """transformers stacks a layer's experts, which a checkpoint names one by one."""
+    """Whether `targets` covers the parameter. transformers stacks a layer's experts; a checkpoint names each one."""
     names = {
         parameter,
-        *(parameter.replace(".experts.", ".experts.0.").replace("gate_up", own) for own in ("gate", "up")),
+        *(parameter.replace(".experts.", ".experts.0.").replace("gate_up", half) for half in ("gate", "up")),
     }
     return "Linear" in targets or any(_is_among(name, targets) for name in names)
 
 
 def _bits_of(stated: Mapping[str, Any], own: Mapping[str, Any], model: str, scale_bits: int) -> float:
-    """For a weight of the scheme `own`, with its share of its group's scale and zero point."""
+    """Bits per weight in a scheme, including the weight's share of its group's scale and zero point."""
     method = f"{stated.get('quant_method', '')} {stated.get('quant_algo', '')} {stated.get('format', '')}".lower()
     if stated.get("load_in_4bit"):
         return 4.127 if stated.get("bnb_4bit_use_double_quant") else 4.5
@@ -169,6 +176,6 @@ def _bits_of(stated: Mapping[str, Any], own: Mapping[str, Any], model: str, scal
 
 
 def _number(config: Any, *names: str) -> int:
-    """The first that the config has. Of a list, which has one for each layer, the largest."""
+    """The first of `names` that the config sets, or 0. For a per-layer list, its largest value."""
     values = (getattr(config, name, None) for name in names)
     return next((max(value) if isinstance(value, list) else int(value) for value in values if value), 0)

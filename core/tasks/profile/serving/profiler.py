@@ -1,4 +1,4 @@
-"""From the flags to a deployment's profile."""
+"""Building a deployment's profile from the flags."""
 
 import logging
 import math
@@ -33,7 +33,7 @@ USUAL_CONTEXT = 4096
 _ENGINE_BYTES, _NCCL_BYTES = 1536 * MIB, 512 * MIB
 """Allowances for a GPU's context and CUDA graphs, and for the buffers of tensor parallelism. Neither was measured."""
 _LARGE_GPU = 70 << 30
-"""From here on, vLLM's own default chunk is 8,192 tokens and not 2,048."""
+"""From this much GPU memory on, vLLM's default chunk is 8,192 tokens instead of 2,048."""
 _VLLM_KINDS = {"fp8": "fp8", "int8": "int8_per_token_head", "int4": "int4_per_token_head"}
 
 
@@ -108,12 +108,12 @@ class ServingProfiler:
             loading = runtime.backend.peak_memory()
             deployment = replace(here, fixed=max(0, runtime.backend.used_memory() - here.weights))
         for batch in sorted({*batch_sizes(None, self._concurrency), self._concurrency}):
-            own = replace(deployment, concurrency=batch)
-            row = profile.add(batch, max(int(loading * LOADING_MARGIN), int(own.peak * (1.03 if runner else 1))))
+            at_batch = replace(deployment, concurrency=batch)
+            row = profile.add(batch, max(int(loading * LOADING_MARGIN), int(at_batch.peak * (1.03 if runner else 1))))
             if runner and row["fits"]:
                 runtime.backend.release_cached_memory()
                 runtime.backend.reset_peak_memory()
-                row["items_per_second"] = batch / runner.step_seconds(own)
+                row["items_per_second"] = batch / runner.step_seconds(at_batch)
                 row["measured_peak_bytes"] = max(loading, runtime.backend.peak_memory())
                 if row["measured_peak_bytes"] > row["predicted_peak_bytes"]:
                     log.warning(
@@ -133,9 +133,9 @@ class ServingProfiler:
             **{name: deployment.with_format(name) for name in FORMATS},
         }
         formats |= {self._format: deployment} if self._format else {}
-        for name, own in formats.items():
-            profile.kv_bytes_per_token[name] = own.token_bytes
-            profile.kv_tokens_that_fit[name] = own.most_sequences(budget) * self._context
+        for name, variant in formats.items():
+            profile.kv_bytes_per_token[name] = variant.token_bytes
+            profile.kv_tokens_that_fit[name] = variant.most_sequences(budget) * self._context
         flags = self._vllm_command(deployment, budget)
         profile.command = flags if fits else None
         profile.deployment = {
@@ -145,7 +145,7 @@ class ServingProfiler:
             "kv_cache": self._format or self.precision,
             "context_limit": self._model.context_limit,
             "layers": dict(Counter(layer.kind for layer in self._model.layers)),
-            "formats": {name: _room(own, budget) for name, own in formats.items()},
+            "formats": {name: _room(variant, budget) for name, variant in formats.items()},
             **_room(deployment, budget),
             "fits": fits,
             "vllm_command": flags,
@@ -154,14 +154,14 @@ class ServingProfiler:
     def _check_ranks(self) -> None:
         heads, ranks = self._model.heads, self._ranks
         require(heads % ranks == 0, f"--tensor-parallel {ranks} does not divide the model's {heads} attention heads.")
-        for own in {layer.heads for layer in self._model.layers} - {0}:
+        for kv_heads in {layer.heads for layer in self._model.layers} - {0}:
             require(
-                own % ranks == 0 or ranks % own == 0,
-                f"--tensor-parallel {ranks} does not divide the model's {own} KV heads.",
+                kv_heads % ranks == 0 or ranks % kv_heads == 0,
+                f"--tensor-parallel {ranks} does not divide the model's {kv_heads} KV heads.",
             )
 
     def _cache_format(self, given: AnyPath | None) -> tuple[str | None, str | None, str | None]:
-        """Its name, its kind of coding, and the calibration's export for vLLM if it has one."""
+        """The cache format's name, its kind of coding, and the calibration's export for vLLM if it has one."""
         if is_format_name(given):
             return str(given), FORMATS[str(given)], None
         require(

@@ -1,4 +1,4 @@
-"""A deployment's memory on each of its devices, as an engine with a paged cache and chunked prefill takes it."""
+"""A deployment's memory per device, for an engine with a paged cache and chunked prefill."""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from mmtool.core.loading.cache_layout import LayerCache
 from mmtool.core.tasks.profile.serving.model import ServedModel
 
 _LOGIT_BYTES = 16
-"""For each sequence and word: the logits, and the sampler's copies in float32."""
+"""Bytes per sequence and vocabulary entry: the logits, and the sampler's copies in float32."""
 MOST = 1 << 24
-"""The search for the most sequences and the longest context ends here."""
+"""The upper bound of the search for the most sequences and the longest context."""
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,11 @@ class Deployment:
     concurrency: int
     ranks: int
     cache_kind: str | None
-    """One of `Coding`'s. None is the model's own precision."""
+    """A `Coding.kind`, or None for the model's own precision."""
     chunk: int
     """The most tokens in one step."""
     fixed: int
-    """What the engine takes before any model."""
+    """Bytes that the engine takes before any model is loaded."""
     weights: int
 
     def with_format(self, name: str | None) -> "Deployment":
@@ -33,11 +33,11 @@ class Deployment:
 
     @property
     def token_bytes(self) -> int:
-        """In all layers, for a token that every window still holds."""
+        """Cache bytes over all layers, for a token that is still inside every sliding window."""
         return sum(map(self.layer_token_bytes, self.model.layers))
 
     def layer_token_bytes(self, layer: LayerCache) -> int:
-        """Ranks divide the KV heads, and repeat them where there are too few."""
+        """Cache bytes per token on one rank. Ranks divide the KV heads, and replicate them if there are too few."""
         kind, itemsize = self.cache_kind, self.model.dtype.itemsize
         head = sum(code_bytes(kind, size) if kind else size * itemsize for size in layer.sizes)
         return -(-layer.heads // self.ranks) * head + layer.index_bytes
@@ -47,7 +47,7 @@ class Deployment:
         itemsize, layers = self.model.dtype.itemsize, self.model.layers
         states = sum(layer.state[0] * itemsize + layer.state[1] * 4 for layer in layers) // self.ranks
         return states + sum(
-            self.layer_token_bytes(own) * min(self.context, own.window or self.context) for own in layers
+            self.layer_token_bytes(layer) * min(self.context, layer.window or self.context) for layer in layers
         )
 
     @property
@@ -60,10 +60,12 @@ class Deployment:
 
     @property
     def activations(self) -> int:
-        """While a chunk is prefilled, a sliding layer holds that besides its window."""
+        """Peak working memory. During prefill, a sliding-window layer holds the whole chunk besides its window."""
         model, tokens = self.model, self.step_tokens
         beyond = (
-            self.layer_token_bytes(own) * min(tokens, self.context - own.window) for own in model.layers if own.window
+            self.layer_token_bytes(layer) * min(tokens, self.context - layer.window)
+            for layer in model.layers
+            if layer.window
         )
         logits = self.concurrency * int(model.text.vocab_size) * _LOGIT_BYTES
         return (
@@ -80,7 +82,7 @@ class Deployment:
         return _largest(lambda count: replace(self, concurrency=count).peak, budget, MOST)
 
     def longest_context(self, budget: int) -> int:
-        """Up to the model's own limit."""
+        """The longest context that fits, up to the model's limit."""
         return _largest(lambda length: replace(self, context=length).peak, budget, self.model.context_limit or MOST)
 
 
