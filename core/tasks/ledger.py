@@ -1,7 +1,7 @@
-"""What mmtool wrote into a folder, so that it can tell its own files from a person's and from another table's.
+"""A record of the files that mmtool wrote into a folder, to tell them from a person's and from another table's.
 
-Each such folder has a hidden file of JSON lines. The last line for a name counts. A file that no line describes is a
-person's, so losing the ledger loses no work.
+Each such folder has a hidden file of JSON lines, in which the last line for a name counts. A file with no line is
+treated as a person's, so losing the ledger loses no work.
 """
 
 import fcntl
@@ -36,7 +36,7 @@ class Ledger:
         return Ledger, (self._table,)
 
     def entry(self, path: Path) -> Entry:
-        """Empty where there is none."""
+        """The file's entry, or an empty one if it has none."""
         with self._lock:
             self._read_new_lines(path.parent)
             key = digest(str(path.parent), path.name)
@@ -44,22 +44,22 @@ class Ledger:
         return dict(json.loads(row[0])) if row else {}
 
     def latest(self, path: Path) -> Entry:
-        """The last entry that this table made for a file with this one's folder and ending."""
+        """The last entry that this table made for any file with the same folder and extension as `path`."""
         return self.entry(path.with_name(_latest_name(self.table_id(path), path.name)))
 
     def table_id(self, path: Path) -> str:
-        """The table as seen from the file's folder, so that it holds in a project that was moved or copied."""
+        """A digest of the table's path relative to the file's folder, so it survives moving or copying a project."""
         is_local = self._table and not is_url(self._table)
         return digest(os.path.relpath(self._table, fs.real_path(path.parent)) if is_local else self._table)[:12]
 
     @contextmanager
     def writing(self, path: Path, entry: Entry) -> Iterator[None]:
-        """Hold the folder against other writers while the block writes the file, and then record it."""
+        """Lock the folder's ledger while the block writes the file, and then record the entry."""
         with fs.open_to_append(path.parent / LEDGER) as file:
             with suppress(OSError):  # a file system without locks
                 fcntl.flock(file, fcntl.LOCK_EX)
             yield
-            # The line break comes first, so that a line which a kill has torn spoils no other.
+            # The line break comes first, so that a line cut short by a killed process cannot corrupt the next.
             file.write(b"\n" + json.dumps({"name": path.name, "table": self.table_id(path), **entry}).encode())
 
     def _read_new_lines(self, folder: Path) -> None:

@@ -43,9 +43,9 @@ class Page:
     verb: str
     """What was done to an item, such as "captioned"."""
     side: int
-    """Of a thumbnail."""
+    """A thumbnail's longest side, in pixels."""
     worst: Mapping[str, Callable[[float, float], float]]
-    """The columns to sort by. A card counts with its worst row, and so each has `min` or `max`."""
+    """The columns to sort by, each with the `min` or `max` that picks a card's worst row."""
 
     def __init__(self, path: AnyPath, overwrite: bool) -> None:
         self._path = Path(path).expanduser()
@@ -58,7 +58,7 @@ class Page:
         self.model = ""
         self._cards: dict[tuple[str, str, float], _Card] = {}
         self._shown = {False: 0, True: 0}
-        """Items, by whether they failed."""
+        """How many items are shown, keyed by whether they failed."""
         self._thumbnails = Thumbnails(self._path, self.side)
         self._lock = threading.Lock()
 
@@ -92,7 +92,7 @@ class Page:
                     card.measures[name] = self.worst[name](value, card.measures.get(name, value))
 
     def write(self, good: int, failed: int) -> None:
-        """The numbers are those of the job's items."""
+        """Write the page. `good` and `failed` count all the job's items, shown or not."""
         counts = [(self._shown[False], good, self.verb), (self._shown[True], failed, "failed")]
         facts = [
             f"{total:,} {verb}" + (f" (showing {shown:,})" if shown < total else "") for shown, total, verb in counts

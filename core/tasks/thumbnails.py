@@ -1,4 +1,4 @@
-"""A report's thumbnails. The first are in the page itself, and the rest in scripts beside it that load on demand.
+"""A report's thumbnails. The first ones are embedded in the page, and the rest in scripts that load on demand.
 
 Image files would be simpler, but a report may lie in a source folder, where the next run would caption them.
 """
@@ -27,7 +27,7 @@ class Thumbnails:
         self._embedded = 0
         self._waiting: list[str] = []
         self._bundles: list[str] = []
-        """The last is for those that wait. Names are new, so an older page stays whole until it is replaced."""
+        """Script names; the last is for `_waiting`. Names are unique, so an older page works until it is replaced."""
 
     def element(self, image: Image.Image | None) -> str:
         if image is None:
@@ -55,8 +55,8 @@ class Thumbnails:
         self._waiting = []
 
     def remove_others(self) -> None:
-        own = set(self._bundles)
-        if older := [path for path in fs.matching(self._folder, f"{_PREFIX}*.js") if path.name not in own]:
+        current = set(self._bundles)
+        if older := [path for path in fs.matching(self._folder, f"{_PREFIX}*.js") if path.name not in current]:
             for path in older:
                 fs.remove(path)
             fs.remove_if_empty(self._folder)
