@@ -43,7 +43,7 @@ class Adapter:
         self._parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
         self._modules: dict[str, str] = {}
 
-    def bind(self, rename: Renamer, known: Container[str]) -> list[str]:
+    def bind(self, rename: Renamer, model_names: Container[str]) -> list[str]:
         """Read the adapter's tensors. Returns the names of the model's tensors that they change, which must exist."""
         for key, tensor in self._read().items():
             if ".original_module." in key or ".modules_to_save." in key:  # further copies of a saved module's biases
@@ -52,7 +52,7 @@ class Adapter:
             match = _KEY.fullmatch(key)
             target = f"{match['module']}.{'bias' if match['ending'] == '.bias' else 'weight'}" if match else key
             name, is_converted = rename(target)
-            if is_converted or name not in known:
+            if is_converted or name not in model_names:
                 raise self._refusal(f"its base model has no tensor {target}")
             self._parts[name][match["part"] if match else "whole"] = tensor
             self._modules[name] = target.rpartition(".")[0]

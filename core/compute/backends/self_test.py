@@ -45,8 +45,8 @@ def find_problem(ops: Ops) -> str | None:
     layer = plain_linear(random(128, 128), random(128), torch.float32)
     norm = Prologue("layer_norm", random(128), random(128), 1e-6)
 
-    def rotated(own: Ops) -> Tensor:
-        own.rope_(copy := mixed.clone(), heads, angles.cos(), angles.sin())
+    def rotated(implementation: Ops) -> Tensor:
+        implementation.rope_(copy := mixed.clone(), heads, angles.cos(), angles.sin())
         return copy
 
     checks: dict[str, Callable[[Ops], Tensor]] = {
@@ -66,5 +66,5 @@ def find_problem(ops: Ops) -> str | None:
     return None if _agree(actual.flatten(), expected.flatten()) else "their attention over the KV cache is wrong here"
 
 
-def _agree(found: Tensor, expected: Tensor) -> bool:
-    return bool((found - expected).norm() <= _TOLERANCE * expected.norm())
+def _agree(actual: Tensor, expected: Tensor) -> bool:
+    return bool((actual - expected).norm() <= _TOLERANCE * expected.norm())

@@ -26,23 +26,23 @@ MAX_CHOICES, MAX_CHARACTERS = 1000, 200
 LOW_COVERAGE = 0.25
 
 
-def choices_file(given: object) -> str | None:
-    is_name = isinstance(given, str | os.PathLike) and "\0" not in (name := os.path.expanduser(given))
+def choices_file(source: object) -> str | None:
+    is_name = isinstance(source, str | os.PathLike) and "\0" not in (name := os.path.expanduser(source))
     return name if is_name and fs.exists(name) and not fs.is_folder(name) else None
 
 
-def parse_choices(given: AnyPath | Iterable[str] | None) -> tuple[str, ...]:
+def parse_choices(source: AnyPath | Iterable[str] | None) -> tuple[str, ...]:
     """Parse a list, comma-separated text, or a file with one choice a line."""
-    if given is None:
+    if source is None:
         return ()
     try:
-        listed = _split(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
+        listed = _split(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
     except (OSError, ValueError, csv.Error) as error:
         raise UsageError(f"Cannot read --choices: {describe(error)}.") from error
     choices = tuple(filter(None, (printable(str(choice)).strip() for choice in listed)))
     require(
         len(choices) > 1,
-        f"--choices takes two or more, such as yes,no, or an existing file with one a line; not {str(given)[:80]!r}.",
+        f"--choices takes two or more, such as yes,no, or an existing file with one a line; not {str(source)[:80]!r}.",
     )
     require(len(choices) <= MAX_CHOICES, f"--choices has more than the limit of {MAX_CHOICES:,}.")
     require(max(map(len, choices)) <= MAX_CHARACTERS, f"A choice is over the limit of {MAX_CHARACTERS} characters.")
@@ -51,8 +51,8 @@ def parse_choices(given: AnyPath | Iterable[str] | None) -> tuple[str, ...]:
     return choices
 
 
-def _split(given: str) -> list[str]:
-    lines = _lines(file) if (file := choices_file(given)) else given.splitlines()
+def _split(source: str) -> list[str]:
+    lines = _lines(file) if (file := choices_file(source)) else source.splitlines()
     return next(csv.reader(lines, skipinitialspace=True), []) if len(lines) == 1 else lines
 
 

@@ -124,10 +124,10 @@ def _choices(node: Any) -> list[Any]:
     return [True, False] * ("boolean" in kinds) + [None] * ("null" in kinds) if kinds <= {"boolean", "null"} else []
 
 
-def schema_file(given: AnyPath | Mapping[str, Any] | None) -> AnyPath | None:
+def schema_file(source: AnyPath | Mapping[str, Any] | None) -> AnyPath | None:
     """The schema's path, or None if the schema is given inline, as a mapping or as JSON."""
-    is_json = isinstance(given, str) and given.lstrip().startswith("{") and not fs.exists(given)
-    return None if is_json or isinstance(given, Mapping) else given
+    is_json = isinstance(source, str) and source.lstrip().startswith("{") and not fs.exists(source)
+    return None if is_json or isinstance(source, Mapping) else source
 
 
 def _read(path: str, name: str) -> Any:

@@ -40,8 +40,8 @@ _HAS_A_FLAG = {
 }
 
 
-def parse_server_options(given: Mapping[str, Any] | str | Iterable[str]) -> dict[str, Any]:
-    options = dict(given) if isinstance(given, Mapping) else dict(map(_option, several(given)))
+def parse_server_options(source: Mapping[str, Any] | str | Iterable[str]) -> dict[str, Any]:
+    options = dict(source) if isinstance(source, Mapping) else dict(map(_option, several(source)))
     for name in options:
         require(name not in _HAS_A_FLAG, f"--server-option cannot set {name}. Use {_HAS_A_FLAG.get(name)}.")
         require(name not in ("stream", "n"), f"--server-option cannot set {name}: mmtool reads one whole answer.")

@@ -157,7 +157,7 @@ def _is_target(parameter: str, targets: list[str]) -> bool:
     return "Linear" in targets or any(_is_among(name, targets) for name in names)
 
 
-def _bits_of(stated: Mapping[str, Any], own: Mapping[str, Any], model: str, scale_bits: int) -> float:
+def _bits_of(stated: Mapping[str, Any], scheme: Mapping[str, Any], model: str, scale_bits: int) -> float:
     """Bits per weight in a scheme, including the weight's share of its group's scale and zero point."""
     method = f"{stated.get('quant_method', '')} {stated.get('quant_algo', '')} {stated.get('format', '')}".lower()
     if stated.get("load_in_4bit"):
@@ -165,14 +165,14 @@ def _bits_of(stated: Mapping[str, Any], own: Mapping[str, Any], model: str, scal
     if "fp4" in method:
         return 4.25 if "mxfp4" in method else 4.5
     bits = (
-        own.get("num_bits")
-        or own.get("bits")
-        or own.get("w_bit")
+        scheme.get("num_bits")
+        or scheme.get("bits")
+        or scheme.get("w_bit")
         or 8 * bool("fp8" in method or stated.get("load_in_8bit"))
     )
     require(bits, f"The config of {model} does not say how many bits its weights have.")
-    group = max(0, own.get("group_size") or own.get("q_group_size") or 0)
-    return float(bits + ((scale_bits + bits * (not own.get("symmetric"))) / group if group else 0))
+    group = max(0, scheme.get("group_size") or scheme.get("q_group_size") or 0)
+    return float(bits + ((scale_bits + bits * (not scheme.get("symmetric"))) / group if group else 0))
 
 
 def _number(config: Any, *names: str) -> int:

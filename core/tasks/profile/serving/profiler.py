@@ -160,19 +160,19 @@ class ServingProfiler:
                 f"--tensor-parallel {ranks} does not divide the model's {kv_heads} KV heads.",
             )
 
-    def _cache_format(self, given: AnyPath | None) -> tuple[str | None, str | None, str | None]:
+    def _cache_format(self, kv_cache: AnyPath | None) -> tuple[str | None, str | None, str | None]:
         """The cache format's name, its kind of coding, and the calibration's export for vLLM if it has one."""
-        if is_format_name(given):
-            return str(given), FORMATS[str(given)], None
+        if is_format_name(kv_cache):
+            return str(kv_cache), FORMATS[str(kv_cache)], None
         require(
-            given is None or is_url(given) or fs.exists(given),
-            f"--kv-cache takes {', '.join(FORMATS)} or a calibration, not {given}.",
+            kv_cache is None or is_url(kv_cache) or fs.exists(kv_cache),
+            f"--kv-cache takes {', '.join(FORMATS)} or a calibration, not {kv_cache}.",
         )
-        if (calibration := open_kv_cache(given)) is None:
+        if (calibration := open_kv_cache(kv_cache)) is None:
             return ("fp8", "fp8", None) if self._model.declares_fp8_cache else (None, None, None)
         calibration.check(self.checkpoint)
         calibration.note_length(self._context)
-        name, export = calibration.made_with["format"], f"{str(given).rstrip('/')}/vllm"
+        name, export = calibration.made_with["format"], f"{str(kv_cache).rstrip('/')}/vllm"
         return name, FORMATS[name] if calibration.keeps_first else name, export if fs.is_folder(export) else None
 
     def _vllm_command(self, deployment: Deployment, budget: int) -> str:
