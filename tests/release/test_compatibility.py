@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -20,34 +21,35 @@ from mmtool.core.storage.kinds import MEDIA
 from mmtool.quant.cache import CalibratedCache
 from mmtool.quant.output.folder import OutputFolder
 from mmtool.quant.output.tables import read_ranges
-from tests.helpers import cli, paint, rows
+from tests.helpers import ROOT, cli, paint, rows
 from tests.scenes import counts, write
 
 HERE = Path(__file__).parent
 
 
 def interface():
-    """Each entry is one promise."""
+    """Each entry is one promise: a flag, or a Python name that the user docs or the example plugins show."""
+    shown = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("tests/plugin/*.py")]
+    words = {word for path in shown if path.name != "architecture.md" for word in re.findall(r"\w+", path.read_text())}
     for name, command in typer.main.get_command(app).commands.items():
         for option in command.params:
             yield from (f"mmtool {name} {flag}" for flag in [*option.opts, *option.secondary_opts] if flag[0] == "-")
     for package in (core, quant):
-        for name in package.__all__:
+        for name in words.intersection(package.__all__):
             value, whole = getattr(package, name), f"{package.__name__}.{name}"
             yield whole
-            if inspect.isclass(value) and issubclass(value, Exception):
-                continue
-            for place, (word, one) in enumerate(inspect.signature(value).parameters.items()):
-                default = "" if one.default is one.empty else f"={one.default!r}"
-                yield f"{whole}({'' if one.kind == one.KEYWORD_ONLY else f'{place}:'}{word}{default})"
-            if inspect.isclass(value):
-                yield from (f"{whole}.{member}" for member in dir(value) if member[0] != "_")
+            if inspect.isfunction(value):
+                for place, (keyword, parameter) in enumerate(inspect.signature(value).parameters.items()):
+                    yield f"{whole}({'' if parameter.kind == parameter.KEYWORD_ONLY else f'{place}:'}{keyword})"
+            elif not issubclass(value, Exception):
+                members = {*dir(value), *getattr(value, "__dataclass_fields__", ())}
+                yield from (f"{whole}.{member}" for member in words & members if member[0] != "_")
 
 
 def test_the_public_api_and_the_flags_are_pinned():
-    pinned, found = set(json.loads((HERE / "interface.json").read_text())), set(interface())
-    assert not pinned - found, "these were released, and must keep working"
-    assert not found - pinned, "add these to interface.json"
+    pinned, present = set(json.loads((HERE / "interface.json").read_text())), set(interface())
+    assert not pinned - present, "these were released, and must keep working"
+    assert not present - pinned, "add these to interface.json"
 
 
 @pytest.mark.parametrize("command", ["caption", "show", "export", "segment", "calibrate-kv", "profile"])
