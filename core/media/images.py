@@ -132,7 +132,7 @@ def as_viewed(image: Image.Image, useful_side: int | None = None) -> Picture:
 
 def open_image(file: BinaryIO) -> Image.Image:
     try:
-        return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+        return Image.open(file, formats=_FORMATS)
     except UnidentifiedImageError as error:
         raise ItemError("not an image in a known format, or its header is damaged") from error
 

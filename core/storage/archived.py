@@ -2,16 +2,17 @@
 
 import os
 import re
-import tarfile
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import cast
 
+from mmtool.core.errors import describe
 from mmtool.core.storage import fs
 from mmtool.core.storage.content import stamp_of
 from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.members import DAMAGE, decompressed, tar_members
 from mmtool.core.storage.urls import is_url
 
 _ENDING = re.compile(r"\.(?:zip|tar|tgz|tar\.gz)(?=/|\Z)", re.IGNORECASE)
@@ -55,51 +56,42 @@ def read_bytes(path: AnyPath, limit: int) -> bytes:
         return fs.read_bytes(path, limit)
     if (member := _members(inside[0]).get(inside[1])) is None:
         raise FileNotFoundError(2, "No such file in the archive")
-    with _opened(inside[0]) as archive:
-        if isinstance(archive, zipfile.ZipFile):
-            assert isinstance(member, zipfile.ZipInfo)
-            return archive.open(member).read(limit)
-        assert isinstance(member, tarfile.TarInfo)
-        file = archive.extractfile(member)
-        return file.read(limit) if file else b""
+    with fs.open_file(inside[0]) as file, _explaining_damage():
+        if isinstance(member, zipfile.ZipInfo):
+            with zipfile.ZipFile(file) as archive:
+                return archive.open(member).read(limit)
+        offset, size = member
+        tar = decompressed(file)
+        tar.seek(offset)
+        return tar.read(min(size, limit))
 
 
 def span_in_tar(archive: str, name: str) -> tuple[int, int]:
-    """Where a member's bytes start in the uncompressed tar, and how many they are."""
-    member = _members(archive)[name]
-    assert isinstance(member, tarfile.TarInfo)
-    return member.offset_data, member.size
+    """The offset and the size of a member's data in the uncompressed tar."""
+    return cast(tuple[int, int], _members(archive)[name])
 
 
-def _members(archive: str) -> Mapping[str, zipfile.ZipInfo | tarfile.TarInfo]:
-    return _members_of_version(fs.real_path(archive), stamp_of(fs.status(archive)), _is_zip(archive))
+def _members(archive: str) -> Mapping[str, zipfile.ZipInfo | tuple[int, int]]:
+    return _members_of_version(fs.real_path(archive), stamp_of(fs.status(archive)), archive.lower().endswith(".zip"))
 
 
 @lru_cache(16)
-def _members_of_version(path: str, stamp: str, is_zip: bool) -> Mapping[str, zipfile.ZipInfo | tarfile.TarInfo]:
-    with _opened(path, is_zip) as archive:
-        if isinstance(archive, zipfile.ZipFile):
-            return {_plain(info.filename): info for info in archive.infolist() if not info.is_dir()}
-        members = archive.getmembers()
-        # tarfile takes a cut between two members for the end.
-        archive.fileobj.seek(archive.offset)
-        if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise EOFError("it has no end marker")
-        return {_plain(info.name): info for info in members if info.isfile()}
+def _members_of_version(path: str, stamp: str, is_zip: bool) -> Mapping[str, zipfile.ZipInfo | tuple[int, int]]:
+    with fs.open_file(path) as file, _explaining_damage():
+        if is_zip or path.lower().endswith(".zip"):
+            with zipfile.ZipFile(file) as archive:
+                return {_plain(info.filename): info for info in archive.infolist() if not info.is_dir()}
+        return {_plain(member.name): (member.offset, member.size) for member in tar_members(file) if member.offset}
 
 
 @contextmanager
-def _opened(path: str, is_zip: bool = False) -> Iterator[zipfile.ZipFile | tarfile.TarFile]:
-    with fs.open_file(path) as file:
-        try:
-            with zipfile.ZipFile(file) if is_zip or _is_zip(path) else tarfile.open(fileobj=file) as archive:
-                yield archive
-        except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, RuntimeError) as error:
-            raise OSError(f"the archive is damaged, cut short or encrypted ({str(error).splitlines()[0]})") from error
-
-
-def _is_zip(path: str) -> bool:
-    return path.lower().endswith(".zip")
+def _explaining_damage() -> Iterator[None]:
+    try:
+        yield
+    except DAMAGE as error:
+        if getattr(error, "errno", None):  # an I/O error says nothing about the archive
+            raise
+        raise OSError(f"the archive is damaged, cut short or encrypted ({describe(error)})") from error
 
 
 def _plain(name: str) -> str:

@@ -68,7 +68,7 @@ def split_stream(texts: Iterable[str], separator: str, name: str) -> Iterator[st
         yield rest
 
 
-def _detect(data: bytes, encodings: Sequence[str] = _ENCODINGS, if_binary: str = "utf-8") -> str:
+def _detect(data: bytes, encodings: Sequence[str], if_binary: str = "utf-8") -> str:
     """chardet names no encoding for text with control characters."""
     import chardet
 

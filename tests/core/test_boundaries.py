@@ -31,7 +31,7 @@ def test_only_storage_opens_paths():
         if isinstance(node, ast.Call) and FILE_ACCESS.fullmatch(called := ast.unparse(node.func))
     }
     packaged_page = "files(__package__).joinpath('page.html').read_text"
-    assert found == {("page.py", packaged_page), ("members.py", "info.is_dir"), ("session.py", "os.open")}
+    assert found == {("page.py", packaged_page), ("session.py", "os.open")}
 
 
 @pytest.mark.parametrize(

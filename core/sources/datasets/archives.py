@@ -12,13 +12,13 @@ import pyarrow as pa
 
 from mmtool.core.errors import ItemError, UsageError, describe
 from mmtool.core.sources.datasets import rows
-from mmtool.core.sources.datasets.members import DAMAGE, MAX_MEMBER_BYTES, Member, tar_members, zip_members
 from mmtool.core.sources.datasets.sample_index import SampleIndex, column_of, stem_of
 from mmtool.core.sources.folders import Walker, is_hidden
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Source, tally
 from mmtool.core.storage import fs, remote
 from mmtool.core.storage.kinds import extension_of
+from mmtool.core.storage.members import DAMAGE, MAX_MEMBER_BYTES, Member, tar_members, zip_members
 from mmtool.core.storage.names import printable
 from mmtool.core.storage.text import decode_text
 from mmtool.core.storage.urls import is_remote

@@ -36,6 +36,8 @@ class Member(NamedTuple):
     size: int
     read: Callable[[], bytes]
     """It works until the next member is asked for."""
+    offset: int | None = None
+    """Where the data starts in the uncompressed tar. None for a hard link, and in a zip."""
 
 
 def zip_members(file: IO[bytes]) -> Generator[Member]:
@@ -52,7 +54,7 @@ def zip_members(file: IO[bytes]) -> Generator[Member]:
 
 
 def tar_members(stored: IO[bytes]) -> Generator[Member]:
-    bounded = _Bounded(_decompressed(stored))
+    bounded = _Bounded(decompressed(stored))
     with tarfile.open(fileobj=cast(IO[bytes], bounded), mode="r:") as archive:
 
         def read(info: tarfile.TarInfo) -> bytes:
@@ -60,9 +62,10 @@ def tar_members(stored: IO[bytes]) -> Generator[Member]:
 
         while info := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # tarfile keeps every header otherwise
-            if info.isfile() or info.islnk():
-                reader = partial(read if info.isfile() else _refuse_link, info)
-                yield Member(info.name.removeprefix("./"), info.size, reader)
+            if info.isfile():
+                yield Member(info.name.removeprefix("./"), info.size, partial(read, info), info.offset_data)
+            elif info.islnk():
+                yield Member(info.name.removeprefix("./"), info.size, partial(_refuse_link, info))
     if bounded.last != bytes(tarfile.BLOCKSIZE):  # tarfile takes a broken header for the end
         raise tarfile.ReadError("it has no end marker")
 
@@ -84,7 +87,7 @@ def _refuse_link(info: tarfile.TarInfo) -> bytes:
     raise tarfile.ReadError(f"it is a hard link to {info.linkname}; pack with tar --hard-dereference")
 
 
-def _decompressed(file: IO[bytes]) -> IO[bytes]:
+def decompressed(file: IO[bytes]) -> IO[bytes]:
     file.seek(0)
     start = file.read(6)
     file.seek(0)
