@@ -13,8 +13,7 @@ from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin, Unid
 
 from mmtool.core.errors import ItemError, describe
 from mmtool.core.media import jpeg
-from mmtool.core.media.colour import to_eight_bits, to_srgb
-from mmtool.core.media.hdr import HDR_TRANSFERS, tone_mapped
+from mmtool.core.media.colour import HDR_TRANSFERS, to_eight_bits, to_srgb, tone_mapped
 
 RAW_FILE = "it is a camera's raw file, of which only a preview could be read; develop it to JPEG or TIFF first"
 MAX_PIXELS = 300_000_000

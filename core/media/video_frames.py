@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mmtool.core.media.hdr import HDR_TRANSFERS, tone_mapped
+from mmtool.core.media.colour import HDR_TRANSFERS, tone_mapped
 from mmtool.core.media.images import Picture, as_viewed, check_size
 
 _BT709 = 1

@@ -44,10 +44,10 @@ def _noted(found: Object) -> Object:
 def _info(url: str) -> Object:
     if not is_web(url):
         return object_stores.info(url)
-    from mmtool.core.storage import web_files
+    from mmtool.core.storage import web
 
     with _naming(url):
-        return web_files.info(url, _access(url))
+        return web.info(url, _access(url))
 
 
 def find(url: str) -> Object | None:
@@ -62,9 +62,9 @@ def open_file(url: str, block_bytes: int = _BLOCK_BYTES) -> BinaryIO:
     if not is_web(url):
         raw = object_stores.StoredFile(url)
     elif size := info(url).size:
-        from mmtool.core.storage import web_files
+        from mmtool.core.storage import web
 
-        raw = web_files.WebFile(_access(url), size)
+        raw = web.WebFile(_access(url), size)
     else:
         return spooled(url)
     return io.BufferedReader(raw, block_bytes)
@@ -80,9 +80,9 @@ def read(url: str) -> bytes:
 
 def download(url: str, target: IO[bytes]) -> None:
     if is_web(url):
-        from mmtool.core.storage import web_files
+        from mmtool.core.storage import web
 
-        web_files.download(_access(url), target)
+        web.download(_access(url), target)
     else:
         shutil.copyfileobj(object_stores.StoredFile(url), target, _COPY_BYTES)
 

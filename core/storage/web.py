@@ -1,6 +1,8 @@
-"""HTTP requests, with time-outs, retries, and a bound on each host's share."""
+"""HTTP requests with time-outs, retries and a connection limit per host, and web files read by ranges."""
 
+import io
 import logging
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -8,8 +10,8 @@ from contextlib import closing
 from email.utils import parsedate_to_datetime
 from functools import cache
 from http.cookiejar import CookieJar, DefaultCookiePolicy
-from importlib.metadata import version
-from typing import TypeVar
+from importlib import metadata
+from typing import IO, TypeVar
 from weakref import WeakValueDictionary
 
 import httpx2
@@ -17,6 +19,7 @@ import httpx2
 from mmtool.core.errors import Unreachable, describe
 from mmtool.core.storage.addresses import PublicOnly
 from mmtool.core.storage.background import in_background
+from mmtool.core.storage.objects import Object, RangeReader
 from mmtool.core.storage.urls import Access, host_of, is_web, redacted
 
 ATTEMPTS = 3
@@ -32,6 +35,9 @@ _SLOWEST = 8192
 """Bytes a second. Without this bound, a server that drips would hold its place for ever."""
 
 T = TypeVar("T")
+
+_MAX_GUARDED_BYTES = 8 << 30
+"""The most that is spooled for a URL found in data."""
 
 
 class StatusError(Unreachable):
@@ -151,6 +157,79 @@ def _client(public_only: bool) -> httpx2.Client:
         transport = httpx2.HTTPTransport(limits=limits)
         assert hasattr(transport._pool, "_network_backend")  # httpx has no argument for it
         transport._pool._network_backend = PublicOnly()
-    headers = {"User-Agent": f"mmtool/{version('mmtool')}", "Accept-Encoding": "identity"}
+    headers = {"User-Agent": f"mmtool/{metadata.version('mmtool')}", "Accept-Encoding": "identity"}
     no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
     return httpx2.Client(transport=transport, limits=limits, headers=headers, cookies=no_cookies)
+
+
+def info(url: str, access: Access) -> Object:
+    try:
+        try:
+            size, version = request(access, _size_and_version, "HEAD")
+        except StatusError as error:
+            if error.status not in (400, 401, 403, 405, 501):  # a URL that is signed for GET refuses HEAD
+                raise
+            size, version = request(access, _size_and_version, headers={"Range": "bytes=0-0"})
+    except StatusError as error:
+        if error.status in (404, 410):
+            raise FileNotFoundError(2, str(error)) from error
+        if error.status != 416:  # an empty file has no first byte
+            raise
+        size, version = 0, ""
+    return Object(url, size, version)
+
+
+def download(access: Access, target: IO[bytes]) -> None:
+    request(access, lambda response: _copy(access, response, target))
+
+
+class WebFile(RangeReader):
+    """From a server that takes no ranges, the file is spooled to disk whole."""
+
+    def __init__(self, access: Access, size: int) -> None:
+        super().__init__(size)
+        self._access, self._version = access, ""
+        self._spool: IO[bytes] | None = None
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        if self._spool is None:
+            headers = {"Range": f"bytes={start}-{stop - 1}"}
+            if data := request(self._access, lambda response: self._read(response, start, stop), headers=headers):
+                return data
+        spool = self._spool or io.BytesIO()
+        spool.seek(start)
+        return spool.read(stop - start)
+
+    def close(self) -> None:
+        if self._spool:
+            self._spool.close()
+        super().close()
+
+    def _read(self, response: httpx2.Response, start: int, stop: int) -> bytes:
+        version = _size_and_version(response)[1]
+        if self._version and version != self._version:
+            raise Unreachable("the file changed while it was read; run the command again")
+        self._version = version
+        if response.status_code != 206:
+            self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
+            _copy(self._access, response, self._spool)
+            return b""
+        if not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+            raise Unreachable("the server sent another range than was asked for")
+        return body(response, stop - start)
+
+
+def _copy(access: Access, response: httpx2.Response, target: IO[bytes]) -> None:
+    target.seek(0)
+    target.truncate()
+    for chunk in chunks(response):
+        target.write(chunk)
+        if access.public_only and target.tell() > _MAX_GUARDED_BYTES:
+            raise Unreachable(f"it is over the limit of {_MAX_GUARDED_BYTES:,} bytes")
+
+
+def _size_and_version(response: httpx2.Response) -> tuple[int, str]:
+    """The size is 0 where the server does not say."""
+    headers = response.headers
+    size = headers.get("Content-Range", "").rpartition("/")[2] or headers.get("Content-Length", "")
+    return int(size) if size.isdecimal() else 0, headers.get("ETag") or headers.get("Last-Modified") or ""
