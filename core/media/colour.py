@@ -12,7 +12,7 @@ _WHITE, _GREY, _BLACK = (255, 255, 255), (128, 128, 128), (0, 0, 0)
 Floats = NDArray[np.float32]
 
 PQ, HLG = HDR_TRANSFERS = (16, 18)
-"""Their codes in ITU-T H.273, which FFmpeg and HEIF use."""
+"""The transfer functions' codes in ITU-T H.273, which FFmpeg and HEIF use."""
 _REFERENCE_WHITE, _HLG_PEAK = 203, 1000
 """In cd/m2."""
 _KNEE = 0.6
@@ -22,7 +22,7 @@ _TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-
 
 
 def to_eight_bits(image: Image.Image) -> Image.Image:
-    """An image in mode L, LA, RGB, RGBA or CMYK."""
+    """Convert to 8-bit mode L, LA, RGB, RGBA or CMYK."""
     if image.mode.startswith(("I", "F")):
         return stretched(np.array(image, dtype=np.float32), image.mode == "F")
     if image.mode in ("L", "LA", "La", "1"):
@@ -35,7 +35,7 @@ def to_eight_bits(image: Image.Image) -> Image.Image:
 
 
 def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """An opaque RGB image. A profile that is broken or does not fit the pixels is ignored, as viewers do."""
+    """Convert to opaque sRGB. A profile that is broken or does not fit the pixels is ignored, as viewers do."""
     alpha = None
     if image.mode in ("LA", "RGBA"):
         alpha, image = image.getchannel("A"), image.convert(image.mode[:-1])

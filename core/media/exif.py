@@ -18,7 +18,7 @@ COLUMNS = {"taken": pa.timestamp("ms"), "camera": pa.string(), "latitude": pa.fl
 
 
 def exif_values(source: BinaryIO | Image.Image) -> dict[str, Any]:
-    """Null for what is missing or damaged. A viewer shows such a photo, so it is no error."""
+    """The values of the EXIF columns. A missing or damaged tag gives None, not an error."""
     values: dict[str, Any] = dict.fromkeys(COLUMNS)
     readers: list[Callable[[Image.Exif], Mapping[str, Any]]] = [_time, _camera, _position]
     with suppress(Exception):
@@ -30,7 +30,7 @@ def exif_values(source: BinaryIO | Image.Image) -> dict[str, Any]:
 
 
 def _time(exif: Image.Exif) -> Mapping[str, Any]:
-    """On the camera's clock. The tag DateTime is not used: editors set it to the time of saving."""
+    """The capture time on the camera's clock. The DateTime tag is not used: editors set it when saving."""
     for tag in Base.DateTimeOriginal, Base.DateTimeDigitized:
         numbers = re.findall(r"\d+", _text(exif.get_ifd(IFD.Exif).get(tag) or exif.get(tag)))
         with suppress(ValueError, TypeError):
@@ -55,8 +55,10 @@ def _position(exif: Image.Exif) -> Mapping[str, Any]:
 
 def _degrees(value: Any) -> float:
     """Some cameras write the seconds as 0/0, where the minutes have a fraction."""
-    degrees, *rest = map(float, value if isinstance(value, tuple) else (value,))
-    return abs(degrees) + sum(part / 60.0**place for place, part in enumerate(rest, 1) if not math.isnan(part))
+    degrees, *minutes_and_seconds = map(float, value if isinstance(value, tuple) else (value,))
+    return abs(degrees) + sum(
+        part / 60.0**place for place, part in enumerate(minutes_and_seconds, 1) if not math.isnan(part)
+    )
 
 
 def _text(value: object) -> str:

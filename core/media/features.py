@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True, eq=False)
 class ImageFeatures:
-    """What a model's vision tower and projector made of an item's images."""
+    """The output of a model's vision tower and projector for an item's images."""
 
     values: Any
     """A tensor or array: (positions, width) or (images, positions, width)."""

@@ -21,7 +21,7 @@ MAX_SQUARE_SIDE = 4096
 EXACT_SIDE = 2048
 """An image up to this size is never reduced before the model's own preprocessing."""
 
-# Named, so that a file cannot reach a plugin that starts another program, as EPS does.
+# An allow-list, so that a file cannot reach a plugin that starts another program, as EPS does.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "HEIF", "JPEG2000", "PPM")
 _BIG_TIFF, _FLOAT, _GREY, _RGB = 43, 3, 1, 2
 """TIFF's codes for a version, a sample format and two photometric interpretations."""
@@ -32,8 +32,10 @@ _one_huge_image = threading.Lock()
 
 pillow_heif.register_heif_opener()
 Image.init()
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 << 20)  # a monitor's profile passes its 1 MiB
-if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit is below what phones take
+PngImagePlugin.MAX_TEXT_CHUNK = max(
+    PngImagePlugin.MAX_TEXT_CHUNK, 32 << 20
+)  # ICC profiles can exceed the 1 MiB default
+if Image.MAX_IMAGE_PIXELS is not None:  # phone photos can exceed Pillow's default limit
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
@@ -60,9 +62,9 @@ def read_picture(file: BinaryIO, useful_side: int | None = None) -> Picture:
         try:
             return as_viewed(open_image(io.BytesIO(data)), useful_side)
         except OSError:
-            if not (whole := jpeg.completed(data)):
+            if not (repaired := jpeg.completed(data)):
                 raise
-            return as_viewed(open_image(io.BytesIO(whole)), useful_side)
+            return as_viewed(open_image(io.BytesIO(repaired)), useful_side)
     except ItemError:
         raise
     except Image.DecompressionBombError as error:
@@ -82,7 +84,7 @@ def header_size(file: BinaryIO) -> tuple[int, int]:
 
 
 def padded(image: Image.Image, colour: tuple[int, ...]) -> Image.Image:
-    """Centred on a square."""
+    """Centre the image on a square of the given colour."""
     if max(image.size) > MAX_SQUARE_SIDE:
         image = image.reduce(-(-max(image.size) // MAX_SQUARE_SIDE))
     side = max(image.size)
@@ -92,7 +94,7 @@ def padded(image: Image.Image, colour: tuple[int, ...]) -> Image.Image:
 
 
 def within_area(image: Image.Image, pixels: int) -> Image.Image:
-    """Reduced if need be, in the same proportions."""
+    """Shrink the image to at most `pixels` pixels, keeping its aspect ratio."""
     factor = (pixels / (image.width * image.height)) ** 0.5
     return (
         image if factor >= 1 else image.resize((max(1, int(image.width * factor)), max(1, int(image.height * factor))))
@@ -146,7 +148,7 @@ def _refuse_raw(file: BinaryIO) -> None:
 
 
 def _tiff_tags(file: BinaryIO) -> Mapping[int, Any]:
-    """Those of the first page. They are empty for any other format."""
+    """The tags of a TIFF's first page. Empty for any other format."""
     start = file.read(16)
     try:
         if not start.startswith(tuple(TiffImagePlugin.PREFIXES)):
@@ -160,7 +162,7 @@ def _tiff_tags(file: BinaryIO) -> Mapping[int, Any]:
 
 
 def _is_deep_tiff(file: BinaryIO) -> bool:
-    """Pillow keeps what it shows rightly: a photo with a colour profile, CMYK, and grey in the types that it has."""
+    """Whether a TIFF needs GDAL. Pillow handles photos with a colour profile, CMYK and most grey types."""
     tags, names = _tiff_tags(file), ExifTags.Base
     bits, kind = tags.get(names.BitsPerSample, (1,))[0], tags.get(names.SampleFormat, (1,))[0]
     channels, photometric = tags.get(names.SamplesPerPixel, 1), tags.get(names.PhotometricInterpretation)
@@ -184,7 +186,7 @@ def _deep_tiff(file: BinaryIO, useful_side: int | None) -> Picture:
 
 
 def _upright(image: Image.Image, orientation: int) -> Image.Image:
-    """Pillow is shown the orientation alone: it writes all other tags out again, and fails on damaged ones."""
+    """Apply an EXIF orientation. Pillow gets only that tag, because it fails when it rewrites damaged ones."""
     tagged = image.copy()
     tagged.info = {}
     tagged.getexif()[ExifTags.Base.Orientation] = orientation

@@ -14,17 +14,17 @@ from mmtool.core.errors import ItemError
 START_OF_IMAGE, END_OF_IMAGE = b"\xff\xd8\xff", b"\xff\xd9"
 _START_OF_SCAN, _PROGRESSIVE_FRAME = 0xDA, 0xC2
 _FRAMES = (0xC0, 0xC1, 0xC2)
-"""The Huffman-coded kinds, which every decoder reads."""
+"""The start-of-frame markers of Huffman-coded JPEGs, which every decoder reads."""
 _METADATA = {*range(0xE0, 0xF0), 0xFE} - {0xEE}
-"""Application data and comments, but not Adobe's, which says how the colours are coded."""
+"""The markers of application data and comments, except Adobe's, which says how the colours are coded."""
 _JFIF_BYTES = 14
 """A longer JFIF segment holds a thumbnail."""
 _MARKER = re.compile(rb"\xff([^\x00\xff\x01\xd0-\xd8])")
-"""One that has a length, or the end. Within a scan, a data byte of 255 is followed by a zero."""
+"""A marker that has a length, or the end marker. Within a scan, a data byte of 255 is followed by a zero."""
 _HOLE = bytes(256)
 _PADDING = bytes(64)
 _SURPLUS = "extraneous bytes"
-"""libjpeg's words for data that follows a scan's last pixel."""
+"""libjpeg's warning for data that follows a scan's last pixel."""
 
 
 class Segment(NamedTuple):
@@ -38,7 +38,7 @@ class Segment(NamedTuple):
 
 
 def segments(data: bytes) -> Iterator[Segment]:
-    """Up to the first image's end marker, which is the last of them."""
+    """The segments up to and including the first image's end marker."""
     place = 0
     while marker := _MARKER.search(data, place):
         place = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
@@ -48,32 +48,32 @@ def segments(data: bytes) -> Iterator[Segment]:
 
 
 def without_metadata(data: bytes, *, keep_profile: bool = False) -> bytes | None:
-    """Also without what follows the image, such as a depth map or a clip. None for a cut or an unusual file."""
-    listed = list(segments(data))
-    if not any(segment.kind in _FRAMES for segment in listed) or listed[-1].kind != END_OF_IMAGE[1]:
+    """Remove metadata and trailing data, such as a depth map or a clip. None for a truncated or unusual file."""
+    all_segments = list(segments(data))
+    if not any(segment.kind in _FRAMES for segment in all_segments) or all_segments[-1].kind != END_OF_IMAGE[1]:
         return None
     kept, place = [], 0
-    for segment in listed:
+    for segment in all_segments:
         is_jfif = segment.body.startswith(b"JFIF\0") and len(segment.body) == _JFIF_BYTES
         is_profile = segment.body.startswith(b"ICC_PROFILE\0")
         if segment.kind in _METADATA and not (keep_profile and (is_jfif or is_profile)):
             kept.append(data[place : segment.start])
             place = segment.end
-    return b"".join([*kept, data[place : listed[-1].start], END_OF_IMAGE])
+    return b"".join([*kept, data[place : all_segments[-1].start], END_OF_IMAGE])
 
 
 def without_zero_fill(data: bytes) -> bytes:
-    """An unfinished download has zeros at its end or in its middle, which libjpeg would take for pixels.
+    """Strip trailing zeros, and reject an unfinished download whose zero-filled gaps libjpeg would decode as pixels.
 
-    A flat area can be coded as zeros too, so the decoder has the last word.
+    A flat area can be coded as zeros too, so a file is rejected only if libjpeg also warns.
     """
     if data.endswith(_PADDING):
         data = data.rstrip(b"\0")
     if _HOLE not in data:
         return data
-    listed = list(segments(data))
-    ends = [segment.start for segment in listed[1:]] + [len(data)]
-    scans = [data[scan.end : end] for scan, end in zip(listed, ends, strict=False) if scan.kind == _START_OF_SCAN]
+    all_segments = list(segments(data))
+    ends = [segment.start for segment in all_segments[1:]] + [len(data)]
+    scans = [data[scan.end : end] for scan, end in zip(all_segments, ends, strict=False) if scan.kind == _START_OF_SCAN]
     warning = _warning(_up_to_the_last_scan(data)) if any(_HOLE in scan for scan in scans) else ""
     is_padded = _SURPLUS in warning and not any(_HOLE in scan.rstrip(b"\0") for scan in scans)  # as some cameras do
     if warning and not is_padded:
@@ -82,25 +82,25 @@ def without_zero_fill(data: bytes) -> bytes:
 
 
 def completed(data: bytes) -> bytes | None:
-    """With the end marker, if all else is there. Samsung's panoramas have a trailer in its place."""
-    whole = _up_to_the_last_scan(data)
-    warning = _warning(whole)
+    """Add a missing end marker, as in Samsung's panoramas. None if pixels are missing too."""
+    repaired = _up_to_the_last_scan(data)
+    warning = _warning(repaired)
     has_all_pixels = not warning or _SURPLUS in warning
-    return whole if has_all_pixels and _has_every_scan(list(segments(whole))) else None
+    return repaired if has_all_pixels and _has_every_scan(list(segments(repaired))) else None
 
 
 def _up_to_the_last_scan(data: bytes) -> bytes:
-    """With the end marker in place of whatever follows the scan that completes the image."""
-    listed: list[Segment] = []
+    """Cut the data after the scan that completes the image, and append the end marker."""
+    earlier_segments: list[Segment] = []
     for segment in segments(data):
-        if listed and listed[-1].kind == _START_OF_SCAN and _has_every_scan(listed):
+        if earlier_segments and earlier_segments[-1].kind == _START_OF_SCAN and _has_every_scan(earlier_segments):
             return data[: segment.start] + END_OF_IMAGE
-        listed.append(segment)
+        earlier_segments.append(segment)
     return data.removesuffix(b"\xff") + END_OF_IMAGE
 
 
 def _warning(data: bytes) -> str:
-    """libjpeg's first complaint, from a decoding at an eighth of the size."""
+    """libjpeg's first warning when decoding at an eighth of the size, or an empty string."""
     try:
         is_cmyk = simplejpeg.decode_jpeg_header(data)[2] in ("CMYK", "YCCK")
         simplejpeg.decode_jpeg(data, "CMYK" if is_cmyk else "GRAY", min_height=1, min_width=1, strict=True)
@@ -109,11 +109,11 @@ def _warning(data: bytes) -> str:
     return ""
 
 
-def _has_every_scan(listed: list[Segment]) -> bool:
-    """A file that is cut between two scans gives no warning. Each coefficient of each channel needs its last bit."""
+def _has_every_scan(file_segments: list[Segment]) -> bool:
+    """Whether every coefficient of every channel has its last bit. libjpeg misses a cut between two scans."""
     missing: set[tuple[int, int]] = set()
     is_progressive = False
-    for kind, _, body in listed:
+    for kind, _, body in file_segments:
         if kind in _FRAMES:
             is_progressive = kind == _PROGRESSIVE_FRAME
             missing = {(channel, coefficient) for channel in body[6::3] for coefficient in range(64)}

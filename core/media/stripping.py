@@ -1,4 +1,4 @@
-"""Copies of images and videos for other people: upright, and without positions, serial numbers or comments."""
+"""Copies of images and videos for sharing: upright, and without GPS positions, serial numbers or comments."""
 
 import io
 import tempfile
@@ -18,14 +18,14 @@ from mmtool.core.storage import fs
 IMAGE_FORMATS = {".jpg": "JPEG", ".png": "PNG", ".webp": "WEBP"}
 _PNG_CHUNKS = b"IHDR PLTE IDAT IEND tRNS gAMA cHRM sRGB iCCP sBIT cICP acTL fcTL fdAT".split()
 _WEBP_CHUNKS = (b"VP8 ", b"VP8L", b"VP8X", b"ALPH", b"ICCP", b"ANIM", b"ANMF")
-"""Those that the pixels and their colours need."""
+"""The chunks that the pixels and their colours need."""
 _WEBP_HAS_METADATA = 0b1100
 _MUXERS = {".qt": "mov", ".divx": "avi", ".mpe": "mpeg", ".m4v": "mp4"}
-"""Where FFmpeg does not know the ending, or would take fewer codecs for it."""
+"""The muxer for extensions that FFmpeg does not know, or for which its default accepts fewer codecs."""
 
 
 def copied_image(data: bytes, ending: str, *, keep_metadata: bool) -> bytes | None:
-    """The same compressed pixels. None if they are in another format or not upright, and so need `encoded_image`."""
+    """Copy an image without re-encoding. None if it needs `encoded_image`: it is rotated or in another format."""
     image = open_image(io.BytesIO(data))
     kind = "JPEG" if image.format == "MPO" else image.format
     if kind != IMAGE_FORMATS[ending] or orientation_of(image) in range(2, 9):
@@ -38,7 +38,7 @@ def copied_image(data: bytes, ending: str, *, keep_metadata: bool) -> bytes | No
 
 
 def encoded_image(data: bytes, ending: str, *, keep_metadata: bool) -> bytes:
-    """As the model saw it."""
+    """Re-encode the image as the model saw it: upright and in sRGB."""
     image, file = read_picture(io.BytesIO(data)).image, io.BytesIO()
     image.info = {}
     try:
@@ -51,14 +51,16 @@ def encoded_image(data: bytes, ending: str, *, keep_metadata: bool) -> bytes:
 
 
 def copied_video(data: bytes, ending: str, *, keep_metadata: bool) -> bytes:
-    """Its pictures and sound in a new container. Cameras put positions in tags, and in data and subtitle streams.
+    """Remux only the video and audio streams. Cameras put GPS positions in tags, and in data and subtitle streams.
 
-    The pictures are encoded again only if they must be turned.
+    The video is re-encoded only if it must be rotated.
     """
     with reading_video() as av, tempfile.TemporaryDirectory(prefix="mmtool-") as folder:
         with opened(io.BytesIO(data)) as (source, pictures):
-            first = next(decodable_frames(source, pictures), None)
-            upright_size = shown(first, pictures, None).image.size if first and is_turned(first) else None
+            first_frame = next(decodable_frames(source, pictures), None)
+            upright_size = (
+                shown(first_frame, pictures, None).image.size if first_frame and is_turned(first_frame) else None
+            )
         if keep_metadata and not upright_size:
             return data
         path = Path(folder, f"copy{ending}")

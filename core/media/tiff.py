@@ -37,10 +37,10 @@ def read_deep_tiff(file: BinaryIO, check_size: Callable[[int, int], None]) -> tu
 
 def _image_of(tiff: Any) -> Image.Image:
     roles = list(tiff.colorinterp)
-    shown = [index for index, role in enumerate(roles, 1) if role != ColorInterp.alpha]
+    bands = [index for index, role in enumerate(roles, 1) if role != ColorInterp.alpha]
     if all(colour in roles for colour in _COLOURS):
-        shown = [roles.index(colour) + 1 for colour in _COLOURS]
-    elif len(shown) > 4:
+        bands = [roles.index(colour) + 1 for colour in _COLOURS]
+    elif len(bands) > 4:
         raise ItemError(
             f"the TIFF has {tiff.count} bands and names none as red, green and blue; choose three with GDAL"
         )
@@ -53,22 +53,22 @@ def _image_of(tiff: Any) -> Image.Image:
         return values
 
     is_float = np.dtype(tiff.dtypes[0]).kind == "f"
-    if len(shown) < 3:
-        image = stretched(band(shown[0]), is_float)
+    if len(bands) < 3:
+        image = stretched(band(bands[0]), is_float)
     else:
-        image = Image.fromarray(_eight_bits(np.stack([band(index) for index in shown[:3]], axis=-1), is_float))
+        image = Image.fromarray(_eight_bits(np.stack([band(index) for index in bands[:3]], axis=-1), is_float))
     if ColorInterp.alpha in roles:
         image.putalpha(Image.fromarray(_eight_bits(band(roles.index(ColorInterp.alpha) + 1), is_float)))
     return image
 
 
 def _eight_bits(values: NDArray[np.float32], is_float: bool) -> NDArray[np.uint8]:
-    """White is 1, 255 or 65535 where the values come near one of these. Otherwise it is the largest of them.
+    """Scale to 8 bits. White is 1, 255 or 65535 if the values come near that level, or else their maximum.
 
     All channels get one scale, which keeps the hues. The brightest 0.1% do not count, since they may be glints.
     """
     values[~(np.abs(values) < 1e38)] = 0
     top = float(np.quantile(values, 0.999)) or float(values.max())
     usual = [1, 255, 65535] if is_float else [255, 65535]
-    white = next((own for own in usual if own / 4 <= top <= own or (own == usual[0] and top <= own)), top)
+    white = next((level for level in usual if level / 4 <= top <= level or (level == usual[0] and top <= level)), top)
     return (values * (255 / white)).clip(0, 255).round().astype(np.uint8)

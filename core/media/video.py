@@ -17,27 +17,27 @@ from mmtool.core.media.video_frames import shown
 _DEMUXERS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,flv,ogg,dv,mxf,rm"
 _OPTIONS = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
 _INDEXED = ("mov", "matroska")
-"""These store each frame's time of display. In the others it may be missing, guessed, or start again."""
+"""Containers that store each frame's presentation time. In others it may be missing, guessed or reset."""
 _USUAL_RATE = 25.0
 
 
 @dataclass(frozen=True, eq=False)
 class Video:
-    """The frames that stand for a video."""
+    """The frames sampled from a video."""
 
     frames: Sequence[Image.Image]
     """Upright and in RGB."""
     width: int | None = None
     height: int | None = None
-    """Of the original, which the frames may be smaller than."""
+    """The size of the original, which the frames may be smaller than."""
     times: Sequence[float] | None = None
-    """Each frame's, in seconds from the first. Without them, a model gets the frames as images."""
+    """Each frame's time, in seconds from the first. Without times, a model gets the frames as separate images."""
     rate: float = _USUAL_RATE
-    """The original's frames a second."""
+    """The original's frame rate, in frames per second."""
 
 
 def frame_numbers(total: int, wanted: int) -> list[int]:
-    """The first and the last are included, and a short video repeats frames. This is the rule of Tarsier's authors."""
+    """Evenly spaced frame numbers from the first to the last, as Tarsier samples. A short video repeats frames."""
     return [round(index * (total - 1) / (wanted - 1)) for index in range(wanted)] if wanted > 1 else [0]
 
 
@@ -57,7 +57,7 @@ def read_video(file: BinaryIO, wanted: int, useful_side: int | None = None) -> V
 
 @contextmanager
 def reading_video() -> Iterator[Any]:
-    """Yields PyAV, whose errors become the item's."""
+    """Yield the PyAV module, and turn its errors into `ItemError`."""
     try:
         import av
     except ImportError as error:
@@ -74,7 +74,7 @@ def frame_rate(stream: Any) -> float:
 
 @contextmanager
 def opened(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
-    """The container and its picture stream."""
+    """Yield the container and its video stream."""
     import av
 
     file.seek(0)
@@ -87,9 +87,9 @@ def _is_indexed(container: Any) -> bool:
 
 
 def _sampled(times: list[int], wanted: int) -> tuple[list[int], Sequence[float]]:
-    """The times of the chosen frames, and the evenly spaced moments that they stand for.
+    """The timestamps of the sampled frames, and the evenly spaced moments that they represent.
 
-    At a constant rate they go by number. Where the rate varies, each is the frame that is on show at its moment.
+    At a constant frame rate, frames are sampled by number. Otherwise the frame displayed at each moment is taken.
     """
     step = (times[-1] - times[0]) / max(1, len(times) - 1)
     if all(abs(time - times[0] - number * step) <= step for number, time in enumerate(times)):
@@ -100,7 +100,7 @@ def _sampled(times: list[int], wanted: int) -> tuple[list[int], Sequence[float]]
 
 
 def _by_seeking(file: BinaryIO, chosen: list[int], useful_side: int | None) -> list[Picture] | None:
-    """None where the container's times turn out not to be its frames'."""
+    """Decode the chosen frames by seeking. None if the container's timestamps do not match the frames'."""
     import av
 
     pictures = {}
@@ -118,25 +118,25 @@ def _by_seeking(file: BinaryIO, chosen: list[int], useful_side: int | None) -> l
 
 
 def _by_counting(file: BinaryIO, count: int, wanted: int, useful_side: int | None) -> tuple[list[Picture], int]:
-    """Decode all of it. Returns the number of frames too.
+    """Decode the whole video and sample by frame number. Also returns the number of frames.
 
-    `count` is of packets, so where the frames turn out to be more or fewer, it is done again.
+    `count` is the number of packets. If the number of frames differs, the video is decoded a second time.
     """
     for _ in range(2):
-        chosen, pictures, found = frame_numbers(count, wanted), {}, 0
+        chosen, pictures, decoded = frame_numbers(count, wanted), {}, 0
         with opened(file) as (container, stream):
-            for found, frame in enumerate(decodable_frames(container, stream), 1):
-                if found - 1 in chosen:
-                    pictures[found - 1] = shown(frame, stream, useful_side)
-        if found == count:
+            for decoded, frame in enumerate(decodable_frames(container, stream), 1):
+                if decoded - 1 in chosen:
+                    pictures[decoded - 1] = shown(frame, stream, useful_side)
+        if decoded == count:
             return [pictures[number] for number in chosen], count
-        if not (count := found):
+        if not (count := decoded):
             break
     raise ItemError("the video has no frame that can be decoded")
 
 
 def decodable_frames(container: Any, stream: Any) -> Iterator[Any]:
-    """A recording of a broadcast begins and ends anywhere, and a player passes over what it cannot decode."""
+    """Decode the stream and skip invalid packets, as players do: a broadcast recording can start or end mid-frame."""
     import av
 
     for packet in container.demux(stream):
@@ -147,7 +147,9 @@ def decodable_frames(container: Any, stream: Any) -> Iterator[Any]:
 def _picture_stream(container: Any) -> Any:
     import av
 
-    streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+    streams = [
+        stream for stream in container.streams.video if not stream.disposition & av.stream.Disposition.attached_pic
+    ]
     if not streams or streams[0].codec_context is None:
         raise ItemError("the file has no video stream that can be decoded")
     check_size(streams[0].width, streams[0].height)
@@ -155,7 +157,7 @@ def _picture_stream(container: Any) -> Any:
 
 
 def _frame_times(file: BinaryIO) -> tuple[list[int], int]:
-    """From the packets, without decoding: headers often lack a frame count, and the rate may vary.
+    """Read the frame times from the packets, without decoding: headers often lack a count, and the rate may vary.
 
     Returns the times, which are empty where they cannot be trusted, and the number of frames.
     """
@@ -176,12 +178,12 @@ def _frame_times(file: BinaryIO) -> tuple[list[int], int]:
                 last_dts = last_dts if packet.dts is None else packet.dts
                 if packet.pts is not None and not packet.is_discard:
                     times.append(packet.pts)
-        promised = (container.duration or 0) / av.time_base
+        header_duration = (container.duration or 0) / av.time_base
         if container.format.name == "avi":  # its duration is worked out from the file's size, but not its frame count
-            promised = float(stream.frames * stream.time_base)
+            header_duration = float(stream.frames * stream.time_base)
         is_estimated = container.format.name in ("mpeg", "mpegts", "mpegvideo")
-        if not packets or (packets != stream.frames and not is_estimated and end < 0.9 * promised - 0.25):
-            raise ItemError(f"the video is cut short: it holds {end:.1f} of {promised:.1f} seconds")
+        if not packets or (packets != stream.frames and not is_estimated and end < 0.9 * header_duration - 0.25):
+            raise ItemError(f"the video is cut short: it holds {end:.1f} of {header_duration:.1f} seconds")
         if is_indexed:
             return sorted(times), packets
         # AVI and ASF store only the order of decoding, which B-frames make differ from that of display.
@@ -201,7 +203,7 @@ def _frames_at(container: Any, stream: Any, times: list[int]) -> Iterator[tuple[
             if start is not None:
                 container.seek(int(max(start, times[0] - nearby)), stream=stream)
                 frames = decodable_frames(container, stream)
-            for frame in frames:  # a frame that cannot be decoded gives way to the next, or to the last one before it
+            for frame in frames:  # an undecodable frame is replaced by the next frame, or else the previous one
                 last = last if frame.pts is None else frame
                 if frame.pts is not None and frame.pts >= time:
                     break

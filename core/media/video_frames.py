@@ -41,7 +41,7 @@ def is_turned(frame: Any) -> bool:
 
 
 def _display_matrix(frame: Any) -> tuple[int, int, int, int]:
-    """It takes a point (x, y), with y downwards, to (a x + c y, b x + d y)."""
+    """The display matrix (a, b, c, d), which maps a point (x, y), with y downwards, to (a x + c y, b x + d y)."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return 1, 0, 0, 1
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()

@@ -37,14 +37,14 @@ class Delivery:
             if layer and layer.kind == "clouds":
                 self._clouds[layer.prefix.rstrip("._-")].append(_LayerFile(layer, path))
             elif layer and layer.kind == "band":
-                bands, own = self._bands[layer.prefix, layer.suffix], _LayerFile(layer, path)
-                bands[layer.name.upper()] = min(own, bands.get(layer.name.upper(), own), key=_finest_first)
+                bands, file = self._bands[layer.prefix, layer.suffix], _LayerFile(layer, path)
+                bands[layer.name.upper()] = min(file, bands.get(layer.name.upper(), file), key=_finest_first)
             elif not layer and path.lower().endswith((".tif", ".tiff", ".jp2", ".vrt")):
                 self._stems.update(_shortenings(os.path.splitext(os.path.basename(path))[0]))
         self._stems.update(short for prefix, _ in self._bands for short in _shortenings(prefix.rstrip("._-")))
 
     def scene_of(self, layer: Layer) -> Acquisition | None:
-        """The one that a band file belongs to, with the finest file of each band."""
+        """The scene that a band file belongs to, with the highest-resolution file of each band."""
         key = layer.prefix, layer.suffix
         if key not in self._scenes:
             files = [file for _, file in sorted(self._bands.get(key, {}).items())]
@@ -56,17 +56,19 @@ class Delivery:
         return self._scenes[key]
 
     def clouds_of(self, stem: str, suffix: str = "") -> str | None:
-        """The quality layer whose name agrees in all but a last word, such as `_stack`."""
+        """The path of the quality layer whose name matches `stem`, ignoring a last word such as `_stack`."""
         for short in [*_shortenings(stem.rstrip("._-")), *_PLANET_SCENE.findall(stem)]:
             files = self._clouds.get(short, [])
-            alike = [file for file in files if file.layer.suffix == suffix]
-            if found := alike or [file for file in files if not re.search(r"\d", file.layer.suffix + suffix)]:
-                return min(found, key=_best_layer_first).path
+            same_suffix = [file for file in files if file.layer.suffix == suffix]
+            if candidates := same_suffix or [
+                file for file in files if not re.search(r"\d", file.layer.suffix + suffix)
+            ]:
+                return min(candidates, key=_best_layer_first).path
         beside = os.path.join(os.path.dirname(self._folder), _L1C_CLOUDS)
         return beside if os.path.basename(self._folder) == "IMG_DATA" and archived.is_file(beside) else None
 
     def accompanies(self, layer: Layer) -> bool:
-        """Whether a layer that is no band belongs to a scene, and so is none itself."""
+        """Whether a non-band layer belongs to a scene, and so is not a scene itself."""
         if ".SAFE" in os.path.abspath(self._folder) or layer.name.lower().startswith("udm"):  # Planet's
             return True
         starts = (layer.prefix[:length] for length in range(len(layer.prefix) + 1))
@@ -78,15 +80,15 @@ class Delivery:
 def _files_in(folder: str) -> list[str]:
     with suppress(OSError):
         names = archived.list_folder(folder)
-        for inner in list(filter(is_resolution_folder, names)):
-            names += [os.path.join(inner, name) for name in archived.list_folder(os.path.join(folder, inner))]
+        for subfolder in list(filter(is_resolution_folder, names)):
+            names += [os.path.join(subfolder, name) for name in archived.list_folder(os.path.join(folder, subfolder))]
         return [os.path.join(folder, name) for name in names if not os.path.basename(name).startswith(".")]
     return []
 
 
 def _shortenings(stem: str) -> list[str]:
-    """Itself, and itself without a last word of letters. Digits may be a date, which makes it another scene."""
-    return [stem, found[1]] if (found := re.fullmatch(r"(.*\d.*)[._-][A-Za-z]+", stem, re.DOTALL)) else [stem]
+    """The stem, and the stem without a last word of letters. Digits stay: they may be another scene's date."""
+    return [stem, match[1]] if (match := re.fullmatch(r"(.*\d.*)[._-][A-Za-z]+", stem, re.DOTALL)) else [stem]
 
 
 def _finest_first(file: _LayerFile) -> tuple[int, str]:

@@ -1,4 +1,4 @@
-"""Leaving items out by their name or their size."""
+"""Filtering items by name or size."""
 
 import os
 from collections.abc import Iterable
@@ -18,20 +18,22 @@ from mmtool.core.storage.urls import without_query
 
 
 def matches(item: Item, globs: Iterable[str]) -> bool:
-    """A glob is for the name or, with a slash, for the end of the path. A plain word may name a folder too."""
+    """A glob matches the file name or, if it has a slash, the end of the path. A plain word also matches a folder."""
     path = _folded(without_query(item.name or item.path))
-    for glob in (_folded(one) for own in globs for one in _alternatives(own)):
+    for glob in (_folded(expansion) for pattern in globs for expansion in _alternatives(pattern)):
         glob = glob.removeprefix("./").removeprefix("**/") + "*" * glob.endswith("/")
         if "/" not in glob:
             if fnmatchcase(os.path.basename(path), glob) or glob in path.split("/"):
                 return True
-        elif any(fnmatchcase(path, lead + own) for lead in ("", "*/") for own in (glob, glob.replace("/**/", "/"))):
+        elif any(
+            fnmatchcase(path, lead + variant) for lead in ("", "*/") for variant in (glob, glob.replace("/**/", "/"))
+        ):
             return True
     return False
 
 
 def is_smaller(item: Item, side: int) -> bool:
-    """Whether an image of the item has a shorter side. What has no image's header is left to the decoder."""
+    """Whether any of the item's images has a side below `side`. Parts without a readable header are ignored."""
     for part in item.parts:
         with suppress(ItemError, OSError):
             if isinstance(part, File | bytes):

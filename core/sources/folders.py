@@ -36,12 +36,12 @@ class Walker:
         self._stopped = stopped
         self.visited: set[str] = set()
         self.is_finished: Callable[[str], bool] = lambda _: False
-        """Whether the output has all items of the partition with this tag, so that it need not be read."""
+        """Whether the output already has every item of the partition with this tag, so that it can be skipped."""
 
     def folder(self, path: str) -> Iterator[Item]:
         if is_remote(path):
             self.visited.add(real := fs.real_path(path))
-            yield from self._objects((found, found.url[len(real) + 1 :]) for found in remote.listed(path))
+            yield from self._objects((file, file.url[len(real) + 1 :]) for file in remote.listed(path))
             return
         # A stack rather than recursion, which a deep tree would overflow.
         stack = [self._entries(path)]
@@ -65,15 +65,15 @@ class Walker:
             elif entry:
                 yield entry
 
-    def _objects(self, listed: Iterator[tuple[Object, str]]) -> Iterator[Item]:
-        """They are known by their extension alone, since a look inside would cost a request for each."""
-        for found, inner in takewhile(lambda _: not self._stopped(), listed):
-            if any(map(is_hidden, inner.split("/"))):
+    def _objects(self, entries: Iterator[tuple[Object, str]]) -> Iterator[Item]:
+        """Remote files are classified by extension alone, since reading the first bytes would cost a request each."""
+        for entry, relative_path in takewhile(lambda _: not self._stopped(), entries):
+            if any(map(is_hidden, relative_path.split("/"))):
                 self.skipped["hidden"] += 1
-            elif self.kind.includes(found.url, look_inside=False):
-                yield object_item(found)
+            elif self.kind.includes(entry.url, look_inside=False):
+                yield object_item(entry)
             else:
-                self.skipped[printable(extension_of(found.url)) or "no extension"] += 1
+                self.skipped[printable(extension_of(entry.url)) or "no extension"] += 1
 
     def _entries(self, folder: str) -> Iterator[Item | str]:
         """The folder's items, and the paths of its subfolders."""
@@ -87,11 +87,11 @@ class Walker:
             yield Item(printable(folder), digest(real), problem=f"cannot list the folder: {describe(error)}")
             return
         prefix, real_prefix = ("" if folder == "." else os.path.join(folder, "")), os.path.join(real, "")
-        shown = [name for name in names if not is_hidden(name)]
-        if hidden := len(names) - len(shown) - (LEDGER in names):
+        visible = [name for name in names if not is_hidden(name)]
+        if hidden := len(names) - len(visible) - (LEDGER in names):
             self.skipped["hidden"] += hidden
-        for start in range(0, len(shown), _BLOCK_FILES):
-            block = shown[start : start + _BLOCK_FILES]
+        for start in range(0, len(visible), _BLOCK_FILES):
+            block = visible[start : start + _BLOCK_FILES]
             yield from filter(None, [self._classify(prefix + name, real_prefix + name) for name in block])
 
     def _classify(self, path: str, real: str) -> Item | str | None:
@@ -100,7 +100,7 @@ class Walker:
             if stat.S_ISLNK(status.st_mode):
                 link, real = real, fs.real_path(real)
                 status = fs.status(real)
-                if link.startswith(os.path.join(real, "")):  # following it would take in all around the source
+                if link.startswith(os.path.join(real, "")):  # a link to an ancestor would list files outside the source
                     self.skipped["link loop"] += 1
                     return None
         except OSError:
@@ -120,21 +120,21 @@ def glob_matches(pattern: str, root: str = "") -> Iterator[str]:
     """Like `glob`, but `**` does not follow links, and a part that exists as typed, brackets and all, is literal."""
     if os.path.isabs(pattern):
         pattern, root = pattern.lstrip(os.sep), os.sep
-    head, _, rest = pattern.partition(os.sep)
-    rest = rest.lstrip(os.sep)
+    head, _, tail = pattern.partition(os.sep)
+    tail = tail.lstrip(os.sep)
     if head == "**":
-        if not rest:
+        if not tail:
             yield root or "."
             return
         for folder, subfolders in fs.walk(root or "."):
             subfolders[:] = sorted(name for name in subfolders if not is_hidden(name))
-            yield from glob_matches(rest, folder if root else folder[2:])
+            yield from glob_matches(tail, folder if root else folder[2:])
         return
     literal = fs.exists(os.path.join(root, head), follow_links=False)
     matches = (match.name for match in fs.matching(root, head) if match.name.lower() not in _CLUTTER)
     for name in [head] if literal else matches:
         path = os.path.join(root, name)
-        if not rest:
+        if not tail:
             yield path
         elif fs.is_folder(path):
-            yield from glob_matches(rest, path)
+            yield from glob_matches(tail, path)

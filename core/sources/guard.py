@@ -15,10 +15,10 @@ from mmtool.core.table.spec import read_footer
 
 
 class OutputGuard:
-    """Files are compared by device and inode, so no spelling or link gets past it."""
+    """Files are compared by device and inode, so links and other spellings of a path are detected."""
 
     def __init__(self, outputs: Iterable[AnyPath | Output | None] = (), trees: Iterable[AnyPath] = ()) -> None:
-        """`trees` are folders that are replaced with all that they hold."""
+        """`trees` are output folders that are replaced together with their contents."""
         paths: list[AnyPath] = []
         self._urls: set[str] = set()
         for output in outputs:
@@ -32,16 +32,16 @@ class OutputGuard:
         self._outputs = {fs.file_id(path): path for path in paths if fs.exists(path)} | self._trees
 
     def output_at(self, source: AnyPath) -> AnyPath | None:
-        """The output that this source is, or that would take it along."""
+        """The output whose writing would overwrite or delete this source, if any."""
         if is_url(source):
             name = str(source).rstrip("/")
             folder = name.rpartition("/part-")[0] if name.endswith(".parquet") else ""
-            return next((own for own in (name, folder) if own in self._urls), None)
+            return next((url for url in (name, folder) if url in self._urls), None)
         if not self._outputs:
             return None
         parents = Path(fs.real_path(source)).parents if self._trees else ()
-        inside = (self._trees.get(fs.file_id(parent)) for parent in parents)
-        return self._outputs.get(fs.file_id(source)) or next(filter(None, inside), None)
+        enclosing_trees = (self._trees.get(fs.file_id(parent)) for parent in parents)
+        return self._outputs.get(fs.file_id(source)) or next(filter(None, enclosing_trees), None)
 
     def check(self, *sources: AnyPath | None) -> None:
         for source in filter(None, sources):
@@ -50,7 +50,7 @@ class OutputGuard:
                 raise UsageError(f"The output {output} is also read by this run, as {source}. Choose another{advice}.")
 
     def check_kind(self, kind: FileKind) -> None:
-        """An output may be a link to any file within a source folder."""
+        """Refuse an output that is, or links to, a file of the input kind: it may lie in a source folder."""
         for output in self._outputs.values():
             if fs.is_file(output) and kind.includes(real := fs.real_path(output)):
                 raise UsageError(f"The output {output} would replace {real}, which is one of the {kind.noun}.")

@@ -15,16 +15,16 @@ from mmtool.core.storage.urls import is_web
 
 
 def hint_files(item: Item, endings: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Each ending that the item has no column for, with its file. Of several images, the first has the hints."""
-    first = item.parts[0] if item.parts else None
-    image = item.name if len(item.parts) == 1 else first.path if isinstance(first, File) else ""
+    """Yield (ending, hint path) for each ending that is not a column. Hints lie beside an item's first image."""
+    first_part = item.parts[0] if item.parts else None
+    image = item.name if len(item.parts) == 1 else first_part.path if isinstance(first_part, File) else ""
     if image and not (item.is_embedded or item.stamp == MEMORY_STAMP or is_web(image)):
         stem = os.path.splitext(image)[0]
         yield from ((ending, f"{stem}.{ending}") for ending in endings if ending not in item.fields)
 
 
 def with_hint_stamps(item: Item, endings: Iterable[str]) -> Item:
-    """A changed hint then counts as a changed item."""
+    """Add the hint files' stamps to the item's stamp, so that a changed hint counts as a changed item."""
     stamps = [file_item(path).stamp for _, path in hint_files(item, endings)]
     return replace(item, stamp=f"{item.stamp}+{digest(*stamps)[:12]}") if stamps else item
 

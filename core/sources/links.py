@@ -15,12 +15,12 @@ class Links:
     allow_private: bool = False
 
     def item(self, url: str) -> Item:
-        """Its content is taken to stay the same, so a rerun fetches only those that failed."""
+        """The item for a URL. Its content is assumed not to change, so a rerun fetches only the URLs that failed."""
         name = without_secrets(url := url.strip())
-        shown, key = printable(name[:MAX_URL]), digest(name)
+        display_path, key = printable(name[:MAX_URL]), digest(name)
         if problem := self._refusal(url):
-            return Item(shown, key, UNREADABLE_STAMP, problem=problem)
-        return Item(shown, key, f"url-{key[:16]}", (Access(url, public_only=not self.allow_private),), name)
+            return Item(display_path, key, UNREADABLE_STAMP, problem=problem)
+        return Item(display_path, key, f"url-{key[:16]}", (Access(url, public_only=not self.allow_private),), name)
 
     def _refusal(self, url: str) -> str | None:
         if not is_web(url):

@@ -28,9 +28,9 @@ from mmtool.core.storage.urls import admit, is_url, is_web
 _SAMPLED_SOURCES = 32
 
 Opener = Callable[[str], list[Source]]
-"""Gives the sources behind a name that is more than plain files, such as an archive; else none."""
+"""Returns the sources for a name such as an archive's, or an empty list for plain files."""
 Regroup = Callable[[Iterator[Item], Counter[str]], Iterator[Item]]
-"""Joins files that belong together or splits them, and counts those that it leaves out."""
+"""Joins or splits the listed files into items, and counts the files that it skips."""
 
 
 class Piped(Source):
@@ -39,27 +39,27 @@ class Piped(Source):
     def __init__(self, null: bool, opener: Opener, guard: OutputGuard, links: Links) -> None:
         self._opener, self._guard, self._links = opener, guard, links
         self._paths: Iterable[str] = stdin_paths(null)
-        if guard.replaces_a_dataset:  # the list must be seen whole before anything is written
+        if guard.replaces_a_dataset:  # check the whole list before anything is written
             self._paths = list(self._paths)
             guard.check(*self._paths)
 
     def items(self, walker: Walker) -> Iterator[Item]:
         path = None
         for path in self._paths:
-            if is_web(path):  # a list of them is data, as a manifest is
+            if is_web(path):  # piped URLs are untrusted, like a manifest's
                 yield self._links.item(path)
                 continue
             if is_url(path):
                 admit(path)
-            if fs.is_file(path) and self._guard.output_at(path):  # as `find` lists it on a rerun
+            if fs.is_file(path) and self._guard.output_at(path):  # on a rerun, `find` lists the output too
                 walker.skipped["output"] += 1
                 continue
             try:
-                inside = self._opener(path) if fs.is_file(path) else []
+                datasets = self._opener(path) if fs.is_file(path) else []
             except UsageError as error:
                 yield replace(file_item(path), problem=str(error))
                 continue
-            for items in [source.items(walker) for source in inside] or [path_items(path, walker)]:
+            for items in [source.items(walker) for source in datasets] or [path_items(path, walker)]:
                 yield from items
         require(path, f"No {walker.kind.noun} on standard input: it held no paths.")
 
@@ -69,7 +69,7 @@ class Piped(Source):
 
 
 class Listing:
-    """Constructing one refuses a source that is missing or has nothing to read, looking no further than one item."""
+    """The constructor rejects a source that is missing or empty. It reads at most one item of each to check."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class Listing:
         opened: Callable[[list[Source]], list[Source]] = list,
         regroup: Regroup | None = None,
     ) -> None:
-        """`opened` has the last word on the sources, once all are known."""
+        """`opened` post-processes the complete list of sources."""
         guard, named = guard or OutputGuard(), expanded(named)
         require(named, "Name at least one source: a file, a folder, a glob, or - for paths on stdin.")
         require(not null or "-" in named, "-0 applies to paths on stdin. Add - as a source.")
@@ -111,7 +111,7 @@ class Listing:
         self._check_strangers()
 
     def narrow(self, kind: FileKind, regroup: Regroup) -> None:
-        """Before the first item: take only this part of the kind that it began with."""
+        """Restrict the listing to a subset of its file kind. Call this before reading any item."""
         self._kind, self._regroup = kind, regroup
         for source in self.sources:
             if isinstance(source, Files):
@@ -120,28 +120,33 @@ class Listing:
 
     def _check_strangers(self) -> None:
         kind = self._kind
-        strangers = [s.path for s in self.sources if isinstance(s, Files) and self._is_stranger(s.path)]
+        wrong_kind = [
+            source.path for source in self.sources if isinstance(source, Files) and self._is_stranger(source.path)
+        ]
         empty = [source.reason for source in self.sources if isinstance(source, Nothing)]
-        require(not empty or len(empty) + len(strangers) < len(self.sources), "".join(empty[:1]))
-        lists = [path for path in strangers if extension_of(path) in (".txt", ".lst", ".list")]
+        require(not empty or len(empty) + len(wrong_kind) < len(self.sources), "".join(empty[:1]))
+        lists = [path for path in wrong_kind if extension_of(path) in (".txt", ".lst", ".list")]
         advice = f" If it is a list of paths, give it as: - < {shlex.quote(lists[0])}" if lists else ""
         require(
-            len(strangers) < len(self.sources),
-            f"No {kind.noun} among the sources; found {', '.join(strangers[:5])}.{advice}",
+            len(wrong_kind) < len(self.sources),
+            f"No {kind.noun} among the sources; found {', '.join(wrong_kind[:5])}.{advice}",
         )
 
     def only(self, sources: Iterable[Source]) -> "Listing":
-        """Another listing of the same job, which has not begun."""
-        other = copy(self)
-        other.sources, other.skipped, other.read_whole, other._stopped = list(sources), Counter(), set(), False
-        return other
+        """A fresh copy of this listing that has only the given sources."""
+        listing = copy(self)
+        listing.sources, listing.skipped, listing.read_whole, listing._stopped = list(sources), Counter(), set(), False
+        return listing
 
     def local_samples(self) -> list[str]:
-        """The local sources, and a file from each of the first few. An empty mount point exists too."""
+        """Paths that show whether another machine sees the sources: each local source, and a file from the first few.
+
+        The folders alone would not show it, because an empty mount point exists too.
+        """
         paths = [source.location for source in self.sources if source.location]
-        for source in islice((own for own in self.sources if own.holds_files), _SAMPLED_SOURCES):
-            first = next(source.items(Walker(self._kind, Counter())), None)
-            paths += [part.path for part in (first.parts if first else ()) if isinstance(part, File)]
+        for source in islice((candidate for candidate in self.sources if candidate.holds_files), _SAMPLED_SOURCES):
+            first_item = next(source.items(Walker(self._kind, Counter())), None)
+            paths += [part.path for part in (first_item.parts if first_item else ()) if isinstance(part, File)]
         return [path for path in dict.fromkeys(paths) if not is_url(path) and fs.exists(path)]
 
     def portable(self) -> "Listing":
@@ -172,9 +177,9 @@ class Listing:
             return sum(1 for _ in self._walk(walker))
         total = 0
         for source in self.sources:
-            if (more := source.count(walker)) is None or self._stopped:
+            if (count := source.count(walker)) is None or self._stopped:
                 return None
-            total += more
+            total += count
         return total
 
     def _to_the_end(self, walker: Walker) -> Iterator[Item]:
@@ -195,6 +200,6 @@ class Listing:
         walker = Walker(self._kind, Counter())
         if not fs.is_file(files.path) and next(files.items(walker), None) is None:
             nothing = "it is empty" if fs.is_folder(files.path) else "nothing matches"
-            found = f"found {tally(walker.skipped)}" if walker.skipped else nothing
-            raise UsageError(f"No {self._kind.noun} in {files.path}: {found}.")
+            detail = f"found {tally(walker.skipped)}" if walker.skipped else nothing
+            raise UsageError(f"No {self._kind.noun} in {files.path}: {detail}.")
         return files

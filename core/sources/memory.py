@@ -49,7 +49,7 @@ class InMemory(Source):
         return Listed(list(self.items(walker)))
 
     def _of_files(self, paths: list[str]) -> Item:
-        """It is known by its files, as a manifest's row is."""
+        """An item that is identified by its files, like a manifest's row."""
         files = [file_item(path) for path in paths]
         if len(files) == 1:
             return files[0]
@@ -61,10 +61,10 @@ class InMemory(Source):
 
 
 def named_sources(sources: object) -> Iterator[AnyPath | Source]:
-    """One source or several, as the API takes them."""
+    """Normalise the API's `sources` argument, which is one source or an iterable of them."""
     many = isinstance(sources, Iterable) and not isinstance(sources, str | bytes) and not hasattr(sources, "shape")
-    for number, one in enumerate(sources if many and isinstance(sources, Iterable) else [sources]):
-        yield one if isinstance(one, str | os.PathLike) else InMemory(one, number)
+    for number, source in enumerate(sources if many and isinstance(sources, Iterable) else [sources]):
+        yield source if isinstance(source, str | os.PathLike) else InMemory(source, number)
 
 
 def _file(path: AnyPath) -> File:
@@ -89,6 +89,6 @@ def _hash(value: Any) -> str:
         facts, data = (facts, value.shape, value.dtype), value.tobytes()
     elif isinstance(value, bytes):
         data = value
-    else:  # an outside modality: nothing says that two such objects are alike, so each one is new
+    else:  # a plugin modality's object cannot be compared, so it always counts as new
         data = uuid.uuid4().bytes
     return hashlib.sha256((repr(facts).encode() if facts else b"") + data).hexdigest()

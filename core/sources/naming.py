@@ -19,19 +19,19 @@ T = TypeVar("T")
 
 
 class _Named(str):
-    """A name that has been through `expanded`. Admitting it again would forget its signature."""
+    """A name that `expanded` returned. Admitting it again would lose the URL's signature."""
 
 
 def expanded(named: Iterable[AnyPath | T]) -> list[AnyPath | T]:
-    """Doing this twice changes nothing."""
-    return [one for name in named for one in (_names(name) if isinstance(name, str) else [name])]
+    """Expand brace ranges and admit URLs. This is idempotent."""
+    return [expansion for name in named for expansion in (_names(name) if isinstance(name, str) else [name])]
 
 
 def _names(name: str) -> Iterator[str]:
     if isinstance(name, _Named) or name.startswith(HUB_PREFIX):
         yield name
     else:
-        yield from (_Named(admit(one) if is_url(one) else one) for one in _without_braces(name))
+        yield from (_Named(admit(expansion) if is_url(expansion) else expansion) for expansion in _without_braces(name))
 
 
 def _without_braces(name: str) -> list[str]:

@@ -29,16 +29,16 @@ def asked(prompts: Iterable[str], item: Item) -> list[str]:
 
 
 def is_filled_from(prompt: str, text: str) -> bool:
-    """Whether some values would make this text of the prompt."""
-    first, *rest = _PLACEHOLDER.sub(lambda match: match[1] or "\0", prompt).split("\0")
-    if not rest:
-        return text == first
-    middle = "".join(f"(?>.*?{re.escape(piece)})" for piece in rest[:-1])  # atomic, so that time stays linear
-    return re.fullmatch(f"{re.escape(first)}{middle}.*{re.escape(rest[-1])}", text, re.DOTALL) is not None
+    """Whether `text` could result from filling in the prompt's placeholders."""
+    head, *tail = _PLACEHOLDER.sub(lambda match: match[1] or "\0", prompt).split("\0")
+    if not tail:
+        return text == head
+    middle = "".join(f"(?>.*?{re.escape(piece)})" for piece in tail[:-1])  # atomic, so that time stays linear
+    return re.fullmatch(f"{re.escape(head)}{middle}.*{re.escape(tail[-1])}", text, re.DOTALL) is not None
 
 
 def prompt_of(text: str, prompts: Iterable[str]) -> str | None:
-    """Which of a job's prompts a row answers. Of several that fit, the one that says most."""
+    """The prompt template that produced `text`. If several fit, the one with the most literal text wins."""
     fitting = [prompt for prompt in prompts if is_filled_from(prompt, text)]
     return max(fitting, key=lambda prompt: len(_PLACEHOLDER.sub("", prompt)), default=None)
 

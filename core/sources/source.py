@@ -1,4 +1,4 @@
-"""One thing that the user named."""
+"""The base class of sources, and sources of plain files."""
 
 import glob
 import os
@@ -17,40 +17,40 @@ from mmtool.core.storage.urls import is_url, is_web
 
 
 def tally(skipped: Counter[str]) -> str:
-    """Such as "3 .txt, 1 hidden"."""
+    """A summary of the skipped files, such as "3 .txt, 1 hidden"."""
     common = skipped.most_common(6)
-    others = skipped.total() - sum(count for _, count in common)
-    return ", ".join(f"{count:,} {reason}" for reason, count in [*common, ("other", others)] if count)
+    remainder = skipped.total() - sum(count for _, count in common)
+    return ", ".join(f"{count:,} {reason}" for reason, count in [*common, ("other", remainder)] if count)
 
 
 class Source(ABC):
-    """Constructing one checks it, and raises `UsageError` if it cannot be read at all."""
+    """One input that the user named. The constructor raises `UsageError` if it cannot be read at all."""
 
     column_names: tuple[str, ...] = ()
     types: Mapping[str, pa.DataType] = {}
-    """For each column that the task asked for and this source has."""
+    """The type of each column that the task asked for and this source has."""
     holds_files = False
-    """Whether its items are files of their own."""
+    """Whether the items are separate files."""
     location: str | None = None
-    """The file or folder that it is."""
+    """The path of the source's file or folder."""
     is_partition = False
-    """Whether its items are its own, as an archive's members are. It can then go to one shard whole."""
+    """Whether no other source can list the same items, as with an archive. It can then go to one shard whole."""
     piece = ""
-    """Which part of its file it is, if it is not all of it."""
+    """The part of the file that this source covers, such as a row group's number. Empty for the whole file."""
 
     @abstractmethod
     def items(self, walker: Walker) -> Iterator[Item]: ...
 
     def count(self, walker: Walker) -> int | None:
-        """None where counting would mean reading everything twice."""
+        """The number of items, or None if counting would mean reading everything twice."""
         return None
 
     def split(self) -> "list[Source]":
-        """Its smallest partitions, such as row groups."""
+        """The source's smallest partitions, such as row groups."""
         return [self]
 
     def portable(self, walker: Walker) -> "Source":
-        """One that gives the same items in other processes."""
+        """An equivalent source that can be sent to another process."""
         return self
 
 
@@ -77,7 +77,7 @@ def path_items(path: str, walker: Walker) -> Iterator[Item]:
         yield from walker.folder(path)
     elif os.path.basename(path).startswith("._"):  # macOS companions, which `find -name '*.jpg'` lists too
         walker.skipped["hidden"] += 1
-    elif extension_of(path) in COMPANION_EXTENSIONS:  # as `card/*` names them
+    elif extension_of(path) in COMPANION_EXTENSIONS:  # a shell glob such as `card/*` lists these too
         walker.skipped[extension_of(path)] += 1
     else:
         yield file_item(path)

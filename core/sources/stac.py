@@ -30,7 +30,7 @@ _JSON = extensions("json geojson")
 
 
 def open_stac(name: str, *, allow_private: bool) -> list[Source]:
-    """None for what is not named as JSON, unless it is a URL that answers with it, as an API's does."""
+    """Open JSON files, or a URL that returns JSON, as STAC. Returns an empty list for any other name."""
     extension = extension_of(name)
     if extension in _JSON and glob.has_magic(name) and not is_web(name) and not fs.exists(name):
         paths = [item.name for item in Files(name).items(Walker(FileKind("STAC items", _JSON), Counter()))]
@@ -51,10 +51,12 @@ class Stac(Source):
         self.location, self._path, self._document, self._allow_private = path, path, document, allow_private
 
     def items(self, walker: Walker) -> Iterator[Item]:
-        page, document, seen = self._path, self._document, {self._path}
+        page, document, seen_pages = self._path, self._document, {self._path}
         while document:
-            yield from (self._item(page, own, number) for number, own in enumerate(document["features"]))
-            links = [own for own in document.get("links") or () if isinstance(own, dict) and own.get("rel") == "next"]
+            yield from (self._item(page, feature, number) for number, feature in enumerate(document["features"]))
+            links = [
+                link for link in document.get("links") or () if isinstance(link, dict) and link.get("rel") == "next"
+            ]
             if not links or not document["features"]:
                 return
             try:
@@ -64,34 +66,36 @@ class Stac(Source):
             except ItemError as error:
                 log.warning("%s has a next page, which is not read: %s.", self._path, error)
                 return
-            document = None if page in seen else _read(page)
-            seen.add(page)
+            document = None if page in seen_pages else _read(page)
+            seen_pages.add(page)
 
     def _item(self, page: str, feature: Any, number: int) -> Item:
-        own = str(feature.get("id", number) if isinstance(feature, dict) else number)
+        item_id = str(feature.get("id", number) if isinstance(feature, dict) else number)
         real = fs.real_path(self._path)
         name = os.path.join(
-            os.path.dirname(without_query(self._path)), own.replace("/", "_").replace("\0", "_") + ".json"
+            os.path.dirname(without_query(self._path)), item_id.replace("/", "_").replace("\0", "_") + ".json"
         )
-        if isinstance(feature, dict) and feature.get("collection"):  # ids are unique only within one
-            own = f"{feature['collection']}/{own}"
-        item = Item(printable(f"{self._path}#{own}"), digest(real, own), name=name, source=real)
+        if isinstance(feature, dict) and feature.get("collection"):  # ids are unique only within a collection
+            item_id = f"{feature['collection']}/{item_id}"
+        item = Item(printable(f"{self._path}#{item_id}"), digest(real, item_id), name=name, source=real)
         try:
-            found = acquisition_of(feature, name, partial(self._located, page))
+            scene = acquisition_of(feature, name, partial(self._located, page))
         except ItemError as error:
             return replace(item, stamp=UNREADABLE_STAMP, problem=printable(str(error)))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             problem = f"the STAC item is not well formed: {type(error).__name__} {redacted(describe(error))}"
             return replace(item, stamp=UNREADABLE_STAMP, problem=printable(problem))
-        item = with_files(item, found, [*found.rasters, found.clouds])
-        stated = digest(repr((found.labels, found.catalogued, found.clouds_kind)))
-        return replace(item, stamp=digest(item.stamp, stated), fields={**item.fields, "catalogued": stated})
+        item = with_files(item, scene, [*scene.rasters, scene.clouds])
+        catalogue_digest = digest(repr((scene.labels, scene.catalogued, scene.clouds_kind)))
+        return replace(
+            item, stamp=digest(item.stamp, catalogue_digest), fields={**item.fields, "catalogued": catalogue_digest}
+        )
 
     def _located(self, page: str, href: str) -> str:
-        """The catalogue is data. Only what lies on the host that the user named escapes the guard."""
+        """Resolve a link. A catalogue is untrusted, so the address guard covers every host but the catalogue's."""
         if is_web(url := urljoin(page, href) if is_web(page) else href):
-            is_own = is_web(self._path) and host_of(url) == host_of(self._path)
-            return admit(url, public_only=not (is_own or self._allow_private))
+            is_same_host = is_web(self._path) and host_of(url) == host_of(self._path)
+            return admit(url, public_only=not (is_same_host or self._allow_private))
         if "://" not in url and not is_url(page):
             return os.path.join(os.path.dirname(page), url)
         url = url if "://" in url else within_store(os.path.dirname(page), url)
@@ -101,7 +105,7 @@ class Stac(Source):
 
 
 def _read(path: str) -> dict[str, Any] | None:
-    """As an ItemCollection. None for a URL that holds no JSON."""
+    """Read a STAC document as an ItemCollection. None for a URL without JSON, or a local file that is not STAC."""
     try:
         with fs.open_file(path) as file:
             if extension_of(path) not in _JSON and b"{" not in file.read(8):
@@ -115,7 +119,7 @@ def _read(path: str) -> dict[str, Any] | None:
     try:
         document = json.loads(text)
         features = document["features"] if document.get("type") == "FeatureCollection" else [document]
-        if all(own.get("type") == "Feature" and "assets" in own for own in features[:1]):
+        if all(feature.get("type") == "Feature" and "assets" in feature for feature in features[:1]):
             return {"features": features, "links": document.get("links") if "features" in document else ()}
     except (ValueError, RecursionError) as error:
         cause = f"it is not valid JSON ({describe(error)})"
@@ -123,6 +127,6 @@ def _read(path: str) -> dict[str, Any] | None:
         pass
     problem = f"{path} is not a STAC Item or ItemCollection: {cause}."
     require(extension_of(path) in _JSON and not is_url(path), problem)
-    if '"assets"' in text:  # any other is a stray file, which the listing passes over or names
+    if '"assets"' in text:  # other JSON is unrelated to STAC, and the listing skips or reports it
         log.warning("%s", problem)
     return None

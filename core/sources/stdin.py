@@ -29,7 +29,7 @@ def paths_in(chunks: Iterable[bytes], null: bool) -> Iterator[str]:
 
 
 def _not_utf_16(text: str) -> str:
-    """Split at every zero byte, such a list would name `/` as a source."""
+    """Reject UTF-16 without a byte order mark: split at every zero byte, it would name `/` as a source."""
     if "\0\0\0" in text:
         raise UsageError(
             "Standard input looks like UTF-16 without a byte order mark. With -0, give the paths in UTF-8."
@@ -44,7 +44,7 @@ def _lines_only(text: str) -> str:
 
 
 def as_meant(path: str, folder: str = "") -> str:
-    """The path as written if that exists; else without what Windows adds, or with accents as macOS stores them."""
+    """The first spelling that exists: as written, without quotes and backslashes, or Unicode-normalised."""
     bare = path.strip().lstrip("\ufeff")
     if is_url(bare) or is_url(folder):
         return bare

@@ -24,13 +24,13 @@ from mmtool.core.table.spec import Row
 @dataclass(frozen=True)
 class StoredItem:
     place: str
-    """Its path from here."""
+    """The item's path, as seen from the working folder."""
     rows: list[Row]
     clip: Clip | None = None
     spared: frozenset[str] = frozenset()
-    """The prompts of its rows that a selection leaves out."""
+    """The prompts of the stored rows that are not selected for the redo."""
     link: Item | None = None
-    """For a URL, its item from a list that the user named. That has the secrets which a table leaves out."""
+    """For a URL, the matching item from a list that the user named. It has the secrets that the table omits."""
 
     @property
     def stamp(self) -> Stamp:
@@ -43,7 +43,7 @@ class StoredItem:
 
     @property
     def was_refused(self) -> bool:
-        """Whether it is a URL from a dataset's row, which its run was not allowed to open."""
+        """Whether the item is a URL from a dataset's row that the original run was not allowed to open."""
         return is_url(self.place) and self.stamp.content == UNREADABLE_STAMP
 
     def check_content(self, item: Item) -> None:
@@ -59,21 +59,21 @@ def clip_of(row: Row, has_clips: bool) -> Clip | None:
 
 
 def located(stored: Iterable[StoredItem], selection: Selection) -> Iterator[tuple[StoredItem, Item]]:
-    """Each with its content as it is now, or with a problem. Give a container's items together, to read it once."""
-    for container, group in groupby(stored, lambda own: own.container):
+    """Pair each stored item with its current item. Pass a container's items together, so that it is read once."""
+    for container, group in groupby(stored, lambda record: record.container):
         pairs = _members(container, group, selection) if container else _files(group, selection)  # noqa: B031
-        yield from ((own, replace(item, path=own.rows[0]["path"], clip=own.clip)) for own, item in pairs)
+        yield from ((record, replace(item, path=record.rows[0]["path"], clip=record.clip)) for record, item in pairs)
 
 
 def _files(stored: Iterable[StoredItem], selection: Selection) -> Iterator[tuple[StoredItem, Item]]:
-    return ((own, _file(own, selection)) for own in stored)
+    return ((record, _file(record, selection)) for record in stored)
 
 
 def _file(stored: StoredItem, selection: Selection) -> Item:
     path = stored.place
     if stored.stamp.content == MEMORY_STAMP:
         return _missing("it was handed over in memory, so the table does not say where it is")
-    if is_web(path) or stored.was_refused:  # a table is data, as a manifest is
+    if is_web(path) or stored.was_refused:  # a table's URLs are untrusted, like a manifest's
         return stored.link or selection.links.item(path)
     if "|" in path and not is_url(path) and not fs.exists(path):
         return next(InMemory(path.split("|"), 0).items(Walker(selection.kind, Counter())))
@@ -81,23 +81,23 @@ def _file(stored: StoredItem, selection: Selection) -> Item:
 
 
 def _members(container: str, stored: Iterable[StoredItem], selection: Selection) -> Iterator[tuple[StoredItem, Item]]:
-    wanted, skipped, problem = (
+    wanted, prefix_length, problem = (
         defaultdict(list),
         len(printable(container)) + 1,
         f"{printable(container)} no longer has it",
     )
-    for own in stored:
-        wanted[printable(own.place)[skipped:]].append(own)
+    for record in stored:
+        wanted[printable(record.place)[prefix_length:]].append(record)
     try:
         for part in _selections(container, wanted, selection):
             for source in open_dataset(container, part):
                 for item in source.items(Walker(selection.kind, Counter())):
-                    yield from ((own, item) for own in wanted.pop(item.path[skipped:], ()))
+                    yield from ((record, item) for record in wanted.pop(item.path[prefix_length:], ()))
                     if not wanted:
                         return
     except (MmtoolError, OSError) as error:
         problem = printable(describe(error))
-    yield from ((own, _missing(problem)) for left in wanted.values() for own in left)
+    yield from ((record, _missing(problem)) for unmatched in wanted.values() for record in unmatched)
 
 
 def _selections(container: str, names: Iterable[str], selection: Selection) -> list[Selection]:

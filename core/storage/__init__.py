@@ -1,1 +1,1 @@
-"""The only code that opens a user's path. `fs.py` is the file system; the rest is built on it."""
+"""The only package that opens a user's path. `fs.py` is the file system; the other modules build on it."""

@@ -19,7 +19,7 @@ _ENDING = re.compile(r"\.(?:zip|tar|tgz|tar\.gz)(?=/|\Z)", re.IGNORECASE)
 
 
 def is_archive(path: str) -> bool:
-    return any(found.end() == len(path) for found in _ENDING.finditer(path))
+    return any(match.end() == len(path) for match in _ENDING.finditer(path))
 
 
 def without_ending(name: str) -> str:
@@ -30,33 +30,33 @@ def split(path: AnyPath) -> tuple[str, str] | None:
     """The archive, and the path within it. None for a plain path."""
     if is_url(text := os.fspath(path)):
         return None
-    ends = (found.end() for found in _ENDING.finditer(text))
+    ends = (match.end() for match in _ENDING.finditer(text))
     return next(((text[:end], text[end + 1 :]) for end in ends if fs.is_file(text[:end])), None)
 
 
 def member_names(archive: str) -> list[str]:
-    """Those of its files, sorted."""
+    """The sorted names of the files in the archive."""
     return sorted(_members(archive))
 
 
 def list_folder(folder: str) -> list[str]:
-    if not (inside := split(folder)):
+    if not (location := split(folder)):
         return fs.list_folder(folder)
-    start = os.path.join(inside[1], "")
-    return sorted({name[len(start) :].partition("/")[0] for name in _members(inside[0]) if name.startswith(start)})
+    start = os.path.join(location[1], "")
+    return sorted({name[len(start) :].partition("/")[0] for name in _members(location[0]) if name.startswith(start)})
 
 
 def is_file(path: AnyPath) -> bool:
-    inside = split(path)
-    return inside[1] in _members(inside[0]) if inside else fs.is_file(path)
+    location = split(path)
+    return location[1] in _members(location[0]) if location else fs.is_file(path)
 
 
 def read_bytes(path: AnyPath, limit: int) -> bytes:
-    if not (inside := split(path)):
+    if not (location := split(path)):
         return fs.read_bytes(path, limit)
-    if (member := _members(inside[0]).get(inside[1])) is None:
+    if (member := _members(location[0]).get(location[1])) is None:
         raise FileNotFoundError(2, "No such file in the archive")
-    with fs.open_file(inside[0]) as file, _explaining_damage():
+    with fs.open_file(location[0]) as file, _explaining_damage():
         if isinstance(member, zipfile.ZipInfo):
             with zipfile.ZipFile(file) as archive:
                 return archive.open(member).read(limit)

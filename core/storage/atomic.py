@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Atomic file writes."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from mmtool.core.storage.names import digest
 
 
 def hidden_beside(path: Path, ending: str) -> Path:
-    """A side file's name. It starts with a dot and never ends in .parquet, so readers of the folder skip it."""
+    """The path of a hidden side file. It never ends in .parquet, so readers of the folder skip it."""
     name = path.name if len(os.fsencode(path.name)) < 200 else digest(path.name)
     return path.with_name(f".{name}.{ending}")
 

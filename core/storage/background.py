@@ -1,4 +1,4 @@
-"""A call in a thread of its own."""
+"""Running a call in a background thread."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def in_background(call: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's, the thread is a daemon: an interrupted run does not wait for a silent server."""
+    """Run `call` in a daemon thread, so that an interrupted run does not wait for an unresponsive server."""
     future: Future[T] = Future()
 
     def run() -> None:

@@ -1,4 +1,7 @@
-"""Remote files that are opened often and read by windows, as rasters are. Each block is fetched once."""
+"""An LRU block cache for remote rasters, which are opened often and read by windows.
+
+Unlike fsspec's `BlockCache`, it fetches adjacent blocks in one request and has one memory limit for all files.
+"""
 
 import threading
 from collections import OrderedDict
@@ -14,27 +17,27 @@ _OPEN_FILES = 64
 
 
 class _Shared:
-    """One version of a file."""
+    """The connection to one version of a remote file, shared by all readers of that version."""
 
-    def __init__(self, found: Object) -> None:
-        self.found, self.lock = found, threading.Lock()
+    def __init__(self, version: Object) -> None:
+        self.version, self.lock = version, threading.Lock()
 
     @cached_property
     def file(self) -> BinaryIO:
-        return remote.open_file(self.found.url, block_bytes=1)
+        return remote.open_file(self.version.url, block_bytes=1)
 
     @cached_property
     def size(self) -> int:
-        return self.found.size or self.file.seek(0, 2)
+        return self.version.size or self.file.seek(0, 2)
 
 
-_shared = lru_cache(_OPEN_FILES)(lambda found, stamp: _Shared(found))
+_shared = lru_cache(_OPEN_FILES)(lambda version, stamp: _Shared(version))
 _blocks: OrderedDict[tuple[_Shared, int], bytes] = OrderedDict()
 _blocks_lock = threading.Lock()
 
 
 def open_cached(url: str) -> BinaryIO:
-    """In the version that was last seen."""
+    """Open the version of the file that `remote.last_seen` reports."""
     return cast(BinaryIO, _CachedFile(_shared(*remote.last_seen(url))))
 
 

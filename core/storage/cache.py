@@ -1,4 +1,4 @@
-"""Small JSON documents that spare a later run some work. Losing one costs only time."""
+"""An on-disk cache of small JSON documents. Losing an entry costs only time."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def read_cached(topic: str, key: str) -> Any:
-    """None where there is none, or it is damaged."""
+    """The cached document, or None if it is missing or damaged."""
     with suppress(OSError, ValueError, RecursionError):
         return json.loads(fs.read_bytes(_path(topic, key)))
     return None

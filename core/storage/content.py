@@ -1,4 +1,4 @@
-"""An item's content: a file that is read when its turn comes, bytes that a dataset held, or a row's URL."""
+"""An item's content: a file that is read on demand, bytes from a dataset, or a row's URL."""
 
 import hashlib
 import io
@@ -19,7 +19,7 @@ _LARGEST_DOWNLOAD = 64 << 20
 
 
 def stamp_of(status: os.stat_result) -> str:
-    """It changes when the file's content may have changed."""
+    """A file's size and modification time, which change whenever its content may have changed."""
     return f"{status.st_size}-{status.st_mtime_ns}"
 
 
@@ -33,8 +33,8 @@ class File:
         return int(self.stamp.partition("-")[0])
 
     def check_unchanged(self) -> None:
-        now = remote.info(self.path).stamp if is_remote(self.path) else stamp_of(fs.status(self.path))
-        if now != self.stamp and UNVERSIONED not in now:
+        current_stamp = remote.info(self.path).stamp if is_remote(self.path) else stamp_of(fs.status(self.path))
+        if current_stamp != self.stamp and UNVERSIONED not in current_stamp:
             raise ItemError("the file changed during the run; run the command again")
 
 
@@ -64,7 +64,7 @@ def open_content(content: File | bytes) -> Iterator[BinaryIO]:
 
 def file_sha256(path: AnyPath) -> str:
     hasher = hashlib.sha256()
-    with fs.open_file(path, buffering=0) as file:  # hashlib's own helper clears 256 KiB for every file
+    with fs.open_file(path, buffering=0) as file:  # hashlib.file_digest clears 256 KiB for every file
         while chunk := file.read(1 << 16):
             hasher.update(chunk)
     return hasher.hexdigest()

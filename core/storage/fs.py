@@ -1,7 +1,7 @@
 """The file system. Code outside `storage` handles paths only as names, and reaches the files through these calls.
 
-The calls that read take an admitted URL too (see `urls.py`). Failures are `OSError`s, which each caller words for its
-user.
+The calls that read take an admitted URL too (see `urls.py`). Failures are `OSError`s, which each caller turns into
+a message for the user.
 """
 
 import errno
@@ -30,13 +30,13 @@ def exists(path: AnyPath, *, follow_links: bool = True) -> bool:
 
 def is_file(path: AnyPath) -> bool:
     if is_remote(path):
-        return (found := remote.find(str(path))) is not None and not found.is_folder
+        return (entry := remote.find(str(path))) is not None and not entry.is_folder
     return (local := _status_if_there(path)) is not None and stat.S_ISREG(local.st_mode)
 
 
 def is_folder(path: AnyPath) -> bool:
     if is_remote(path):
-        return not is_web(path) and (found := remote.find(str(path))) is not None and found.is_folder
+        return not is_web(path) and (entry := remote.find(str(path))) is not None and entry.is_folder
     return (local := _status_if_there(path)) is not None and stat.S_ISDIR(local.st_mode)
 
 
@@ -48,7 +48,10 @@ def _status_if_there(path: AnyPath, follow_links: bool = True) -> os.stat_result
 
 @contextmanager
 def _unless_absent() -> Iterator[None]:
-    """`os.path` and `glob` take a passing I/O error for a missing file, which a run would then write over."""
+    """Suppress only the errors that mean a missing file.
+
+    `os.path` and `glob` also treat a transient I/O error as a missing file, which a run would then overwrite.
+    """
     try:
         yield
     except OSError as error:
@@ -69,10 +72,10 @@ def status(path: AnyPath, *, follow_links: bool = True) -> os.stat_result:
 
 
 def file_id(path: AnyPath) -> tuple[int, int] | None:
-    """The same for every name of a file or folder, hard links included. None if it is not there."""
+    """The device and inode, which all names of a file or folder share. None if the path does not exist."""
     with suppress(OSError, ValueError):
-        found = os.stat(path)
-        return found.st_dev, found.st_ino
+        result = os.stat(path)
+        return result.st_dev, result.st_ino
     return None
 
 
@@ -85,22 +88,22 @@ def free_bytes(folder: AnyPath) -> int:
 
 
 def real_path(path: AnyPath) -> str:
-    """One name for all spellings of a path, links included."""
+    """The canonical form of a path, with links resolved."""
     return str(path).rstrip("/") if is_remote(path) else os.path.realpath(path)
 
 
 def absolute(path: str) -> str:
-    """Links are not followed."""
+    """The absolute path, without resolving links. A URL is returned unchanged."""
     return path if is_url(path) else os.path.abspath(path)
 
 
 def nearest_existing(path: AnyPath) -> Path:
     """The path itself, or else its closest parent that exists."""
-    return next(one for one in [Path(path), *Path(path).absolute().parents] if one.exists())
+    return next(candidate for candidate in [Path(path), *Path(path).absolute().parents] if candidate.exists())
 
 
 def list_folder(folder: AnyPath) -> list[str]:
-    """The names in it, sorted."""
+    """The sorted names of the folder's entries."""
     if is_url(folder):
         return object_stores.names(str(folder)) if is_remote(folder) and not is_web(folder) else []
     return sorted(os.listdir(folder or "."))
@@ -124,7 +127,7 @@ def open_file(path: AnyPath, mode: Literal["rb", "wb", "r+b", "w+b"] = "rb", *, 
 
 
 def open_to_append(path: AnyPath) -> BinaryIO:
-    """A link is not followed, since the folder may be a stranger's."""
+    """Open for appending, but not through a symbolic link, since the folder may be untrusted."""
     return open(path, "ab", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o666))
 
 
@@ -134,18 +137,18 @@ def read_bytes(path: AnyPath, limit: int = -1) -> bytes:
 
 
 def write_bytes(path: AnyPath, data: bytes) -> None:
-    """In place. See `atomic.py` for a file that must never be seen half written."""
+    """Write in place. See `atomic.py` for a file that must never be seen half written."""
     Path(path).write_bytes(data)
 
 
 def local_path(path: AnyPath) -> str:
-    """A name for a library that opens files itself, as GDAL, safetensors, transformers and datasets do."""
+    """A path for a library that opens files itself, as GDAL, safetensors, transformers and datasets do."""
     return os.path.abspath(path)
 
 
 @contextmanager
 def utf8_local_path(path: AnyPath) -> Iterator[str]:
-    """As `local_path`, for a library that takes only UTF-8 names. Open it before the block ends."""
+    """Like `local_path`, for a library that takes only UTF-8 paths. The path is valid only inside the block."""
     with open(path, "rb") as file:
         try:
             (name := local_path(path)).encode()
@@ -155,7 +158,7 @@ def utf8_local_path(path: AnyPath) -> Iterator[str]:
 
 
 def make_folder(path: AnyPath) -> None:
-    """With its parents, unless it is there."""
+    """Create the folder and its parents, unless they exist."""
     os.makedirs(path, exist_ok=True)
 
 
@@ -184,12 +187,12 @@ def set_mode(path: AnyPath, mode: int) -> None:
 
 
 def remove(path: AnyPath) -> None:
-    """A file or a link. One that is already gone is no error."""
+    """Remove a file or a link, if it exists."""
     Path(path).unlink(missing_ok=True)
 
 
 def remove_tree(path: AnyPath) -> None:
-    """As `remove`, but also a folder with all that it holds."""
+    """Like `remove`, but also removes a folder and its contents."""
     if is_folder(path) and not is_link(path):
         shutil.rmtree(path)
     else:

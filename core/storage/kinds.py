@@ -27,11 +27,11 @@ class FileKind:
         return FileKind(nouns, self.extensions | other.extensions, signature, self.lookalikes | other.lookalikes)
 
     def matches(self, start: bytes) -> bool:
-        """Whether a file that begins so is of this kind."""
+        """Whether a file with these first bytes is of this kind."""
         return self.signature is not None and re.match(self.signature, start, re.DOTALL) is not None
 
     def includes(self, path: str, *, look_inside: bool = True) -> bool:
-        """Whether a folder's listing takes this file in."""
+        """Whether a folder listing should include this file."""
         extension = ".tgz" if without_query(path).lower().endswith(".tar.gz") else extension_of(path)
         if extension in self.extensions or extension in self.lookalikes or not look_inside:
             return extension in self.extensions

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
-    """Hold `path` alone, and remove it afterwards. Raises BlockingIOError if it is taken and `wait` is off."""
+    """Lock `path` exclusively, and remove it afterwards. Raises BlockingIOError if it is held and `wait` is off."""
     # filelock's fallback is a marker file, which a killed run would leave locked.
     lock = FileLock(path, blocking=wait, thread_local=False, fallback_to_soft=False)
     try:
@@ -29,7 +29,7 @@ def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
-        # filelock leaves the file. Removing it before the release is safe: a waiter that locks it sees it is gone.
+        # filelock leaves the file behind. Removing it before the release is safe: a waiter notices the removal.
         with suppress(OSError):
             fs.remove(path)
         lock.release()

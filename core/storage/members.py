@@ -35,7 +35,7 @@ class Member(NamedTuple):
     name: str
     size: int
     read: Callable[[], bytes]
-    """It works until the next member is asked for."""
+    """Returns the member's data. Valid only until the iterator advances."""
     offset: int | None = None
     """Where the data starts in the uncompressed tar. None for a hard link, and in a zip."""
 
@@ -66,14 +66,15 @@ def tar_members(stored: IO[bytes]) -> Generator[Member]:
                 yield Member(info.name.removeprefix("./"), info.size, partial(read, info), info.offset_data)
             elif info.islnk():
                 yield Member(info.name.removeprefix("./"), info.size, partial(_refuse_link, info))
-    if bounded.last != bytes(tarfile.BLOCKSIZE):  # tarfile takes a broken header for the end
+    if bounded.last != bytes(tarfile.BLOCKSIZE):  # tarfile treats a broken header as the end
         raise tarfile.ReadError("it has no end marker")
 
 
 def _zip_names(infos: list[zipfile.ZipInfo]) -> list[str]:
-    """zipfile reads an unmarked name as code page 437. Their words are decoded together, and each only once.
+    """Decode the names that lack the UTF-8 flag, which zipfile reads as code page 437.
 
-    One name is too short to tell the code page by, and a folder's name that repeats in every path misleads.
+    The encoding is detected from the distinct words of all names together. One name is too short for detection, and a
+    folder name that repeats in every path would skew it.
     """
     unmarked = {info: info.orig_filename.encode("cp437") for info in infos if not info.flag_bits & _IS_UTF8}
     words = dict.fromkeys(word for name in unmarked.values() for word in _WORD.findall(name) if not word.isascii())
@@ -96,7 +97,7 @@ def decompressed(file: IO[bytes]) -> IO[bytes]:
 
 
 class _Bounded:
-    """Stops a header that claims to be gigabytes long from being read into memory."""
+    """A file wrapper that limits the size of a read, since a tar header may claim to be gigabytes long."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file

@@ -3,11 +3,11 @@
 import hashlib
 
 LEDGER = ".mmtool-written"
-"""The record of what mmtool wrote into a folder."""
+"""The name of the file that lists what mmtool wrote into a folder."""
 
 
 def digest(*fields: str) -> str:
-    """A 128-bit name for some texts. Lengths are hashed too, so ("ab", "c") differs from ("a", "bc")."""
+    """A 128-bit hash of the strings. Lengths are hashed too, so ("ab", "c") differs from ("a", "bc")."""
     joined = "".join(f"{len(text)}:{text}" for text in fields)
     return hashlib.blake2b(joined.encode("utf-8", "surrogatepass"), digest_size=16).hexdigest()
 
@@ -23,5 +23,5 @@ def printable(text: str) -> str:
 
 
 def one_line(path: str) -> str:
-    r"""For a list of paths: a line break in one is written as \xNN."""
+    r"""Escape line breaks as \xNN, for output that has one path per line."""
     return path.replace("\n", "\\x0a").replace("\r", "\\x0d")

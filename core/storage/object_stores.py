@@ -12,7 +12,7 @@ PAGE = 1000
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _VERSIONS = ("ETag", "etag", "blob_id", "xet_hash", "generation", "LastModified", "last_modified", "mtime")
 _ONE_REQUEST = 5 << 30
-"""S3 takes an object up to this size in one request."""
+"""The largest object that S3 accepts in one request."""
 
 
 def info(url: str) -> Object:
@@ -38,7 +38,7 @@ def walk(folder: str, start: str = "", *, deep: bool = True) -> Iterator[Object]
 
 
 def names(folder: str) -> list[str]:
-    """Of its files and its subfolders."""
+    """The sorted names of the folder's files and subfolders."""
     with _store(folder) as (store, path):
         return sorted({entry["name"].rstrip("/")[len(path) + 1 :] for entry in _entries(store, path)} - {""})
 
@@ -49,22 +49,22 @@ def read(url: str) -> bytes:
 
 
 def upload(local: str, url: str) -> None:
-    """The object appears whole or not at all."""
+    """Upload a file atomically."""
     with _store(url) as (store, path):
         store.put_file(local, path)
 
 
-def upload_if_unchanged(local: str, url: str, seen: Object | None) -> bool:
-    """Compare and swap. Only S3 makes it one step; on the others, the object is looked at just before."""
+def upload_if_unchanged(local: str, url: str, expected: Object | None) -> bool:
+    """Compare and swap. It is atomic only on S3; other stores check the version just before the upload."""
     if not _is_s3(url):
-        now = None
+        current = None
         with suppress(FileNotFoundError):
-            now = info(url)
-        if now == seen:
+            current = info(url)
+        if current == expected:
             upload(local, url)
-        return now == seen
+        return current == expected
     with _store(url) as (store, path):
-        condition = {"IfMatch": seen.version} if seen else {"mode": "create"}
+        condition = {"IfMatch": expected.version} if expected else {"mode": "create"}
         try:
             store.put_file(local, path, chunksize=_ONE_REQUEST, **condition)
         except OSError as error:
@@ -85,7 +85,7 @@ def remove(url: str) -> None:
 
 
 class StoredFile(RangeReader):
-    """s3fs asks for every range at the ETag that it saw first, so two versions are never mixed."""
+    """An object read by ranges. s3fs pins every request to the first ETag, so two versions are never mixed."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -99,12 +99,12 @@ class StoredFile(RangeReader):
             return bytes(self._file.read(stop - start))
 
 
-def _pages(store: Any, prefix: str, start: str, more: dict[str, str]) -> Iterator[Object]:
-    """A page at a time, where fsspec's own listing would first gather them all."""
+def _pages(store: Any, prefix: str, start: str, options: dict[str, str]) -> Iterator[Object]:
+    """List S3 one page at a time. fsspec's listing would first load every page into memory."""
     bucket, _, key = prefix.partition("://")[2].partition("/")
     while True:
         try:
-            page = store.call_s3("list_objects_v2", Bucket=bucket, Prefix=key + start, MaxKeys=PAGE, **more)
+            page = store.call_s3("list_objects_v2", Bucket=bucket, Prefix=key + start, MaxKeys=PAGE, **options)
         except FileNotFoundError as error:
             raise Unreachable(f"{prefix}: there is no such bucket") from error
         for entry in page.get("Contents", []):
@@ -112,7 +112,7 @@ def _pages(store: Any, prefix: str, start: str, more: dict[str, str]) -> Iterato
                 yield _described(prefix + entry["Key"][len(key) :], {**entry, "size": entry["Size"]})
         if not page.get("IsTruncated"):
             return
-        more |= {"ContinuationToken": page["NextContinuationToken"]}
+        options |= {"ContinuationToken": page["NextContinuationToken"]}
 
 
 def _entries(store: Any, path: str) -> list[Mapping[str, Any]]:
@@ -133,14 +133,14 @@ def _is_s3(url: str) -> bool:
 
 @contextmanager
 def _store(url: str) -> Iterator[tuple[Any, str]]:
-    """Each driver has errors of its own. Only a missing object stays as it is."""
+    """Yield the file system and the path in it. Driver errors become `Unreachable` or `FileNotFoundError`."""
     import fsspec
 
-    scheme, _, rest = url.partition("://")
+    scheme, _, location = url.partition("://")
     try:
         store = fsspec.filesystem(scheme := scheme.lower(), **({} if scheme == "hf" else {"use_listings_cache": False}))
         store.invalidate_cache()
-        yield store, store._strip_protocol(f"{scheme}://{rest}").rstrip("/")
+        yield store, store._strip_protocol(f"{scheme}://{location}").rstrip("/")
     except ImportError as error:
         raise UsageError(missing_extra(f"{scheme}://", _EXTRAS[scheme])) from error
     except FileNotFoundError as error:
@@ -150,6 +150,6 @@ def _store(url: str) -> Iterator[tuple[Any, str]]:
     except Exception as error:
         if getattr(error, "errno", None) == errno.EBUSY:  # s3fs's FileExpired
             raise FileNotFoundError(errno.ENOENT, "The object was replaced while it was read") from error
-        is_denied = isinstance(error, PermissionError)  # the store's own words may quote the key's id
+        is_denied = isinstance(error, PermissionError)  # the store's message may quote the key's id
         reason = "access is denied; check the credentials" if is_denied else describe(error)
-        raise Unreachable(f"{scheme}://{rest}: {reason}") from error
+        raise Unreachable(f"{scheme}://{location}: {reason}") from error

@@ -10,7 +10,7 @@ from mmtool.core.errors import Unreachable
 from mmtool.core.storage.names import digest
 
 UNVERSIONED = "unversioned"
-"""An object with nothing to know it by gets a new stamp each time, and so is read again."""
+"""Marks the stamp of an object without a version. Such a stamp is new each time, so the object is read again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +18,7 @@ class Object:
     url: str
     size: int = 0
     version: str = ""
-    """Its ETag, or else the time of its last change."""
+    """The ETag, or else the modification time."""
     is_folder: bool = False
 
     @property

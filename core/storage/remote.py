@@ -26,19 +26,19 @@ def info(url: str) -> Object:
 
 
 def last_seen(url: str) -> tuple[Object, str]:
-    """What `info` last gave, and its stamp. It spares a request, for a file that is checked again once it is read."""
-    return _last.get(url) or ((found := info(url)), found.stamp)
+    """The last result of `info`, and its stamp. This saves a request if the caller checks the file after reading."""
+    return _last.get(url) or ((entry := info(url)), entry.stamp)
 
 
 def listed(folder: str) -> Iterator[Object]:
     return map(_noted, object_stores.walk(folder))
 
 
-def _noted(found: Object) -> Object:
+def _noted(entry: Object) -> Object:
     if len(_last) >= _REMEMBERED:
         _last.clear()
-    _last[found.url] = found, found.stamp
-    return found
+    _last[entry.url] = entry, entry.stamp
+    return entry
 
 
 def _info(url: str) -> Object:
@@ -51,7 +51,7 @@ def _info(url: str) -> Object:
 
 
 def find(url: str) -> Object | None:
-    """A store that cannot be reached is an error, never a missing object."""
+    """The object's details, or None if it does not exist. An unreachable store raises an error."""
     with suppress(FileNotFoundError):
         return info(url)
     return None
@@ -71,7 +71,7 @@ def open_file(url: str, block_bytes: int = _BLOCK_BYTES) -> BinaryIO:
 
 
 def read(url: str) -> bytes:
-    """All of a small file, in one request."""
+    """Read a whole small file in one request."""
     if not is_web(url):
         return object_stores.read(url)
     download(url, data := io.BytesIO())
@@ -88,7 +88,7 @@ def download(url: str, target: IO[bytes]) -> None:
 
 
 def spooled(url: str) -> BinaryIO:
-    """A copy in a temporary file, for what is read more than once."""
+    """Download to a temporary file, for content that is read more than once."""
     file = tempfile.TemporaryFile()  # noqa: SIM115
     try:
         download(url, file)
@@ -100,16 +100,18 @@ def spooled(url: str) -> BinaryIO:
 
 
 def glob(pattern: str) -> Iterator[tuple[Object, str]]:
-    """The files that match, or lie in a folder that does. Each comes with its path from the last plain folder."""
+    """The files that match, or lie in a matching folder, each with its path below the last wildcard-free folder."""
     from fsspec.utils import glob_translate
 
-    plain = re.split(r"[*?\[]", pattern, maxsplit=1)[0]
-    folder, _, start = plain.rpartition("/")
+    prefix = re.split(r"[*?\[]", pattern, maxsplit=1)[0]
+    folder, _, start = prefix.rpartition("/")
     matches = re.compile(glob_translate(pattern[len(folder) + 1 :].rstrip("/"))).match
-    for found in object_stores.walk(folder, start) if "://" in folder else ():
-        inner = found.url[len(folder) + 1 :]
-        if matches(inner) or any(matches(inner[: slash.start()]) for slash in re.finditer("/", inner)):
-            yield _noted(found), inner
+    for entry in object_stores.walk(folder, start) if "://" in folder else ():
+        relative_path = entry.url[len(folder) + 1 :]
+        if matches(relative_path) or any(
+            matches(relative_path[: slash.start()]) for slash in re.finditer("/", relative_path)
+        ):
+            yield _noted(entry), relative_path
 
 
 def _access(url: str) -> Access:

@@ -15,7 +15,7 @@ from mmtool.core.storage.urls import is_remote
 
 @contextmanager
 def uploading(target: AnyPath) -> Iterator[Path]:
-    """Yields where to write. For a local target, that is the target."""
+    """Yield a local path to write, and upload it afterwards. A local target is written directly."""
     if not is_remote(target):
         yield Path(target)
         return
@@ -25,12 +25,12 @@ def uploading(target: AnyPath) -> Iterator[Path]:
 
 
 def staging_folder(url: str) -> Path:
-    """The same on each run, so that unfinished work in it is found again."""
+    """The local staging folder for a URL. It is the same on every run, so unfinished work can be resumed."""
     return cache_folder("staging") / digest(url)
 
 
 def fetched(url: str) -> str:
-    """A local copy under the same name, which lasts as long as the process. There is none if the object is missing."""
+    """Download to a file of the same name that lasts until exit. A missing object gives a path with no file."""
     path = Path(_scratch().name, digest(url.rpartition("/")[0]), url.rpartition("/")[2])
     fs.make_folder(path.parent)
     try:

@@ -1,4 +1,4 @@
-"""Text as editors, spreadsheets and Windows shells save it. chardet names the encoding."""
+"""Decoding text as editors, spreadsheets and Windows shells save it. chardet detects the encoding."""
 
 import codecs
 import io
@@ -14,12 +14,12 @@ from mmtool.core.storage.names import printable
 log = logging.getLogger(__name__)
 
 MAX_LINE = 1 << 20
-"""Characters. A longer line means that the file is not what it is taken for."""
+"""In characters. A longer line means that the file is not in the expected format."""
 
 _BLOCK_BYTES = 1 << 16
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _MARKED_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
-"""Without a byte order mark, UTF-16 is known by its zero bytes, so text that holds NULs needs the mark."""
+"""For text with NULs. UTF-16 without a byte order mark is left out, because it is detected by its zero bytes."""
 _BYTE_ENCODINGS = ("utf-8", "cp1252")
 
 
@@ -28,22 +28,23 @@ def decode_text(data: bytes, encodings: Sequence[str] = _ENCODINGS) -> str:
 
 
 def decode_stream(chunks: Iterable[bytes], *, holds_nul: bool = False) -> Iterator[str]:
-    """Text as it arrives. The first chunk shows whether it is UTF-16 or UTF-32.
+    """Decode a stream incrementally. The first chunk shows whether it is UTF-16 or UTF-32.
 
-    It cannot show that later bytes are UTF-8. Those that are not become surrogates, as in Python's own file names.
+    Any other stream is read as UTF-8, and invalid bytes become surrogate escapes, as in Python's file names.
     """
-    rest = iter(chunks)
-    first = next(filter(None, rest), b"")
-    encoding = _detect(first, _MARKED_ENCODINGS if holds_nul else _ENCODINGS)
+    remaining_chunks = iter(chunks)
+    first_chunk = next(filter(None, remaining_chunks), b"")
+    encoding = _detect(first_chunk, _MARKED_ENCODINGS if holds_nul else _ENCODINGS)
     errors = "replace" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-    return codecs.iterdecode(chain([first], rest), "utf-8" if encoding == "cp1252" else encoding, errors)
+    return codecs.iterdecode(
+        chain([first_chunk], remaining_chunks), "utf-8" if encoding == "cp1252" else encoding, errors
+    )
 
 
 def file_lines(path: str) -> Iterator[str]:
     """A file's lines, whatever their ending, in bounded memory.
 
-    Lines that are not UTF-8 are detected one by one. Files that were joined mix encodings, and chardet would give the
-    whole of such a file one.
+    The encoding of each non-UTF-8 line is detected separately, because concatenated files can mix encodings.
     """
     with fs.open_file(path) as file:
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
@@ -57,23 +58,23 @@ def file_lines(path: str) -> Iterator[str]:
 
 
 def split_stream(texts: Iterable[str], separator: str, name: str) -> Iterator[str]:
-    """Each piece, as soon as its separator arrives."""
-    rest = ""
+    """Split streamed text, and yield each piece as soon as its separator arrives."""
+    pending = ""
     for text in texts:
-        *pieces, rest = (rest + text).split(separator)
-        if max(map(len, [rest, *pieces])) > MAX_LINE:
+        *pieces, pending = (pending + text).split(separator)
+        if max(map(len, [pending, *pieces])) > MAX_LINE:
             raise MmtoolError(f"{name} has a line longer than the limit of {MAX_LINE:,} characters.")
         yield from pieces
-    if rest:
-        yield rest
+    if pending:
+        yield pending
 
 
 def _detect(data: bytes, encodings: Sequence[str], if_binary: str = "utf-8") -> str:
-    """chardet names no encoding for text with control characters."""
+    """The likeliest of `encodings`. Returns `if_binary` for text with control characters, which chardet rejects."""
     import chardet
 
-    found = chardet.detect(data, include_encodings=encodings, max_bytes=max(1, len(data)))
-    return codecs.lookup(found["encoding"] or if_binary).name
+    detection = chardet.detect(data, include_encodings=encodings, max_bytes=max(1, len(data)))
+    return codecs.lookup(detection["encoding"] or if_binary).name
 
 
 @cache

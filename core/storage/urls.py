@@ -1,7 +1,7 @@
 """URLs as names, and which of them this process may read.
 
-A dataset is a stranger's input, so a string that looks like a URL is not read for that reason alone. Only the user's
-own URLs, and what lies under them, are admitted. Admitting one also takes its secrets out of its name.
+Datasets are untrusted, so a string is not fetched merely because it looks like a URL. Only URLs that the user gave,
+and paths below them, are admitted for reading. An admitted URL is then known by its name: the URL without secrets.
 """
 
 import posixpath
@@ -23,7 +23,7 @@ _SCHEMES = [
     ({"signature", "key-pair-id"}, r"signature|policy|key-pair-id"),
     ({"sig", "sv"}, r"sig|s(v|s|rt?|p|e|t|pr|ip|i|dd|k\w+)"),
 ]
-"""Names that show a way of signing only together, with all that it uses: S3's older one, CloudFront's, and Azure's."""
+"""For S3 v2, CloudFront and Azure signing: the query parameters that identify the scheme, and all that it uses."""
 _PERHAPS_SECRET = re.compile(r".*(sig|signature|token|secret|credential|key)|auth|hmac|jwt|policy", re.IGNORECASE)
 _HIDDEN = re.compile(r"hidden-[0-9a-f]{16}")
 
@@ -31,12 +31,12 @@ _HIDDEN = re.compile(r"hidden-[0-9a-f]{16}")
 @dataclass(frozen=True)
 class Access:
     signed: str = field(repr=False)
-    """The URL to ask for."""
+    """The URL to request, with its secrets."""
     public_only: bool = False
 
 
 admitted: dict[str, Access] = {}
-"""By name, or by a prefix that ends in /. Another process that is to read them needs a copy."""
+"""The readable URLs, keyed by name or by a prefix that ends in /. Worker processes need a copy."""
 
 
 def is_url(path: object) -> bool:
@@ -48,9 +48,9 @@ def is_web(path: object) -> bool:
 
 
 def without_secrets(url: str) -> str:
-    """Without a password or a known signature, so a URL that was signed again keeps its name.
+    """Remove the password and any known signature, so that a re-signed URL keeps its name.
 
-    A value that may be a secret, but may also say which image is meant, is replaced by its digest.
+    A value that may be a secret, but may also identify the image, is replaced by its digest.
     """
     if not is_web(url):
         return url
@@ -63,7 +63,7 @@ def without_secrets(url: str) -> str:
 
 
 def has_hidden_value(name: str) -> bool:
-    """Whether this is only a name, from `without_secrets`, and no URL that could be asked for."""
+    """Whether `without_secrets` replaced a value with its digest, so that the name cannot be requested."""
     return is_web(name) and any(_HIDDEN.fullmatch(pair.partition("=")[2]) for pair in name.partition("?")[2].split("&"))
 
 
@@ -74,31 +74,31 @@ def _hidden(name: str, pair: str) -> str:
 
 
 def within_store(folder: str, path: str) -> str:
-    """Where a relative path leads from a store's folder. Stores take . and .. literally."""
-    scheme, _, rest = folder.partition("://")
-    bucket, _, key = rest.partition("/")
+    """Resolve a relative path against a folder in an object store, which would take . and .. literally."""
+    scheme, _, location = folder.partition("://")
+    bucket, _, key = location.partition("/")
     return f"{scheme}://{bucket}{posixpath.normpath(posixpath.join('/', key, path))}"
 
 
 def redacted(text: str) -> str:
-    return _IN_TEXT.sub(lambda found: without_secrets(found[0]), text)
+    return _IN_TEXT.sub(lambda match: without_secrets(match[0]), text)
 
 
 def without_query(path: str) -> str:
-    """What has a file's name at its end."""
+    """A web URL without its query and fragment. Any other path is returned unchanged."""
     return re.split("[?#]", path, maxsplit=1)[0] if is_web(path) else path
 
 
 def admit(url: str, *, public_only: bool = False) -> str:
-    """Returns its name. The user's own URL admits its bucket or its folder too, where its rows may name files."""
+    """Allow reading a URL, and return its name. Unless `public_only`, its bucket or web folder is allowed too."""
     has_password = not is_web(url) and re.match(r"[^/]*//[^/@]*:.*@", url)
     require(not has_password, "A store's credentials do not go in its URL. Put them in its client's usual places.")
     name = without_secrets(url)
     if is_web(name):
         admitted[name] = Access(url, public_only)
     if not public_only:
-        scheme, _, rest = without_query(name).partition("://")
-        admitted[f"{scheme}://{rest.rsplit('/', 1)[0] if is_web(name) else rest.split('/')[0]}/"] = Access("")
+        scheme, _, location = without_query(name).partition("://")
+        admitted[f"{scheme}://{location.rsplit('/', 1)[0] if is_web(name) else location.split('/')[0]}/"] = Access("")
     return name
 
 
@@ -114,10 +114,10 @@ def store_output(url: str) -> str:
 def access_to(path: object) -> Access | None:
     if not isinstance(path, str) or not admitted or not is_url(path):
         return None
-    if (own := admitted.get(path)) and own.signed:
-        return own
-    whole = without_query(path) + "/"
-    return Access(path) if any(whole[: slash.end()] in admitted for slash in re.finditer("/", whole)) else None
+    if (access := admitted.get(path)) and access.signed:
+        return access
+    as_folder = without_query(path) + "/"
+    return Access(path) if any(as_folder[: slash.end()] in admitted for slash in re.finditer("/", as_folder)) else None
 
 
 def is_remote(path: object) -> bool:

@@ -26,18 +26,18 @@ ATTEMPTS = 3
 MAX_REDIRECTS = 5
 PER_HOST = 8
 TIMEOUT = 15.0
-"""Seconds to connect, and of silence."""
+"""In seconds, for connecting and for each read."""
 _HEADER_TIMEOUTS = 3
-"""One each to connect, for TLS and for the answer to begin."""
+"""The headers must arrive within this many time-outs: one each for connecting, TLS and the first byte."""
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 60.0
 _SLOWEST = 8192
-"""Bytes a second. Without this bound, a server that drips would hold its place for ever."""
+"""The lowest accepted rate in bytes a second. A slower server could hold a connection slot for ever."""
 
 T = TypeVar("T")
 
 _MAX_GUARDED_BYTES = 8 << 30
-"""The most that is spooled for a URL found in data."""
+"""The largest download for a URL that came from a dataset."""
 
 
 class StatusError(Unreachable):
@@ -60,7 +60,7 @@ _hosts_lock = threading.Lock()
 def request(
     access: Access, read: Callable[[httpx2.Response], T], method: str = "GET", headers: Mapping[str, str] | None = None
 ) -> T:
-    """`read` takes the successful response, and is called again if its body is cut. Failures are `Unreachable`."""
+    """Send a request and pass the response to `read`, retrying both if need be. Failures raise `Unreachable`."""
     attempt, hosts = 0, list[_Host]()
     while True:
         attempt += 1
@@ -68,16 +68,16 @@ def request(
         try:
             return _following_redirects(access, read, method, headers or {}, hosts)
         except StatusError as error:
-            is_passing = error.status in (408, 429) or (error.status >= 500 and error.status != 501)
-            if not is_passing or attempt == ATTEMPTS or error.pause > LONGEST_PAUSE:
+            is_transient = error.status in (408, 429) or (error.status >= 500 and error.status != 501)
+            if not is_transient or attempt == ATTEMPTS or error.pause > LONGEST_PAUSE:
                 raise
             hosts[-1].quiet_until = max(hosts[-1].quiet_until, time.monotonic() + error.pause)
         except (httpx2.InvalidURL, httpx2.UnsupportedProtocol, httpx2.LocalProtocolError, ValueError) as error:
             raise Unreachable("the URL is not valid") from error
         except httpx2.RequestError as error:
             if attempt == ATTEMPTS:
-                is_late = isinstance(error, httpx2.TimeoutException)
-                raise Unreachable("the server timed out" if is_late else redacted(describe(error))) from error
+                is_timeout = isinstance(error, httpx2.TimeoutException)
+                raise Unreachable("the server timed out" if is_timeout else redacted(describe(error))) from error
         time.sleep(pause)
 
 
@@ -91,16 +91,16 @@ def chunks(response: httpx2.Response) -> Iterator[bytes]:
 
 
 def body(response: httpx2.Response, limit: int) -> bytes:
-    stated, data = response.headers.get("Content-Length", ""), bytearray()
+    content_length, data = response.headers.get("Content-Length", ""), bytearray()
     for chunk in chunks(response):
         data += chunk
-        if len(data) > limit or (stated.isdecimal() and int(stated) > limit):
+        if len(data) > limit or (content_length.isdecimal() and int(content_length) > limit):
             raise Unreachable(f"it is over the limit of {limit:,} bytes")
     return bytes(data)
 
 
 def retry_after(header: str | None) -> float:
-    """Seconds, from either of the header's forms."""
+    """The seconds to wait, from a Retry-After header that holds a number or a date."""
     try:
         if header and header.replace(".", "").isdecimal():
             return float(header)
@@ -112,28 +112,28 @@ def retry_after(header: str | None) -> float:
 def _following_redirects(
     access: Access, read: Callable[[httpx2.Response], T], method: str, headers: Mapping[str, str], hosts: list[_Host]
 ) -> T:
-    """By hand, because the library would read each redirect's body whatever its size."""
+    """Follow redirects here, because httpx would read each redirect's body whatever its size."""
     client = _client(access.public_only)
-    asked = client.build_request(method, access.signed, headers=headers, timeout=TIMEOUT)
+    outgoing = client.build_request(method, access.signed, headers=headers, timeout=TIMEOUT)
     for _ in range(MAX_REDIRECTS + 1):
-        if not is_web(str(asked.url)):
+        if not is_web(str(outgoing.url)):
             raise Unreachable("it redirects to a URL that is not http or https")
         with _hosts_lock:
-            hosts.append(host := _hosts.setdefault(host_of(str(asked.url)), _Host()))
+            hosts.append(host := _hosts.setdefault(host_of(str(outgoing.url)), _Host()))
         with host.places:
             time.sleep(max(0.0, host.quiet_until - time.monotonic()))
-            with closing(_headers_of(client, asked)) as response:
+            with closing(_headers_of(client, outgoing)) as response:
                 if response.is_success:
                     return read(response)
                 if response.next_request is None:
                     raise StatusError(response)
-                asked = response.next_request
+                outgoing = response.next_request
     raise Unreachable(f"it redirects more than {MAX_REDIRECTS} times")
 
 
-def _headers_of(client: httpx2.Client, asked: httpx2.Request) -> httpx2.Response:
-    """The library's time-out starts again with every byte, so a host that drips its headers would never meet it."""
-    sending = in_background(lambda: client.send(asked, stream=True))
+def _headers_of(client: httpx2.Client, outgoing: httpx2.Request) -> httpx2.Response:
+    """Send with a total deadline for the headers. The httpx time-out restarts with every byte received."""
+    sending = in_background(lambda: client.send(outgoing, stream=True))
     try:
         return sending.result(_HEADER_TIMEOUTS * TIMEOUT)
     except TimeoutError:
@@ -151,7 +151,7 @@ logging.getLogger("httpx2").addFilter(_redact)  # it logs each request's URL
 
 @cache
 def _client(public_only: bool) -> httpx2.Client:
-    """A guarded one takes no proxy, since a proxy would resolve the name itself."""
+    """The shared client. With `public_only` it uses no proxy, since a proxy would bypass the address guard."""
     limits, transport = httpx2.Limits(max_connections=None, max_keepalive_connections=64), None
     if public_only:
         transport = httpx2.HTTPTransport(limits=limits)
@@ -184,7 +184,7 @@ def download(access: Access, target: IO[bytes]) -> None:
 
 
 class WebFile(RangeReader):
-    """From a server that takes no ranges, the file is spooled to disk whole."""
+    """A web file read by ranges. If the server does not support them, the whole file is downloaded to disk."""
 
     def __init__(self, access: Access, size: int) -> None:
         super().__init__(size)

@@ -28,11 +28,11 @@ MAX_TEXT_BYTES = 1 << 20
 
 
 class EmptyArchiveError(UsageError):
-    """Among other shards it is no mistake: img2dataset leaves one where every download failed."""
+    """An archive without files. This is allowed among shards: img2dataset leaves one if every download fails."""
 
 
 class Archive(Source):
-    """It is read twice, so that members may come in any order: first for its names and texts, then for its images."""
+    """An archive is read twice, so that members may come in any order: first names and texts, then images."""
 
     is_partition = True
 
@@ -46,9 +46,9 @@ class Archive(Source):
         try:
             if not self._look_at_head(skipped):
                 wanted = f" in the column {', '.join(selection.image_columns)}" if selection.image_columns else ""
-                found = f"found {tally(skipped)}" if skipped else "it is empty"
-                raise (UsageError if skipped else EmptyArchiveError)(f"No images{wanted} in {path}: {found}.")
-        except DAMAGE:  # it gets an error row, so that one bad shard does not stop the others
+                contents = f"found {tally(skipped)}" if skipped else "it is empty"
+                raise (UsageError if skipped else EmptyArchiveError)(f"No images{wanted} in {path}: {contents}.")
+        except DAMAGE:  # the archive gets an error row, so that one bad shard does not stop the others
             unseen = set(selection.fields) - set(rows.BUILT_IN_FIELDS)  # these may lie past the damage
         self.column_names = tuple(self._values)
         names = rows.found_fields(selection, self.column_names)
@@ -60,7 +60,7 @@ class Archive(Source):
     def _all_members(self, file: IO[bytes]) -> Generator[Member]: ...
 
     def _label(self, name: str) -> str:
-        """What follows the # for a sample's only image."""
+        """The part of an item's path after the #, for a sample with one image."""
         return name
 
     def items(self, walker: Walker) -> Iterator[Item]:
@@ -72,7 +72,7 @@ class Archive(Source):
             return
         with file, closing(SampleIndex()) as index:
             is_whole = False
-            with suppress(*DAMAGE):  # the second pass meets it again
+            with suppress(*DAMAGE):  # the second pass reports the damage
                 self._fill(index, file, walker.skipped)
                 is_whole = True
             walker.skipped.update(index.texts_without_images())
@@ -94,7 +94,7 @@ class Archive(Source):
                 else:
                     skipped[printable(extension_of(member.name)) or "no extension"] += 1
                     self._note_columns(member)
-                # A prompt's {name} may be a column too, or be none, so the search for it ends with the first samples.
+                # A built-in field such as {name} need not be a column, so only the first samples are searched for it.
                 missing = set(fields) - set(rows.found_fields(self._selection, self._values))
                 if images and (not fields or (images > rows.SAMPLE_ROWS and missing <= set(rows.BUILT_IN_FIELDS))):
                     break
@@ -102,8 +102,8 @@ class Archive(Source):
 
     def _note_columns(self, member: Member) -> None:
         if self._selection.fields and extension_of(member.name) not in self._selection.kind.extensions:
-            text, own = self._text_of(member), [extension_of(member.name)[1:], column_of(member.name)]
-            self._hints |= rows.found_fields(self._selection, own).keys() & self._selection.hints
+            text, column_names = self._text_of(member), [extension_of(member.name)[1:], column_of(member.name)]
+            self._hints |= rows.found_fields(self._selection, column_names).keys() & self._selection.hints
             for name, value in _columns(
                 [(extension_of(member.name)[1:], text), (column_of(member.name), text)]
             ).items():
@@ -119,7 +119,7 @@ class Archive(Source):
                 skipped["replaced by a later member"] += 1
 
     def _text_of(self, member: Member) -> str | ItemError | None:
-        """None where no wanted column can come from it."""
+        """The member's text, or None if it cannot supply a wanted column."""
         extension, fields = extension_of(member.name), self._selection.fields
         is_named = bool(rows.found_fields(self._selection, [column_of(member.name), extension[1:]]))
         if not (is_named or (fields and extension == ".json")) or extension in self._selection.kind.extensions:
@@ -128,7 +128,7 @@ class Archive(Source):
         return ItemError(f"{member.name}: {data}") if isinstance(data, ItemError) else decode_text(data).strip()
 
     def _items_at(self, member: Member, index: SampleIndex, is_whole: bool) -> Iterator[Item]:
-        """With `--image-column`, a sample is one item, which is given once its last image has been read."""
+        """The item for an image. With `--image-column`, a sample is one item, yielded after its last image."""
         group = [(member.name, _read(member, MAX_MEMBER_BYTES))]
         count = index.images_in_sample(member.name)
         if self._selection.image_columns and count > 1:
@@ -136,16 +136,16 @@ class Archive(Source):
         if not group:
             return
         name, columns = group[0][0], _columns(index.texts_of(group[0][0])) | {"__key__": stem_of(group[0][0])}
-        found = {field: columns[own] for field, own in rows.found_fields(self._selection, columns).items()}
-        fields = dict.fromkeys(self.types) | found
-        lacks_a_field = bool(set(self.types) - set(found))
-        if not is_whole and (lacks_a_field or any(isinstance(value, ItemError) for value in found.values())):
-            return  # its text may be what was cut off, and the archive's own error row stands for it
-        needed = [*(data for _, data in group), *(columns if lacks_a_field else found).values()]
+        present = {field: columns[column] for field, column in rows.found_fields(self._selection, columns).items()}
+        fields = dict.fromkeys(self.types) | present
+        lacks_a_field = bool(set(self.types) - set(present))
+        if not is_whole and (lacks_a_field or any(isinstance(value, ItemError) for value in present.values())):
+            return  # the sample's text may have been cut off; the archive's error row covers this sample
+        needed = [*(data for _, data in group), *(columns if lacks_a_field else present).values()]
         needed += [
-            ItemError(f"the hint file {stem_of(name)}.{own} is missing") for own in sorted(self._hints - set(found))
+            ItemError(f"the hint file {stem_of(name)}.{hint} is missing") for hint in sorted(self._hints - set(present))
         ]
-        if problem := next((one for one in needed if isinstance(one, ItemError)), None):
+        if problem := next((value for value in needed if isinstance(value, ItemError)), None):
             item = self._container.bad_row(name, str(problem))
             fields = {field: None if isinstance(value, ItemError) else value for field, value in fields.items()}
         else:

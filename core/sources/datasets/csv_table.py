@@ -23,7 +23,7 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
 class _Dialect:
     delimiter: str
     header_line: int
-    """0 where there is no header."""
+    """The header's last line number, or 0 if there is no header."""
     names: list[str]
     score: tuple[bool, int]
     has_quoting: bool = True
@@ -38,8 +38,11 @@ class CsvTable:
         self._dialect = dialect = max(dialects, key=lambda dialect: dialect.score)
         if dialect.delimiter == "\t":
             self._dialect = dialect = _dialect(head, "\t", selection, has_quoting=self._is_quoted_tsv())
-        named = list(filter(None, dialect.names))
-        require(len(set(named)) == len(named), f"{path} has two columns of one name, in line {dialect.header_line}.")
+        header_names = list(filter(None, dialect.names))
+        require(
+            len(set(header_names)) == len(header_names),
+            f"{path} has two columns of one name, in line {dialect.header_line}.",
+        )
 
     def records(self) -> Iterator[Record]:
         dialect, names = self._dialect, self._dialect.names
@@ -59,7 +62,7 @@ class CsvTable:
                 yield line, {name: cell.strip() for name, cell in zip(names, padded, strict=False) if name}
 
     def _is_quoted_tsv(self) -> bool:
-        """TSV has no quoting by its standard, and CSV's as pandas and Excel write it. Rows with quotes vote."""
+        """Whether most rows with quotes use CSV quoting. Standard TSV has none, but pandas and Excel write it."""
         votes: Counter[bool] = Counter()
         for _, cells, lines in _rows(file_lines(self._path), "\t", True):
             if '"' in (text := "\n".join(lines)):
@@ -68,17 +71,17 @@ class CsvTable:
         return votes[True] > votes[False] or not votes
 
     def _swallows_rows(self, lines: list[str]) -> bool:
-        """Whether what reads as one row is a whole row, and then another with an image in the same column."""
+        """Whether an unclosed quote joined rows: a full row is followed by one with an image in the same column."""
         if len(lines) < 2 or (width := len(self._dialect.names)) < 2:
             return False
-        first, *rest = (line.split(self._dialect.delimiter) for line in lines)
-        columns = [index for index, cell in enumerate(first) if looks_like_media(cell, self._kind)]
-        below = (row[index] for row in rest for index in columns if index < len(row))
-        return len(first) >= width and any(looks_like_media(cell, self._kind) for cell in below)
+        first_row, *later_rows = (line.split(self._dialect.delimiter) for line in lines)
+        columns = [index for index, cell in enumerate(first_row) if looks_like_media(cell, self._kind)]
+        below = (row[index] for row in later_rows for index in columns if index < len(row))
+        return len(first_row) >= width and any(looks_like_media(cell, self._kind) for cell in below)
 
 
 def _is_as_written(cells: list[str], text: str, kind: FileKind) -> bool:
-    """Whether a CSV writer gives this text: one that quotes what it must, Excel's, or one that quotes all text."""
+    """Whether a CSV writer could have produced `text`, with minimal, Excel-style or quote-all quoting."""
 
     def written(specials: str) -> str:
         quoted = ('"' + cell.replace('"', '""') + '"' if set(cell) & set(specials) else cell for cell in cells)
@@ -86,7 +89,9 @@ def _is_as_written(cells: list[str], text: str, kind: FileKind) -> bool:
 
     quotes_all = any(f'"{cell}"' in text for cell in cells if looks_like_media(cell, kind) or is_usual_name(cell))
     bare = text.replace(" ", "")  # the reader drops spaces at a cell's start
-    return quotes_all or any(written('\t\n"' + more).replace(" ", "") == bare for more in ("", ",", ";"))
+    return quotes_all or any(
+        written('\t\n"' + extra_specials).replace(" ", "") == bare for extra_specials in ("", ",", ";")
+    )
 
 
 def _rows(
@@ -117,29 +122,35 @@ def _rows(
 
 
 def _dialect(head: list[str], delimiter: str, selection: Selection, *, has_quoting: bool = True) -> _Dialect:
-    """The header is the likeliest row above the first that holds an image's path."""
+    """Score a delimiter and find the header: the likeliest row above the first row with an image path."""
     image_columns = selection.image_columns
     rows = [
         (line, [cell.strip() for cell in cells])
         for line, cells, _ in _rows(head, delimiter, has_quoting)
         if isinstance(cells, list)
     ]
-    first = next((index for index, (_, cells) in enumerate(rows) if looks_like_media(cells, selection.kind)), None)
-    width = 1 if first is None else sum(map(bool, rows[first][1]))
+    first_image_row = next(
+        (index for index, (_, cells) in enumerate(rows) if looks_like_media(cells, selection.kind)), None
+    )
+    width = 1 if first_image_row is None else sum(map(bool, rows[first_image_row][1]))
 
     def score(cells: list[str]) -> tuple[bool, int]:
         known = find_column(image_columns[0], cells) is not None if image_columns else any(map(is_usual_name, cells))
         filled = sum(map(bool, cells))
         return known and (filled > 1 or width == 1), filled  # a lone "Images" above wider rows is a title
 
-    above = rows[:first]
-    # Among rows of one cell the last is the header and the others are titles. Among wider ones, the others are data.
+    above = rows[:first_image_row]
+    # On a tie, take the last single-cell row (titles come before it) or the first wider row (data comes after it).
     line, names = max(
         above, key=lambda row: (score(row[1]), row[0] * (1 if score(row[1])[1] == 1 else -1)), default=(0, [])
     )
-    if first is not None and not score(names)[0] and len(names) < width:
+    if first_image_row is not None and not score(names)[0] and len(names) < width:
         return _Dialect(
-            delimiter, line, [str(number + 1) for number in range(len(rows[first][1]))], (False, width), has_quoting
+            delimiter,
+            line,
+            [str(number + 1) for number in range(len(rows[first_image_row][1]))],
+            (False, width),
+            has_quoting,
         )
     spanned = sum(name.count("\n") for name in names)
     return _Dialect(delimiter, line + spanned, names, score(names), has_quoting)

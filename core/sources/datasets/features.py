@@ -33,7 +33,7 @@ def features_row(features: ImageFeatures) -> Row:
 
 
 class StoredFeatures(ParquetSource):
-    """Its items keep the path and identity of the images that they came from."""
+    """A features table as a source. Its items keep the path and identity of the original images."""
 
     def __init__(self, path: str, schema: pa.Schema, selection: rows.Selection, footer: Footer) -> None:
         super().__init__(path, schema, selection)

@@ -23,7 +23,7 @@ _HUB_NAME = re.compile(rf"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revisio
 
 
 def is_saved_dataset(folder: str) -> bool:
-    """Whether `save_to_disk` wrote it."""
+    """Whether `Dataset.save_to_disk` wrote the folder."""
     names = [fs.is_file(os.path.join(folder, n)) for n in ("dataset_dict.json", "state.json", "dataset_info.json")]
     return names[0] or all(names[1:])
 
@@ -75,7 +75,7 @@ def _load(name: str, subset: str | None) -> Any:
     match = _HUB_NAME.fullmatch(name)
     if match is None:
         raise UsageError(f"{name} is not of the form hf://datasets/owner/name.")
-    datasets.config.USE_PARQUET_EXPORT = False  # it would ask a second host, the dataset viewer, for what the files say
+    datasets.config.USE_PARQUET_EXPORT = False  # avoids a request to a second host, the dataset viewer
     options = {"revision": match["revision"], "data_files": match["files"] or None}
     return datasets.load_dataset(match["repo"], subset, streaming=True, **options)
 
@@ -120,9 +120,9 @@ class HuggingFaceImages(Source):
 
 
 def _fetched(value: object, dataset: str) -> object:
-    """A dataset of loose or zipped files gives each one's address. Only those inside the dataset are opened."""
+    """Read a cell that holds a loose or zipped file's address. Only files inside the dataset are opened."""
     if isinstance(value, list):
-        return [_fetched(inner, dataset) for inner in value]
+        return [_fetched(element, dataset) for element in value]
     if isinstance(value, dict) and value.get("bytes") is None:
         path = str(value.get("path"))
         address = re.fullmatch(r"(?:zip://[^:]*::)?(hf://datasets/[^:]*)|zip://[^:]*::(/[^:]*)", path)
@@ -137,5 +137,10 @@ def _fetched(value: object, dataset: str) -> object:
 def _is_inside(address: str, dataset: str) -> bool:
     if not dataset.startswith(HUB_PREFIX):
         return not address.startswith(HUB_PREFIX) and Path(fs.real_path(address)).is_relative_to(dataset)
-    named, asked = _HUB_NAME.fullmatch(dataset), _HUB_NAME.fullmatch(address)
-    return bool(named and asked and named["repo"] == asked["repo"] and ".." not in address.split("/"))
+    dataset_match, address_match = _HUB_NAME.fullmatch(dataset), _HUB_NAME.fullmatch(address)
+    return bool(
+        dataset_match
+        and address_match
+        and dataset_match["repo"] == address_match["repo"]
+        and ".." not in address.split("/")
+    )

@@ -26,7 +26,7 @@ CSV, JSON_LINES = extensions("csv tsv"), extensions("jsonl ndjson")
 
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _PRINTED_LIST = re.compile(rf"[\[(]\s*(?:(?:{_STRING}|[\w.]++\((?:{_STRING})\))[,\s]*+)++[\])]")
-"""Of strings or paths. NumPy puts no commas between them, and Python would then join them into one."""
+"""A printed list of strings or paths. NumPy omits the commas, so `literal_eval` would join the strings."""
 
 
 def json_records(path: str) -> Iterator[Record]:

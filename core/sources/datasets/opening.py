@@ -1,4 +1,4 @@
-"""Deciding what kind of dataset a name stands for."""
+"""Opening a name as the right kind of dataset."""
 
 import os
 import re
@@ -28,7 +28,7 @@ _SHARDS = extensions("parquet zip tar tgz gz bz2 xz")
 
 
 def open_dataset(name: str, selection: Selection, *, lazily: bool = False) -> list[Source]:
-    """The datasets behind a name; none if it stands for plain files.
+    """The datasets that a name refers to. Empty if it refers to plain files.
 
     `lazily` leaves archives and Parquet files `Unopened`.
     """
@@ -37,13 +37,13 @@ def open_dataset(name: str, selection: Selection, *, lazily: bool = False) -> li
     ):
         return [HuggingFaceImages(name, selection)]
     if fs.is_file(name):
-        return _file(name, selection, named=True, lazily=lazily)
+        return _file(name, selection, is_explicit=True, lazily=lazily)
     if (is_folder := fs.is_folder(name)) and selection.fields:  # the layout that `datasets` calls imagefolder
         for metadata in (os.path.join(name, f"metadata.{ending}") for ending in ("csv", "jsonl")):
-            # One that has none of the wanted columns, as `export` may have left it, must not hide the other images.
-            if fs.is_file(metadata) and (listed := _open_file(metadata, selection, named=True))[0].types:
-                return listed
-    # A stray archive among photos is clutter. Only a folder or glob without any is a set of shards.
+            # Ignore a metadata file without any wanted column, such as one from `export`: it may omit images.
+            if fs.is_file(metadata) and (manifests := _open_file(metadata, selection, is_explicit=True))[0].types:
+                return manifests
+    # A folder or glob is a set of shards only if it has no images. Archives among photos are ignored.
     files = Files(name)
     if next(files.items(Walker(selection.kind, Counter())), None):
         return []
@@ -52,12 +52,12 @@ def open_dataset(name: str, selection: Selection, *, lazily: bool = False) -> li
         source
         for shard in shards
         if shard.name
-        for source in _file(shard.name, selection, named=False, lazily=lazily, stamp=shard.stamp)
+        for source in _file(shard.name, selection, is_explicit=False, lazily=lazily, stamp=shard.stamp)
     ]
 
 
-def _file(path: str, selection: Selection, *, named: bool, lazily: bool, stamp: str = "") -> list[Source]:
-    opener = partial(_open_file, path, selection, named=named)
+def _file(path: str, selection: Selection, *, is_explicit: bool, lazily: bool, stamp: str = "") -> list[Source]:
+    opener = partial(_open_file, path, selection, is_explicit=is_explicit)
     if lazily and (extension_of(path) == ".parquet" or _is_archive(path)):
         return [Unopened(path, stamp, opener)]
     return opener()
@@ -74,10 +74,10 @@ def _describes_a_tar(path: str, columns: Collection[str]) -> bool:
     return "error_message" in columns or fs.is_file(os.path.splitext(path)[0] + ".tar")
 
 
-def _open_file(path: str, selection: Selection, *, named: bool) -> list[Source]:
+def _open_file(path: str, selection: Selection, *, is_explicit: bool) -> list[Source]:
     extension = extension_of(path)
     if extension == ".parquet":
-        return _open_parquet(path, selection, named)
+        return _open_parquet(path, selection, is_explicit)
     if _is_archive(path):
         try:
             return [(Zip if extension == ".zip" else Tar)(path, selection)]
@@ -91,19 +91,19 @@ def _open_file(path: str, selection: Selection, *, named: bool) -> list[Source]:
     return []
 
 
-def _open_parquet(path: str, selection: Selection, named: bool) -> list[Source]:
+def _open_parquet(path: str, selection: Selection, is_explicit: bool) -> list[Source]:
     try:
         schema = read_schema(path)
     except UNREADABLE as error:
         return [Unreadable(path, error)]
     footer = read_footer(schema, path)
-    is_wanted = set(selection.image_columns) & set(schema.names) or (selection.links.fetch and named)
+    is_wanted = set(selection.image_columns) & set(schema.names) or (selection.links.fetch and is_explicit)
     if footer is None and not is_wanted and _describes_a_tar(path, schema.names):
         return [Nothing(path, f"No images in {path}: it describes those of a tar.")]
     if footer is None:
         return [ParquetImages(path, schema, selection)]
     if footer.get("table") == "features":
         return [StoredFeatures(path, schema, selection, footer)]
-    if named:  # its paths start where that run started, not beside it
+    if is_explicit:  # an mmtool table's paths are relative to the working folder, not to the table
         return [ParquetImages(path, schema, selection, folder="")]
     return []

@@ -56,9 +56,9 @@ class ParquetImages(ParquetSource):
         if folder is not None:
             self.container = replace(self.container, folder=folder)
         with closing(self.batches(schema.names)) as batches:
-            first = next(batches, (0, None))[1]
-        require(first is not None, f"No rows in {path}.")
-        sample = first.to_pylist() if isinstance(first, pa.RecordBatch) else []
+            first_batch = next(batches, (0, None))[1]
+        require(first_batch is not None, f"No rows in {path}.")
+        sample = first_batch.to_pylist() if isinstance(first_batch, pa.RecordBatch) else []
         self._images = rows.image_columns(path, schema.names, sample, selection)
         self.holds_files = any(isinstance(row[name], str) for row in sample for name in self._images)
         self.is_partition = all(rows.is_own(row[name]) for row in sample for name in self._images)
@@ -71,11 +71,11 @@ class ParquetImages(ParquetSource):
         return [self] if self.piece else [*parts]
 
     def items(self, walker: Walker) -> Iterator[Item]:
-        for first, batch in self.batches(self._images):
+        for first_row, batch in self.batches(self._images):
             if isinstance(batch, Item):
                 yield batch
                 continue
-            for number, row in enumerate(batch.to_pylist(), first):
+            for number, row in enumerate(batch.to_pylist(), first_row):
                 item = self.container.row(number, [row[name] for name in self._images])
                 yield rows.with_fields(item, {field: row[name] for field, name in self.fields.items()})
 

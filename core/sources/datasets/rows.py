@@ -30,7 +30,7 @@ _URL_NAMES = re.compile(r"(?:image|img|photo|picture|video)?(?:url|uri|link)s?")
 
 @dataclass(frozen=True)
 class Selection:
-    """What the user asked of a dataset."""
+    """The user's options for reading a dataset."""
 
     image_columns: tuple[str, ...] = ()
     fields: tuple[str, ...] = ()
@@ -40,7 +40,7 @@ class Selection:
     """The files that count as a row's input."""
     links: Links = field(default_factory=Links)
     hints: tuple[str, ...] = ()
-    """The fields that a prompt reads. Where one is an archive's member, no sample may lack it."""
+    """The fields that a prompt uses. If archive members supply such a field, every sample must have it."""
 
 
 def loosely(name: str) -> str:
@@ -58,14 +58,14 @@ def find_column(wanted: str, names: Iterable[str]) -> str | None:
 
 
 def found_fields(selection: Selection, names: Iterable[str]) -> dict[str, str]:
-    """The source's own name for each field that it has."""
+    """Map each wanted field that the source has to its column name there."""
     names = list(names)
     return {field: name for field in selection.fields if (name := find_column(field, names)) is not None}
 
 
 def looks_like_media(value: object, kind: FileKind) -> bool:
     if isinstance(value, list):
-        return any(looks_like_media(inner, kind) for inner in value)
+        return any(looks_like_media(element, kind) for element in value)
     if isinstance(value, dict):
         return looks_like_media([value.get("bytes"), value.get("path")], kind)
     if isinstance(value, bytes):
@@ -76,18 +76,18 @@ def looks_like_media(value: object, kind: FileKind) -> bool:
 def image_columns(
     source: str, names: Sequence[str], sample: Sequence[Mapping[str, Any]], selection: Selection
 ) -> list[str]:
-    """The columns asked for; else the one whose values are images, with its name as the tie-break."""
-    listed = f"Its columns are: {', '.join(names[:30])}."
-    if asked := selection.image_columns:
-        found = [find_column(name, names) for name in asked]
-        require(None not in found, f"{source} has no column {', '.join(asked)}. {listed}")
-        return [name for name in found if name is not None]
+    """The requested columns, or else the column whose values are images. Column names break a tie."""
+    column_list = f"Its columns are: {', '.join(names[:30])}."
+    if requested := selection.image_columns:
+        matched = [find_column(name, names) for name in requested]
+        require(None not in matched, f"{source} has no column {', '.join(requested)}. {column_list}")
+        return [name for name in matched if name is not None]
     by_value = [name for name in names if any(looks_like_media(row.get(name), selection.kind) for row in sample)]
     embedded = [name for name in by_value if any(_is_embedded(row.get(name)) for row in sample)]
     urls = [name for name in names if any(is_web(row.get(name)) for row in sample)]
     if selection.links.fetch and urls and not embedded:
-        named = [name for name in urls if _URL_NAMES.fullmatch(loosely(name))]
-        by_value = [name for name in named if name in by_value] or named or by_value or urls
+        url_named = [name for name in urls if _URL_NAMES.fullmatch(loosely(name))]
+        by_value = [name for name in url_named if name in by_value] or url_named or by_value or urls
     candidates = embedded or by_value or list(filter(is_usual_name, names))
     usual = list(filter(is_usual_name, candidates))
     for choice in (candidates, usual, [name for name in usual if loosely(name).endswith("path")]):
@@ -96,7 +96,7 @@ def image_columns(
     if candidates:
         raise UsageError(f"{source} has several image columns: {', '.join(candidates)}. Choose with --image-column.")
     advice = "To caption its URLs, add --fetch-urls." if urls else "Name it with --image-column."
-    raise UsageError(f"No image column in {source}. {listed} {advice}")
+    raise UsageError(f"No image column in {source}. {column_list} {advice}")
 
 
 def _is_embedded(value: object) -> bool:
@@ -106,7 +106,7 @@ def _is_embedded(value: object) -> bool:
 
 
 def is_own(cell: object) -> bool:
-    """Whether the cell's row is known by its number, and not by files that another row may name too."""
+    """Whether the cell's row is identified by its number, rather than by files that other rows may name too."""
     return cell is None or _is_embedded(cell) or is_web(cell)
 
 
@@ -121,10 +121,10 @@ class Container:
     shown: str
     identity: str
     folder: str | None
-    """Where relative paths in its rows start. None where rows may not point to local files."""
+    """The base folder for relative paths in rows. None if rows may not point to local files."""
     selection: Selection = Selection()
     numbers_links: bool = False
-    """Whether a row with a URL is known by its number, which keeps the rows of different files apart."""
+    """Whether a row with a URL is identified by its row number, which keeps rows of different files apart."""
 
     @classmethod
     def on_disk(cls, path: str, selection: Selection | None = None) -> "Container":
@@ -134,7 +134,7 @@ class Container:
         return replace(self._bare(key), stamp=UNREADABLE_STAMP, problem=printable(problem))
 
     def row(self, key: object, cells: Iterable[object], name: str = "") -> Item:
-        """`cells` are the values of the image columns. A row that names files is known by them, not by `key`."""
+        """The item for a row's image `cells`. A row that names files is identified by those files, not by `key`."""
         try:
             entries = [self._entry(value) for cell in cells for value in (cell if isinstance(cell, list) else [cell])]
             if not 0 < len(entries) <= MAX_IMAGES:
@@ -142,9 +142,9 @@ class Container:
         except ItemError as error:
             return self.bad_row(key, str(error))
         if len(entries) == 1 and isinstance(entries[0][0], Item):
-            only = replace(entries[0][0], source=self.identity)
-            is_numbered = self.numbers_links and is_web(only.path) and is_web(entries[0][1])
-            return replace(only, key=self._bare(key).key, is_embedded=True) if is_numbered else only
+            file = replace(entries[0][0], source=self.identity)
+            is_numbered = self.numbers_links and is_web(file.path) and is_web(entries[0][1])
+            return replace(file, key=self._bare(key).key, is_embedded=True) if is_numbered else file
         files = [entry for entry, _ in entries if isinstance(entry, Item)]
         item = self._bare(key)
         if len(files) == len(entries):
@@ -152,7 +152,9 @@ class Container:
             item = Item(f"{printable(self.shown)}#{names}", digest(*(file.key for file in files)), source=self.identity)
         if bad := next((file for file in files if file.problem), None):
             return replace(item, problem=f"{bad.path}: {bad.problem}")
-        stamps = [e.stamp if isinstance(e, Item) else f"{len(e)}-{zlib.crc32(e):08x}" for e, _ in entries]
+        stamps = [
+            entry.stamp if isinstance(entry, Item) else f"{len(entry)}-{zlib.crc32(entry):08x}" for entry, _ in entries
+        ]
         parts = tuple(entry.parts[0] if isinstance(entry, Item) else entry for entry, _ in entries)
         return replace(item, stamp="+".join(stamps), parts=parts, name=name or entries[0][1] or str(key))
 
@@ -162,7 +164,7 @@ class Container:
         )
 
     def _entry(self, value: object) -> tuple[Item | bytes, str]:
-        """A file or some bytes, and its name."""
+        """The file item or the bytes that a cell holds, and its name."""
         name = ""
         if isinstance(value, dict):
             name = str(value.get("path") or "")

@@ -10,11 +10,11 @@ from mmtool.core.storage.names import printable
 from mmtool.core.table.index import scratch_database
 
 MAX_SAMPLE_MEMBERS = 64
-"""More members with one stem are ordinary files with dots in their names, and no WebDataset sample."""
+"""More members than this with one stem are ordinary files with dots in their names, not a WebDataset sample."""
 
 
 def stem_of(name: str) -> str:
-    """Up to the first dot, as WebDataset has it."""
+    """The path up to the first dot of the file name, which is WebDataset's sample key."""
     folder, base = posixpath.split(name)
     return posixpath.join(folder, base.partition(".")[0])
 
@@ -33,7 +33,7 @@ class SampleIndex:
         )
 
     def add(self, name: str, number: int, is_image: bool, text: str | ItemError | None) -> bool:
-        """Returns whether it replaces an earlier member of its name, as it would when the archive is extracted."""
+        """Add a member. Returns whether it replaces an earlier member of the same name, as extraction would."""
         replaces = bool(self._query("SELECT 1 FROM members WHERE name = ?", name))
         names = map(_stored, (name, stem_of(name), posixpath.splitext(name)[0]))
         values = (*names, number, is_image, *_split(text))
@@ -48,25 +48,25 @@ class SampleIndex:
         return len(self._query(query, stem_of(name)))
 
     def texts_of(self, image: str) -> list[tuple[str, str | ItemError | None]]:
-        """By column. `a.v2.txt` is the column `v2.txt` of the sample `a`, and also the column `txt` of `a.v2.jpg`."""
+        """An image's (column, text) pairs. `a.v2.txt` is column `v2.txt` of sample `a`, and `txt` of `a.v2.jpg`."""
         query = f"SELECT name, text, problem FROM members WHERE {{}} = ? AND is_image = 0 LIMIT {MAX_SAMPLE_MEMBERS}"
         sample = self._query(query.format("stem"), stem_of(image))
-        texts = [(column_of(_loaded(name)), *rest) for name, *rest in sample if len(sample) < MAX_SAMPLE_MEMBERS]
+        texts = [(column_of(_loaded(name)), *content) for name, *content in sample if len(sample) < MAX_SAMPLE_MEMBERS]
         if "." in column_of(image):
-            own = self._query(query.format("long_stem"), posixpath.splitext(image)[0])
-            texts += [(posixpath.splitext(_loaded(name))[1][1:], *rest) for name, *rest in own]
+            long_stem_rows = self._query(query.format("long_stem"), posixpath.splitext(image)[0])
+            texts += [(posixpath.splitext(_loaded(name))[1][1:], *content) for name, *content in long_stem_rows]
         return [(column, ItemError(problem) if problem else text) for column, text, problem in texts]
 
     def texts_without_images(self) -> Counter[str]:
-        """By extension."""
+        """Count, by extension, the non-image members whose sample has no image."""
         names = self._database.execute(
-            "SELECT name FROM members AS own WHERE is_image = 0 "
-            "AND NOT EXISTS (SELECT 1 FROM members WHERE stem = own.stem AND is_image = 1)"
+            "SELECT name FROM members AS member WHERE is_image = 0 "
+            "AND NOT EXISTS (SELECT 1 FROM members WHERE stem = member.stem AND is_image = 1)"
         )
         return Counter(printable(extension_of(_loaded(name))) or "no extension" for (name,) in names)
 
     def hold(self, name: str, data: bytes | ItemError, count: int) -> list[tuple[str, bytes | ItemError]]:
-        """Keep an image until its sample has `count`. Then all of them are returned, in the archive's order."""
+        """Store an image. Once its sample has `count` images, return them all in archive order."""
         stem = stem_of(name)
         self._database.execute("INSERT INTO held VALUES (?, ?, ?, ?)", (_stored(stem), _stored(name), *_split(data)))
         if len(self._query("SELECT 1 FROM held WHERE stem = ?", stem)) < count:
@@ -87,7 +87,7 @@ def _split(value: object) -> tuple[object, str | None]:
 
 
 def _stored(name: str) -> bytes:
-    """A member's name need not be UTF-8, as SQLite's text must be."""
+    """Names are stored as bytes, because SQLite text must be UTF-8 and a member's name may not be."""
     return name.encode(errors="surrogatepass")
 
 

@@ -1,4 +1,4 @@
-"""Archives and Parquet files that are opened only when their turn comes, which on another shard is never."""
+"""Archives and Parquet files that are opened lazily, so that a shard never opens another shard's files."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from mmtool.core.storage.urls import is_remote
 from mmtool.core.table.identity import tagged
 
 _FEW = 4
-"""Fewer local files than this are simply opened."""
+"""With fewer local files than this, all are opened at once."""
 
 
 class Unopened(Source):
@@ -52,33 +52,35 @@ class Unopened(Source):
 
 
 def with_columns(sources: list[Source], selection: Selection) -> list[Source]:
-    """The first file of each format is looked into, and stands for the others' columns. So are more, if it lacks one.
+    """Learn the columns from the first file of each format, and from further files while a wanted one is missing.
 
-    Where its items are not its own, as with stored features or paths, all files of that format are opened.
+    If that file is not a partition (it holds stored features or paths), all files of its format are opened.
     """
-    waiting = [source for source in sources if isinstance(source, Unopened)]
-    is_few = len(waiting) < _FEW and not any(is_remote(own.path) for own in waiting)
-    archives = [own for own in waiting if extension_of(own.path) != ".parquet"]
-    stems = {os.path.splitext(own.path)[0] for own in archives}  # img2dataset describes each tar in a Parquet file
-    tables = [own for own in waiting if extension_of(own.path) == ".parquet" and own.path[:-8] not in stems]
-    to_open = set(waiting if is_few else ())
-    for alike in () if is_few else (tables, archives if selection.fields or selection.image_columns else []):
+    unopened = [source for source in sources if isinstance(source, Unopened)]
+    is_few = len(unopened) < _FEW and not any(is_remote(file.path) for file in unopened)
+    archives = [file for file in unopened if extension_of(file.path) != ".parquet"]
+    stems = {os.path.splitext(file.path)[0] for file in archives}  # img2dataset describes each tar in a Parquet file
+    tables = [file for file in unopened if extension_of(file.path) == ".parquet" and file.path[:-8] not in stems]
+    to_open = set(unopened if is_few else ())
+    for same_format in () if is_few else (tables, archives if selection.fields or selection.image_columns else []):
         missing = set(selection.fields) - set(BUILT_IN_FIELDS)
-        for own in alike:
-            if first := next((one for one in own.open() if not isinstance(one, Nothing)), None):
-                own.types, own.column_names, own.holds_files = first.types, first.column_names, first.holds_files
-                to_open |= set(() if first.is_partition else alike)
-                missing -= set(first.types)
-                if first.column_names and not missing:
+        for file in same_format:
+            if sample := next((part for part in file.open() if not isinstance(part, Nothing)), None):
+                file.types, file.column_names, file.holds_files = sample.types, sample.column_names, sample.holds_files
+                to_open |= set(() if sample.is_partition else same_format)
+                missing -= set(sample.types)
+                if sample.column_names and not missing:
                     break
-    return [one for own in sources for one in (own.open() if isinstance(own, Unopened) and own in to_open else [own])]
+    return [
+        part for file in sources for part in (file.open() if isinstance(file, Unopened) and file in to_open else [file])
+    ]
 
 
 def _tagged(items: Iterator[Item], tag: str) -> Iterator[Item]:
-    """The last item also says how many there are, so the table alone shows that a partition is finished."""
+    """Add the partition's tag to each stamp, and the item count to the last, so the table shows when it is done."""
     count, item = 0, next(items, None)
     while item:
         count, following = count + 1, next(items, None)
-        is_own = item.is_embedded and not item.problem
-        yield replace(item, stamp=tagged(item.stamp, tag, None if following else count)) if is_own else item
+        is_taggable = item.is_embedded and not item.problem
+        yield replace(item, stamp=tagged(item.stamp, tag, None if following else count)) if is_taggable else item
         item = following
