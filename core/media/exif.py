@@ -55,10 +55,8 @@ def _position(exif: Image.Exif) -> Mapping[str, Any]:
 
 def _degrees(value: Any) -> float:
     """Some cameras write the seconds as 0/0, where the minutes have a fraction."""
-    degrees, *minutes_and_seconds = map(float, value if isinstance(value, tuple) else (value,))
-    return abs(degrees) + sum(
-        part / 60.0**place for place, part in enumerate(minutes_and_seconds, 1) if not math.isnan(part)
-    )
+    degrees, *fractions = map(float, value if isinstance(value, tuple) else (value,))
+    return abs(degrees) + sum(part / 60.0**place for place, part in enumerate(fractions, 1) if not math.isnan(part))
 
 
 def _text(value: object) -> str:

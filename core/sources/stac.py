@@ -86,10 +86,8 @@ class Stac(Source):
             problem = f"the STAC item is not well formed: {type(error).__name__} {redacted(describe(error))}"
             return replace(item, stamp=UNREADABLE_STAMP, problem=printable(problem))
         item = with_files(item, scene, [*scene.rasters, scene.clouds])
-        catalogue_digest = digest(repr((scene.labels, scene.catalogued, scene.clouds_kind)))
-        return replace(
-            item, stamp=digest(item.stamp, catalogue_digest), fields={**item.fields, "catalogued": catalogue_digest}
-        )
+        metadata = digest(repr((scene.labels, scene.catalogued, scene.clouds_kind)))
+        return replace(item, stamp=digest(item.stamp, metadata), fields={**item.fields, "catalogued": metadata})
 
     def _located(self, page: str, href: str) -> str:
         """Resolve a link. A catalogue is untrusted, so the address guard covers every host but the catalogue's."""

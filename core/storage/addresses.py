@@ -18,14 +18,8 @@ def is_public(text: str) -> bool:
     """An IPv6 address that embeds an IPv4 address is judged by the embedded one."""
     address = ip_address(text.partition("%")[0])
     if isinstance(address, IPv6Address):
-        embedded_ipv4 = (
-            IPv4Address(int(address) & 0xFFFFFFFF) if address in _NAT64 else address.ipv4_mapped or address.sixtofour
-        )
-        return (
-            is_public(str(embedded_ipv4))
-            if embedded_ipv4
-            else address.is_global and address in _UNICAST and not address.teredo
-        )
+        ipv4 = IPv4Address(int(address) & 0xFFFFFFFF) if address in _NAT64 else address.ipv4_mapped or address.sixtofour
+        return is_public(str(ipv4)) if ipv4 else address.is_global and address in _UNICAST and not address.teredo
     is_special = address.is_multicast or address == _AZURE_HOST or address.packed[:3] == b"\xc0\0\0"
     return address.is_global and not is_special
 

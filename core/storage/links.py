@@ -21,10 +21,8 @@ def fetch(access: Access) -> bytes:
 def opt_out(headers: list[str]) -> str | None:
     """The X-Robots-Tag directive that forbids this use, if any. A header may be for one named agent."""
     for header in headers:
-        agent_match = re.match(r"\s*([\w-]+)\s*:(.*)", header := header.lower())
-        agent, directives = (
-            agent_match.groups() if agent_match and agent_match[1] not in _WITH_A_VALUE else ("mmtool", header)
-        )
+        match = re.match(r"\s*([\w-]+)\s*:(.*)", header := header.lower())
+        agent, directives = match.groups() if match and match[1] not in _WITH_A_VALUE else ("mmtool", header)
         if agent == "mmtool" and (opt_outs := _OPT_OUTS & {word.strip() for word in directives.split(",")}):
             return min(opt_outs)
     return None

@@ -107,11 +107,9 @@ def glob(pattern: str) -> Iterator[tuple[Object, str]]:
     folder, _, start = prefix.rpartition("/")
     matches = re.compile(glob_translate(pattern[len(folder) + 1 :].rstrip("/"))).match
     for entry in object_stores.walk(folder, start) if "://" in folder else ():
-        relative_path = entry.url[len(folder) + 1 :]
-        if matches(relative_path) or any(
-            matches(relative_path[: slash.start()]) for slash in re.finditer("/", relative_path)
-        ):
-            yield _noted(entry), relative_path
+        relative = entry.url[len(folder) + 1 :]
+        if matches(relative) or any(matches(relative[: slash.start()]) for slash in re.finditer("/", relative)):
+            yield _noted(entry), relative
 
 
 def _access(url: str) -> Access:

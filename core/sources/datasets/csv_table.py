@@ -38,10 +38,9 @@ class CsvTable:
         self._dialect = dialect = max(dialects, key=lambda dialect: dialect.score)
         if dialect.delimiter == "\t":
             self._dialect = dialect = _dialect(head, "\t", selection, has_quoting=self._is_quoted_tsv())
-        header_names = list(filter(None, dialect.names))
+        headers = list(filter(None, dialect.names))
         require(
-            len(set(header_names)) == len(header_names),
-            f"{path} has two columns of one name, in line {dialect.header_line}.",
+            len(set(headers)) == len(headers), f"{path} has two columns of one name, in line {dialect.header_line}."
         )
 
     def records(self) -> Iterator[Record]:
@@ -89,9 +88,7 @@ def _is_as_written(cells: list[str], text: str, kind: FileKind) -> bool:
 
     quotes_all = any(f'"{cell}"' in text for cell in cells if looks_like_media(cell, kind) or is_usual_name(cell))
     bare = text.replace(" ", "")  # the reader drops spaces at a cell's start
-    return quotes_all or any(
-        written('\t\n"' + extra_specials).replace(" ", "") == bare for extra_specials in ("", ",", ";")
-    )
+    return quotes_all or any(written('\t\n"' + extra).replace(" ", "") == bare for extra in ("", ",", ";"))
 
 
 def _rows(
@@ -129,28 +126,22 @@ def _dialect(head: list[str], delimiter: str, selection: Selection, *, has_quoti
         for line, cells, _ in _rows(head, delimiter, has_quoting)
         if isinstance(cells, list)
     ]
-    first_image_row = next(
-        (index for index, (_, cells) in enumerate(rows) if looks_like_media(cells, selection.kind)), None
-    )
-    width = 1 if first_image_row is None else sum(map(bool, rows[first_image_row][1]))
+    start = next((index for index, (_, cells) in enumerate(rows) if looks_like_media(cells, selection.kind)), None)
+    width = 1 if start is None else sum(map(bool, rows[start][1]))
 
     def score(cells: list[str]) -> tuple[bool, int]:
         known = find_column(image_columns[0], cells) is not None if image_columns else any(map(is_usual_name, cells))
         filled = sum(map(bool, cells))
         return known and (filled > 1 or width == 1), filled  # a lone "Images" above wider rows is a title
 
-    above = rows[:first_image_row]
+    above = rows[:start]
     # On a tie, take the last single-cell row (titles come before it) or the first wider row (data comes after it).
     line, names = max(
         above, key=lambda row: (score(row[1]), row[0] * (1 if score(row[1])[1] == 1 else -1)), default=(0, [])
     )
-    if first_image_row is not None and not score(names)[0] and len(names) < width:
+    if start is not None and not score(names)[0] and len(names) < width:
         return _Dialect(
-            delimiter,
-            line,
-            [str(number + 1) for number in range(len(rows[first_image_row][1]))],
-            (False, width),
-            has_quoting,
+            delimiter, line, [str(number + 1) for number in range(len(rows[start][1]))], (False, width), has_quoting
         )
     spanned = sum(name.count("\n") for name in names)
     return _Dialect(delimiter, line + spanned, names, score(names), has_quoting)

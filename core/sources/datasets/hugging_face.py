@@ -137,10 +137,5 @@ def _fetched(value: object, dataset: str) -> object:
 def _is_inside(address: str, dataset: str) -> bool:
     if not dataset.startswith(HUB_PREFIX):
         return not address.startswith(HUB_PREFIX) and Path(fs.real_path(address)).is_relative_to(dataset)
-    dataset_match, address_match = _HUB_NAME.fullmatch(dataset), _HUB_NAME.fullmatch(address)
-    return bool(
-        dataset_match
-        and address_match
-        and dataset_match["repo"] == address_match["repo"]
-        and ".." not in address.split("/")
-    )
+    base, target = _HUB_NAME.fullmatch(dataset), _HUB_NAME.fullmatch(address)
+    return bool(base and target and base["repo"] == target["repo"] and ".." not in address.split("/"))
