@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from mmtool.core.tasks.profile.api import profile
     from mmtool.core.tasks.profile.result import Profile
     from mmtool.core.tasks.segment.api import segment
-    from mmtool.core.tasks.show.api import selected_paths, show
+    from mmtool.core.tasks.show import selected_paths, show
 
 __all__ = [
     "CaptionFamily",
@@ -86,7 +86,7 @@ _MODULES = {
     "tasks.profile.api": ["profile"],
     "tasks.profile.result": ["Profile"],
     "tasks.segment.api": ["segment"],
-    "tasks.show.api": ["selected_paths", "show"],
+    "tasks.show": ["selected_paths", "show"],
 }
 
 

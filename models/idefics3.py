@@ -7,9 +7,8 @@ import torch
 from PIL import Image
 
 from mmtool.core.compute.backends.base import Backend
-from mmtool.core.compute.layers import replace_linears
 from mmtool.core.compute.memory import WeightBytes
-from mmtool.core.compute.runtime import Runtime
+from mmtool.core.compute.runtime import Runtime, replace_linears
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.inputs import Visual
 from mmtool.models.base.tuned import Tuned

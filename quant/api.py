@@ -18,8 +18,7 @@ from mmtool.core.storage.fs import AnyPath
 from mmtool.quant.calibration import calibrate_into
 from mmtool.quant.flags import CalibrationFlags
 from mmtool.quant.output import exports
-from mmtool.quant.output.folder import check_apart, output_folder
-from mmtool.quant.output.remote import staged
+from mmtool.quant.output.folder import check_apart, output_folder, staged
 from mmtool.quant.settings import CalibrationSettings, DataOptions, choose_scheme
 
 

@@ -1,6 +1,7 @@
 """From the settings to a finished output folder."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -11,15 +12,15 @@ from typing import Any
 
 import torch
 
-from mmtool.core.compute.precision import PrecisionTraits, overflows_float16, resolve_precision
+from mmtool.core.compute.backends.coding import FORMATS, code_bytes
+from mmtool.core.compute.hardware import PrecisionTraits, overflows_float16, resolve_precision
 from mmtool.core.errors import MmtoolError
 from mmtool.core.loading.checkpoint import model_aliases, model_settings
 from mmtool.core.registry.caption_family import CaptionFamily
-from mmtool.core.registry.resolving import find_checkpoint
+from mmtool.core.registry.registry import find_checkpoint
 from mmtool.core.storage.names import digest
 from mmtool.core.table.migrations import ROTATED_CACHE_FORMAT, STATIC_CACHE_FORMAT
 from mmtool.core.table.spec import Evolution, check_settings
-from mmtool.quant import findings
 from mmtool.quant.data.batches import Batcher
 from mmtool.quant.data.joining import joined_length
 from mmtool.quant.data.records import Reader
@@ -42,6 +43,9 @@ from mmtool.quant.target_model import TargetModel
 log = logging.getLogger(__name__)
 
 Report = dict[str, Any]
+
+_WORTHWHILE = 0.8
+"""KL varies by about a fifth between sets of samples, so a smaller gain is noise."""
 
 
 def calibrate_into(folder: OutputFolder, settings: CalibrationSettings, on_layer: Callable[[int, int], None]) -> Report:
@@ -82,7 +86,7 @@ def calibrate_into(folder: OutputFolder, settings: CalibrationSettings, on_layer
     else:
         log.info("This calibration is already finished.")
     if settings.compare:
-        report = report | findings.recommendation(report, settings.max_kl)
+        report = report | recommendation(report, settings.max_kl)
     if report != folder.report:
         folder.write_report(report)
     Workspace(folder.path).clear()
@@ -167,22 +171,20 @@ def _write_results(
     widths = {target.layer_types[n] if by_type else "": width for n, width in progress.turning.items() if width}
     schemes, comparison, report = {CHOSEN: settings.scheme, **settings.others}, [], Report()
     for name, scheme in schemes.items():
-        sizes = findings.sizes(scheme, layers, 2 * sum(widths.values()), progress.longest)
+        sizes = scheme_sizes(scheme, layers, 2 * sum(widths.values()), progress.longest)
         scheme_settings = {"format_version": _version(scheme), **asdict(scheme), "calibrated_length": progress.longest}
         file = "scales.parquet" if name == CHOSEN else compared_scales(name)
         write_scales(output / file, {**footer, **scheme_settings, **sizes}, scheme, layers, target.shared_layers)
         report = report or sizes | variants.get(name, {})
         if settings.compare:
-            comparison.append(
-                findings.compared(scheme, sizes | variants[name], exports.engines_for(target, scheme), file)
-            )
+            comparison.append(compared(scheme, sizes | variants[name], exports.engines_for(target, scheme), file))
     ranges = {layer: statistics.ranges for layer, statistics in layers.items()}
     write_stats(output / "stats.parquet", footer, ranges)
     curves = {str(scheme): variants[name]["kl_by_position"] for name, scheme in schemes.items() if name in variants}
     write_plot(output / "ranges.png", ranges, curves, progress.longest)
     if SCALE_ONE in variants:
         report["scale_one"] = variants[SCALE_ONE]
-        report["calibration_helps"] = findings.calibration_helps(report)
+        report["calibration_helps"] = calibration_helps(report)
     return report | ({"comparison": comparison} if comparison else {})
 
 
@@ -208,3 +210,35 @@ def _stored_name(streamed: StreamedModel, module: torch.nn.Module) -> str:
         if (key := streamed.weights.stored.get(name, "")).endswith(ending := name.removeprefix(module_name)):
             return key.removesuffix(ending)
     return module_name
+
+
+def scheme_sizes(
+    scheme: Scheme, layers: Mapping[int, LayerStatistics], angle_bytes: int, length: int
+) -> dict[str, Any]:
+    """The rotated scheme also stores RoPE's angles, and a first token, which counts as 16 bits over `length` tokens."""
+    shapes = [value_range.low.shape for statistics in layers.values() for value_range in statistics.ranges]
+    kind, values = FORMATS[scheme.format] if scheme.is_rotated else scheme.format, sum(map(math.prod, shapes))
+    size = sum(heads * code_bytes(kind, channels) for heads, channels in shapes) + angle_bytes * scheme.is_rotated
+    bits = round(8 * size / values + 16 / length, 3) if scheme.is_rotated else scheme.bits
+    return {"bits_per_value": bits, "cache_bytes_per_token": size, "cache_bytes_per_token_16_bit": 2 * values}
+
+
+def compared(scheme: Scheme, entries: Mapping[str, Any], engines: list[str], scales: str) -> dict[str, Any]:
+    return {**asdict(scheme), **entries, "engines": engines, "scales": scales}
+
+
+def calibration_helps(report: Mapping[str, Any]) -> bool:
+    return bool(report["kl"] < _WORTHWHILE * report["scale_one"]["kl"])
+
+
+def worst_kl(entries: Mapping[str, Any]) -> float:
+    return float(max(entries["kl"], entries.get("kl_joined") or 0))
+
+
+def recommendation(report: Mapping[str, Any], max_kl: float) -> dict[str, Any]:
+    """The smallest cache that stays under the limit, on the samples as given and joined."""
+    acceptable = [entry for entry in report["comparison"] if worst_kl(entry) <= max_kl]
+    best: Mapping[str, Any] = min(
+        acceptable, key=lambda entry: (entry["cache_bytes_per_token"], worst_kl(entry)), default={}
+    )
+    return {"max_kl": max_kl, "recommended": best.get("format"), "recommended_scales": best.get("scales")}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmtool.core.compute.backends.coding import FP8_LARGEST
-from mmtool.core.compute.backends.float8 import e4m3_codes
+from mmtool.core.compute.backends.portable import e4m3_codes
 from mmtool.core.errors import MmtoolError
 from mmtool.quant.settings import Scheme
 

@@ -1,5 +1,6 @@
 """Where a model runs, and in which number format."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -50,3 +51,12 @@ class Runtime:
     def linear(self, weight: Tensor, bias: Tensor | None = None, *, rows: int = 0) -> nn.Module:
         """A linear layer in this precision, on the fastest kernel. Give `rows` if every call will have that many."""
         return self.ops.linear(weight, bias, rows)
+
+
+def replace_linears(model: nn.Module, make: Callable[[Tensor, Tensor | None], nn.Module]) -> None:
+    """`make` takes the weight and the bias."""
+    # nn.MultiheadAttention reads its layers' weights directly, so they must stay.
+    for parent in [module for module in model.modules() if not isinstance(module, nn.Linear | nn.MultiheadAttention)]:
+        for name in [name for name, _ in parent.named_children()]:  # by name, so that each old weight is freed at once
+            if type(layer := getattr(parent, name)) is nn.Linear:
+                setattr(parent, name, make(layer.weight, layer.bias))

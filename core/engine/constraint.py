@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from mmtool.core.engine.enums import (
+from mmtool.core.engine.spellings import (
     JsonPath,
     Scores,
     Spelling,

@@ -1,18 +1,20 @@
-"""Running the scheduler's batches through a family. The runner holds the KV cache and makes no scheduling decisions."""
+"""The generation loop: each step is scheduled, run through the family, and recorded."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from mmtool.core.compute.out_of_memory import TOO_LARGE, attempt
 from mmtool.core.compute.runtime import Runtime
+from mmtool.core.engine.memory import REMEDY
 from mmtool.core.engine.quantized_cache import CacheFormat, slot_cache
 from mmtool.core.engine.sampling import Sampler
-from mmtool.core.engine.scheduler import Batch, Phase
-from mmtool.core.engine.sequence import Sequence
+from mmtool.core.engine.scheduler import Batch, Phase, Scheduler
+from mmtool.core.engine.sequence import Request, Sequence
 from mmtool.core.registry.caption_family import CaptionFamily, Prefilled, Rotary, TunedFamily
 
 
@@ -124,3 +126,25 @@ def _generate(family: CaptionFamily, sampler: Sampler, sequences: list[Sequence]
     family.generate([sequence.prompt for sequence in sequences], choose)
     for sequence in sequences:
         sequence.finish = sequence.finish or "stop"  # the family ended it by its own stopping rule
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self._scheduler = scheduler
+        self._runner = runner
+
+    def run(self, take: Callable[[bool], Request | None]) -> Iterator[Request]:
+        """Yield each request as it finishes. `take(wait)` gives the next; when it has waited, None is the end."""
+        while True:
+            while self._scheduler.has_room and (request := take(self._scheduler.is_idle)):
+                self._scheduler.add(request)
+            if self._scheduler.is_idle:
+                return
+            yield from self.step()
+
+    def step(self) -> list[Request]:
+        batch = self._scheduler.schedule()
+        if attempt(self._runner.runtime.backend, lambda: self._runner.run(batch)):
+            return self._scheduler.record(batch)
+        self._runner.reset()
+        return self._scheduler.preempt(batch, f"{TOO_LARGE}; use {REMEDY}")

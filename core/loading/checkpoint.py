@@ -4,15 +4,15 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mmtool.core.errors import MmtoolError, UsageError, require
+from mmtool.core.errors import MmtoolError, UsageError, describe, require
 from mmtool.core.loading.config_files import read_config
 from mmtool.core.loading.fingerprint import fingerprint, sampled_fingerprint
-from mmtool.core.loading.hub import hub_errors
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import digest
@@ -208,3 +208,37 @@ def model_settings(checkpoint: Checkpoint, stored: Mapping[str, Any] | None) -> 
 def model_aliases(checkpoint: Checkpoint) -> dict[str, tuple[str, ...]]:
     """For `Evolution`: the other ways in which a footer may have recorded this model."""
     return {"revision": revisions_of(checkpoint)}
+
+
+@contextmanager
+def hub_errors(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise MmtoolError(explain_hub_error(error, f"model {name}", revision)) from error
+
+
+def explain_hub_error(error: BaseException, what: str, revision: str | None = None) -> str:
+    from huggingface_hub import constants, errors
+
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if isinstance(cause, errors.GatedRepoError):
+        return f"The {what} is gated. Accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN."
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"The {what} has no revision {revision!r}. Check --revision."
+    if isinstance(cause, errors.RemoteEntryNotFoundError):
+        return f"The {what} has no config.json, so mmtool cannot tell what it is."
+    if status in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
+        return (
+            f"The {what} is not found on disk or on the hub{f' (HTTP {status})' if status else ''}. "
+            "Check the name; if it is private, run `hf auth login` or set HF_TOKEN."
+        )
+    if constants.HF_HUB_OFFLINE:
+        return f"The {what} is not in the cache, and HF_HUB_OFFLINE keeps mmtool offline. Unset it, or name a folder."
+    if isinstance(cause, OSError) and cause.filename:
+        return f"Cannot store the {what} in {constants.HF_HUB_CACHE}: {describe(cause)}."
+    return (
+        f"The {what} is not in the cache, and the hub cannot be reached ({describe(cause)}).\n"
+        "If this machine is offline, name a folder that holds it."
+    )

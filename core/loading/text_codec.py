@@ -4,7 +4,7 @@ import re
 import threading
 from typing import Any
 
-from mmtool.core.loading.reasoning import MARKERS
+from mmtool.core.loading.chat_template import MARKERS
 
 BREAK = "\U0010fffd"
 """A private-use character, put inside the spelling of a control token so that nothing matches it."""

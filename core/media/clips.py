@@ -6,8 +6,7 @@ from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
 from mmtool.core.errors import ItemError
-from mmtool.core.media.video import Video, decodable_frames, frame_rate, opened, reading_video
-from mmtool.core.media.video_frames import shown
+from mmtool.core.media.video import Video, decodable_frames, frame_rate, opened, reading_video, shown
 
 _SLIVER = 0.25
 """A last stretch of fewer seconds joins the one before."""

@@ -11,8 +11,7 @@ from PIL import ExifTags, Image
 from mmtool.core.errors import ItemError, describe
 from mmtool.core.media import jpeg
 from mmtool.core.media.images import open_image, orientation_of, read_picture
-from mmtool.core.media.video import decodable_frames, opened, reading_video
-from mmtool.core.media.video_frames import is_turned, shown
+from mmtool.core.media.video import decodable_frames, is_turned, opened, reading_video, shown
 from mmtool.core.storage import fs
 
 IMAGE_FORMATS = {".jpg": "JPEG", ".png": "PNG", ".webp": "WEBP"}

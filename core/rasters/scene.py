@@ -13,10 +13,9 @@ from rasterio.vrt import WarpedVRT
 from rasterio.windows import Window
 
 from mmtool.core.errors import ItemError
-from mmtool.core.rasters.acquisition import Acquisition, Catalogued
 from mmtool.core.rasters.band_names import is_sentinel_2, sensor_of
 from mmtool.core.rasters.gdal import gdal_reason, gdal_settings, open_raster
-from mmtool.core.rasters.grid import Grid
+from mmtool.core.rasters.grid import Box, Grid
 from mmtool.core.rasters.side_files import LANDSAT_PRODUCT
 
 ALPHA = "alpha"
@@ -25,6 +24,37 @@ MAX_SIDE = 1_000_000
 MAX_BLOCK_BYTES = 2 << 30
 _FILL = -9999
 """Values at or below this are fill in every product, whether or not the file says so."""
+
+_SAMPLE_SIDE = 96
+_SAMPLES_A_SIDE = 6
+
+
+@dataclass(frozen=True)
+class Catalogued:
+    """A band's metadata from a catalogue. It overrides the file's metadata, and is checked against the values too."""
+
+    scale: float | None = None
+    offset: float | None = None
+    nodata: float | None = None
+    tags: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Acquisition:
+    name: str
+    """The path that best identifies the product. For one file per band, * replaces the band's name."""
+    rasters: tuple[str, ...]
+    """The paths that GDAL opens. A path may lead into an archive."""
+    labels: tuple[str, ...] = ()
+    """The bands' names, where the files' names give them: one for each file, or for each band of a VRT."""
+    clouds: str | None = None
+    """The product's quality layer."""
+    allow_remote: bool = False
+    """Whether a VRT may name more than local files."""
+    catalogued: tuple[Catalogued, ...] = ()
+    """One for each band, if the scene comes from a catalogue."""
+    clouds_kind: str | None = None
+    """The kind of quality layer, for when its file name does not show it."""
 
 
 def band_count(path: str) -> int | None:
@@ -218,3 +248,25 @@ def _bands_of(dataset: Any, labels: Sequence[str]) -> list[Band]:
     if has_alpha and len(labels) < dataset.count:
         texts[-1] = ALPHA
     return [Band(dataset, index, text) for index, text in enumerate(texts, 1)]
+
+
+def sample_of(scene: Scene, box: Box) -> NDArray[Any]:
+    """(bands, pixels) of valid values from all over the box. Empty only if the box has no valid pixel."""
+    tall, wide = min(box.height, _SAMPLE_SIDE), min(box.width, _SAMPLE_SIDE)
+    tops, lefts = (
+        np.linspace(start, start + size - side, min(_SAMPLES_A_SIDE, -(-size // side))).astype(int).tolist()
+        for start, size, side in ((box.top, box.height, tall), (box.left, box.width, wide))
+    )
+    sample = np.concatenate(
+        [_valid_values(scene, Box(top, left, tall, wide)) for top in tops for left in lefts], axis=1
+    )
+    for strip in box.strips():  # a sliver of data may lie between the samples
+        if sample.size:
+            break
+        sample = _valid_values(scene, strip)
+    return sample
+
+
+def _valid_values(scene: Scene, box: Box) -> NDArray[Any]:
+    pixels = scene.read(*box)
+    return pixels.values[:, pixels.valid().all(axis=0)]

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mmtool.core.errors import ItemError
-from mmtool.core.rasters.acquisition import Acquisition, Catalogued
 from mmtool.core.rasters.band_names import label_of
-from mmtool.core.rasters.quality_codes import KINDS, kind_named
+from mmtool.core.rasters.clouds import KINDS, kind_named
+from mmtool.core.rasters.scene import Acquisition, Catalogued
 from mmtool.core.storage.kinds import RASTERS, extension_of
 
 Json = Mapping[str, Any]

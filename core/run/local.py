@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any
 
 from mmtool.core.compute.hardware import Hardware
-from mmtool.core.run.loop import Loop
-from mmtool.core.run.matching import Matcher
+from mmtool.core.run.loop import Loop, Recorder
 from mmtool.core.run.options import RunOptions
-from mmtool.core.run.recording import Recorder
+from mmtool.core.run.resume import Matcher
 from mmtool.core.run.sharing import PARTITIONS_A_SHARD, Share
 from mmtool.core.run.summary import Summary, Tally
 from mmtool.core.run.task import Loader, Task, TaskFactory, Worker

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from mmtool.core.errors import missing_extra, require
 from mmtool.core.flags.common import RunFlags
-from mmtool.core.run.shard import Shard
+from mmtool.core.run.sharing import Shard
 from mmtool.core.run.summary import Summary
 from mmtool.core.table.layout import Output, is_in_parts
 from mmtool.core.table.spec import Row

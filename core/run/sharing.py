@@ -1,11 +1,12 @@
 """Dealing a job out among workers: partitions whole where there are enough, and other items by their hash."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from mmtool.core.run.shard import Shard
+from mmtool.core.errors import UsageError
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.listing import Listing
@@ -17,6 +18,28 @@ PARTITIONS_A_SHARD = 4
 
 Partitions = list[list[Source]]
 """Files of one stem go together, as img2dataset's tar and the Parquet file that describes it."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int
+    count: int
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Shard | None":
+        if text is None:
+            return None
+        match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
+        if not match or int(match[1]) >= int(match[2]):
+            raise UsageError(f"--shard must be I/N with I from 0 to N-1, such as 0/4, not {text!r}.")
+        return cls(int(match[1]), int(match[2]))
+
+    def holds(self, key: str, stride: int = 1) -> bool:
+        return int(key, 16) // stride % self.count == self.index
+
+    @property
+    def tag(self) -> str:
+        return f"{self.index}of{self.count}"
 
 
 @dataclass(frozen=True)

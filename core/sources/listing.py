@@ -15,9 +15,8 @@ from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.items import Item, file_item
 from mmtool.core.sources.links import Links
-from mmtool.core.sources.naming import expanded
+from mmtool.core.sources.naming import expanded, stdin_paths
 from mmtool.core.sources.source import Files, Nothing, Source, path_items, tally
-from mmtool.core.sources.stdin import stdin_paths
 from mmtool.core.storage import fs
 from mmtool.core.storage.content import File
 from mmtool.core.storage.fs import AnyPath

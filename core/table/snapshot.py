@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from mmtool.core.errors import MmtoolError, UsageError, describe, require
 from mmtool.core.storage import fs
+from mmtool.core.storage.cache import fetched
 from mmtool.core.storage.fs import AnyPath
-from mmtool.core.storage.staging import fetched
 from mmtool.core.table import parquet
 from mmtool.core.table.index import scratch_database
 from mmtool.core.table.journal import Journal

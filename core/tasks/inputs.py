@@ -22,14 +22,13 @@ from mmtool.core.registry.registry import registry
 from mmtool.core.sources import filters
 from mmtool.core.sources.datasets.features import StoredFeatures
 from mmtool.core.sources.datasets.hugging_face import HuggingFaceImages
-from mmtool.core.sources.datasets.opening import open_dataset
+from mmtool.core.sources.datasets.opening import Unopened, open_dataset, with_columns
 from mmtool.core.sources.datasets.rows import BUILT_IN_FIELDS, Selection
-from mmtool.core.sources.datasets.unopened import Unopened, with_columns
 from mmtool.core.sources.guard import OutputGuard
-from mmtool.core.sources.hints import hint_files, read_hints, with_hint_stamps
 from mmtool.core.sources.items import UNREADABLE_STAMP, Item, content_hash
 from mmtool.core.sources.links import Links
 from mmtool.core.sources.listing import Listing, Piped
+from mmtool.core.sources.prompts import hint_files, read_hints, with_hint_stamps
 from mmtool.core.sources.source import Files, Source
 from mmtool.core.storage import fs
 from mmtool.core.storage.content import File, open_content

@@ -10,20 +10,20 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from mmtool.core.compute.hardware import overflows_float16
 from mmtool.core.compute.memory import DeviceShare, WeightBytes
-from mmtool.core.compute.precision import overflows_float16
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.compute.split import plan_split
 from mmtool.core.errors import MmtoolError, UsageError, describe, missing_extra, require
-from mmtool.core.loading.chat_template import ChatTemplate, user_turn
+from mmtool.core.loading.chat_template import ChatTemplate, awaited_marker, user_turn
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.pretrained import empty_model, load_config, load_model, load_part
 from mmtool.core.loading.quantization import quantization_of
-from mmtool.core.loading.reasoning import awaited_marker
 from mmtool.core.loading.text_codec import BREAK, TextCodec
 from mmtool.core.loading.weights import StoredWeights
 from mmtool.core.media.video import Video
@@ -33,7 +33,6 @@ from mmtool.core.registry.modalities import Processor
 from mmtool.core.storage import fs
 from mmtool.models.base.footprint import text_sizes, vision_bytes, weight_bytes
 from mmtool.models.base.image_size import ImageSize
-from mmtool.models.base.video import is_timed, video_arguments
 
 
 def _process_videos(family: "General", videos: Sequence[Video]) -> Visual:
@@ -304,3 +303,32 @@ def _needs_timm(config: Mapping[str, Any]) -> bool:
     return (
         config.get("model_type") == "gemma3n" or (config.get("vision_config") or {}).get("model_type") == "timm_wrapper"
     )
+
+
+def is_timed(video: Video) -> bool:
+    """Whether the video has timestamps and several frames. A single frame is treated as an image."""
+    return video.times is not None and len(video.frames) > 1
+
+
+def video_arguments(processor: Any, videos: Sequence[Video], size: ImageSize) -> dict[str, Any]:
+    """The processor's arguments for frames that are already sampled. It mutates the metadata, so that is built anew."""
+    return {
+        "videos": [_stacked(video) for video in videos],
+        "video_metadata": [_metadata(video) for video in videos],
+        "do_sample_frames": False,
+        **size.video_options(processor.video_processor, max(len(video.frames) for video in videos)),
+    }
+
+
+def _stacked(video: Video) -> Any:
+    """The frames as one array, all at the first frame's size, since a recording can change its size midway."""
+    return np.stack([np.asarray(frame.convert("RGB").resize(video.frames[0].size)) for frame in video.frames])
+
+
+def _metadata(video: Video) -> Any:
+    """transformers assumes a constant frame rate, so each frame's index is computed from its timestamp at that rate."""
+    from transformers.video_utils import VideoMetadata
+
+    numbers = [round(time * video.rate) for time in video.times or ()]
+    total, (width, height) = numbers[-1] + 1, video.frames[0].size
+    return VideoMetadata(total, video.rate, width, height, total / video.rate, frames_indices=numbers)

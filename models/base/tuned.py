@@ -12,20 +12,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mmtool.core.compute.layers import replace_linears
-from mmtool.core.compute.runtime import Runtime
+from mmtool.core.compute.runtime import Runtime, replace_linears
 from mmtool.core.errors import ItemError
+from mmtool.core.loading.chat_template import awaited_marker
 from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.loading.reasoning import awaited_marker
 from mmtool.core.loading.text_codec import BREAK
 from mmtool.core.media.video import Video
 from mmtool.core.registry.caption_family import Choose, KVCache, Prefilled, Rotary, TunedFamily
 from mmtool.core.registry.inputs import Prompt, Visual
 from mmtool.core.storage import fs
-from mmtool.models.base.general import General
-from mmtool.models.base.video import video_arguments
+from mmtool.models.base.general import General, video_arguments
 from mmtool.models.layers import decoder, token_tree
-from mmtool.models.layers.towers import fuse_tower
+from mmtool.models.layers.encoder import fuse_tower
 
 _GENERATE_ONLY = (
     "bad_words_ids",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mmtool.core.compute.backends.pooling import AdaptiveAveragePool
+from mmtool.core.compute.backends.portable import AdaptiveAveragePool
 
 
 class Pyramid(nn.Module):

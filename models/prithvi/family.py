@@ -18,8 +18,7 @@ from mmtool.core.registry.segment_family import TileInput
 from mmtool.models.prithvi.config import TaskConfig
 from mmtool.models.prithvi.decoders import UNet
 from mmtool.models.prithvi.network import Network, VersionQuirks, unsupported
-from mmtool.models.prithvi.trained import TerraTorchTrained
-from mmtool.models.prithvi.weights import BURN_SCARS, fill, is_published_unet, read_weights
+from mmtool.models.prithvi.trained import BURN_SCARS, TerraTorchTrained, fill, is_published_unet, read_weights
 
 log = logging.getLogger(__name__)
 

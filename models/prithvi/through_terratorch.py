@@ -13,8 +13,7 @@ from mmtool.core.errors import MmtoolError, describe, missing_extra, require
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.segment_family import TileInput
 from mmtool.models.prithvi.network import unsupported
-from mmtool.models.prithvi.trained import TerraTorchTrained
-from mmtool.models.prithvi.weights import fill, read_weights
+from mmtool.models.prithvi.trained import TerraTorchTrained, fill, read_weights
 
 _FETCHES = re.compile(r"(backbone_)?(pretrained|ckpt_path|pretrained_cfg_overlay|weights)")
 

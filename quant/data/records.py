@@ -15,9 +15,8 @@ from mmtool.core.sources.datasets.opening import open_dataset
 from mmtool.core.sources.datasets.rows import Selection, find_column, looks_like_media
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item, file_item
-from mmtool.core.sources.naming import HUB_PREFIX
+from mmtool.core.sources.naming import HUB_PREFIX, stdin_paths
 from mmtool.core.sources.source import Files
-from mmtool.core.sources.stdin import stdin_paths
 from mmtool.core.storage import fs
 from mmtool.core.storage.kinds import FileKind, extension_of, extensions
 from mmtool.core.storage.text import file_lines

@@ -9,7 +9,7 @@ from datasets import load_dataset
 from PIL import Image
 
 from mmtool import core
-from mmtool.core.tasks.caption.wording import Wording
+from mmtool.core.tasks.caption.sidecars import Wording
 from mmtool.core.tasks.export import api, webdataset
 from tests.helpers import cli, pack, paint, paint_folder
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mmtool.core.sources.stdin import paths_in
+from mmtool.core.sources.naming import paths_in
 from tests.helpers import SAMPLES, captions, finish, json_rows, paint, paint_folder, rows, start
 
 

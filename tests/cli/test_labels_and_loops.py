@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from mmtool.core.engine.loops import is_looping, without_loop
 from mmtool.core.tasks.caption.labels import parse_choices
-from mmtool.core.tasks.caption.repetition import repetition
-from mmtool.core.tasks.caption.server.labelling import label_of
-from mmtool.core.tasks.caption.server.replies import parse_completion
+from mmtool.core.tasks.caption.results import repetition
+from mmtool.core.tasks.caption.server.dialect import parse_completion
+from mmtool.core.tasks.caption.server.worker import label_of
 from tests.helpers import captions, footer, paint, paint_folder, rows
 
 

@@ -66,7 +66,7 @@ def test_an_output_that_was_dealt_by_hash_is_finished_by_hash(swatch, monkeypatc
     """As when only the shard that was killed is run again, by a later release."""
     expected = pack(8, 3)
     with monkeypatch.context() as earlier:
-        earlier.setattr("mmtool.core.sources.datasets.unopened.Unopened.is_partition", False)
+        earlier.setattr("mmtool.core.sources.datasets.opening.Unopened.is_partition", False)
         earlier.setattr("mmtool.core.table.layout.part_name", lambda number, own, _: f"part-{number:05}-{own}.parquet")
         cli(*swatch.command("shards", "-o", "out/", "--shard", "0/2"))
     assert local._DEALING not in footer(next(Path("out").glob("*.parquet")))

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from mmtool.core.tasks import thumbnails
+from mmtool.core.tasks import page
 from tests.helpers import cli, paint, paint_folder
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -39,7 +39,7 @@ def test_it_pages_sorts_and_filters_over_all_pages(swatch, browser, monkeypatch)
     ]
     Path("list.csv").write_text("\n".join(["image,q", *questions]))
     swatch.caption("list.csv", "-p", "say {q}")
-    monkeypatch.setattr(thumbnails, "EMBEDDED_BYTES", 100_000)
+    monkeypatch.setattr(page, "EMBEDDED_BYTES", 100_000)
     cli("export", "captions.parquet", "--report", "my report.html")
     browser.goto(Path("my report.html").absolute().as_uri())
     cards = browser.locator("article")
@@ -56,6 +56,6 @@ def test_it_pages_sorts_and_filters_over_all_pages(swatch, browser, monkeypatch)
     expect(cards.first.locator("h2")).to_have_text("photos/0000.png")
     browser.get_by_label("Filter").fill("#0003F0")
     expect(cards.locator("h2")).to_have_text(["photos/1008.png"])
-    monkeypatch.setattr(thumbnails, "EMBEDDED_BYTES", 1 << 30)
+    monkeypatch.setattr(page, "EMBEDDED_BYTES", 1 << 30)
     cli("export", "captions.parquet", "--report", "my report.html", "--where", "tokens > 8")
     assert not Path("my report_files").exists()

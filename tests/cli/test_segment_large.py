@@ -11,9 +11,9 @@ import pytest
 
 from mmtool.core.sources import items
 from mmtool.core.table.journal import Journal
-from mmtool.core.tasks.segment import progress, results, task
+from mmtool.core.tasks.segment import mask, task, writing
 from mmtool.core.tasks.segment.extras import Extras
-from mmtool.core.tasks.segment.predicting import Predictor
+from mmtool.core.tasks.segment.worker import Predictor
 from tests.helpers import cli, finish, needs_shared, rows, start
 from tests.scenes import FLOOD, ground, lakes, read, segment, segment_one, write
 
@@ -21,7 +21,7 @@ TILES = "--tile", 32, "--overlap", 8
 KILLER = """
 import os, itertools
 from mmtool.core.tasks.segment import mask, progress
-progress.SAVE_SECONDS, add, count = 0, mask.MaskWriter.add, itertools.count(1)
+mask.SAVE_SECONDS, add, count = 0, mask.MaskWriter.add, itertools.count(1)
 mask.MaskWriter.add = lambda *arguments: os.kill(os.getpid(), 9) if next(count) > 11 else add(*arguments)
 """
 
@@ -59,7 +59,7 @@ def test_a_killed_scene_ends_with_the_undisturbed_mask(batch):
 def test_a_checkpoint_serves_only_the_same_scene(change, monkeypatch):
     write("a.tif", ground(water := lakes()))
     with monkeypatch.context() as patch:
-        patch.setattr(progress, "SAVE_SECONDS", 0)
+        patch.setattr(mask, "SAVE_SECONDS", 0)
         patch.setattr(Extras, "added_to", lambda *_: 1 / 0)
         cli("segment", "a.tif", "-m", "mndwi", *TILES, status=1)
     if change == "the scene":
@@ -67,7 +67,7 @@ def test_a_checkpoint_serves_only_the_same_scene(change, monkeypatch):
     elif change != "nothing":
         os.truncate(next(Path("masks").glob(".*/state.npz" if change == "the checkpoint" else ".*/planes")), 100)
     else:
-        monkeypatch.setattr(results, "publish", lambda *_: pytest.fail("the mask was written again"))
+        monkeypatch.setattr(writing, "publish", lambda *_: pytest.fail("the mask was written again"))
     assert ("after tile 9 of 9" in cli("segment", "a.tif", "-m", "mndwi", *TILES).stderr) == (change == "nothing")
     assert (read(rows("segments.parquet")[0]["mask_path"]) == water).all()
     assert not list(Path("masks").glob(".*"))

@@ -16,7 +16,7 @@ from PIL import Image
 from rasterio.transform import from_origin
 
 from mmtool.core.tasks.segment.mask import MaskWriter
-from mmtool.core.tasks.segment.results import SceneResults
+from mmtool.core.tasks.segment.writing import SceneResults
 from mmtool.models.water_index import WaterIndex
 from tests.helpers import cli, finish, json_rows, needs_shared, start_afresh
 from tests.scenes import LANDSAT, SCENES, SPAIN, counts, read, segment, segment_one, write

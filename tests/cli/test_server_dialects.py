@@ -13,8 +13,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
-from mmtool.core.tasks.caption.server.client import Server
-from mmtool.core.tasks.caption.server.window import Window
+from mmtool.core.tasks.caption.server.client import Server, Window
 from tests.helpers import SAMPLES, cli, footer, paint, paint_folder, rows
 
 

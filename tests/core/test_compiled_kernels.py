@@ -14,8 +14,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from mmtool.core.compute.backends import host, self_test
 from mmtool.core.compute.backends.compiled_ops import Bfloat16Ops, CompiledOps
 from mmtool.core.compute.backends.jit import compiler, decoding, matmul
-from mmtool.core.compute.backends.jit.language import Builder
-from mmtool.core.compute.backends.jit.target import supported_targets
+from mmtool.core.compute.backends.jit.language import Builder, supported_targets
 from mmtool.core.compute.backends.ops import ACTIVATIONS, Heads, Ops, Prologue, plain_linear
 from tests.helpers import SAMPLES, captions, cli, footer, needs_avx2
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from mmtool.core.engine.constraint import Constraint
-from mmtool.core.engine.enums import value_start
 from mmtool.core.engine.sampling import Sampler
 from mmtool.core.engine.sequence import Sequence
+from mmtool.core.engine.spellings import value_start
 from mmtool.core.registry.inputs import Prompt, Visual
 from mmtool.core.tasks.caption.schema import AnswerSchema
 from tests.helpers import SMOLVLM

@@ -15,13 +15,13 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.flags.common import HardwareFlags
 from mmtool.core.loading.config_files import read_config
 from mmtool.core.rasters.bands import BandNeeds, match_bands
-from mmtool.core.run.shard import Shard
+from mmtool.core.run.sharing import Shard
 from mmtool.core.sources.datasets.opening import open_dataset
 from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item
+from mmtool.core.sources.naming import paths_in
 from mmtool.core.sources.prompts import fill
-from mmtool.core.sources.stdin import paths_in
 from mmtool.core.storage.kinds import MEDIA
 from mmtool.core.storage.web import retry_after
 from mmtool.core.table.journal import Journal

@@ -7,13 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmtool.core import Runtime
-from mmtool.core.compute.backends import cpu, cpu_ops, onednn
+from mmtool.core.compute.backends import cpu, cpu_ops
 from mmtool.core.compute.backends.compiled_ops import CompiledOps, CompiledProjection
 from mmtool.core.compute.backends.cpu import CpuBackend, cpu_limits
-from mmtool.core.compute.backends.jit.target import AVX2, VNNI, supported_targets
+from mmtool.core.compute.backends.jit.language import AVX2, VNNI, supported_targets
 from mmtool.core.compute.backends.ops import Prologue
-from mmtool.core.compute.hardware import Hardware
-from mmtool.core.compute.precision import PrecisionTraits, resolve_precision
+from mmtool.core.compute.hardware import Hardware, PrecisionTraits, resolve_precision
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.models.layers.convolutions import replace_convolutions
 from mmtool.models.prithvi.family import Prithvi
@@ -66,13 +65,13 @@ def test_packed_products_are_torchs(rows_expected, shape, width, outputs, biased
 @needs_avx2
 def test_a_wrong_packed_product_gives_way_to_torchs(monkeypatch, request):
     def kind():
-        onednn.can_pack.cache_clear()
+        cpu_ops.can_pack.cache_clear()
         return type(Runtime(torch.device("cpu"), "float32").linear(torch.randn(300, 300)))
 
-    request.addfinalizer(onednn.can_pack.cache_clear)
-    assert kind() is onednn.PackedLinear
-    forward = onednn.PackedLinear.forward
-    monkeypatch.setattr(onednn.PackedLinear, "forward", lambda self, rows: forward(self, rows) * 1.01)
+    request.addfinalizer(cpu_ops.can_pack.cache_clear)
+    assert kind() is cpu_ops.PackedLinear
+    forward = cpu_ops.PackedLinear.forward
+    monkeypatch.setattr(cpu_ops.PackedLinear, "forward", lambda self, rows: forward(self, rows) * 1.01)
     assert kind() is torch.nn.Linear
 
 

@@ -9,10 +9,9 @@ from transformers import TopPLogitsWarper
 
 from mmtool.core import Prompt, Visual
 from mmtool.core.compute.backends.cpu import CpuBackend
-from mmtool.core.engine.noise import counter_based_noise, noise_key
-from mmtool.core.engine.sampling import Sampler
+from mmtool.core.engine.sampling import Sampler, counter_based_noise, noise_key
 from mmtool.core.engine.sequence import Sequence
-from mmtool.core.tasks.caption.sentences import whole_sentences
+from mmtool.core.tasks.caption.results import whole_sentences
 
 
 def draw(sampler, logits, count):

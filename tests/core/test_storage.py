@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from mmtool.core.errors import UsageError
-from mmtool.core.sources.stdin import paths_in
+from mmtool.core.sources.naming import paths_in
 from mmtool.core.storage.lock import is_locked, locked
 from mmtool.core.storage.text import decode_text, file_lines
 

@@ -11,10 +11,9 @@ import torch
 
 from mmtool.core import profile
 from mmtool.core.compute.backends.devices import place_replicas
-from mmtool.core.compute.backends.float8 import e4m3_codes_by_arithmetic
 from mmtool.core.compute.backends.gpu import MpsBackend
-from mmtool.core.compute.hardware import Hardware
-from mmtool.core.compute.precision import PrecisionTraits, resolve_precision
+from mmtool.core.compute.backends.portable import e4m3_codes_by_arithmetic
+from mmtool.core.compute.hardware import Hardware, PrecisionTraits, resolve_precision
 from tests import forking, pretend
 from tests.captioning import caption
 from tests.core.test_video import film

@@ -11,12 +11,13 @@ from mmtool.core.compute.backends.coding import ROTATED, CodedLayer, code_bytes
 from mmtool.core.compute.backends.cpu_ops import Float32Ops, PackedOps
 from mmtool.core.compute.backends.jit import attention, decoding, matmul, quantize, quantized_attention
 from mmtool.core.compute.backends.jit.compiler import compiled
+from mmtool.core.compute.backends.jit.language import Target
 from mmtool.core.compute.backends.jit.matmul import padded
-from mmtool.core.compute.backends.jit.target import Target
 from mmtool.core.compute.backends.ops import Heads, Prologue
-from mmtool.core.compute.backends.smoothquant import smoothquant
 
 _PACKED_AT_ONCE = 1 << 23
+
+_SAMPLED_OUTPUTS = 128
 
 
 class CompiledProjection(nn.Module):
@@ -170,3 +171,19 @@ def _attention(target: Target, mixed: Tensor, heads: Heads) -> Tensor:
     for image, attended in zip(mixed, result, strict=True):
         attention.attend(target, image, heads.queries, heads.scale, attended)
     return result[..., : heads.size].flatten(2)
+
+
+def smoothquant(examples: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Each input channel's mean, and its factor by SmoothQuant with a migration strength of 0.5, on RMS values.
+
+    The mean leaves out massive activations: a few positions can be hundreds of times larger than the rest.
+    """
+    norms = examples.norm(dim=1)
+    mean = examples[norms <= 3 * norms.median()].mean(0)
+    step = sum(map(len, weights)) // _SAMPLED_OUTPUTS | 1
+    weight_squares = torch.cat([weight[::step] for weight in weights]).float().square().sum(0)
+    input_squares = nn.functional.normalize(examples - mean).square().sum(0)
+    ratio = (weight_squares + 0.01 * weight_squares.mean() + 1e-30) / (
+        input_squares + 0.01 * input_squares.mean() + 1e-30
+    )
+    return mean, (ratio / ratio.median()).pow(0.25)

@@ -9,9 +9,8 @@ from mmtool.core.compute.backends import host
 from mmtool.core.compute.backends.base import Backend, Limits
 from mmtool.core.compute.backends.coding import CodedLayer
 from mmtool.core.compute.backends.compiled_ops import Bfloat16Ops, CompiledOps, attend_in_codes
-from mmtool.core.compute.backends.cpu_ops import Float32Ops, PackedOps
-from mmtool.core.compute.backends.jit.target import Target, supported_targets
-from mmtool.core.compute.backends.onednn import bfloat16_unit, can_pack
+from mmtool.core.compute.backends.cpu_ops import Float32Ops, PackedOps, bfloat16_unit, can_pack
+from mmtool.core.compute.backends.jit.language import Target, supported_targets
 from mmtool.core.compute.backends.ops import Heads, Ops
 from mmtool.core.compute.backends.self_test import passes
 from mmtool.core.compute.threads import single_core_threads

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from mmtool.core.compute.backends.compiled_ops import CompiledOps
 from mmtool.core.compute.backends.jit.compiler import source_digest
-from mmtool.core.compute.backends.jit.target import Target
+from mmtool.core.compute.backends.jit.language import Target
 from mmtool.core.compute.backends.ops import Heads, Ops, Prologue, plain_linear
 from mmtool.core.storage.cache import read_cached, write_cached
 from mmtool.core.storage.names import digest

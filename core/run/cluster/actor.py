@@ -18,10 +18,9 @@ from mmtool.core.errors import MmtoolError, UsageError, describe
 from mmtool.core.run.cluster.quarantine import History, Watched
 from mmtool.core.run.local import open_stores, run_share
 from mmtool.core.run.loop import Loop
-from mmtool.core.run.matching import Matcher
 from mmtool.core.run.options import RunOptions
-from mmtool.core.run.shard import Shard
-from mmtool.core.run.sharing import Partitions, Share
+from mmtool.core.run.resume import Matcher
+from mmtool.core.run.sharing import Partitions, Shard, Share
 from mmtool.core.run.summary import Summary
 from mmtool.core.run.task import Job, Loader, Results, Task, Worker, kept_loaded
 from mmtool.core.sources.items import Item

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mmtool.core.errors import MmtoolError, UsageError, describe, require
-from mmtool.core.loading.hub import explain_hub_error
+from mmtool.core.loading.checkpoint import explain_hub_error
 from mmtool.core.sources.datasets import rows
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import Item

@@ -16,14 +16,12 @@ from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import layout_of
 from mmtool.core.table.snapshot import resumed_footer
 from mmtool.core.tasks.caption.labels import choices_file
-from mmtool.core.tasks.caption.redo.source import Redone
-from mmtool.core.tasks.caption.redo.task import RedoTask
+from mmtool.core.tasks.caption.redo import Redone, RedoTask
 from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.schema import schema_file
 from mmtool.core.tasks.caption.settings import CaptionSettings, caption_flags
-from mmtool.core.tasks.caption.sidecars import Sidecars
+from mmtool.core.tasks.caption.sidecars import Sidecars, Wording
 from mmtool.core.tasks.caption.task import CaptionTask
-from mmtool.core.tasks.caption.wording import Wording
 from mmtool.core.tasks.ledger import Ledger
 
 

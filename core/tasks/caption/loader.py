@@ -15,7 +15,7 @@ from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import ItemError, require
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.caption_family import CaptionFamily, apply_max_pixels, fallback_reason
-from mmtool.core.registry.resolving import ResolvedModel
+from mmtool.core.registry.registry import ResolvedModel
 from mmtool.core.table.spec import Footer
 from mmtool.core.tasks.caption.results import RowMaker
 
@@ -48,8 +48,7 @@ class LocalBackend:
 
     def start(self) -> AbstractContextManager[CaptionWorker]:
         from mmtool.core.engine.memory import REMEDY
-        from mmtool.core.tasks.caption.label_worker import LabelWorker
-        from mmtool.core.tasks.caption.worker import CaptionWorker
+        from mmtool.core.tasks.caption.worker import CaptionWorker, LabelWorker
 
         runtime, family = self.hardware.runtime(self.model.precision, self.model.kernels), self.new_family()
         budget = Budget.of(self.hardware, runtime.backend)

@@ -1,5 +1,6 @@
 """From a finished answer to its row."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,15 +8,22 @@ from statistics import fmean
 
 from mmtool.core.engine.loops import without_loop
 from mmtool.core.errors import ItemError
-from mmtool.core.loading.reasoning import Reply
+from mmtool.core.loading.chat_template import Reply
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.columns import ExtraColumns
-from mmtool.core.tasks.caption.repetition import repetition
 from mmtool.core.tasks.caption.schema import AnswerSchema
-from mmtool.core.tasks.caption.sentences import whole_sentences
 
 Size = tuple[int | None, int | None]
 _ANEW = "with --redo"
+
+_ORDER = 3
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+"""Thai, Lao, kana and Chinese characters, each of which counts as a word."""
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}!-/:-@\[-`{{-~\u3000-\u303f\uff0c]+")
+
+_END = re.compile(r"""[.!?]+["'\u201d\u2019)\]*]*(?=\s|$)|[\u3002\uff01\uff1f]+[\u300d\u300f\u201d]*""")
+_NOT_AN_END = re.compile(r"(?:^\s*\d+|\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|vs|approx|e\.g|i\.e|[A-Z]))\Z", re.MULTILINE)
+"""A list's number, an abbreviation or an initial."""
 
 
 @dataclass(frozen=True)
@@ -75,3 +83,18 @@ def _why_no_answer(reply: Reply, finish: str | None) -> str:
     return (
         "the model gave reasoning and no answer" if has_thought else "the model's answer is empty; try another prompt"
     )
+
+
+def repetition(text: str) -> float:
+    """The share of its word trigrams that have occurred before, as in seq-rep-n. Case and punctuation are ignored."""
+    words = _WORD.findall(text.casefold())
+    grams = list(zip(*(words[start:] for start in range(_ORDER)), strict=False))
+    return 1 - len(set(grams)) / len(grams) if grams else 0.0
+
+
+def whole_sentences(text: str) -> str:
+    """Up to the end of the last complete sentence. A text with none is kept as it is."""
+    for end in reversed(list(_END.finditer(text))):
+        if not (end[0] == "." and _NOT_AN_END.search(text[: end.start()])):
+            return text[: end.end()]
+    return text

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from llguidance import LLMatcher
 
-from mmtool.core.engine.enums import JsonPath
+from mmtool.core.engine.spellings import JsonPath
 from mmtool.core.errors import ItemError, MmtoolError, UsageError, describe, require
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath

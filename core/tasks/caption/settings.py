@@ -19,8 +19,8 @@ from mmtool.core.sources.listing import Listing
 from mmtool.core.sources.prompts import placeholders
 from mmtool.core.sources.source import Source
 from mmtool.core.storage import fs
+from mmtool.core.storage.cache import fetched
 from mmtool.core.storage.fs import AnyPath
-from mmtool.core.storage.staging import fetched
 from mmtool.core.storage.urls import admit, is_url
 from mmtool.core.table.spec import Footer
 from mmtool.core.tasks.caption.columns import ExtraColumns

@@ -3,21 +3,27 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+import torch
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import Budget
+from mmtool.core.compute.out_of_memory import TOO_LARGE, attempt
 from mmtool.core.engine.constraint import Constraint
-from mmtool.core.engine.engine import Engine
 from mmtool.core.engine.loops import is_looping
-from mmtool.core.engine.memory import EngineMemory
+from mmtool.core.engine.memory import REMEDY, EngineMemory
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.engine.quantized_cache import CacheFormat
-from mmtool.core.engine.runner import Runner, Timing
+from mmtool.core.engine.runner import Engine, Runner, Timing
 from mmtool.core.engine.sampling import Sampler
 from mmtool.core.engine.scheduler import Scheduler
+from mmtool.core.engine.scoring import Scorer
 from mmtool.core.engine.sequence import Request, Sequence
+from mmtool.core.engine.spellings import SpellingTrie
 from mmtool.core.errors import ItemError
-from mmtool.core.loading.reasoning import split_reply
+from mmtool.core.loading.chat_template import split_reply
 from mmtool.core.media.features import ImageFeatures
 from mmtool.core.registry.decoding import decode_for
 from mmtool.core.registry.inputs import Visual
@@ -25,6 +31,7 @@ from mmtool.core.run.task import Job, Jobs, Outcome, Results, Worker
 from mmtool.core.sources.datasets.features import features_row
 from mmtool.core.sources.prompts import asked
 from mmtool.core.table.spec import Row
+from mmtool.core.tasks.caption.labels import label_values
 from mmtool.core.tasks.caption.results import RowMaker, Tokens
 
 
@@ -117,3 +124,43 @@ class CaptionWorker(Worker[PreparedItem]):
         reply = replace(reply, answer=guide.text) if guide else reply
         tokens = Tokens(len(sequence.tokens), sequence.logprobs, lambda n: self._family.detokenize(sequence.tokens[:n]))
         return self._rows.row(reply, sequence.finish, tokens, (prepared.width, prepared.height))
+
+
+class LabelWorker(CaptionWorker):
+    def prepare(self, job: Job) -> PreparedItem:
+        prepared = super().prepare(job)
+        if any(sequence.prompt.awaited_marker for sequence in prepared.request.sequences):
+            raise ItemError("this model always reasons before it answers, so --choices cannot score it; use --schema")
+        return prepared
+
+    def run(self, jobs: Jobs[PreparedItem], counts: Counter[str]) -> Iterator[Outcome]:
+        backend = self._memory.runtime.backend
+        while group := jobs.take(1, wait=True):
+            limits = group[0][1].request.limits
+            wanted = limits.prefill if backend.batches_views else limits.encode
+            group += jobs.take(wanted - 1, wait=False)
+            attempt(backend, partial(self._encode, [prepared for _, prepared in group]))
+            for job, prepared in group:
+                failed = [{"error": f"{TOO_LARGE}; use {REMEDY}"}] * len(prepared.texts)
+                yield job, self._results(prepared, attempt(backend, partial(self._labels, prepared)) or failed)
+
+    @torch.inference_mode()
+    def _encode(self, group: list[PreparedItem]) -> None:
+        if fresh := [prepared.request for prepared in group if not prepared.request.is_encoded]:
+            self._family.encode([request.visual for request in fresh])
+        for request in fresh:
+            request.is_encoded = True
+
+    def _labels(self, prepared: PreparedItem) -> list[Row]:
+        self._encode([prepared])  # in case its group ran out of memory
+        request, size = prepared.request, (prepared.width, prepared.height)
+        return [
+            self._rows.label(label_values(self._options.choices, scores.tolist()), size)
+            if np.isfinite(scores.max())
+            else {"error": "the model gives no choice a finite probability; try --precision float32"}
+            for scores in self._scorer.score([sequence.prompt for sequence in request.sequences], request.limits.decode)
+        ]
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(self._family, self._memory.runtime, SpellingTrie(self._options.choices, self._family.tokenize))

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import groupby, starmap
 
 from mmtool.core.errors import MmtoolError, UsageError, describe
-from mmtool.core.run.downloads import CONCURRENCY
+from mmtool.core.run.prefetch import CONCURRENCY
 from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.prompts import prompt_of

@@ -34,11 +34,10 @@ from mmtool.core.table.spec import Evolution
 from mmtool.core.tasks.caption.settings import CaptionSettings, caption_flags
 from mmtool.core.tasks.profile.captioner import CaptionProfiler
 from mmtool.core.tasks.profile.meters import Stopwatch
-from mmtool.core.tasks.profile.result import Profile
+from mmtool.core.tasks.profile.result import Profile, check_replaceable, claimed, write_profile
 from mmtool.core.tasks.profile.segmenter import SegmentProfiler
 from mmtool.core.tasks.profile.serving.model import is_language_model
 from mmtool.core.tasks.profile.serving.profiler import ServingOptions, ServingProfiler, is_format_name
-from mmtool.core.tasks.profile.table import check_replaceable, claimed, write_profile
 from mmtool.core.tasks.segment.settings import SegmentSettings
 
 _APPLICABLE: dict[str, tuple[type[Flags], ...]] = {

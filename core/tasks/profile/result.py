@@ -1,11 +1,32 @@
-"""The result of a profile."""
+"""A profile's result, and the table that stores it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+
+import pyarrow as pa
+
+from mmtool.core.errors import MmtoolError, describe, require
+from mmtool.core.storage.cache import uploading
+from mmtool.core.table import parquet
+from mmtool.core.table.layout import Output, is_in_parts
+from mmtool.core.table.opening import open_store
+from mmtool.core.table.spec import Footer, check_settings, footer_metadata
 
 NEARLY_BEST = 0.95
 LOADING_MARGIN = 1.07
 """A margin on the measured loading peak, which varies with how the allocator reuses memory."""
+
+_COLUMNS = {
+    "batch_size": pa.int32(),
+    "predicted_peak_bytes": pa.int64(),
+    "measured_peak_bytes": pa.int64(),
+    "items_per_second": pa.float64(),
+    "job_seconds": pa.float64(),
+    "fits": pa.bool_(),
+    "recommended": pa.bool_(),
+}
 
 
 @dataclass
@@ -77,3 +98,29 @@ class Profile:
 
 def batch_sizes(asked: int | None, max_batch: int) -> list[int]:
     return [asked] if asked else [1 << power for power in range(max_batch.bit_length())]
+
+
+@contextmanager
+def claimed(layout: Output | None, overwrite: bool) -> Iterator[Footer | None]:
+    """Lock the output, and yield the footer of the table that is already there, if any."""
+    require(not is_in_parts(layout), "A profile is one file: -o name.parquet, or -o -.")
+    with open_store(layout, overwrite, "") as store:
+        yield store.stored_footer()
+
+
+def check_replaceable(stored: Footer | None, settings: Footer, layout: Output | None) -> None:
+    """An estimate may always be replaced, but a measurement only by a profile with the same settings."""
+    if layout and stored and not (stored["command"] == "profile" and stored["estimate"]):
+        check_settings({name: stored.get(name) for name in settings}, settings, layout.shown)
+
+
+def write_profile(layout: Output, settings: Footer, profile: Profile) -> None:
+    summary = {name: value for name, value in vars(profile).items() if name != "rows"}
+    schema = pa.schema(
+        _COLUMNS.items(), footer_metadata({**settings, "estimate": profile.is_estimate, "profile": summary})
+    )
+    try:
+        with uploading(layout.path) as path:
+            parquet.write_groups(path, schema, [pa.Table.from_pylist(profile.rows, schema)])
+    except OSError as error:
+        raise MmtoolError(f"Cannot write {layout.shown}: {describe(error)}.") from error

@@ -20,8 +20,8 @@ from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.items import Item
 from mmtool.core.tasks.profile.meters import Stopwatch, item_seconds
 from mmtool.core.tasks.profile.result import LOADING_MARGIN, NEARLY_BEST, Profile, batch_sizes
+from mmtool.core.tasks.segment.loader import LARGE_SCENE, segment_memory
 from mmtool.core.tasks.segment.mask import MaskWriter
-from mmtool.core.tasks.segment.memory import LARGE_SCENE, segment_memory
 from mmtool.core.tasks.segment.planning import ScenePlan, plan_scene
 from mmtool.core.tasks.segment.publishing import publish
 from mmtool.core.tasks.segment.reading import is_wanted, raster_of, read_runs

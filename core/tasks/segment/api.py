@@ -15,7 +15,7 @@ from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import Output, layout_of
 from mmtool.core.table.snapshot import resumed_footer
-from mmtool.core.tasks.segment.polygon_file import PolygonFile
+from mmtool.core.tasks.segment.polygons import PolygonFile
 from mmtool.core.tasks.segment.report import Report
 from mmtool.core.tasks.segment.settings import SegmentSettings
 from mmtool.core.tasks.segment.task import SegmentTask

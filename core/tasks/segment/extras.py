@@ -5,20 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
+from PIL import Image
 
 from mmtool.core.errors import ItemError, WriteFailure, describe
+from mmtool.core.media.images import read_picture
 from mmtool.core.rasters.gdal import gdal_reason
 from mmtool.core.registry.segment_family import Segmenter, SegmentFamily
 from mmtool.core.run.task import Results
 from mmtool.core.sources.items import Item
 from mmtool.core.storage.atomic import hidden_beside
+from mmtool.core.storage.content import open_content
 from mmtool.core.storage.names import printable
 from mmtool.core.table.spec import Row
 from mmtool.core.table.spill import spilled
 from mmtool.core.tasks.segment import scoring
 from mmtool.core.tasks.segment.columns import POLYGONS, class_names_of
 from mmtool.core.tasks.segment.outputs import preview_beside
-from mmtool.core.tasks.segment.photos import read_photo
 from mmtool.core.tasks.segment.planning import ScenePlan, plan_scene
 from mmtool.core.tasks.segment.polygons import polygon_rows
 from mmtool.core.tasks.segment.preview import photo_preview, scene_preview, write_png
@@ -81,3 +83,11 @@ def _kept(rows: Iterable[Row], columns: Mapping[str, pa.DataType], mask: str, na
         if error.errno is None:  # GDAL's, from reading the mask
             raise
         raise WriteFailure(f"Cannot write {path}: {describe(error)}. The masks are saved.") from error
+
+
+def read_photo(item: Item) -> Image.Image:
+    try:
+        with open_content(item.parts[0]) as file:
+            return read_picture(file).image
+    except OSError as error:
+        raise ItemError(f"cannot read the file: {describe(error)}") from error

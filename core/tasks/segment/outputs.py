@@ -9,8 +9,8 @@ from mmtool.core.rasters.side_files import fingerprint, side_files
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.scenes import acquisitions_of
 from mmtool.core.storage import archived, fs, object_stores
+from mmtool.core.storage.cache import fetched, staging_folder
 from mmtool.core.storage.names import digest, printable
-from mmtool.core.storage.staging import fetched, staging_folder
 from mmtool.core.storage.urls import is_url, store_output, without_query
 from mmtool.core.table.spec import Row
 

@@ -18,8 +18,7 @@ from mmtool.core.registry.segment_family import PhotoFamily
 from mmtool.core.run.task import Job, Jobs, Outcome, Results, Worker
 from mmtool.core.tasks.segment.colours import class_colours
 from mmtool.core.tasks.segment.columns import class_totals
-from mmtool.core.tasks.segment.extras import Extras
-from mmtool.core.tasks.segment.photos import read_photo
+from mmtool.core.tasks.segment.extras import Extras, read_photo
 from mmtool.core.tasks.segment.preview import write_png
 
 Prepared = tuple[Any, tuple[int, int]]

@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from mmtool.core.errors import ItemError, WriteFailure, describe
-from mmtool.core.rasters.clouds import Clouds
+from mmtool.core.rasters.clouds import Clouds, Cover
 from mmtool.core.rasters.gdal import open_raster
 from mmtool.core.rasters.grid import Box
 from mmtool.core.rasters.placing import box_around, pixels_in
-from mmtool.core.rasters.quality_codes import Cover
 from mmtool.core.rasters.scene import Scene
 from mmtool.core.registry.segment_family import SegmentFamily
 from mmtool.core.sources.scenes import acquisitions_of

@@ -11,10 +11,9 @@ import shapely
 from numpy.typing import NDArray
 
 from mmtool.core.errors import ItemError
-from mmtool.core.rasters.clouds import Clouds
+from mmtool.core.rasters.clouds import Clouds, Cover
 from mmtool.core.rasters.grid import Box
 from mmtool.core.rasters.placing import pixels_in
-from mmtool.core.rasters.quality_codes import Cover
 from mmtool.core.rasters.scene import Pixels, Scene
 from mmtool.core.rasters.tiling import Tile
 from mmtool.core.registry.inputs import Raster

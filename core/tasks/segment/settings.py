@@ -14,11 +14,11 @@ from mmtool.core.sources.listing import Listing
 from mmtool.core.sources.stac import open_stac
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.kinds import IMAGES, SCENES
-from mmtool.core.tasks.segment.labels import Labels
 from mmtool.core.tasks.segment.options import SegmentOptions, band_list
 from mmtool.core.tasks.segment.outputs import Outputs, is_own_output
-from mmtool.core.tasks.segment.polygon_file import is_polygon_file
+from mmtool.core.tasks.segment.polygons import is_polygon_file
 from mmtool.core.tasks.segment.refinements import Refinements
+from mmtool.core.tasks.segment.scoring import Labels
 from mmtool.core.tasks.segment.zones import Zones
 
 

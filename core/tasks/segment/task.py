@@ -6,7 +6,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from mmtool.core.flags.segment import SegmentFlags
 from mmtool.core.loading.checkpoint import model_aliases, model_settings
 from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.rasters.geometry import GEO_FOOTER
-from mmtool.core.registry.resolving import find_checkpoint, resolve_model
+from mmtool.core.registry.registry import find_checkpoint, resolve_model
 from mmtool.core.registry.segment_family import Segmenter, SegmentFamily
 from mmtool.core.run.summary import Summary, Tally
 from mmtool.core.run.task import Job, Results, StoredRows, Task
@@ -25,22 +25,21 @@ from mmtool.core.sources.listing import Listing
 from mmtool.core.storage import fs
 from mmtool.core.storage.kinds import IMAGES, SCENES
 from mmtool.core.storage.names import digest
+from mmtool.core.storage.urls import is_url
 from mmtool.core.table import parquet
 from mmtool.core.table.identity import Stamp
 from mmtool.core.table.layout import Output
 from mmtool.core.table.spec import Evolution, Footer, Row, TableSpec
 from mmtool.core.tasks.segment.columns import ADDED_COLUMNS, POLYGONS, SEGMENTS
-from mmtool.core.tasks.segment.extras import Extras
+from mmtool.core.tasks.segment.extras import Extras, read_photo
 from mmtool.core.tasks.segment.listing import OUTSIDE, SceneLister, photos
 from mmtool.core.tasks.segment.loader import SegmentLoader, segment_family
-from mmtool.core.tasks.segment.outputs import is_photo
-from mmtool.core.tasks.segment.photos import read_photo
+from mmtool.core.tasks.segment.mask import progress_folder, read_suspect
+from mmtool.core.tasks.segment.outputs import beside_scene, is_photo, side_files_of
 from mmtool.core.tasks.segment.planning import plan_scene
-from mmtool.core.tasks.segment.polygon_file import PolygonFile
-from mmtool.core.tasks.segment.progress import progress_folder, read_suspect
+from mmtool.core.tasks.segment.polygons import PolygonFile
 from mmtool.core.tasks.segment.report import Report
 from mmtool.core.tasks.segment.settings import SegmentSettings
-from mmtool.core.tasks.segment.stored import StoredWork, remote_content, stored_content
 
 log = logging.getLogger(__name__)
 
@@ -215,3 +214,54 @@ def _tables(settings: SegmentSettings, footer: Footer, evolution: Evolution) -> 
         zones_footer = {**footer, "table": "zones", "zones": zones.setting}
         tables.append(TableSpec(zones.columns, zones_footer, GEO_FOOTER, evolution, is_derived=True))
     return tables
+
+
+def remote_content(item: Item) -> str | None:
+    """A remote scene is never read whole, so its files' versions stand in for its hash."""
+    return item.stamp if not is_photo(item) and any(is_url(part.path) for part in item.parts) else None
+
+
+def stored_content(row: Row) -> str:
+    return str(row["sha256"] or Stamp.parse(row["item_stamp"]).content)
+
+
+@dataclass(frozen=True)
+class StoredWork:
+    settings: SegmentSettings
+    mask_key: str
+
+    def work_id(self, item: Item, content: str) -> str:
+        """`MASK` or `MASK+LABELS`."""
+        mask = _digest(content, item.path, "", beside_scene(item))
+        return "+".join(filter(None, [mask, self._labels(item)]))
+
+    def has_mask(self, item: Item, row: Row) -> bool:
+        """For a row of the item's content."""
+        outputs, beside, content = self.settings.outputs, side_files_of(item), stored_content(row)
+        if not outputs.has_mask(row):
+            return False
+        works = (_digest(content, row["path"], labels, beside_scene(item)) for labels in ("", self._labels(item)))
+        if row["work_id"].partition("+")[0] in works:
+            return True
+        if not Stamp.parse(row["item_stamp"]).origin:  # the first release did not record side files
+            return outputs.is_newer_than(row, beside)
+        own = outputs.paths(item, content, self.mask_key)["mask_path"]
+        return os.path.basename(own) == os.path.basename(str(row["mask_path"]))
+
+    def has_scores(self, item: Item, row: Row) -> bool:
+        """A run without --labels leaves the scores of an earlier one as they are."""
+        if not self.settings.labels:
+            return True
+        labels = self._labels(item)
+        return bool(row["work_id"].partition("+")[2] == labels and (labels or row["warnings"]))
+
+    def _labels(self, item: Item) -> str:
+        return self.settings.labels.stamp(item) if self.settings.labels else ""
+
+
+def _digest(content: str, path: str, labels: str, beside: str) -> str:
+    """The path counts because each scene gets a mask of its own, and because a name can say what the bands are.
+
+    Only older rows have their labels in here.
+    """
+    return digest(content, path, labels, *filter(None, [beside]))

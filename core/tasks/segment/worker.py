@@ -2,32 +2,57 @@
 
 import logging
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
 import torch
 
+from mmtool.core.compute.backends.base import Backend
+from mmtool.core.compute.out_of_memory import TOO_LARGE, attempt, halved
 from mmtool.core.compute.threads import single_core_threads
 from mmtool.core.errors import ItemError
 from mmtool.core.rasters.gdal import gdal_settings
-from mmtool.core.rasters.tiling import Tile
+from mmtool.core.rasters.tiling import Floats, Tile
 from mmtool.core.registry.registry import registry
-from mmtool.core.registry.segment_family import TileInput
+from mmtool.core.registry.segment_family import SegmentFamily, TileInput
 from mmtool.core.run.summary import Tally
 from mmtool.core.run.task import Job, Jobs, Outcome, Worker
 from mmtool.core.tasks.segment.planning import ScenePlan, plan_scene
-from mmtool.core.tasks.segment.predicting import Predictor
 from mmtool.core.tasks.segment.reading import Views, is_wanted, raster_of, read_runs
-from mmtool.core.tasks.segment.results import SceneResults
-from mmtool.core.tasks.segment.writing import OpenScene, SceneWriter
+from mmtool.core.tasks.segment.writing import OpenScene, SceneResults, SceneWriter
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+class Predictor:
+    def __init__(self, family: SegmentFamily, backend: Backend, batch: int) -> None:
+        self._family = family
+        self._backend = backend
+        self.batch = batch
+
+    def logits(self, tiles: Sequence[TileInput]) -> Iterator[Floats | ItemError]:
+        """When memory runs out, the batch size is halved and stays so.
+
+        A tile that does not fit alone yields an error.
+        """
+        while tiles:
+            batch = tiles[: self.batch]
+            outputs = attempt(self._backend, partial(self._predict, batch))
+            if outputs is None and len(batch) > 1:
+                self.batch = halved(len(batch))
+                continue
+            yield from outputs or [ItemError(f"{TOO_LARGE}; use a smaller --tile")]
+            tiles = tiles[len(batch) :]
+
+    def _predict(self, tiles: Sequence[TileInput]) -> list[Floats | ItemError]:
+        return list(self._family.predict(tiles).float().cpu().numpy())
 
 
 @dataclass

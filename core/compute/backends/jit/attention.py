@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from mmtool.core.compute.backends.jit.compiler import Float, Floats, Int, Words, compiled
-from mmtool.core.compute.backends.jit.language import F32, I16, I32, Builder, Pointer, Value, Variable
+from mmtool.core.compute.backends.jit.language import F32, I16, I32, Builder, Pointer, Target, Value, Variable
 from mmtool.core.compute.backends.jit.matmul import dot_int16, padded, register_tile
 from mmtool.core.compute.backends.jit.quantize import LEAST_PEAK
-from mmtool.core.compute.backends.jit.target import Target
 
 _WEIGHT_BITS, _LARGEST_VALUE, _KEYS_AT_ONCE = 13, 1023.0, 256
 """Chosen so that the sum of `_KEYS_AT_ONCE` products of a softmax weight and a value fits in an int32."""

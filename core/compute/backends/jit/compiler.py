@@ -19,8 +19,7 @@ import torch
 from llvmlite import binding, ir
 from torch import Tensor
 
-from mmtool.core.compute.backends.jit.language import F16, F32, I8, I32, I64, Builder, Pointer, Value
-from mmtool.core.compute.backends.jit.target import Target
+from mmtool.core.compute.backends.jit.language import F16, F32, I8, I32, I64, Builder, Pointer, Target, Value
 from mmtool.core.storage import fs
 from mmtool.core.storage.cache import read_cached, write_cached
 from mmtool.core.storage.names import digest

@@ -1,10 +1,13 @@
 """Captioning by a server's model, with mmtool's own inputs and rows."""
 
 import json
+import logging
+import math
 import queue
+import re
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -16,13 +19,19 @@ from mmtool.core.run.task import Job, Jobs, Outcome, Worker
 from mmtool.core.sources.prompts import asked
 from mmtool.core.storage.names import printable
 from mmtool.core.table.spec import Row
+from mmtool.core.tasks.caption.labels import label_values
 from mmtool.core.tasks.caption.results import RowMaker, Tokens
-from mmtool.core.tasks.caption.server.dialect import Dialect
-from mmtool.core.tasks.caption.server.labelling import label_of
+from mmtool.core.tasks.caption.server.dialect import Completion, Dialect, Step
 from mmtool.core.tasks.caption.server.payload import USEFUL_SIDE, image_parts
-from mmtool.core.tasks.caption.server.sight import SightCheck
 
 CONCURRENCY = 32
+
+log = logging.getLogger(__name__)
+
+SAME_ANSWERS = 50
+
+_TELLING = 3
+"""The fewest characters for a prefix to count towards a choice. A shorter one begins too many other words."""
 
 
 class ServerWorker(Worker[Decoded]):
@@ -105,3 +114,87 @@ def _is_valid(text: str, schema: Mapping[str, Any]) -> bool:
         return bool(validators.validator_for(schema)(schema, registry=Registry()).is_valid(json.loads(text)))
     except (ValueError, RecursionError):
         return False
+
+
+class SightCheck:
+    """Many images can rightly get the same answer, such as "No", so a run stops only if `sees` fails too.
+
+    While the server is in doubt its rows are held back, because the next run would keep any that were stored.
+    """
+
+    def __init__(self, url: str, sees: Callable[[], bool], *, has_free_answers: bool) -> None:
+        self._url, self._sees, self._has_free_answers = url, sees, has_free_answers
+        self._is_doubted = not sees()
+        self._answers: list[str] = []
+        self._images: set[str | None] = set()
+        """The latest answers, and the consecutive images that got them."""
+        self._held: list[Outcome] = []
+        if self._is_doubted:
+            log.warning("The server gives a red and a blue picture the same answer, so it may not see images.")
+
+    def passed(self, outcome: Outcome) -> list[Outcome]:
+        """Record an outcome. Returns the outcomes that may now be stored."""
+        job, (rows,) = outcome
+        if not self._has_free_answers or any("error" in row for row in rows):
+            return [outcome]
+        if (answers := [row["caption"] for row in rows]) != self._answers:
+            self._is_doubted &= not self._answers
+            self._answers, self._images = answers, set()
+        self._held.append(outcome)
+        self._images.add(job.content)
+        if len(self._images) == SAME_ANSWERS and (self._is_doubted or not self._sees()):
+            self._held = []
+            kept = "None of those is stored." if self._is_doubted else "Replace those rows with --redo and --where."
+            raise MmtoolError(
+                f"The server at {self._url} does not see the images: {SAME_ANSWERS} of them got the answer "
+                f"{answers[0][:80]!r}.\n{kept} Serve a vision model, with its projector, and run the same command."
+            )
+        return [] if self._is_doubted else self.release()
+
+    def release(self) -> list[Outcome]:
+        held, self._held = self._held, []
+        return held
+
+
+def label_of(answer: Completion, choices: Sequence[str]) -> Row:
+    words = [_folded(choice) for choice in choices]
+    if (
+        any(step.others for step in answer.steps)
+        and not answer.has_thought
+        and any(masses := _masses(answer.steps, words))
+    ):
+        return label_values(choices, [math.log(mass) if mass else -math.inf for mass in masses])
+    if (named := _named(_folded(answer.reply.answer).lstrip("*\"'`"), words)) is None:
+        return {"error": f"the server's answer is none of the choices: {answer.reply.answer.strip()[:80]!r}"}
+    return {"caption": choices[named]}
+
+
+def _masses(steps: Sequence[Step], words: list[str]) -> list[float]:
+    """Each choice's probability. An alternative token counts only if it spells or begins exactly one choice."""
+    masses, text, logprob = [0.0] * len(words), "", 0.0
+
+    def credit(written: str, logprob: float) -> None:
+        begun = [number for number, word in enumerate(words) if len(written) >= _TELLING and word.startswith(written)]
+        if (number := _named(written, words)) is not None or len(begun) == 1:
+            masses[begun[0] if number is None else number] += math.exp(logprob)
+
+    for step in steps:
+        for token, token_logprob in step.others:
+            credit(_folded(text + token), logprob + token_logprob)
+        text, logprob = text + step.token, logprob + step.logprob
+        written = _folded(text)
+        if not any(word.startswith(written) and word != written for word in words):
+            break
+    if (number := _named(_folded(text), words)) is not None:
+        masses[number] += math.exp(logprob)
+    return masses
+
+
+def _named(text: str, words: list[str]) -> int | None:
+    """The index of the longest choice that the text begins with, as whole words."""
+    fitting = [word for word in words if text.startswith(word) and not re.match(r"\w", text[len(word) :])]
+    return words.index(max(fitting, key=len)) if fitting else None
+
+
+def _folded(text: str) -> str:
+    return text.lstrip().casefold().replace("_", " ")

@@ -1,13 +1,22 @@
-"""The queries behind `show`."""
+"""`mmtool.core.show` and `mmtool.core.selected_paths`, and the queries behind them."""
 
 import json
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
-from mmtool.core.table.query import SelectedRows, quoted
-from mmtool.core.table.snapshot import Snapshot, kind_of, own_column
+from mmtool.core.errors import require
+from mmtool.core.storage import fs
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.urls import is_url
+from mmtool.core.table.places import Places, stretch_path
+from mmtool.core.table.query import SelectedRows, quoted, selected
+from mmtool.core.table.snapshot import Snapshot, kind_of, own_column, snapshot
 from mmtool.core.table.spec import Row
+
+_SCALES = "scales.parquet"
 
 _TOP, _WORST = 10, 5
 _OPENING_WORDS = 3
@@ -15,6 +24,41 @@ _MAX_SHAPES = 50_000
 _PARTICULARS = r"\S*\w\.[A-Za-z]\w{1,7}\b|\b\d+[,.]\d[\d,.]*|\b\d{4,}\b|\b\d{1,2}\b|0x[0-9a-f]+"
 """File names and numbers, other than HTTP's statuses. Errors that differ only in these have one cause."""
 _SPREAD = "struct_pack(min := min({0}), median := median({0}), mean := avg({0}), p95 := quantile_disc({0}, 0.95), "
+
+
+def show(table: AnyPath, *, where: str | None = None) -> dict[str, Any]:
+    """What `mmtool show --json` prints, for any table of mmtool's. `where` is a DuckDB expression."""
+    with snapshot(_table_at(table)) as stored, selected(stored, where) as rows:
+        settings = {name: value for name, value in stored.footer.items() if name != "table"}
+        head = {"table": os.fspath(stored.output.shown), "kind": kind_of(stored.footer), "where": where}
+        return head | {"unfinished": stored.is_unfinished, "settings": settings, **Overview(stored, rows).all()}
+
+
+def selected_paths(table: AnyPath, *, where: str | None = None) -> Iterator[str]:
+    """The distinct paths, sorted, relative to the current folder.
+
+    If only some of a video's clips are selected, each is listed with its time range.
+    """
+    with snapshot(_table_at(table)) as stored, selected(stored, where) as rows:
+        require("item_stamp" in stored.schema.names, f"A table of {kind_of(stored.footer)} has no paths.")
+        places = Places(stored.folder)
+        stretch = "NULL AS start, NULL AS stop"
+        if stored.footer.get("clip_seconds"):
+            is_partial = "path IN (SELECT path FROM whole ANTI JOIN t USING (item_id))"
+            stretch = f'CASE WHEN {is_partial} THEN start END AS start, CASE WHEN {is_partial} THEN "end" END AS stop'
+        last, origin = None, "';' || split_part(item_stamp, ';', 2)"
+        for row in rows.stream(f"SELECT DISTINCT path, {origin} AS stamp, {stretch} FROM t ORDER BY ALL"):
+            path = places.from_here(row["path"], row["stamp"])
+            if (path := path if row["start"] is None else stretch_path(path, row["start"], row["stop"])) != last:
+                yield (last := path)
+
+
+def _table_at(name: AnyPath) -> AnyPath:
+    """The table to open. For a calibration's folder, that is its scales table."""
+    scales = os.path.join(os.path.expanduser(name), _SCALES)
+    return scales if not is_url(name) and fs.is_file(scales) else name
+
+
 _SPREAD += "max := max({0}))"
 _LARGEST = "list_max(list_transform({}, lambda value: abs(value)))"
 _SORTED_BY = {

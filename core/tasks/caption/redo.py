@@ -1,0 +1,315 @@
+"""`--redo`: a caption task whose source is the table itself. Its items keep their ids."""
+
+import glob
+import json
+import logging
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+
+import pyarrow as pa
+
+from mmtool.core.compute.hardware import Hardware
+from mmtool.core.errors import ItemError, UsageError, flag_of, require
+from mmtool.core.run.summary import Summary
+from mmtool.core.run.task import Job, Question, Results, StoredRows
+from mmtool.core.sources import prompts
+from mmtool.core.sources.datasets.opening import open_dataset
+from mmtool.core.sources.datasets.rows import Selection
+from mmtool.core.sources.folders import Walker
+from mmtool.core.sources.items import UNREADABLE_STAMP, Item, content_hash
+from mmtool.core.sources.listing import Listing
+from mmtool.core.sources.naming import stdin_paths
+from mmtool.core.sources.source import Source
+from mmtool.core.sources.stored import StoredItem, clip_of, located
+from mmtool.core.storage import fs
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.names import digest, one_line, printable
+from mmtool.core.storage.urls import is_url, is_web, without_secrets
+from mmtool.core.table.identity import Stamp
+from mmtool.core.table.places import Places, stretch_path
+from mmtool.core.table.snapshot import Snapshot, kind_of, snapshot
+from mmtool.core.table.spec import RESUME_COLUMNS, Footer, Row
+from mmtool.core.tasks.caption.report import Report
+from mmtool.core.tasks.caption.server.backend import ON_A_SERVER
+from mmtool.core.tasks.caption.settings import CaptionSettings
+from mmtool.core.tasks.caption.task import CaptionTask, work_of
+from mmtool.core.tasks.inputs import InputSettings
+
+log = logging.getLogger(__name__)
+
+
+_SHAPING = ("choices", "schema", "keep", "exif", "clip_seconds")
+
+
+@dataclass
+class Found:
+    items: list[StoredItem] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
+    """The names that lead to no row."""
+    skipped: Counter[str] = field(default_factory=Counter)
+
+
+def find_stored(names: Sequence[str], table: Snapshot, selection: Selection, where: str | None) -> Found:
+    """A name is a row's path, in any spelling, or else any source, such as a folder or a whole archive."""
+    found, places = Found(), Places(table.folder)
+    ids, met = _matching({_normal(name) for name in names}, table, places)
+    inside = {name: list(_items_of(name, selection)) for name in names if _normal(name) not in met}
+    if marks := {mark for items in inside.values() for item in items for mark in _marks(item)}:
+        more, met = _matching(marks, table, places)
+        ids |= more
+    for name, items in inside.items():
+        if (new := sum(met.isdisjoint(_marks(item)) for item in items)) == len(items):
+            found.unknown.append(name)
+        elif new:
+            found.skipped["not in the table"] += new
+    typed = (selection.links.item(name) for name in names if is_web(name))
+    listed = (item for items in inside.values() for item in items)
+    links = {item.path: item for item in chain(typed, listed) if item.parts}
+    rows: dict[str, list[Row]] = defaultdict(list)
+    for group in table.row_groups() if ids else ():
+        for row in group.filter([key in ids for key in group["item_id"].to_pylist()]).to_pylist():
+            rows[row["item_id"]].append(row)
+    chosen = None if where is None else _chosen(table, where, ids)
+    for key, own in rows.items():
+        spared = frozenset(row["prompt"] for row in own if chosen is not None and (key, row["prompt"]) not in chosen)
+        if any(row["prompt"] not in spared for row in own):
+            clip = clip_of(own[0], bool(table.footer.get("clip_seconds")))
+            place = places.from_here(own[0]["path"], own[0]["item_stamp"])
+            found.items.append(StoredItem(place, own, clip, spared, links.get(place)))
+    found.items.sort(key=lambda item: item.container or "")
+    return found
+
+
+def _chosen(table: Snapshot, where: str, ids: set[str]) -> set[tuple[str, str]]:
+    from mmtool.core.table.query import selected  # no other run needs DuckDB
+
+    with selected(table, where) as rows:
+        pairs = ((row["item_id"], row["prompt"]) for row in rows.stream("SELECT item_id, prompt FROM t"))
+        return {pair for pair in pairs if pair[0] in ids}
+
+
+def _matching(marks: set[str], table: Snapshot, places: Places) -> tuple[set[str], set[str]]:
+    """The ids of the items that have one of the marks, and the marks that some item has."""
+    ids, met = set(), set()
+    times = ["start", "end"] if table.footer.get("clip_seconds") else []
+    for group in table.row_groups(["path", "item_id", "item_stamp", *times]):
+        for path, key, stamp, *stretch in zip(*group.to_pydict().values(), strict=True):
+            place = places.from_here(path, stamp)
+            as_stored = _normal(path) if place != path and not fs.exists(path) else ""
+            as_clip = _normal(stretch_path(place, *stretch)) if stretch and stretch[0] is not None else ""
+            if own := marks & {_normal(place), as_stored, as_clip, key, Stamp.parse(stamp).group}:
+                ids.add(key)
+                met |= own
+    return ids, met
+
+
+def _items_of(name: str, selection: Selection) -> Iterator[Item]:
+    """Without their content, unless that is a URL."""
+    with suppress(UsageError):
+        if not is_web(name) and (is_url(name) or fs.exists(name) or glob.has_magic(name) or "{" in name):
+            opener = partial(open_dataset, selection=selection)
+            with Listing([name], selection.kind, opener=opener, links=selection.links).items() as items:
+                yield from (item if is_web(item.name) else Item(item.path, item.key) for item in items)
+
+
+def _marks(item: Item) -> tuple[str, str]:
+    return _normal(item.path), item.key
+
+
+def _normal(path: str) -> str:
+    return one_line(printable(without_secrets(path) if is_url(path) else os.path.abspath(path))).strip()
+
+
+class Redone(Source):
+    """The named items of a table, with its values for their kept columns."""
+
+    def __init__(
+        self, named: Sequence[object], null: bool, output: AnyPath, settings: CaptionSettings, where: str | None
+    ) -> None:
+        paths = [os.fspath(name) for name in named if isinstance(name, str | os.PathLike)]
+        require(len(paths) == len(named), "--redo takes paths, not objects in memory.")
+        names = [path for name in paths for path in (stdin_paths(null) if name == "-" else [name])]
+        self._inputs = inputs = settings.inputs
+        with snapshot(output) as table:
+            kind = kind_of(table.footer)
+            require(kind == "captions", f"--redo is for a table of captions, and this one holds {kind}.")
+            self.schema, self.footer = table.schema, table.footer
+            self._found = find_stored(names, table, inputs.selection(), where)
+        self._selection = inputs.selection(inputs.placeholders)
+        self.stored = {item.rows[0]["item_id"]: item for item in self._found.items}
+        self.types = dict.fromkeys(inputs.keep, pa.null())
+        self._kept = settings.extra_columns([self]).kept_names
+        present = {field: name for field, name in self._kept.items() if name in self.schema.names}
+        self.types = {**self.types, **{field: self.schema.field(name).type for field, name in present.items()}}
+
+    def listing(self) -> Listing:
+        """The filters apply. The items are split into clips already, and keep their hints' stamps."""
+        filtering = replace(self._inputs, placeholders=(), clip_seconds=None)
+        return Listing([self], self._selection.kind, regroup=filtering.listed)
+
+    def items(self, walker: Walker) -> Iterator[Item]:
+        walker.skipped.update(self._found.skipped)
+        for name in self._found.unknown:
+            problem = "the table has no row for it; to add one, caption it without --redo"
+            yield Item(printable(name), digest("unknown", name), UNREADABLE_STAMP, problem=problem)
+        for stored, item in located(self._found.items, self._selection):
+            first = stored.rows[0]
+            fields = {**item.fields, **{field: first.get(name) for field, name in self._kept.items()}}
+            stamp, variant = item.stamp or UNREADABLE_STAMP, stored.stamp.variant
+            stamp = stored.stamp.content if stored.stamp.content.startswith(f"{stamp}+") else stamp  # with its hints'
+            yield replace(item, key=first["item_id"], stamp=stamp, variant=variant, fields=fields, source="")
+
+    def count(self, walker: Walker) -> int:
+        return len(self._found.items) + len(self._found.unknown)
+
+
+@dataclass(frozen=True)
+class RedoPrompts:
+    of_table: tuple[str, ...]
+    given: tuple[str, ...]
+    inputs: InputSettings
+
+    def check(self) -> None:
+        """Reject a prompt that looks like a typo of a stored one: it would replace all of the item's rows."""
+        new = [prompt for prompt in self.given if prompt not in self.of_table]
+        if new and len(self.of_table) > len(self.given):
+            for prompt in new:
+                near = [stored for stored in self.of_table if prompt.strip().casefold() in stored.casefold()]
+                require(
+                    not near, f"-p {prompt!r} is close to the table's prompt {''.join(near[:1])!r}. Give that exactly."
+                )
+            count = len(self.of_table)
+            log.warning("-p %r is new to the table, so it replaces the rows of all %d prompts.", new[0], count)
+
+    def split_redo_and_kept(self, stored: StoredItem, content: str | None) -> tuple[Sequence[str], list[Row]]:
+        """The prompts to ask, and the rows to keep. A row that failed, or is about other content, is never kept."""
+        are_in_table = set(self.given) <= set(self.of_table)
+        templates = [prompts.prompt_of(row["prompt"], self.of_table) for row in stored.rows]
+        staying = [
+            (row, template)
+            for row, template in zip(stored.rows, templates, strict=True)
+            if row["prompt"] in stored.spared or (are_in_table and template not in (None, *self.given))
+        ]
+        kept, answered = [row for row, _ in staying], {template for _, template in staying}
+        if any(row["error"] is not None or content not in (None, row["sha256"]) for row in kept):
+            return self.of_table if are_in_table else self.given, []
+        return [prompt for prompt in self.given if prompt not in answered] or self.given, kept
+
+    def filled(self, wanted: Sequence[str], item: Item, stored: StoredItem) -> Item:
+        """The item with its prompts. Where a dataset's columns filled one in, its stored text is asked again."""
+        texts = (row["prompt"] for row in stored.rows if stored.stamp.variant and row["prompt"] not in self.of_table)
+        stored_texts = {prompts.prompt_of(text, self.of_table): text for text in texts}
+        missing = prompts.placeholders(prompt for prompt in wanted if prompt not in stored_texts)
+        item = replace(self.inputs, placeholders=tuple(missing)).with_facts(item)
+        return replace(item, prompts=tuple(stored_texts.get(prompt) or prompts.fill(prompt, item) for prompt in wanted))
+
+
+class RedoTask(CaptionTask):
+    def __init__(
+        self,
+        source: Redone,
+        settings: CaptionSettings,
+        report: Report | None,
+        hardware: Hardware,
+        stored: Footer | None,
+        listing: Listing,
+    ) -> None:
+        footer, name = source.footer, os.fspath(settings.model.model)
+        is_local = not settings.server and footer["revision"] != ON_A_SERVER
+        is_same_model = is_local and footer["model"] in (name, fs.real_path(name))
+        super().__init__(settings, report, hardware, footer if is_same_model else None, listing)
+        self._stored = source.stored
+        self._prompts = RedoPrompts(tuple(footer["prompt"]), self._options.prompt, settings.inputs)
+        self._prompts.check()
+        (spec,) = self.tables
+        self._settings_used = json.dumps(
+            {name: value for name, value in spec.settings.items() if name != "command"}, ensure_ascii=False
+        )
+        common = ("path", "error", *RESUME_COLUMNS)
+        columns = {column.name: column.type for column in source.schema if column.name not in common}
+        flags = [flag_of(name) for name in _SHAPING if spec.settings[name] != footer.get(name)]
+        require(
+            {**self._columns.added_types, **columns} == spec.columns and "--clip-seconds" not in flags,
+            f"--redo keeps the table's columns and items. Leave out {', '.join(flags)}, or write another table.",
+        )
+        self._warn_of_earlier_redos(spec.settings, footer)
+        unchanged = {name: value for name, value in footer.items() if name != "format_version"}
+        self.tables = [replace(spec, settings=unchanged, evolution=replace(spec.evolution, aliases={}))]
+
+    def question(self, item: Item) -> Question:
+        stored = self._stored.get(item.key)
+        return Question((stored and stored.stamp.group) or item.key)
+
+    @property
+    def revisits(self) -> bool:
+        return True
+
+    def still_done(self, item: Item, rows: list[Row], summary: Summary) -> bool:
+        """Whether this same redo has already done the item, so that an interrupted redo goes on."""
+        with suppress(ItemError, KeyError):
+            answered = {row["prompt"] for row in rows if row[self._made_with] == self._settings_used}
+            if answered and answered >= set(self._with_prompts(item, None).prompts):
+                return super().still_done(item, rows, summary)
+        return False
+
+    def admit(self, job: Job, earlier: StoredRows) -> bool:
+        stored = self._stored[job.item.key]
+        if self._settings.inputs.is_too_small(job.item):
+            return False
+        item = replace(job.item, content=content_hash(job.item))
+        if stored.container or is_web(stored.place):  # a row's number or a URL may by now stand for any image
+            stored.check_content(replace(item, stamp=""))
+        job.item, job.content = self._with_prompts(item, item.content), item.content
+        return True
+
+    def reuse(self, job: Job, earlier: StoredRows, same_work: Callable[[], Results]) -> None:
+        return None
+
+    def finish(self, job: Job, results: Results, summary: Summary, earlier: StoredRows) -> Results:
+        if any(row.get("error") is not None for row in results[0]):
+            job.keeps_stored_rows = True
+            if self._report:
+                self._report.add(job.item, results[0])
+            return results
+        rows = [row | {self._made_with: self._settings_used} for row in results[0]]
+        _, kept = self._prompts.split_redo_and_kept(self._stored[job.item.key], job.content)
+        kept = [row for row in kept if row["prompt"] not in job.item.prompts]
+        rows = super().finish(job, [rows], summary, earlier)[0]
+        self._identify_as_first_command(job)
+        return [rows + kept]
+
+    def _identify_as_first_command(self, job: Job) -> None:
+        """Store the stamp and the work id that the table's own command would, so that it keeps these rows."""
+        stored = self._stored[job.item.key]
+        first = stored.rows[0]
+        job.work = first["work_id"]
+        with suppress(ItemError):
+            texts = self._prompts.filled(self._prompts.of_table, job.item, stored).prompts
+            job.work = work_of(job.item, str(job.content), texts)
+        is_unchanged = job.work == first["work_id"] and first["error"] is None
+        job.stamp = stored.stamp if is_unchanged else stored.stamp._replace(content=job.item.stamp)
+
+    def _with_prompts(self, item: Item, content: str | None) -> Item:
+        stored = self._stored[item.key]
+        return self._prompts.filled(self._prompts.split_redo_and_kept(stored, content)[0], item, stored)
+
+    def _redone(self, job: Job, earlier: StoredRows) -> list[Row]:
+        return []
+
+    def _warn_of_earlier_redos(self, used: Footer, footer: Footer) -> None:
+        """Settings that are not given are the table's, even for a row that an earlier redo gave others."""
+        items = self._stored.values()
+        kept = {id(row) for item in items for row in self._prompts.split_redo_and_kept(item, None)[1]}
+        texts = Counter(row.get(self._made_with) for item in items for row in item.rows if id(row) not in kept)
+        for text, count in texts.items():
+            made = json.loads(text or "{}")
+            if lost := [name for name in made if name in footer and made[name] != used.get(name) == footer[name]]:
+                names = ", ".join(flag_of(name) for name in lost)
+                log.warning(
+                    "An earlier redo made %d of these rows with another %s. They get the table's.", count, names
+                )

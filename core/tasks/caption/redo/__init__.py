@@ -1,1 +1,0 @@
-"""`--redo`: replacing some items' rows, with other settings if need be."""
