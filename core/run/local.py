@@ -10,7 +10,7 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.run.loop import Loop, Recorder
 from mmtool.core.run.options import RunOptions
 from mmtool.core.run.resume import Matcher
-from mmtool.core.run.sharing import PARTITIONS_A_SHARD, Share
+from mmtool.core.run.sharing import PARTITIONS_A_SHARD, ShardPlan
 from mmtool.core.run.summary import Summary, Tally
 from mmtool.core.run.task import Loader, Task, TaskFactory, Worker
 from mmtool.core.sources.listing import Listing
@@ -31,7 +31,7 @@ def open_stores(options: RunOptions, listing: Listing, tag: str) -> Iterator[lis
 
 def begin(
     build_task: TaskFactory, hardware: Hardware, listing: Listing, options: RunOptions, stores: Sequence[Store]
-) -> tuple[Task, Share, bool]:
+) -> tuple[Task, ShardPlan, bool]:
     """The task, this run's share, and whether partitions may be dealt whole."""
     footers = [store.stored_footer() for store in stores]
     task = build_task(hardware, stored := next(filter(None, footers), None), listing)
@@ -39,7 +39,7 @@ def begin(
     for number, (spec, footer) in enumerate(zip(task.tables, footers, strict=True)):
         if _DEALING in footer if footer else is_marked:
             task.tables[number] = replace(spec, settings={**spec.settings, _DEALING: "partitions"})
-    share, deals_whole = Share(listing), is_marked and options.limit is None
+    share, deals_whole = ShardPlan(listing), is_marked and options.limit is None
     if shard := options.shard:
         share = share.split(shard, share.partitions(PARTITIONS_A_SHARD * shard.count) if deals_whole else [])
     return task, share, deals_whole
@@ -64,7 +64,7 @@ def recording(
 
 
 def run_share(
-    task: Task, stores: Sequence[Store], share: Share, options: RunOptions, load: Loader, summary: Summary
+    task: Task, stores: Sequence[Store], share: ShardPlan, options: RunOptions, load: Loader, summary: Summary
 ) -> Summary:
     with recording(task, stores, share.lane, options, summary) as record:
         if options.on_progress:

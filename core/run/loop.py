@@ -14,7 +14,7 @@ from mmtool.core.errors import ItemError, WriteFailure, describe
 from mmtool.core.run.crash_guard import CrashGuard
 from mmtool.core.run.prefetch import Prefetcher, Step, with_downloads
 from mmtool.core.run.resume import Matcher, Plan, StillDone
-from mmtool.core.run.sharing import Share
+from mmtool.core.run.sharing import ShardPlan
 from mmtool.core.run.summary import MAX_LISTED_ERRORS, Summary, Tally
 from mmtool.core.run.task import Job, Loader, P, Results, StoredRows, Task
 from mmtool.core.storage.names import printable
@@ -78,7 +78,7 @@ class Loop:
     record: Record
     still_done: StillDone
 
-    def run(self, share: Share, limit: int | None, load: Loader, crash_file: Path | None) -> None:
+    def run(self, share: ShardPlan, limit: int | None, load: Loader, crash_file: Path | None) -> None:
         plan = Plan(self.task, self.tables, self.matcher, self.summary, self.still_done)
         share.listing.skipped = self.summary.skipped
         with (

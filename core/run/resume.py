@@ -13,7 +13,7 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from mmtool.core.run.sharing import Share
+from mmtool.core.run.sharing import ShardPlan
 from mmtool.core.run.summary import Summary
 from mmtool.core.run.task import Job, Question, Task
 from mmtool.core.sources.items import MEMORY_STAMP, UNREADABLE_STAMP, Item
@@ -72,7 +72,7 @@ class Matcher:
         stamp = Stamp(item.stamp, item.variant, self._origin, "" if job.group == item.key else job.group, source)
         return Identity(item.path, item.key, job.stamp or stamp, None if former == item.key else former)
 
-    def drop_stale_errors(self, share: Share) -> None:
+    def drop_stale_errors(self, share: ShardPlan) -> None:
         """What the datasets and folders that were read to their end no longer name was mended."""
         listed = share.listing.read_whole - share.pieces
         ids, own = set(map(self._id_of_source, listed)), set(map(self._id_of_source, share.whole))
@@ -189,7 +189,7 @@ class Plan:
         self._summary.already_done += counts[0]
         return True
 
-    def jobs(self, share: Share, items: Iterator[Item], limit: int | None) -> Iterator[Job]:
+    def jobs(self, share: ShardPlan, items: Iterator[Item], limit: int | None) -> Iterator[Job]:
         """The items that are new, changed or failed, among the share's part of the first `limit`."""
         listed = 0
         for order, (item, question) in enumerate(islice(self._distinct(items, share, limit), limit), 1):
@@ -206,7 +206,7 @@ class Plan:
         self._summary.total = listed + self._unread + self._summary.repeated
         self._matcher.drop_stale_errors(share)
 
-    def _distinct(self, items: Iterator[Item], share: Share, limit: int | None) -> Iterator[tuple[Item, Question]]:
+    def _distinct(self, items: Iterator[Item], share: ShardPlan, limit: int | None) -> Iterator[tuple[Item, Question]]:
         """The items of other shares are remembered only where they count towards a limit."""
         with closing(scratch_database()) as seen:
             seen.execute("CREATE TABLE seen (key PRIMARY KEY) WITHOUT ROWID")

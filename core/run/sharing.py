@@ -43,7 +43,7 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Share:
+class ShardPlan:
     """What is left of a job after some splits. With none, it is the whole job."""
 
     listing: Listing
@@ -70,7 +70,7 @@ class Share:
             found = _grouped([piece for source in files for piece in source.split()])
         return found if len(found) >= least else []
 
-    def split(self, shard: Shard, partitions: Partitions) -> "Share":
+    def split(self, shard: Shard, partitions: Partitions) -> "ShardPlan":
         level, sources = len(self.splits), self.listing.sources
         own = [source for group in partitions[shard.index :: shard.count] for source in group]
         others = [source for source in sources if not (partitions and source.is_partition)]
@@ -81,8 +81,8 @@ class Share:
             *(_identity(source) for source in others),
             *(f"{number} {_identity(source)}" for number, group in enumerate(partitions) for source in group),
         )
-        return Share(
-            self.listing.only([*(Dealt(source, level) for source in own), *others]),
+        return ShardPlan(
+            self.listing.only([*(AssignedPartition(source, level) for source in own), *others]),
             (*self.splits, shard),
             f"{deal[:12]}-{shard.index}",
             frozenset(_path(source) for source in own if is_alone and not source.piece),
@@ -90,7 +90,7 @@ class Share:
         )
 
 
-class Dealt(Source):
+class AssignedPartition(Source):
     """A partition that this run got whole."""
 
     is_partition = True
@@ -106,7 +106,7 @@ class Dealt(Source):
         return self._source.count(walker)
 
     def split(self) -> list[Source]:
-        return [Dealt(piece, self._level) for piece in self._source.split()]
+        return [AssignedPartition(piece, self._level) for piece in self._source.split()]
 
 
 def _grouped(sources: list[Source]) -> Partitions:

@@ -20,7 +20,7 @@ from mmtool.core.run.local import open_stores, run_share
 from mmtool.core.run.loop import Loop
 from mmtool.core.run.options import RunOptions
 from mmtool.core.run.resume import Matcher
-from mmtool.core.run.sharing import Partitions, Shard, Share
+from mmtool.core.run.sharing import Partitions, Shard, ShardPlan
 from mmtool.core.run.summary import Summary
 from mmtool.core.run.task import Job, Loader, Results, Task, Worker, kept_loaded
 from mmtool.core.sources.items import Item
@@ -42,7 +42,7 @@ class Assignment:
     """What all actors get. Each then needs only the number of a share."""
 
     task: Task
-    job: Share
+    job: ShardPlan
     partitions: Partitions
     shares: int
     options: RunOptions
@@ -94,7 +94,7 @@ class ModelActor:
         else:
             self._return(given.stored, share, load, summary)
 
-    def _write(self, index: int, share: Share, load: Loader, summary: Summary) -> None:
+    def _write(self, index: int, share: ShardPlan, load: Loader, summary: Summary) -> None:
         options, deadline = self._given.options, time.monotonic() + _LOCK_SECONDS
         with ExitStack() as stack:
             while True:
@@ -108,7 +108,7 @@ class ModelActor:
                     time.sleep(1)
             run_share(self._given.task, stores, share, options, load, summary)
 
-    def _return(self, stored: list[list[AnyPath]], share: Share, load: Loader, summary: Summary) -> None:
+    def _return(self, stored: list[list[AnyPath]], share: ShardPlan, load: Loader, summary: Summary) -> None:
         task = self._given.task
 
         def record(job: Job, results: Results, reused: bool) -> None:
