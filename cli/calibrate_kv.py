@@ -65,21 +65,21 @@ def calibrate_kv(
 
 
 def show_evaluation(report: Report, output: str) -> None:
-    caches = {_name(own): own for own in report.get("comparison", [report])}
+    caches = {_name(cache): cache for cache in report.get("comparison", [report])}
     scale_one = {"fp8, scale 1.0": report | report["scale_one"]} if "scale_one" in report else {}
     table = Table("Cache", "Bits", "KL", "95% interval", "Top-1", "Perplexity", "Bytes/token", box=None, pad_edge=False)
     size = f"{report['cache_bytes_per_token_16_bit']:,}"
     table.add_row("unquantized", "16", "", "", "", _number(report["exact_perplexity"], ".2f"), size)
-    for name, own in (caches | scale_one).items():
-        scores = _kl(own["kl"]), _interval(own.get("kl_interval")), f"{own['top1_agreement']:.1%}"
-        size = f"{own['cache_bytes_per_token']:,}"
-        table.add_row(name, f"{own['bits_per_value']:.3g}", *scores, _number(own["perplexity"], ".2f"), size)
+    for name, cache in (caches | scale_one).items():
+        scores = _kl(cache["kl"]), _interval(cache.get("kl_interval")), f"{cache['top1_agreement']:.1%}"
+        size = f"{cache['cache_bytes_per_token']:,}"
+        table.add_row(name, f"{cache['bits_per_value']:.3g}", *scores, _number(cache["perplexity"], ".2f"), size)
     console.print(table)
     say(f"Over {report['scored_positions']:,} positions of {count(report['held_out']['samples'], 'unseen sample')}.")
     if "kl_by_position" in report:
         _show_positions(report, caches)
-    for name, own in caches.items():
-        _show_layers(name, own)
+    for name, cache in caches.items():
+        _show_layers(name, cache)
     if report.get("calibration_helps") is False:
         say("Calibration gains nothing here: plain fp8, at scale 1.0, does about as well.")
     if "comparison" in report:
@@ -95,7 +95,7 @@ def warn_of_damage(report: Report) -> None:
             "The KL says nothing of later positions; name more text with --eval.",
             "yellow",
         )
-    spans = [own["kl"] for own in report.get("kl_by_position", []) if own["positions"] >= 64]
+    spans = [span["kl"] for span in report.get("kl_by_position", []) if span["positions"] >= 64]
     if (worst := max(report["kl"], report.get("kl_joined") or 0, *spans)) > _LARGE_KL:
         is_static_integer = report["format"] != "fp8" and report["granularity"] != "vector"
         remedy = "--format alone, for the rotated scheme" if is_static_integer else "--format int8"
@@ -106,28 +106,30 @@ def warn_of_damage(report: Report) -> None:
 
 def _show_positions(report: Report, caches: dict[str, Report]) -> None:
     table = Table("KL at positions", *caches, box=None, pad_edge=False)
-    for spans in zip(*(own["kl_by_position"] for own in caches.values()), strict=True):
-        table.add_row(f"{spans[0]['start']:,} to {spans[0]['stop'] - 1:,}", *(_kl(own["kl"]) for own in spans))
+    for spans in zip(*(cache["kl_by_position"] for cache in caches.values()), strict=True):
+        table.add_row(f"{spans[0]['start']:,} to {spans[0]['stop'] - 1:,}", *(_kl(span["kl"]) for span in spans))
     if report["joined_length"]:
-        table.add_row(f"all {report['joined_length']:,}, joined", *(_kl(own["kl_joined"]) for own in caches.values()))
-        table.add_row("its 95% interval", *(_interval(own["kl_joined_interval"]) for own in caches.values()))
+        table.add_row(
+            f"all {report['joined_length']:,}, joined", *(_kl(cache["kl_joined"]) for cache in caches.values())
+        )
+        table.add_row("its 95% interval", *(_interval(cache["kl_joined_interval"]) for cache in caches.values()))
     console.print("", table, sep="\n")
     say(f"It was calibrated on up to {report['calibrated_length']:,} positions.")
 
 
 def _show_layers(name: str, scores: Report) -> None:
-    shares = {own["layer"]: own["share"] for own in scores.get("layer_errors", [])}
+    shares = {entry["layer"]: entry["share"] for entry in scores.get("layer_errors", [])}
     if costliest := ", ".join(f"{layer} ({shares[layer]:.0%})" for layer in scores.get("costliest_layers", [])):
         say(f"The layers that cost most in {name}: {costliest}.")
-    share, layer = max((max(own["keys"], own["values"]), own["layer"]) for own in scores["clipped"])
+    share, layer = max((max(entry["keys"], entry["values"]), entry["layer"]) for entry in scores["clipped"])
     if share:
         say(f"The most clipped in {name} is layer {layer}, with {share:.3%} of its values.")
 
 
 def _show_recommendation(report: Report, output: str) -> None:
-    for own in report["comparison"]:
-        others = [_ENGINES[engine] for engine in own["engines"]]
-        say(f"{_name(own)} loads in {', '.join(['mmtool', *others]) if others else 'mmtool only'}.")
+    for cache in report["comparison"]:
+        others = [_ENGINES[engine] for engine in cache["engines"]]
+        say(f"{_name(cache)} loads in {', '.join(['mmtool', *others]) if others else 'mmtool only'}.")
     if best := report["recommended"]:
         scales = plain(os.path.join(output, report["recommended_scales"]))
         say(f"Recommended: {best}, the smallest with a KL under {report['max_kl']:g}. Use --kv-cache {scales}", "bold")

@@ -26,7 +26,7 @@ Debug = Annotated[bool, option("--debug", group="Messages", help="Show traceback
 
 
 def with_flags(flags: type[Flags]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Gives a command these options. Its first parameter gets the ones that the user typed, as the API's keywords."""
+    """Add the flags as a command's options. Its first parameter gets the options the user typed, as API keywords."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         _, *handled = inspect.signature(command).parameters.values()
@@ -39,7 +39,7 @@ def with_flags(flags: type[Flags]) -> Callable[[Callable[..., None]], Callable[.
         context = _parameter("invocation", typer.Context, inspect.Parameter.empty)
         positional = [parameter for parameter in handled if parameter.kind != parameter.KEYWORD_ONLY]
         parameters = [context, *positional, *_options(flags), *handled[len(positional) :]]
-        call.__signature__ = inspect.Signature([one.replace(kind=one.KEYWORD_ONLY) for one in parameters])  # type: ignore[attr-defined]
+        call.__signature__ = inspect.Signature([param.replace(kind=param.KEYWORD_ONLY) for param in parameters])  # type: ignore[attr-defined]
         call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return call
 

@@ -51,40 +51,40 @@ def profile(
         from mmtool import core
 
         table = None if output == "-" else output
-        found = core.profile(sources or (), table, **keywords)
-        for row in found.rows if table is None else []:
+        result = core.profile(sources or (), table, **keywords)
+        for row in result.rows if table is None else []:
             print_json(row)
         if not quiet:
-            _show(found)
+            _show(result)
             if table:
                 say(f"Output: {plain(table)}")
 
 
-def _show(found: "Profile") -> None:
-    budget = size_text(found.budget) + (
-        " each" if found.devices or found.deployment.get("tensor_parallel", 1) > 1 else ""
+def _show(result: "Profile") -> None:
+    budget = size_text(result.budget) + (
+        " each" if result.devices or result.deployment.get("tensor_parallel", 1) > 1 else ""
     )
-    kind = "Estimate, from the config alone" if found.is_estimate else "Profile"
-    say(f"{kind}: {plain(found.model)} ({found.precision} on {found.device}), in {budget}", "bold")
-    say(f"For {plain(found.largest)}.\n")
+    kind = "Estimate, from the config alone" if result.is_estimate else "Profile"
+    say(f"{kind}: {plain(result.model)} ({result.precision} on {result.device}), in {budget}", "bold")
+    say(f"For {plain(result.largest)}.\n")
     parts = Table(box=None, pad_edge=False, show_header=False)
-    for name, size in found.memory.items():
+    for name, size in result.memory.items():
         parts.add_row(_PARTS[name], size_text(size))
-    for name, size in () if found.deployment else found.kv_bytes_per_token.items():
+    for name, size in () if result.deployment else result.kv_bytes_per_token.items():
         parts.add_row(
-            f"KV cache in {name}", f"{size_text(size)} a token; {found.kv_tokens_that_fit[name]:,} tokens fit"
+            f"KV cache in {name}", f"{size_text(size)} a token; {result.kv_tokens_that_fit[name]:,} tokens fit"
         )
-    for name, seconds in found.stages.items():
-        note = " (the bottleneck)" if name == found.bottleneck else ""
+    for name, seconds in result.stages.items():
+        note = " (the bottleneck)" if name == result.bottleneck else ""
         parts.add_row(
-            f"Time to {name}" if name != "vision" else "Time in vision", f"{seconds * 1000:,.1f} ms/{found.unit}{note}"
+            f"Time to {name}" if name != "vision" else "Time in vision", f"{seconds * 1000:,.1f} ms/{result.unit}{note}"
         )
     console.print(parts, "")
-    if found.devices:
-        _show_devices(found)
-    titles = ("Batch", "Predicted peak", "Measured peak", f"{found.unit.title()}s/s")
+    if result.devices:
+        _show_devices(result)
+    titles = ("Batch", "Predicted peak", "Measured peak", f"{result.unit.title()}s/s")
     sizes = Table(*(Column(title, justify="right") for title in titles), "", box=None, pad_edge=False)
-    for row in found.rows:
+    for row in result.rows:
         measured, speed = row["measured_peak_bytes"], row["items_per_second"]
         figures = (
             size_text(row["predicted_peak_bytes"]),
@@ -94,44 +94,46 @@ def _show(found: "Profile") -> None:
         sizes.add_row(
             str(row["batch_size"]),
             *figures,
-            "recommended" if row["recommended"] and not found.deployment else "" if row["fits"] else "does not fit",
+            "recommended" if row["recommended"] and not result.deployment else "" if row["fits"] else "does not fit",
         )
     console.print(sizes, "")
-    if found.items and found.job_seconds:
-        say(f"The whole job, {count(found.items, found.unit)}, should take {duration(found.job_seconds)}.")
-    if found.deployment:
-        show_deployment(found)
-    elif found.command:
-        say(f"It fits. Run: {plain(found.command)}")
+    if result.items and result.job_seconds:
+        say(f"The whole job, {count(result.items, result.unit)}, should take {duration(result.job_seconds)}.")
+    if result.deployment:
+        show_deployment(result)
+    elif result.command:
+        say(f"It fits. Run: {plain(result.command)}")
     else:
-        needed = size_text(found.rows[0]["predicted_peak_bytes"])
-        say(f"It does not fit: a batch of {found.rows[0]['batch_size']} needs {needed}.", "yellow")
+        needed = size_text(result.rows[0]["predicted_peak_bytes"])
+        say(f"It does not fit: a batch of {result.rows[0]['batch_size']} needs {needed}.", "yellow")
 
 
-def _show_devices(found: "Profile") -> None:
-    batch = found.recommended or found.rows[0]["batch_size"]
+def _show_devices(result: "Profile") -> None:
+    batch = result.recommended or result.rows[0]["batch_size"]
     titles = ("Device", "Layers", "Weights", "KV cache a token", f"Peak at batch {batch}")
     shares = Table(*(Column(title, justify="right") for title in titles), box=None, pad_edge=False)
-    for own in found.devices:
-        sizes = (size_text(own[name]) for name in ("weights", "kv_bytes_per_token", "predicted_peak_bytes"))
-        shares.add_row(own["device"], str(own["layers"]), *sizes)
+    for device in result.devices:
+        sizes = (size_text(device[name]) for name in ("weights", "kv_bytes_per_token", "predicted_peak_bytes"))
+        shares.add_row(device["device"], str(device["layers"]), *sizes)
     console.print(shares, "")
 
 
-def show_deployment(found: "Profile") -> None:
-    facts = found.deployment
+def show_deployment(result: "Profile") -> None:
+    facts = result.deployment
     titles = ("A token", "In all", "Most sequences", "Longest context")
     table = Table("Cache", *(Column(title, justify="right") for title in titles), "", box=None, pad_edge=False)
-    for name, own in facts["formats"].items():
-        sizes = size_text(found.kv_bytes_per_token[name]), size_text(own["cache_bytes"])
-        room = _limit(own["most_sequences"]), _limit(own["longest_context"])
-        table.add_row(name + " *" * (name == facts["kv_cache"]), *sizes, *room, "" if own["fits"] else "does not fit")
+    for name, sizing in facts["formats"].items():
+        sizes = size_text(result.kv_bytes_per_token[name]), size_text(sizing["cache_bytes"])
+        room = _limit(sizing["most_sequences"]), _limit(sizing["longest_context"])
+        table.add_row(
+            name + " *" * (name == facts["kv_cache"]), *sizes, *room, "" if sizing["fits"] else "does not fit"
+        )
     console.print(table)
     say(f"Layers: {', '.join(f'{number} {kind}' for kind, number in facts['layers'].items())}.\n")
-    asked = found.rows[-1]
+    asked = result.rows[-1]
     peak, budget = (
         size_text(max(asked["predicted_peak_bytes"], asked["measured_peak_bytes"] or 0)),
-        size_text(found.budget),
+        size_text(result.budget),
     )
     if facts["fits"]:
         say(f"It fits: {peak} of {budget}.")

@@ -45,7 +45,7 @@ def status(summary: Summary, unit: str) -> str:
 
 
 def _steps(summary: Summary) -> tuple[int, int | None]:
-    """Items, or tiles where there are any. A scene that is not open yet is taken to be like those so far."""
+    """Progress in items, or in tiles if there are any. Unopened scenes are estimated from those seen so far."""
     if not (listed := summary.counts[Tally.TILES_LISTED]):
         return summary.settled, summary.total
     unopened = max(0, (summary.total or 0) - summary.settled - summary.in_flight)

@@ -30,7 +30,7 @@ EXAMPLES = """Examples:
 
 
 class SceneTally:
-    """The first few rows, and the scores and clouds of all."""
+    """Keeps the first few rows, and totals the scores and cloud cover of all rows."""
 
     def __init__(self) -> None:
         self._rows: list[dict[str, Any]] = []
@@ -47,12 +47,12 @@ class SceneTally:
             self._layers.add(row["cloud_layer"])
             self._clouds += row["cloud_pixels"]
             self._snow += (snow := row["snow_pixels"] or 0)
-            self._pixels += row["cloud_pixels"] + snow + sum(own["pixels"] for own in row["classes"])
+            self._pixels += row["cloud_pixels"] + snow + sum(entry["pixels"] for entry in row["classes"])
         if len(self._rows) < SHOWN_SCENES and row["error"] is None:
             self._rows.append(row)
-        for own in row["scores"] or []:
-            self._hits[own["name"]] += own["true_positives"]
-            self._errors[own["name"]] += own["false_positives"] + own["false_negatives"]
+        for score in row["scores"] or []:
+            self._hits[score["name"]] += score["true_positives"]
+            self._errors[score["name"]] += score["false_positives"] + score["false_negatives"]
 
     def show(self) -> None:
         from mmtool.core.tasks.segment.scoring import overlap
@@ -74,17 +74,17 @@ class SceneTally:
 
 
 def _shares(classes: list[dict[str, Any]]) -> str:
-    if not (total := sum(own["pixels"] for own in classes)):
+    if not (total := sum(entry["pixels"] for entry in classes)):
         return "no clear ground"
     from mmtool.core.tasks.segment.baseline import has_baseline
 
-    shown = sorted((own for own in classes if own["pixels"]), key=lambda own: -own["pixels"])[:3]
-    if len(classes) == 2 or has_baseline([own["name"] for own in classes]):
-        shown = [own for own in classes[1:] if own["pixels"] or own["id"] == 1]
+    shown = sorted((entry for entry in classes if entry["pixels"]), key=lambda entry: -entry["pixels"])[:3]
+    if len(classes) == 2 or has_baseline([entry["name"] for entry in classes]):
+        shown = [entry for entry in classes[1:] if entry["pixels"] or entry["id"] == 1]
     return "; ".join(
-        f"{own['name']} {own['pixels'] / total:.1%}"
-        + ("" if own["area_km2"] is None else f", {own['area_km2']:,.2f} km2")
-        for own in shown
+        f"{entry['name']} {entry['pixels'] / total:.1%}"
+        + ("" if entry["area_km2"] is None else f", {entry['area_km2']:,.2f} km2")
+        for entry in shown
     )
 
 

@@ -59,40 +59,46 @@ def _print_paths(paths: Iterable[str], null: bool) -> None:
     sys.stdout.buffer.flush()
 
 
-def _print_overview(found: Mapping[str, Any]) -> None:
-    out, counts = Console(highlight=False, markup=False, emoji=False), found["counts"]
+def _print_overview(overview: Mapping[str, Any]) -> None:
+    out, counts = Console(highlight=False, markup=False, emoji=False), overview["counts"]
     out.width = out.width if out.is_terminal else 120
     totals = [count(counts["rows"], "row")]
     totals += [count(counts["items"], "item"), f"{counts['failed']:,} failed"] if "items" in counts else []
-    where = f" where {found['where']}" if found["where"] else ""
+    where = f" where {overview['where']}" if overview["where"] else ""
     out.print(
-        Text(plain(printable(f"{found['table']}: {found['kind']}{where}. {', '.join(totals)}.")), "bold"),
+        Text(plain(printable(f"{overview['table']}: {overview['kind']}{where}. {', '.join(totals)}.")), "bold"),
         soft_wrap=True,
     )
-    if found["unfinished"]:
+    if overview["unfinished"]:
         out.print("Its run is still going, or was killed. Its rows so far are included.")
     settings = [
         [name, value]
-        for name, value in found["settings"].items()
+        for name, value in overview["settings"].items()
         if name not in _INTERNAL and value is not False and value not in (None, {})
     ]
-    spreads = [[name, *own.values()] for name, own in (found["lengths"] | found["columns"]).items()]
-    classes = "Classes" + " (rows overlap, and ground counts once for each)" * found.get("overlapping", False)
+    spreads = [[name, *stats.values()] for name, stats in (overview["lengths"] | overview["columns"]).items()]
+    classes = "Classes" + " (rows overlap, and ground counts once for each)" * overview.get("overlapping", False)
     sections: dict[str, tuple[Sequence[str], Sequence[Sequence[Any]]]] = {
         "Settings": ((), settings),
-        "Redone with": ((), [[own["rows"], own["settings"] or "the same settings"] for own in found.get("redone", ())]),
-        "Errors by cause": ((), [[own["rows"], own["example"], own["path"]] for own in found["errors"]]),
-        "Finish": ((), _shares(found.get("finish", {}), counts["rows"])),
-        "Labels": ((), [[own["rows"], own["label"], own["prompt"]] for own in found.get("labels", ())]),
-        classes: (("name", "pixels", "km2"), [list(own.values()) for own in found.get("classes", ())]),
+        "Redone with": (
+            (),
+            [[entry["rows"], entry["settings"] or "the same settings"] for entry in overview.get("redone", ())],
+        ),
+        "Errors by cause": ((), [[entry["rows"], entry["example"], entry["path"]] for entry in overview["errors"]]),
+        "Finish": ((), _shares(overview.get("finish", {}), counts["rows"])),
+        "Labels": ((), [[entry["rows"], entry["label"], entry["prompt"]] for entry in overview.get("labels", ())]),
+        classes: (("name", "pixels", "km2"), [list(entry.values()) for entry in overview.get("classes", ())]),
         "Lengths and numbers": (("", "min", "median", "mean", "95%", "max"), spreads),
-        "Commonest openings": ((), _shares({own["opening"]: own["rows"] for own in found["openings"]}, counts["rows"])),
+        "Commonest openings": (
+            (),
+            _shares({entry["opening"]: entry["rows"] for entry in overview["openings"]}, counts["rows"]),
+        ),
     }
-    for name, rows in found["worst"].items():
-        shown = [own for own in rows[0] if own != "prompt" or len(found["prompts"]) > 1]
+    for name, rows in overview["worst"].items():
+        shown = [column for column in rows[0] if column != "prompt" or len(overview["prompts"]) > 1]
         sections["Longest" if name == "tokens" else f"Worst by {name}"] = (
             (),
-            [[row[own] for own in shown] for row in rows],
+            [[row[column] for column in shown] for row in rows],
         )
     for title, (header, rows) in sections.items():
         if rows:

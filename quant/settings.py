@@ -1,4 +1,4 @@
-"""What the user asks of a calibration."""
+"""The settings of a KV cache calibration."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from mmtool.quant.flags import DataFlags
 
 BITS = {"fp8": 8, "int8": 8, "int4": 4}
 GRANULARITIES = ("tensor", "head", "channel")
-"""Those of the static schemes."""
+"""The granularities of the static schemes."""
 ROTATED = "vector"
 """The granularity of the rotated scheme, which has a scale for each token and head."""
 ADDED_SETTINGS = {"max_pixels": None, "video": "frames", "compare": False}
@@ -52,7 +52,7 @@ class DataOptions(DataFlags):
     video: str = "native"
 
     def __post_init__(self) -> None:
-        GenerationOptions(**vars(PromptFlags.within(self)))  # which checks them
+        GenerationOptions(**vars(PromptFlags.within(self)))  # validates the prompt flags
         require(self.samples >= 1 and self.eval_samples >= 1, "--samples and --eval-samples must be at least 1.")
         require(self.seq_len >= 2, "--seq-len must be at least 2.")
 

@@ -1,4 +1,4 @@
-"""What generation takes of memory, and so how many requests go together."""
+"""The memory that generation needs, and the batch sizes that follow from it."""
 
 from dataclasses import dataclass, replace
 
@@ -27,11 +27,11 @@ class EngineMemory:
     max_new_tokens: int
     cache_bits: float | None
     resident: int
-    """The process with the weights loaded."""
+    """The process's bytes with the weights loaded."""
     items: int = 1 << 30
-    """In the job, where that is known. A small one cannot fill the prefetch queue."""
+    """The number of items in the job, if known. A small job cannot fill the prefetch queue."""
     cache_share: float = 1.0
-    """Of a model that is split over devices, the part of the cache that lies on the one in question."""
+    """For a model split over devices, the fraction of the KV cache on this device."""
 
     def holding(self, layers: int) -> "EngineMemory":
         return replace(self, cache_share=layers / self.family.text_sizes.layers)
@@ -68,11 +68,11 @@ class EngineMemory:
         )
 
     def vision_workers(self, prompt: Prompt) -> int:
-        """How many of those the vision tower takes side by side."""
+        """How many such prompts the vision tower encodes in parallel."""
         return min(self.prefill_batch(prompt), self.family.lanes(self.runtime))
 
     def steps_per_group(self, prompt: Prompt) -> int:
-        """Beside a CPU's vision pass, a step costs little. With several, short answers leave before the cache fills."""
+        """Decode steps are cheap next to a CPU vision pass. Taking several lets short answers free the cache early."""
         is_cheap = prompt.visual.features is None and not self.runtime.backend.is_launch_bound
         return min(self.prefill_batch(prompt), _MAX_STEPS_PER_GROUP) if is_cheap else 1
 
@@ -86,7 +86,7 @@ class EngineMemory:
         return BatchLimits(batch, group, workers, self.steps_per_group(prompt))
 
     def cached_bytes(self, bits: float | None = None) -> int:
-        """For one token."""
+        """KV cache bytes per token."""
         values = round(self.family.text_sizes.cached * self.cache_share)
         return round(values * (bits or 8 * self.family.cache_dtype(self.runtime).itemsize) / 8)
 
@@ -99,7 +99,7 @@ class EngineMemory:
         return working + positions * self.cached_bytes()
 
     def model(self, prompt: Prompt) -> MemoryModel:
-        """For a batch of such prompts, every answer running to the token limit."""
+        """The memory model for a batch of such prompts, with every answer running to the token limit."""
         text, positions, backend = self.family.text_sizes, len(prompt.ids), self.runtime.backend
         capacity = cache_capacity(positions + self.new_tokens(prompt))
         cache = capacity * self.cached_bytes(self.cache_bits)
@@ -108,11 +108,11 @@ class EngineMemory:
         row = cache + positions * text.width * self.runtime.dtype.itemsize + 16 * text.vocabulary
         fixed, admitted = self.resident + SLACK, self.prefill_bytes(prompt)
         if backend.uses_host_memory and prompt.visual.pixels:
-            threads = min(decode_threads(self.prefetch), self.items - 1)  # beside the model's
+            threads = min(decode_threads(self.prefetch), self.items - 1)  # besides the model's thread
             pixels = bytes_of(list(prompt.visual.pixels.values()))
             fixed += (min(self.prefetch + 2, self.items) + 2 * threads) * pixels + threads * _DECODING_BYTES
             admitted += pixels if self.items > self.prefetch else 0
-        if self.is_tuned and not backend.batches_views:  # the tower has let go of its memory before the prefill starts
+        if self.is_tuned and not backend.batches_views:  # the tower frees its memory before the prefill starts
             tower = min(self.vision_workers(prompt), self.items) * self.vision_bytes(prompt)
             fixed += max(0, tower - self.prefill_bytes(prompt))
         else:

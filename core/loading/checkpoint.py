@@ -34,7 +34,7 @@ class Checkpoint:
     """The hub's commit, or a fingerprint of the local files."""
     trust_remote_code: bool = False
     given_config: Mapping[str, Any] | None = field(default=None, hash=False)
-    """Takes the place of the checkpoint's own."""
+    """Overrides the checkpoint's config."""
 
     @property
     def is_local(self) -> bool:
@@ -99,7 +99,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class AdaptedCheckpoint(Checkpoint):
-    """It has the adapter's name and the base's files. Its revision is both of theirs, so every check covers both."""
+    """An adapter's name with its base's files. The revision joins both revisions, so every check covers both."""
 
     parts: tuple[Checkpoint, ...] = ()
 
@@ -137,15 +137,17 @@ class ModelChoice:
         return replace(self._locate(stored), given_config=read_config(path))
 
     def _with_any_base(self, stored: Mapping[str, Any]) -> Checkpoint:
-        own_revision, _, base_revision = str(stored.get("revision")).partition("+")
-        own = self._locate({**stored, "revision": own_revision})
-        is_resumed = own.revision == own_revision
-        if (is_resumed and not own.is_local and not base_revision) or not fs.is_folder(folder := own.fetch(*_CONFIGS)):
-            return own
+        model_revision, _, base_revision = str(stored.get("revision")).partition("+")
+        model = self._locate({**stored, "revision": model_revision})
+        is_resumed = model.revision == model_revision
+        if (is_resumed and not model.is_local and not base_revision) or not fs.is_folder(
+            folder := model.fetch(*_CONFIGS)
+        ):
+            return model
         if not fs.exists(folder / ADAPTER_CONFIG):
-            return own
-        if fs.exists(folder / "config.json") and fs.matching(own.fetch("model*.safetensors"), "model*.safetensors"):
-            return AdaptedCheckpoint.of(own, own)  # as transformers takes a folder that holds both
+            return model
+        if fs.exists(folder / "config.json") and fs.matching(model.fetch("model*.safetensors"), "model*.safetensors"):
+            return AdaptedCheckpoint.of(model, model)  # as transformers treats a folder that holds both
         config = read_config(folder / ADAPTER_CONFIG)
         name = str(config.get("base_model_name_or_path") or "")
         nearby = (str(path) for path in (Path(name).expanduser(), folder / name) if name and fs.is_folder(path))
@@ -153,11 +155,11 @@ class ModelChoice:
         choice = ModelChoice(place or name, None if place else config.get("revision"), self.trust_remote_code)
         try:
             if is_resumed and not place and base_revision and not base_revision.startswith("local-"):
-                return AdaptedCheckpoint.of(own, Checkpoint(name, base_revision, self.trust_remote_code))
-            return AdaptedCheckpoint.of(own, choice._locate(None))
+                return AdaptedCheckpoint.of(model, Checkpoint(name, base_revision, self.trust_remote_code))
+            return AdaptedCheckpoint.of(model, choice._locate(None))
         except MmtoolError as error:
             raise type(error)(
-                f"{error}\nIt is the base of the adapter {own.name}. To name another, change "
+                f"{error}\nIt is the base of the adapter {model.name}. To name another, change "
                 f"base_model_name_or_path in {ADAPTER_CONFIG}."
             ) from error
 

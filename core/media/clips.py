@@ -1,4 +1,4 @@
-"""Stretches of a long video. Each is found by seeking, so neither time nor memory grows with the video's length."""
+"""Clips of a long video. Each is found by seeking, so neither time nor memory grows with the video's length."""
 
 import math
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from mmtool.core.errors import ItemError
 from mmtool.core.media.video import Video, decodable_frames, frame_rate, opened, reading_video, shown
 
 _SLIVER = 0.25
-"""A last stretch of fewer seconds joins the one before."""
+"""A last clip shorter than this many seconds is merged into the one before."""
 _NEARBY = 2
 """Decoding onward for this many seconds is cheaper than going back to a key frame."""
 _RUN_UPS = (0, 2, 20, 200, math.inf)
-"""Seconds. A seek can land behind its target, and is then tried from further back."""
+"""Seconds before the target to seek to. A seek can overshoot, and is then retried from further back."""
 
 
 class Clip(NamedTuple):
@@ -31,7 +31,7 @@ def clips_of(duration: float, seconds: float) -> Iterator[Clip]:
 
 
 def duration_of(file: BinaryIO) -> float:
-    """That of the pictures, from their last packets. A header's may be missing, or be that of the sound."""
+    """The video stream's duration, from its last packets. The header's may be missing, or be the audio's."""
     with reading_video() as av, opened(file) as (container, stream):
         if container.format.name.startswith("mov") and stream.duration:
             return float(stream.duration * stream.time_base)
@@ -47,7 +47,7 @@ def duration_of(file: BinaryIO) -> float:
 
 
 def read_clip(file: BinaryIO, clip: Clip, wanted: int, useful_side: int | None) -> Video:
-    """The frames that are on show in the middles of `wanted` equal parts of the stretch."""
+    """The frames at the midpoints of `wanted` equal parts of the clip."""
     step = (clip.end - clip.start) / wanted
     with reading_video(), opened(file) as (container, stream):
         player = _Player(container, stream)
@@ -58,7 +58,7 @@ def read_clip(file: BinaryIO, clip: Clip, wanted: int, useful_side: int | None) 
 
 
 class _Player:
-    """It goes only forwards."""
+    """Reads frames at increasing times."""
 
     def __init__(self, container: Any, stream: Any) -> None:
         self._container, self._stream, self._first = container, stream, _first_time(stream)
@@ -80,7 +80,9 @@ class _Player:
     def _seek(self, seconds: float) -> None:
         for start in dict.fromkeys(max(-_NEARBY, seconds - run_up) for run_up in _RUN_UPS):
             self._container.seek(self._first + int(start / self._stream.time_base), stream=self._stream)
-            self._frames = (own for own in decodable_frames(self._container, self._stream) if _time_of(own) is not None)
+            self._frames = (
+                frame for frame in decodable_frames(self._container, self._stream) if _time_of(frame) is not None
+            )
             self._shown, self._next = None, next(self._frames, None)
             if self._next is not None and self._time(self._next) <= seconds:
                 return

@@ -29,7 +29,7 @@ LayerStates = tuple["Tensor", "Tensor"]
 Rotary = Sequence[Any]
 """For each layer, RoPE's position embeddings as transformers hands them to it.
 
-Layers that share them share the object.
+Layers with the same embeddings share one object.
 """
 
 
@@ -44,7 +44,7 @@ class TextSizes:
     cached: int = 0
     """Keys and values for one token, over all layers."""
     head: int = 64
-    """The size of one."""
+    """The size of one attention head."""
 
 
 Choose = Callable[["Tensor"], list[int | None]]
@@ -102,14 +102,14 @@ class CaptionFamily(Family):
         return False
 
     def device_shares(self, runtime: Runtime) -> list[DeviceShare]:
-        """From the config alone, for a family that `splits_by_layers`."""
+        """Each device's part of the model, from the config alone, for a family that `splits_by_layers`."""
         return []
 
     def encode(self, visuals: Sequence[Visual]) -> None:
-        """Set each one's `features`. It is called once however many prompts an item has."""
+        """Set each visual's `features`. Called once per item, however many prompts it has."""
 
     def lanes(self, runtime: Runtime) -> int:
-        """How many images `encode` works on side by side. It is given that many items where it can be."""
+        """How many images `encode` processes in parallel. It is given that many items when possible."""
         return 1
 
     @abstractmethod
@@ -117,7 +117,7 @@ class CaptionFamily(Family):
         """Call `choose` and feed its tokens back, until every row has ended."""
 
     def cache_dtype(self, runtime: Runtime) -> torch.dtype:
-        """Of the keys and values, for the memory model."""
+        """The dtype of the keys and values, for the memory model."""
         return runtime.dtype
 
     def feature_count(self, visual: Visual) -> int:
@@ -125,7 +125,7 @@ class CaptionFamily(Family):
         return self.positions(visual)
 
     def blank_visual(self, images: int) -> Visual:
-        """A pattern for tensors that come without a layout."""
+        """A template `Visual` for tensors that come without a layout."""
         if self.useful_side is None:
             raise ItemError("this model's input varies with the image, so a bare tensor does not say enough")
         return self.process_images([self.dummy_input()] * images)
@@ -175,7 +175,7 @@ class KVCache(ABC):
 
     @abstractmethod
     def update(self, keys: Tensor, values: Tensor, layer: int) -> LayerStates:
-        """Store this step's, (rows, KV heads, 1, head size). Returns all so far, padded to the longest row."""
+        """Store this step's states, (rows, KV heads, 1, head size). Returns all so far, padded to the longest row."""
 
     @abstractmethod
     def mask(self, dtype: torch.dtype, window: int | None = None) -> Tensor:
@@ -219,7 +219,7 @@ class TunedFamily(CaptionFamily):
         raise NotImplementedError
 
     def rotary(self, positions: Tensor) -> Rotary:
-        """For (..., rows, positions) ids. A cache that stores keys without RoPE needs it."""
+        """RoPE embeddings for (..., rows, positions) ids. Needed by a cache that stores keys without RoPE."""
         return []
 
     def generate(self, prompts: Sequence[Prompt], choose: Choose) -> None:

@@ -24,10 +24,10 @@ from mmtool.core.storage.kinds import RAW_EXTENSIONS, SIGNATURE_BYTES, extension
 class Decoded:
     inputs: list[object]
     images: int
-    """With a video counted by its frames."""
+    """The number of images, counting each frame of a video."""
     width: int | None
     height: int | None
-    """Of the first image."""
+    """The size of the first image."""
 
 
 def decode(item: Item, options: DecodeOptions) -> Decoded:
@@ -45,17 +45,19 @@ def decode(item: Item, options: DecodeOptions) -> Decoded:
 def decode_for(
     family: CaptionFamily, item: Item, frames: int, *, pad: bool = False, video: str = "native"
 ) -> tuple[Visual, Decoded]:
-    """With `video` as "frames", a model that has a video path gets images all the same."""
+    """With `video="frames"`, even a model that takes video gets the frames as images."""
     decoded = decode(item, DecodeOptions(frames, family.useful_side))
     inputs, is_native = decoded.inputs, family.takes_timed_video and video == "native"
-    videos = [one for one in inputs if isinstance(one, Video)]
+    videos = [value for value in inputs if isinstance(value, Video)]
     if pad and is_native and len(videos) == len(inputs):
-        inputs = [replace(one, frames=[padded(frame, family.mean_colour) for frame in one.frames]) for one in videos]
+        inputs = [
+            replace(value, frames=[padded(frame, family.mean_colour) for frame in value.frames]) for value in videos
+        ]
     elif pad:
         images = registry.as_images(inputs)
-        inputs = [padded(one, family.mean_colour) if isinstance(one, Image.Image) else one for one in images]
+        inputs = [padded(value, family.mean_colour) if isinstance(value, Image.Image) else value for value in images]
     elif not is_native and family.takes_timed_video:
-        inputs = [replace(one, times=None) if isinstance(one, Video) else one for one in inputs]
+        inputs = [replace(value, times=None) if isinstance(value, Video) else value for value in inputs]
     return registry.process(family, inputs), decoded
 
 

@@ -19,7 +19,7 @@ class Family(ABC):
     command: ClassVar[str]
     """The command that it serves."""
     priority: ClassVar[int] = 1
-    """Families are asked from the highest down. 0 is for those that accept a whole library's models."""
+    """Families are tried from the highest priority down. Use 0 for one that accepts a whole library's models."""
     processors: ClassVar[Mapping[str, Processor]] = {}
     """Replacements for the modalities' default processors, by modality name."""
     presets: ClassVar[Mapping[str, str | Mapping[str, Any]]] = {}
@@ -52,7 +52,7 @@ class Family(ABC):
         """How many positions of the model's sequence a processed input takes."""
 
     def weight_bytes(self, runtime: Runtime) -> WeightBytes:
-        """From the config alone. Where a family cannot say, only what is measured after `load` counts."""
+        """Estimated from the config alone. Without an estimate, only the memory measured after `load` counts."""
         return WeightBytes()
 
     def working_bytes(self, processed: Any, runtime: Runtime) -> int:

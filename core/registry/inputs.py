@@ -1,4 +1,4 @@
-"""What a family is given, and what it makes of it. `media` has the other input types: video and image features."""
+"""A family's inputs, raw and processed. `media` has the other input types: video and image features."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

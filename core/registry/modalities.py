@@ -22,7 +22,7 @@ Processor = Callable[[Any, Sequence[Any]], Any]
 @dataclass(frozen=True)
 class DecodeOptions:
     frames: int = 1
-    """How many images to take of something that moves."""
+    """How many frames to sample from a video or an animation."""
     useful_side: int | None = None
     """A large image may be reduced, as long as both sides keep this many pixels."""
     clip_seconds: float | None = None

@@ -35,7 +35,7 @@ F = TypeVar("F", bound=Family)
 
 
 class Registry:
-    """Installed packages are asked on first use. Families import torch, so they are found apart from modalities."""
+    """Plugins are discovered on first use. Families import torch, so they are discovered apart from modalities."""
 
     def __init__(self) -> None:
         self._families: dict[str, type[Family]] = {}
@@ -52,7 +52,7 @@ class Registry:
         """Add a kind of input. Installed packages use an entry point instead."""
         self._discover(MODALITY_ENTRY_POINTS, self._add_modality)
         earlier = self._modalities.get(modality.name)
-        if earlier and earlier.files and not modality.files:  # the files that the earlier one read stay readable
+        if earlier and earlier.files and not modality.files:  # keep the earlier modality's files readable
             if earlier.input_type is modality.input_type:
                 modality = replace(modality, files=earlier.files, decode=earlier.decode, as_images=earlier.as_images)
             else:
@@ -61,7 +61,7 @@ class Registry:
         _put(self._modalities, modality.name, modality, "modality")
 
     def families(self, base: type[F]) -> dict[str, type[F]]:
-        """In the order in which they are asked: by priority, then the last registered first."""
+        """The families in the order they are tried: by priority, then the last registered first."""
         self._discover(FAMILY_ENTRY_POINTS, self._add_family)
         ranked = sorted(self._families.items(), key=lambda pair: pair[1].priority)[::-1]
         return {name: family for name, family in ranked if issubclass(family, base)}
@@ -101,7 +101,7 @@ class Registry:
         raise ItemError(f"no modality takes a {type(value).__name__}; supported: {supported}")
 
     def decodable_files(self) -> FileKind:
-        return reduce(operator.or_, (one.files for one in self.modalities() if one.files and one.decode))
+        return reduce(operator.or_, (kind.files for kind in self.modalities() if kind.files and kind.decode))
 
     def modality_of_file(self, name: str, start: bytes) -> Modality:
         """Where the extension and the first bytes disagree, the bytes win. An unknown file is tried as an image."""
@@ -115,7 +115,7 @@ class Registry:
         return best if any(evidence(best)) else IMAGE
 
     def as_images(self, inputs: Sequence[object]) -> list[object]:
-        """Inputs that can be shown as images are replaced by those."""
+        """Replace each input that can be shown as images with its images."""
         shown = ((self.modality_of(value).as_images, value) for value in inputs)
         return [image for show, value in shown for image in (show(value) if show else [value])]
 
@@ -162,7 +162,7 @@ class Registry:
 
 
 def preset_revision(name: str) -> str:
-    """For a model that has a config and no files."""
+    """The revision of a preset that has a config and no files."""
     return f"built-in-{name}"
 
 
@@ -219,7 +219,7 @@ def resolve_model(checkpoint: Checkpoint, base: type[F], hardware: Hardware, sto
 
 
 def find_checkpoint(choice: ModelChoice, base: type[Family], stored: Footer | None) -> Checkpoint:
-    """Looking for a preset imports every family, and so torch. A rerun that names the same files is spared that."""
+    """Find the model. A rerun on the same files skips the preset lookup, which imports every family and torch."""
     name = os.fspath(choice.model)
     if stored and stored.get("model") in (name, fs.real_path(name)) and stored.get("revision") != preset_revision(name):
         return choice.find(stored)

@@ -30,7 +30,7 @@ class TileInput:
 
     @property
     def form(self) -> tuple[object, ...]:
-        """Tiles that agree here can share a batch."""
+        """Tiles with the same form can share a batch."""
         return self.pixels.shape, self.dates is None, self.location is None
 
 
@@ -51,7 +51,7 @@ class Segmenter(Family):
 
 
 class PhotoFamily(Segmenter):
-    """It sees a whole photo at once. The constructor sets `class_names`."""
+    """A model that sees a whole photo at once. The constructor sets `class_names`."""
 
     @abstractmethod
     def process_images(self, images: Sequence[Image.Image]) -> Any:
@@ -74,7 +74,7 @@ class SegmentFamily(Segmenter):
     """Whether such a file holds all dates of one band, then all of the next."""
     means: Sequence[float] | None = None
     stds: Sequence[float] | None = None
-    """Of each band's reflectance in training. None for a rule that depends only on the bands' ratios."""
+    """Each band's reflectance statistics in training. None for a rule that depends only on band ratios."""
     raw_scale: float | None = None
     """For a model whose input is not reflectance: what the file's values are multiplied by."""
     least_value = -math.inf

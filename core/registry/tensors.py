@@ -32,10 +32,12 @@ def process_features(family: Any, inputs: Sequence[ImageFeatures]) -> Any:
 
 
 def process_tensors(family: Any, tensors: Sequence[Tensor]) -> Any:
-    """A bare tensor is told by its type and shape: a picture, the processor's `pixel_values`, or features."""
+    """Treat a bare tensor as a picture, the processor's `pixel_values`, or features, by its dtype and shape."""
     pictures = [picture for tensor in tensors if (picture := _as_picture(tensor.detach().cpu()))]
     if len(pictures) == len(tensors):
-        return own(family, pictures) if (own := family.processors.get("image")) else family.process_images(pictures)
+        return (
+            custom(family, pictures) if (custom := family.processors.get("image")) else family.process_images(pictures)
+        )
     tensor = tensors[0].detach().cpu()
     if len(tensors) > 1 or not tensor.is_floating_point() or tensor.ndim < 2:
         raise ItemError(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} is neither an image nor features")

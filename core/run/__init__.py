@@ -1,1 +1,1 @@
-"""The one run loop, and the tasks that it can run."""
+"""The run loop, and the interface of the tasks that it runs."""

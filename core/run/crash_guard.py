@@ -1,7 +1,7 @@
 """Keeping a file that crashes its decoder from ending every later run too.
 
 The keys of the items being decoded are kept in a side file. After a run dies, each of those is first decoded in a
-process of its own, and one that kills that too gets an error row.
+subprocess, and an item that crashes the subprocess too gets an error row.
 """
 
 import os
@@ -19,7 +19,7 @@ from mmtool.core.storage import fs, urls
 from mmtool.core.table.index import Entry
 
 _CRASH = "the file crashes its decoder"
-"""How the error begins. Every later run tries a file with that error in a subprocess too."""
+"""The error message's prefix. Later runs also try a file with this error in a subprocess first."""
 _KEY_BYTES = 32
 
 
@@ -63,7 +63,7 @@ class CrashGuard:
 
     def _decode_in_subprocess(self, item: Item) -> None:
         work = pickle.dumps((self._decoder, item, urls.admitted))
-        # In a session of its own, so that Ctrl-C does not pass for a crash.
+        # A new session, so that Ctrl-C is not mistaken for a crash.
         child = subprocess.run(
             [sys.executable, "-P", "-m", __name__], input=work, capture_output=True, start_new_session=True
         )

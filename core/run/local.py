@@ -1,4 +1,4 @@
-"""Running a job, or a share of it, in this process."""
+"""Running a job, or a shard of it, in this process."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
@@ -19,20 +19,22 @@ from mmtool.core.table.store import Store
 from mmtool.core.table.table import Table
 
 _DEALING = "dealing"
-"""A footer with this key allows dealing by partitions. Any other table may hold finished shards that were dealt by
+"""A footer with this key allows sharding by partition. Any other table may hold finished shards that were split by
 hash, and a shard that finishes it must take the same items."""
 
 
 @contextmanager
 def open_stores(options: RunOptions, listing: Listing, tag: str) -> Iterator[list[Store]]:
     with ExitStack() as stack:
-        yield [stack.enter_context(open_store(own, options.overwrite, listing.name, tag)) for own in options.outputs]
+        yield [
+            stack.enter_context(open_store(output, options.overwrite, listing.name, tag)) for output in options.outputs
+        ]
 
 
 def begin(
     build_task: TaskFactory, hardware: Hardware, listing: Listing, options: RunOptions, stores: Sequence[Store]
 ) -> tuple[Task, ShardPlan, bool]:
-    """The task, this run's share, and whether partitions may be dealt whole."""
+    """The task, this run's shard plan, and whether whole partitions may be assigned to shards."""
     footers = [store.stored_footer() for store in stores]
     task = build_task(hardware, stored := next(filter(None, footers), None), listing)
     is_marked = _DEALING in stored if stored else any(source.is_partition for source in listing.sources)
@@ -49,7 +51,7 @@ def begin(
 def recording(
     task: Task, stores: Sequence[Store], lane: str, options: RunOptions, summary: Summary
 ) -> Iterator[Recorder]:
-    """All that was recorded is published when the block ends. If it ends well, the job counts as complete."""
+    """Recorded rows are published when the block ends. If it ends without an error, the job is marked complete."""
     with ExitStack() as stack:
         for store in stores:
             store.lane = lane
@@ -94,5 +96,5 @@ def _count_and_load(count: Callable[[], None], load: Loader) -> AbstractContextM
 
 
 def _set_total(summary: Summary, divisor: int, total: int) -> None:
-    if summary.total is None:  # a shard's own is known only when its listing ends
+    if summary.total is None:  # a shard's exact total is known only when its listing ends
         summary.total = total // divisor

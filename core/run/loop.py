@@ -69,7 +69,7 @@ class Recorder:
 
 @dataclass(frozen=True)
 class Loop:
-    """One worker's pass over its share."""
+    """One worker's pass over its shard."""
 
     task: Task
     tables: list[Table]
@@ -99,7 +99,7 @@ class _Run:
         self._duplicates_lock = threading.Lock()
 
     def finish(self, jobs: Iterator[Job], load: Loader) -> None:
-        # Until one job is known to need the model, it is not loaded: a rerun may have only bad files left.
+        # Load the model only once a job needs it: a rerun may have only bad files left.
         first = next((job for job in jobs if self._prepare(job, lambda job: self._task.check(job.item))()), None)
         if first is None:
             return

@@ -20,7 +20,7 @@ Step = Callable[[], tuple[Job, P] | None]
 """What is left to do in the main thread. It returns the prepared job if the model must see it."""
 
 CONCURRENCY = 64
-"""Items that are being downloaded, or wait for their turn afterwards."""
+"""The most items that may be downloading, or downloaded and waiting, at once."""
 _POLL_SECONDS = 0.1
 
 
@@ -90,7 +90,7 @@ class Prefetcher(Generic[P]):
 
 
 def with_downloads(jobs: Iterator[Job]) -> Generator[Job]:
-    """No thread starts until a job needs one."""
+    """Yield the jobs with their URLs downloaded. No thread starts until a job needs a download."""
     for job in jobs:
         if _needs_download(job):
             yield from _Downloads().run(job, jobs)
@@ -99,12 +99,12 @@ def with_downloads(jobs: Iterator[Job]) -> Generator[Job]:
 
 
 def _needs_download(job: Job) -> bool:
-    """A clip is read by ranges, or each would fetch the whole video."""
+    """Clips are read by range requests instead, or each would fetch the whole video."""
     return not (job.item.problem or job.item.clip) and any(map(is_download, job.item.parts))
 
 
 class _Downloads:
-    """Its threads are daemons: a run that is interrupted does not wait for a silent server."""
+    """Downloads in daemon threads, so that an interrupted run does not wait for an unresponsive server."""
 
     def __init__(self) -> None:
         self._places = threading.Semaphore(CONCURRENCY)

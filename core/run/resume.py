@@ -1,7 +1,7 @@
 """Resume: matching each listed item to its stored rows, and deciding whether it still needs work.
 
-An item is known by its group: its file, and the question that a dataset's row asks about it. Rows of one group differ
-only in their kept columns. Each listed item claims one stored item, by preference one with the same values.
+An item is identified by its group: its file, and the question that a dataset's row asks about it. Rows of one group
+differ only in their kept columns. Each listed item claims one stored item, preferably one with the same values.
 """
 
 import os
@@ -33,7 +33,7 @@ class Matcher:
         self._start = fs.real_path(".")
         self._folder = str(output_folder or self._start)
         self._origin = "".join(halves := origin_of(self._start, self._folder))
-        self._moved_from = {one for one in self._table.origins if one.startswith(halves[0])} - {self._origin}
+        self._moved_from = {origin for origin in self._table.origins if origin.startswith(halves[0])} - {self._origin}
         self._source_id = lru_cache(64)(self._id_of_source)
         self._lock = threading.RLock()
         self._database = scratch_database()
@@ -44,7 +44,7 @@ class Matcher:
         )
 
     def job_for(self, item: Item, question: Question, order: int) -> tuple[Job, Entry | None]:
-        """The item under the key that it is stored by from now on, and its entry so far."""
+        """The item's job, with the key that it is stored under from now on, and its stored entry if any."""
         with self._lock:
             group, entry, moved = question.group, None, None
             if self._table.had_rows:
@@ -56,15 +56,15 @@ class Matcher:
         return Job(item, order, group=group, stored_key=known.key if known else None), known
 
     def match_by_content(self, job: Job) -> None:
-        """The same content under the same path: the files were moved without the output, or are mounted elsewhere."""
+        """Match by path and content, for files that were moved without the output or are mounted elsewhere."""
         item, work = job.item, job.work
         table = next((table for table in self._tables if table.had_rows), None)
         if work and table and not table.entry(job.stored_key or item.key):
             with self._lock:
-                found = self._take(
+                entry = self._take(
                     digest(work, item.path), lambda: table.at_path_with_work(item.path, work), item, table
                 )
-            job.stored_key = found.key if found else None
+            job.stored_key = entry.key if entry else None
 
     def identity(self, job: Job) -> Identity:
         item, former = job.item, job.stored_key
@@ -73,13 +73,15 @@ class Matcher:
         return Identity(item.path, item.key, job.stamp or stamp, None if former == item.key else former)
 
     def drop_stale_errors(self, share: ShardPlan) -> None:
-        """What the datasets and folders that were read to their end no longer name was mended."""
+        """Remove the error rows of items that a fully read dataset or folder no longer lists."""
         listed = share.listing.read_whole - share.pieces
-        ids, own = set(map(self._id_of_source, listed)), set(map(self._id_of_source, share.whole))
+        ids, whole_ids = set(map(self._id_of_source, listed)), set(map(self._id_of_source, share.whole))
         for table in self._tables:
             for entry in table.failed():
                 stamp = entry.stamp
-                if self._is_claimed(entry.key) or not (stamp.source in own or share.holds(stamp.group or entry.key)):
+                if self._is_claimed(entry.key) or not (
+                    stamp.source in whole_ids or share.holds(stamp.group or entry.key)
+                ):
                     continue
                 is_old_bad_row = stamp.content == UNREADABLE_STAMP and not stamp.origin
                 path = entry.path.rpartition("#")[0] if is_old_bad_row else entry.path
@@ -123,7 +125,9 @@ class Matcher:
             return None
         return self._take(
             digest(item.path, question.prompts),
-            lambda: [one for one in self._table.at_path(item.path, question.prompts) if one.stamp.origin in origins],
+            lambda: [
+                entry for entry in self._table.at_path(item.path, question.prompts) if entry.stamp.origin in origins
+            ],
             item,
         )
 
@@ -141,7 +145,7 @@ class Matcher:
         return key
 
     def _take(self, pool: str, find: Callable[[], list[Entry]], item: Item, owner: Table | None = None) -> Entry | None:
-        """Claim one of what `find` gives. Several are looked up only once, so that N rows of a group take time N."""
+        """Claim an entry from `find`. Multiple entries are cached, so that a group of N rows takes O(N) time."""
         if not self._database.execute("SELECT 1 FROM filled WHERE pool = ?", (pool,)).fetchone():
             if len(entries := find()) < 2:
                 return next((entry for entry in entries if self._insert("claimed", entry.key)), None)
@@ -181,7 +185,7 @@ class Plan:
         self._unread = 0
 
     def is_finished(self, partition: str) -> bool:
-        """The items of one that is count as done."""
+        """Whether every table has finished the partition. If so, its items are counted as done."""
         counts = [table.finished.get(partition, 0) for table in self._tables]
         if self._task.revisits or not all(counts):
             return False
@@ -190,7 +194,7 @@ class Plan:
         return True
 
     def jobs(self, share: ShardPlan, items: Iterator[Item], limit: int | None) -> Iterator[Job]:
-        """The items that are new, changed or failed, among the share's part of the first `limit`."""
+        """The items that are new, changed or failed, among the shard's part of the first `limit`."""
         listed = 0
         for order, (item, question) in enumerate(islice(self._distinct(items, share, limit), limit), 1):
             if item.clip and item.clip.is_last:
@@ -207,7 +211,7 @@ class Plan:
         self._matcher.drop_stale_errors(share)
 
     def _distinct(self, items: Iterator[Item], share: ShardPlan, limit: int | None) -> Iterator[tuple[Item, Question]]:
-        """The items of other shares are remembered only where they count towards a limit."""
+        """Drop repeated items. Other shards' items are tracked only when they count towards a limit."""
         with closing(scratch_database()) as seen:
             seen.execute("CREATE TABLE seen (key PRIMARY KEY) WITHOUT ROWID")
             for item in items:
@@ -222,7 +226,7 @@ class Plan:
         entries = [first, *(table.entry(first.key) for table in self._tables[1:])]
         if any(entry is None or entry.error is not None or entry.work != first.work for entry in entries):
             return False
-        if not item.stamp:  # a file that has gone keeps the rows that it earned
+        if not item.stamp:  # a deleted file keeps its rows
             return True
         if first.key != item.key or any(entry and not _is_same(entry.stamp, item) for entry in entries):
             return False
@@ -230,6 +234,6 @@ class Plan:
 
 
 def _is_same(stored: Stamp, item: Item) -> bool:
-    """A partition's tag counts only where the item has one: row groups that are dealt out do not."""
+    """Compare stamps. The partition tag counts only if the item has one, which sharded row groups do not."""
     content = stored.content if "@" in item.stamp else stored.content.partition("@")[0]
     return (content, stored.variant) == (item.stamp, item.variant)

@@ -1,4 +1,4 @@
-"""Dealing a job out among workers: partitions whole where there are enough, and other items by their hash."""
+"""Splitting a job into shards: by whole partitions where there are enough, and otherwise by item hash."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from mmtool.core.storage.names import digest
 PARTITIONS_A_SHARD = 4
 
 Partitions = list[list[Source]]
-"""Files of one stem go together, as img2dataset's tar and the Parquet file that describes it."""
+"""Files with the same stem form one group, such as img2dataset's tar and the Parquet file that describes it."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,15 @@ class Shard:
 
 @dataclass(frozen=True)
 class ShardPlan:
-    """What is left of a job after some splits. With none, it is the whole job."""
+    """The part of a job that one shard runs. With no `splits`, it is the whole job."""
 
     listing: Listing
     splits: tuple[Shard, ...] = ()
     lane: str = ""
     whole: frozenset[str] = field(default_factory=frozenset)
-    """The real paths of the files that are all this run's."""
+    """The real paths of the files assigned entirely to this shard."""
     pieces: frozenset[str] = field(default_factory=frozenset)
-    """Those of which it reads only some row groups."""
+    """The real paths of the files of which this shard reads only some row groups."""
 
     def holds(self, key: str, dealt: int = 0) -> bool:
         stride = 1
@@ -63,16 +63,16 @@ class ShardPlan:
         return True
 
     def partitions(self, least: int) -> Partitions:
-        """Files, or else row groups, if there are as many. Their order does not depend on how they were named."""
+        """At least `least` files, or else row groups, in an order independent of how they were named. Else none."""
         files = [source for source in self.listing.sources if source.is_partition]
-        found = _grouped(files)
-        if len(found) < least:
-            found = _grouped([piece for source in files for piece in source.split()])
-        return found if len(found) >= least else []
+        groups = _grouped(files)
+        if len(groups) < least:
+            groups = _grouped([piece for source in files for piece in source.split()])
+        return groups if len(groups) >= least else []
 
     def split(self, shard: Shard, partitions: Partitions) -> "ShardPlan":
         level, sources = len(self.splits), self.listing.sources
-        own = [source for group in partitions[shard.index :: shard.count] for source in group]
+        assigned = [source for group in partitions[shard.index :: shard.count] for source in group]
         others = [source for source in sources if not (partitions and source.is_partition)]
         is_alone = not level or self.whole  # an earlier split by hash has left only a part of each file
         deal = digest(
@@ -82,16 +82,16 @@ class ShardPlan:
             *(f"{number} {_identity(source)}" for number, group in enumerate(partitions) for source in group),
         )
         return ShardPlan(
-            self.listing.only([*(AssignedPartition(source, level) for source in own), *others]),
+            self.listing.only([*(AssignedPartition(source, level) for source in assigned), *others]),
             (*self.splits, shard),
             f"{deal[:12]}-{shard.index}",
-            frozenset(_path(source) for source in own if is_alone and not source.piece),
-            self.pieces | {_path(source) for source in own if source.piece},
+            frozenset(_path(source) for source in assigned if is_alone and not source.piece),
+            self.pieces | {_path(source) for source in assigned if source.piece},
         )
 
 
 class AssignedPartition(Source):
-    """A partition that this run got whole."""
+    """A partition assigned entirely to this shard."""
 
     is_partition = True
 
@@ -113,11 +113,11 @@ def _grouped(sources: list[Source]) -> Partitions:
     groups: dict[tuple[str, int], dict[str, Source]] = defaultdict(dict)
     for source in sources:
         groups[os.path.splitext(path := _path(source))[0], int(source.piece or 0)].setdefault(path, source)
-    return [[own[path] for path in sorted(own)] for _, own in sorted(groups.items())]
+    return [[group[path] for path in sorted(group)] for _, group in sorted(groups.items())]
 
 
 def _path(source: Source) -> str:
-    """A source without a place, such as standard input, depends on where the run starts."""
+    """The source's real path. A source with no location, such as standard input, uses the working directory."""
     return fs.real_path(source.location or ".")
 
 

@@ -40,9 +40,9 @@ class Summary:
     total: int | None = None
     """Items in the sources, once that is known."""
     processed: int = 0
-    """Went through the model in this run."""
+    """Items that went through the model in this run."""
     reused: int = 0
-    """Took their results from an item with the same content."""
+    """Items that took their results from an item with the same content."""
     already_done: int = 0
     failed: int = 0
     repeated: int = 0
@@ -59,7 +59,7 @@ class Summary:
     started: float | None = None
     """`time.monotonic()` when the model was ready, or None if it was not needed."""
     seconds: float = 0.0
-    """Time since then, at the last finished item."""
+    """Seconds from `started` to the last finished item."""
 
     @property
     def succeeded(self) -> int:

@@ -23,7 +23,7 @@ StoredRows = Callable[[], list[Row]]
 """Reads the rows that the first table holds for an item."""
 
 P = TypeVar("P")
-"""What a worker makes of an item before the model sees it."""
+"""An item after preprocessing, ready for the model."""
 
 
 @dataclass(slots=True, eq=False)
@@ -33,13 +33,13 @@ class Job:
     content: str | None = None
     """The hash of the item's content."""
     work: str | None = None
-    """A digest of all that decides the results. Jobs with the same digest share one run of the model."""
+    """A digest of everything that determines the results. Jobs with the same digest share one model run."""
     group: str = ""
     """See `Question`."""
     stored_key: str | None = None
     """The key of the stored rows that this job's rows replace."""
     stamp: Stamp | None = None
-    """Set by `Task.finish` to store another stamp than the item's."""
+    """Set by `Task.finish` to store a different stamp from the item's."""
     keeps_stored_rows: bool = False
     """Set by `Task.finish` to count the results without storing them."""
 
@@ -71,7 +71,7 @@ class Worker(ABC, Generic[P]):
 
     @abstractmethod
     def run(self, jobs: Jobs[P], counts: Counter[str]) -> Iterator[Outcome]:
-        """Yield every job once, in any order. `counts` takes the tallies that show progress within an item."""
+        """Yield every job once, in any order. `counts` collects tallies of progress within an item."""
 
 
 Loader = Callable[[], AbstractContextManager[Worker[Any]]]
@@ -79,7 +79,7 @@ Loader = Callable[[], AbstractContextManager[Worker[Any]]]
 
 
 def kept_loaded(load: Loader) -> Loader:
-    """For several runs on one model. It starts on first use, and stops when the returned loader is dropped."""
+    """Keep one model loaded across runs. It starts on first use, and stops when the returned loader is dropped."""
     running = ExitStack()
     worker = cache(lambda: running.enter_context(load()))
 
@@ -93,7 +93,7 @@ def kept_loaded(load: Loader) -> Loader:
 class Task(ABC):
     """Constructing one resolves the model and the precision, and loads nothing. It is pickled for a cluster.
 
-    The methods stand in the order in which the loop calls them for an item.
+    The methods are listed in the order in which the loop calls them for an item.
     """
 
     tables: list[TableSpec]
@@ -107,7 +107,7 @@ class Task(ABC):
 
     @abstractmethod
     def shared_paths(self) -> list[str]:
-        """What a cluster's workers must see, besides the items."""
+        """The paths that a cluster's workers must be able to see, besides the items."""
 
     def question(self, item: Item) -> Question:
         return Question(item.key)
@@ -118,7 +118,7 @@ class Task(ABC):
         return False
 
     def still_done(self, item: Item, rows: list[Row], summary: Summary) -> bool:
-        """For an item that is unchanged since these rows were stored. False has it processed again."""
+        """Whether an unchanged item's stored rows are still valid. If not, it is processed again."""
         return True
 
     def admit(self, job: Job, earlier: StoredRows) -> bool:
@@ -134,7 +134,7 @@ class Task(ABC):
         """The digest for `Job.work`."""
 
     def reuse(self, job: Job, earlier: StoredRows, same_work: Callable[[], Results]) -> Results | None:
-        """The results without the model, from the item's `earlier` rows or from another item's. Runs in threads."""
+        """Cached results, from the item's `earlier` rows or from another item's rows. Runs in several threads."""
         return stored if all(stored := same_work()) else None
 
     @abstractmethod
@@ -150,7 +150,7 @@ class Task(ABC):
         return results
 
     def published(self) -> None:  # noqa: B027
-        """The rows that went through `finish` in this process are safely stored."""
+        """Called once the rows that went through `finish` in this process are safely stored."""
 
     def finalize(self, summary: Summary) -> None:  # noqa: B027
         """Called once, in the user's process, after all items. The tables are complete and can be read."""

@@ -18,7 +18,7 @@ from mmtool.core.storage.objects import Object
 from mmtool.core.storage.urls import is_remote
 
 MAX_IMAGES = 256
-"""In one item, as listed images or as frames."""
+"""The most images or frames in one item."""
 UNREADABLE_STAMP, MEMORY_STAMP = "unreadable", "memory"
 """For a dataset's row that cannot be read, and for an object that was handed to the Python API."""
 
@@ -46,15 +46,15 @@ class Item:
     source: str = ""
     """The real path or hub name of the dataset that lists it."""
     is_embedded: bool = False
-    """Whether its key is a place in that dataset, a row or a member, which asks only one question at a time."""
+    """Whether its key is a row or an archive member of that dataset, which has only one question at a time."""
     dealt: int = 0
-    """A bit for each split of the job that gave this run the item's whole partition."""
+    """A bit for each split of the job that assigned the item's whole partition to this shard."""
     facts: Mapping[str, Any] = field(default_factory=dict)
-    """Values that follow from its content, and so make no other item: hint files' texts, EXIF tags, a clip's times."""
+    """Values derived from the content, so not part of the item's identity: hint texts, EXIF tags, clip times."""
     clip: Clip | None = None
-    """The stretch of its video that it is."""
+    """The item's time range, if it is a clip of a video."""
     prompts: tuple[str, ...] = ()
-    """For an item that is redone: asked as they are, in place of the job's."""
+    """For a redone item: the prompts to ask verbatim, in place of the job's."""
 
 
 def file_item(path: str, real: str | None = None, status: os.stat_result | None = None) -> Item:
@@ -75,17 +75,17 @@ def file_item(path: str, real: str | None = None, status: os.stat_result | None 
     return Item(shown, digest(real), stamp, (File(real, stamp),), path)
 
 
-def object_item(found: Object) -> Item:
-    stamp = found.stamp
-    return Item(printable(found.url), digest(found.url), stamp, (File(found.url, stamp),), found.url)
+def object_item(info: Object) -> Item:
+    stamp = info.stamp
+    return Item(printable(info.url), digest(info.url), stamp, (File(info.url, stamp),), info.url)
 
 
 def _remote_item(url: str) -> Item:
     try:
-        found = remote.info(url)
+        info = remote.info(url)
     except OSError as error:
         return Item(printable(url), digest(url), problem=f"cannot read the file: {describe(error)}")
-    return Item(printable(url), digest(url), problem="not a regular file") if found.is_folder else object_item(found)
+    return Item(printable(url), digest(url), problem="not a regular file") if info.is_folder else object_item(info)
 
 
 def content_hash(item: Item) -> str:

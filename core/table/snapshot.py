@@ -68,7 +68,7 @@ def _schemas(output: Output) -> Iterator[pa.Schema]:
 
 
 def own_column(table: Snapshot, name: str) -> str | None:
-    """Where mmtool's own values of that name are. An older table may lack them, or have the user's under the name."""
+    """The column with mmtool's values for `name`. An older table may lack it, or use the name for a user's column."""
     if f"mmtool_{name}" in table.schema.names:
         return f"mmtool_{name}"
     users = [*(table.footer.get("keep") or ()), *((table.footer.get("schema") or {}).get("properties") or ())]
@@ -119,7 +119,7 @@ def _read(output: Output, scratch: Path) -> Snapshot:
 
 
 def _check_parts(parts: Mapping[str, Path], output: Output) -> None:
-    """They must be mmtool's, and all made in one way."""
+    """Check that mmtool wrote all the parts, with the same settings."""
     first: tuple[str, Footer] | None = None
     for name, path in parts.items():
         with _reading(name if len(parts) > 1 else output.shown):
@@ -136,7 +136,7 @@ def _check_parts(parts: Mapping[str, Path], output: Output) -> None:
 
 
 def _without_overlap(parts: Mapping[str, Path], names: Iterator[Path]) -> list[Path]:
-    """An item that several parts hold counts in the last of them, as it does for a run."""
+    """Drop duplicates across parts. The last part that holds an item wins, as it does in a run."""
     if len(parts) < 2:
         return list(parts.values())
     files = []
@@ -157,7 +157,7 @@ def _without(path: Path, ids: parquet.Ids, names: Iterator[Path]) -> Path:
 
 
 def _with_journal(files: list[Path], journal: Journal, names: Iterator[Path]) -> list[Path]:
-    """As publishing would leave them, but in copies."""
+    """The files as they would be once the journal is published. Changes go into copies."""
     if not next(journal.batches(), None):
         return files
     schema = parquet.widened(journal.table_schema, journal.table_schema.names, [], journal)

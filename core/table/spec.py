@@ -20,7 +20,7 @@ _WAY_OUT = "Use the same settings, another output, or --overwrite to start again
 
 
 class OtherSettings(UsageError):
-    """The stored table was made in another way than this run's rows would be."""
+    """The stored table's settings or columns differ from this run's."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ class TableSpec:
     """Further footer keys."""
     evolution: Evolution = field(default_factory=Evolution)
     question_column: str | None = None
-    """Its values tell apart the items that a dataset makes of one file."""
+    """The column that tells apart a dataset's several items for one file."""
     is_derived: bool = False
-    """Whether its rows are cheaply made from another table's. One that has other settings is then made again."""
+    """Whether its rows are cheaply derived from another table's. If so, it is rebuilt when its settings differ."""
 
     @property
     def schema(self) -> pa.Schema:
@@ -98,7 +98,7 @@ def check_settings(old: Footer, new: Footer, path: AnyPath) -> None:
 
 
 def changed_settings(old: Footer, new: Footer) -> str:
-    """In words. Empty if there are none."""
+    """A description of the changed settings, or an empty string."""
     names = [name for name in {**new, **old} if old.get(name) != new.get(name)]
     for cause in ("command", "model"):  # every other difference follows from these
         if cause in names:

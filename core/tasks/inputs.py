@@ -72,7 +72,7 @@ class InputSettings(InputFlags):
         return Selection(self.image_column, several(columns), self.split, self.subset, kind, self.links, tuple(hints))
 
     def open(self, named: Sequence[AnyPath | Source], guard: OutputGuard, *, null: bool, lazily: bool) -> Listing:
-        """`lazily` is for a job that is shared among workers, where each opens only its own partitions."""
+        """`lazily` is for a sharded job, where each worker opens only its own partitions."""
         filled_in = [name for name in self.placeholders if name not in self.columns]
         selection = self.selection([*self.keep, *filled_in], self.hints)
         changes_listing = self.include or self.exclude or self.hints or self.clip_seconds
@@ -183,7 +183,7 @@ def _is_named_singly(source: Source) -> bool:
 
 
 def _open_datasets(selection: Selection, guard: OutputGuard, lazily: bool, name: str) -> list[Source]:
-    """Features that this run saves into a folder of shards are not taken for a further shard."""
+    """Open the datasets, without mistaking features that this run saves into the folder for another shard."""
     sources: list[Source] = []
     for source in open_dataset(name, selection, lazily=lazily or is_url(name)):
         sources += source.open() if isinstance(source, Unopened) and guard.output_at(source.path) else [source]
@@ -195,6 +195,6 @@ def _open_datasets(selection: Selection, guard: OutputGuard, lazily: bool, name:
 
 def _exif_of(part: object) -> dict[str, Any]:
     if isinstance(part, File | bytes):
-        with suppress(OSError), open_content(part) as file:  # the decoder reports that
+        with suppress(OSError), open_content(part) as file:  # the decoder reports read errors
             return exif.exif_values(file)
     return exif.exif_values(part) if isinstance(part, Image.Image) else {}

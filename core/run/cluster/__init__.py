@@ -1,1 +1,1 @@
-"""Running a job on a Ray cluster. The driver deals out partitions, and each actor runs the loop on its shares."""
+"""Running a job on a Ray cluster. The driver assigns partitions, and each actor runs the loop on its shards."""

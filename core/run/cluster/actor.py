@@ -1,4 +1,4 @@
-"""What runs in each of Ray Data's actors: one model, and the loop of a local run over each share that it is given."""
+"""What runs in each Ray Data actor: one model, and the local run loop over each shard that it is given."""
 
 import os
 import socket
@@ -39,7 +39,7 @@ _LOCK_SECONDS = 90
 
 @dataclass(frozen=True)
 class Assignment:
-    """What all actors get. Each then needs only the number of a share."""
+    """The job description sent to every actor. Each call then needs only a shard's index."""
 
     task: Task
     job: ShardPlan
@@ -49,20 +49,20 @@ class Assignment:
     folder: str
     admitted: dict[str, urls.Access]
     stored: list[list[AnyPath]] | None
-    """Where the rows go back to the driver: each table's published files. Otherwise actors write their own parts."""
+    """Each table's published files, if rows go back to the driver. None if actors write their own parts."""
     output_folder: Path | None
 
 
 def first_missing(paths: list[str]) -> tuple[str, str] | None:
-    """The first that this host cannot see, and the host's name."""
+    """The first path that this host cannot see, and the host's name."""
     return next(((path, socket.gethostname()) for path in paths if not fs.exists(path)), None)
 
 
 class ModelActor:
-    """It tells the driver all that it has to say through `inbox`, as a kind of message and its values."""
+    """Runs shards, and reports to the driver through `inbox`. A message is a tuple of its kind and its values."""
 
     def __init__(self, assignment: Assignment, inbox: Any, deaths: Any) -> None:
-        self._given, self._inbox, self._deaths = assignment, inbox, deaths
+        self._assignment, self._inbox, self._deaths = assignment, inbox, deaths
         self._load = kept_loaded(assignment.task.load)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -81,21 +81,21 @@ class ModelActor:
         return batch
 
     def _run(self, index: int, summary: Summary) -> None:
-        given = self._given
-        os.chdir(given.folder)
-        urls.admitted.update(given.admitted)
+        assignment = self._assignment
+        os.chdir(assignment.folder)
+        urls.admitted.update(assignment.admitted)
         history: History = ray.get(self._deaths.begin.remote(index))
         if history.is_hopeless:
             raise MmtoolError("The cluster's workers keep dying before their first item. They may lack the memory.")
         load = partial(self._watched, index, history) if history.attempts else self._load
-        share = given.job.split(Shard(index, given.shares), given.partitions)
-        if given.stored is None:
+        share = assignment.job.split(Shard(index, assignment.shares), assignment.partitions)
+        if assignment.stored is None:
             self._write(index, share, load, summary)
         else:
-            self._return(given.stored, share, load, summary)
+            self._return(assignment.stored, share, load, summary)
 
     def _write(self, index: int, share: ShardPlan, load: Loader, summary: Summary) -> None:
-        options, deadline = self._given.options, time.monotonic() + _LOCK_SECONDS
+        options, deadline = self._assignment.options, time.monotonic() + _LOCK_SECONDS
         with ExitStack() as stack:
             while True:
                 try:
@@ -106,10 +106,10 @@ class ModelActor:
                     if time.monotonic() > deadline:
                         raise
                     time.sleep(1)
-            run_share(self._given.task, stores, share, options, load, summary)
+            run_share(self._assignment.task, stores, share, options, load, summary)
 
     def _return(self, stored: list[list[AnyPath]], share: ShardPlan, load: Loader, summary: Summary) -> None:
-        task = self._given.task
+        task = self._assignment.task
 
         def record(job: Job, results: Results, reused: bool) -> None:
             self._send("results", job, results, reused)
@@ -125,8 +125,10 @@ class ModelActor:
                 stack.enter_context(closing(_ReadOnlyTable(files, spec, partial(self._send, "remove", number))))
                 for number, (files, spec) in enumerate(zip(stored, task.tables, strict=True))
             ]
-            matcher = stack.enter_context(closing(Matcher(tables, self._given.output_folder)))
-            Loop(task, tables, matcher, summary, record, still_done).run(share, self._given.options.limit, load, None)
+            matcher = stack.enter_context(closing(Matcher(tables, self._assignment.output_folder)))
+            Loop(task, tables, matcher, summary, record, still_done).run(
+                share, self._assignment.options.limit, load, None
+            )
 
     @contextmanager
     def _watched(self, index: int, history: History) -> Iterator[Worker[Any]]:
@@ -134,12 +136,12 @@ class ModelActor:
             ray.get(self._deaths.hold.remote(index, key, is_held))
 
         with self._load() as worker:
-            yield Watched(worker, self._given.task, history, hold)
+            yield Watched(worker, self._assignment.task, history, hold)
 
     def _report(self, index: int, summary: Summary, done: threading.Event) -> None:
         while not done.wait(_PROGRESS_SECONDS):
-            own = replace(summary, counts=summary.counts.copy(), skipped=summary.skipped.copy())
-            self._send("counts", index, own)
+            snapshot = replace(summary, counts=summary.counts.copy(), skipped=summary.skipped.copy())
+            self._send("counts", index, snapshot)
 
     def _send(self, *message: object) -> None:
         self._inbox.put(message)

@@ -1,4 +1,4 @@
-"""The driver: it deals the partitions into shares, and has Ray Data run one actor's call for each."""
+"""The driver: it assigns partitions to shards, and has Ray Data run one actor call per shard."""
 
 import logging
 import os
@@ -32,14 +32,14 @@ from mmtool.core.table.store import Store
 log = logging.getLogger(__name__)
 
 _SHARES_A_REPLICA = 4
-"""More even out the replicas' loads, and fewer leave fewer parts."""
+"""More shards balance the replicas' loads better; fewer shards write fewer part files."""
 _QUEUED = 1024
 _POLL_SECONDS = 0.2
 _SHUTDOWN_SECONDS = 20
 
 
 class Inbox:
-    """With a `recorder`, rows come back and are counted here. A share that is retried may send them twice."""
+    """Handles the actors' messages. With a `recorder`, it records their rows, which a retried shard may send twice."""
 
     def __init__(
         self, summary: Summary, recorder: Recorder | None, on_progress: Callable[[Summary], None] | None, shares: int
@@ -54,8 +54,8 @@ class Inbox:
             match message, self._recorder:
                 case ("failed", error), _:
                     raise error
-                case ("counts", index, own), _:
-                    self._count(index, own)
+                case ("counts", index, latest), _:
+                    self._count(index, latest)
                 case ("results", job, results, reused), Recorder() as record if self._is_new(job.item.key):
                     self._summary.started = self._summary.started or time.monotonic()
                     record(job, results, reused)
@@ -70,19 +70,19 @@ class Inbox:
     def _is_new(self, key: str) -> bool:
         return bool(self._seen.execute("INSERT OR IGNORE INTO seen VALUES (?)", (key,)).rowcount)
 
-    def _count(self, index: int, own: Summary) -> None:
-        summary, old, self._latest[index] = self._summary, self._latest[index], own
+    def _count(self, index: int, latest: Summary) -> None:
+        summary, old, self._latest[index] = self._summary, self._latest[index], latest
         for name in "processed", "reused", "already_done", "failed", "repeated", "in_flight":
-            setattr(summary, name, getattr(summary, name) + getattr(own, name) - getattr(old, name))
-        summary.counts.update(own.counts)
+            setattr(summary, name, getattr(summary, name) + getattr(latest, name) - getattr(old, name))
+        summary.counts.update(latest.counts)
         summary.counts.subtract(old.counts)
-        summary.skipped |= own.skipped  # shares list the same folders
-        if self._recorder is None and own.errors != old.errors:
-            summary.errors = [error for one in self._latest for error in one.errors][:MAX_LISTED_ERRORS]
-        if all(one.total is not None for one in self._latest):
-            summary.total = sum(one.total or 0 for one in self._latest)
-        if own.started is not None:
-            summary.started = summary.started or time.monotonic() - own.seconds
+        summary.skipped |= latest.skipped  # shards list the same folders
+        if self._recorder is None and latest.errors != old.errors:
+            summary.errors = [error for shard in self._latest for error in shard.errors][:MAX_LISTED_ERRORS]
+        if all(shard.total is not None for shard in self._latest):
+            summary.total = sum(shard.total or 0 for shard in self._latest)
+        if latest.started is not None:
+            summary.started = summary.started or time.monotonic() - latest.seconds
             summary.seconds = time.monotonic() - summary.started
         if self._on_progress:
             self._on_progress(summary)
@@ -125,21 +125,21 @@ def joined(address: str, device: str) -> Iterator[Placement]:
     require(
         address != "local" and not address.startswith("ray://"), "--ray takes a running cluster's HOST:PORT, or auto."
     )
-    own = not ray.is_initialized()
+    must_connect = not ray.is_initialized()
     try:
-        if own:
+        if must_connect:
             ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
         raise MmtoolError(f"Cannot join the Ray cluster at {address}: {describe(error)}") from error
     try:
         yield place_replicas(device, {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]})
     finally:
-        if own:
+        if must_connect:
             ray.shutdown()
 
 
 def _actors_can_write(task: Task, options: RunOptions, stores: list[Store], placement: Placement) -> bool:
-    """Otherwise the rows come back. A node that sees the driver's lock shares the folder with it."""
+    """Whether actors can write parts themselves. A node that sees the driver's lock file has the same folder."""
     is_redone = options.overwrite or any(spec.is_derived for spec in task.tables)
     if options.on_row or task.has_report or is_redone or not all(map(is_in_parts, options.outputs)):
         return False
@@ -162,7 +162,7 @@ def _first_missing(placement: Placement, paths: list[str]) -> tuple[str, str] | 
 
 
 def _run_shares(assignment: Assignment, placement: Placement, inbox: Inbox) -> None:
-    """Ray Data places the actors, hands them the shares, and retries the share of one that dies."""
+    """Ray Data places the actors, hands them the shards, and retries the shard of an actor that dies."""
     import ray.data
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)

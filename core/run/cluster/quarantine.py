@@ -1,7 +1,7 @@
-"""Finding an item that kills its worker. Ray retries a share without end, so nothing else would stop it.
+"""Finding an item that kills its worker. Ray retries a shard forever, so nothing else would stop it.
 
-After a first death, the share's worker notes which items it holds. After a second, those run last and alone. One that
-is then held at a third gets an error row. Nothing here needs Ray.
+After a first death, the shard's worker records which items it holds. After a second, those items run last and alone.
+An item that is held at a third death gets an error row. Nothing here needs Ray.
 """
 
 from collections import Counter, defaultdict
@@ -22,14 +22,14 @@ _LATER = object()
 @dataclass(frozen=True)
 class History:
     attempts: int
-    """Earlier ones."""
+    """The number of earlier attempts."""
     deaths: dict[str, int]
     """For each item, how often a watched worker died with it."""
     is_hopeless: bool
 
 
 class DeathRecord:
-    """It lives beside the driver, and hears of items only from shares that have had a death."""
+    """Counts worker deaths, on the driver's node. Only shards that have had a death report their items."""
 
     def __init__(self) -> None:
         self._attempts: Counter[int] = Counter()

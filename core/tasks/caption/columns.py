@@ -51,7 +51,7 @@ class ExtraColumns:
         self.kept_names = {field: self._free_name(field, "source_") for field in sorted(keep)}
         self._answers = {field: self._free_name(field, "answer_") for field in answer_types}
         self._added = {name: self._free_name(name, "mmtool_") for name in ADDED_COLUMNS}
-        self.added_types = {name: ADDED_COLUMNS[own] for own, name in self._added.items()}
+        self.added_types = {name: ADDED_COLUMNS[base_name] for base_name, name in self._added.items()}
         self.kept_types = {name: _common_type(field, sources) for field, name in self.kept_names.items()}
         self.answer_types = {name: answer_types[field] for field, name in self._answers.items()}
 
@@ -63,8 +63,8 @@ class ExtraColumns:
             for name, value in values.items()
         }
 
-    def name_of(self, own: str) -> str:
-        return self._added.get(own, own)
+    def name_of(self, base_name: str) -> str:
+        return self._added.get(base_name, base_name)
 
     def built_in(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """mmtool's own values, under the names that they have in this table."""

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LocalBackend:
-    """The model runs in this process. `start` does all; `profile` takes its steps one by one."""
+    """Runs the model in this process. `start` does every step; `profile` calls the steps one by one."""
 
     model: ResolvedModel[CaptionFamily]
     hardware: Hardware

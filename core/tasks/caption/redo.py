@@ -56,7 +56,7 @@ class Found:
 
 def find_stored(names: Sequence[str], table: Snapshot, selection: Selection, where: str | None) -> Found:
     """A name is a row's path, in any spelling, or else any source, such as a folder or a whole archive."""
-    found, places = Found(), Places(table.folder)
+    lookup, places = Found(), Places(table.folder)
     ids, met = _matching({_normal(name) for name in names}, table, places)
     inside = {name: list(_items_of(name, selection)) for name in names if _normal(name) not in met}
     if marks := {mark for items in inside.values() for item in items for mark in _marks(item)}:
@@ -64,9 +64,9 @@ def find_stored(names: Sequence[str], table: Snapshot, selection: Selection, whe
         ids |= more
     for name, items in inside.items():
         if (new := sum(met.isdisjoint(_marks(item)) for item in items)) == len(items):
-            found.unknown.append(name)
+            lookup.unknown.append(name)
         elif new:
-            found.skipped["not in the table"] += new
+            lookup.skipped["not in the table"] += new
     typed = (selection.links.item(name) for name in names if is_web(name))
     listed = (item for items in inside.values() for item in items)
     links = {item.path: item for item in chain(typed, listed) if item.parts}
@@ -75,14 +75,16 @@ def find_stored(names: Sequence[str], table: Snapshot, selection: Selection, whe
         for row in group.filter([key in ids for key in group["item_id"].to_pylist()]).to_pylist():
             rows[row["item_id"]].append(row)
     chosen = None if where is None else _chosen(table, where, ids)
-    for key, own in rows.items():
-        spared = frozenset(row["prompt"] for row in own if chosen is not None and (key, row["prompt"]) not in chosen)
-        if any(row["prompt"] not in spared for row in own):
-            clip = clip_of(own[0], bool(table.footer.get("clip_seconds")))
-            place = places.from_here(own[0]["path"], own[0]["item_stamp"])
-            found.items.append(StoredItem(place, own, clip, spared, links.get(place)))
-    found.items.sort(key=lambda item: item.container or "")
-    return found
+    for key, answers in rows.items():
+        spared = frozenset(
+            row["prompt"] for row in answers if chosen is not None and (key, row["prompt"]) not in chosen
+        )
+        if any(row["prompt"] not in spared for row in answers):
+            clip = clip_of(answers[0], bool(table.footer.get("clip_seconds")))
+            place = places.from_here(answers[0]["path"], answers[0]["item_stamp"])
+            lookup.items.append(StoredItem(place, answers, clip, spared, links.get(place)))
+    lookup.items.sort(key=lambda item: item.container or "")
+    return lookup
 
 
 def _chosen(table: Snapshot, where: str, ids: set[str]) -> set[tuple[str, str]]:
@@ -102,14 +104,14 @@ def _matching(marks: set[str], table: Snapshot, places: Places) -> tuple[set[str
             place = places.from_here(path, stamp)
             as_stored = _normal(path) if place != path and not fs.exists(path) else ""
             as_clip = _normal(stretch_path(place, *stretch)) if stretch and stretch[0] is not None else ""
-            if own := marks & {_normal(place), as_stored, as_clip, key, Stamp.parse(stamp).group}:
+            if matched := marks & {_normal(place), as_stored, as_clip, key, Stamp.parse(stamp).group}:
                 ids.add(key)
-                met |= own
+                met |= matched
     return ids, met
 
 
 def _items_of(name: str, selection: Selection) -> Iterator[Item]:
-    """Without their content, unless that is a URL."""
+    """The items that a name lists, without their content unless it is a URL."""
     with suppress(UsageError):
         if not is_web(name) and (is_url(name) or fs.exists(name) or glob.has_magic(name) or "{" in name):
             opener = partial(open_dataset, selection=selection)
@@ -139,9 +141,9 @@ class Redone(Source):
             kind = kind_of(table.footer)
             require(kind == "captions", f"--redo is for a table of captions, and this one holds {kind}.")
             self.schema, self.footer = table.schema, table.footer
-            self._found = find_stored(names, table, inputs.selection(), where)
+            self._lookup = find_stored(names, table, inputs.selection(), where)
         self._selection = inputs.selection(inputs.placeholders)
-        self.stored = {item.rows[0]["item_id"]: item for item in self._found.items}
+        self.stored = {item.rows[0]["item_id"]: item for item in self._lookup.items}
         self.types = dict.fromkeys(inputs.keep, pa.null())
         self._kept = settings.extra_columns([self]).kept_names
         present = {field: name for field, name in self._kept.items() if name in self.schema.names}
@@ -153,19 +155,19 @@ class Redone(Source):
         return Listing([self], self._selection.kind, regroup=filtering.listed)
 
     def items(self, walker: Walker) -> Iterator[Item]:
-        walker.skipped.update(self._found.skipped)
-        for name in self._found.unknown:
+        walker.skipped.update(self._lookup.skipped)
+        for name in self._lookup.unknown:
             problem = "the table has no row for it; to add one, caption it without --redo"
             yield Item(printable(name), digest("unknown", name), UNREADABLE_STAMP, problem=problem)
-        for stored, item in located(self._found.items, self._selection):
+        for stored, item in located(self._lookup.items, self._selection):
             first = stored.rows[0]
             fields = {**item.fields, **{field: first.get(name) for field, name in self._kept.items()}}
             stamp, variant = item.stamp or UNREADABLE_STAMP, stored.stamp.variant
-            stamp = stored.stamp.content if stored.stamp.content.startswith(f"{stamp}+") else stamp  # with its hints'
+            stamp = stored.stamp.content if stored.stamp.content.startswith(f"{stamp}+") else stamp  # hints included
             yield replace(item, key=first["item_id"], stamp=stamp, variant=variant, fields=fields, source="")
 
     def count(self, walker: Walker) -> int:
-        return len(self._found.items) + len(self._found.unknown)
+        return len(self._lookup.items) + len(self._lookup.unknown)
 
 
 @dataclass(frozen=True)
@@ -302,7 +304,7 @@ class RedoTask(CaptionTask):
         return []
 
     def _warn_of_earlier_redos(self, used: Footer, footer: Footer) -> None:
-        """Settings that are not given are the table's, even for a row that an earlier redo gave others."""
+        """Warn that omitted settings come from the table, even for a row that an earlier redo gave other settings."""
         items = self._stored.values()
         kept = {id(row) for item in items for row in self._prompts.split_redo_and_kept(item, None)[1]}
         texts = Counter(row.get(self._made_with) for item in items for row in item.rows if id(row) not in kept)

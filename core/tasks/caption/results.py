@@ -28,7 +28,7 @@ _NOT_AN_END = re.compile(r"(?:^\s*\d+|\b(?:Mr|Mrs|Ms|Dr|Prof|St|Mt|vs|approx|e\.
 
 @dataclass(frozen=True)
 class Tokens:
-    """Those of an answer."""
+    """An answer's tokens."""
 
     count: int | None
     logprobs: Sequence[float]
@@ -36,7 +36,7 @@ class Tokens:
     text_of_first: Callable[[int], str]
 
     def up_to(self, text: str) -> "Tokens":
-        """Those that it took to write the text, which is how the answer begins."""
+        """The leading tokens that produce `text`, a prefix of the answer."""
         count = bisect_left(range(len(self.logprobs)), True, key=lambda first: text in self.text_of_first(first))
         return Tokens(count, self.logprobs[:count], self.text_of_first) if self.logprobs else self
 
@@ -53,7 +53,7 @@ class RowMaker:
         if reply.is_thinking or not (text := reply.answer.strip()):
             return {"error": _why_no_answer(reply, finish)}
         if self.cuts_loops and (start := without_loop(text, is_cut=finish in ("length", "loop"))):
-            text, finish, tokens = start, "loop", tokens.up_to(start)  # the repeats would flatter its logprob
+            text, finish, tokens = start, "loop", tokens.up_to(start)  # the repeats would inflate its logprob
         text = whole_sentences(text) if finish in ("length", "loop") and self.trims and not self.schema else text
         logprob = fmean(tokens.logprobs) if tokens.logprobs else None
         measures = {"finish": finish, "tokens": tokens.count, "logprob": logprob, "repetition": repetition(text)}

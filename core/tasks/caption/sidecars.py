@@ -50,7 +50,7 @@ _MAX_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Wording:
-    """None is for what the user has not said."""
+    """Options for a sidecar's text. None means that the user did not set one."""
 
     prefix: str | None = None
     suffix: str | None = None
@@ -58,7 +58,7 @@ class Wording:
     strip_opening: bool | None = None
 
     def over(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        """The parts that change a text: those that were said, and else the earlier ones."""
+        """The options that change the text: the ones the user set, falling back to the `earlier` ones."""
         parts = {name: earlier.get(name) if value is None else value for name, value in vars(self).items()}
         return {name: value for name, value in parts.items() if value}
 

@@ -47,7 +47,7 @@ class CaptionBackend(Protocol):
     def checkpoint(self) -> Checkpoint: ...
 
     def footer(self) -> Footer:
-        """What it adds to the table's footer, or overrides there."""
+        """The entries that the backend adds to the table's footer, or overrides there."""
 
     def start(self) -> AbstractContextManager[Worker[Any]]:
         """Called only once an item needs the model. Leaving the block stops whatever was started."""
@@ -112,7 +112,7 @@ class CaptionTask(Task):
         return work_of(item, content, prompts.asked(self._options.prompt, item))
 
     def reuse(self, job: Job, earlier: StoredRows, same_work: Callable[[], Results]) -> Results | None:
-        """A redone row stays with its item. A copy of the image gets the job's settings."""
+        """Redone rows are reused only by their own item. A copy of the image gets the job's settings."""
         if (copied := super().reuse(job, earlier, same_work)) and not self._is_redone(copied[0]):
             return copied
         redone = self._redone(job, earlier) if job.stored_key and len(self.tables) == 1 else []
@@ -174,7 +174,7 @@ class CaptionTask(Task):
                 counts[Tally.DOUBTFUL_LABELS] += 1
 
     def _write_beside(self, item: Item, rows: list[Row], summary: Summary, earlier: StoredRows = list) -> None:
-        """The outputs other than the table."""
+        """Write the outputs other than the table."""
         if self._settings.sidecars and rows[0].get("error") is None:
             self._settings.sidecars.write(item, rows[0], earlier, summary.counts, self._settings.inputs.leaves_out)
         if self._report:
@@ -209,7 +209,7 @@ def work_of(item: Item, content: str, texts: Iterable[str]) -> str:
 def _generation_options(
     settings: CaptionSettings, stored: Footer | None, feature_sources: Sequence[Source] | None
 ) -> GenerationOptions:
-    """Stored features fix all that shapes the pixels, and a stored table fixes how videos are shown."""
+    """Stored features fix the image preprocessing options, and a stored table fixes the video mode."""
     if feature_sources:
         made_with = stored_features(feature_sources)[0].footer
         return replace(settings.generation, **{name: made_with[name] for name in _PIXEL_SETTINGS})

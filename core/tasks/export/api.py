@@ -111,7 +111,7 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
 
 
 def _prompts(table: Snapshot) -> list[str]:
-    """The table's own, and those of its redone rows."""
+    """The table's prompts, and the prompts of its redone rows."""
     prompts = list(table.footer["prompt"])
     if column := own_column(table, "made_with"):
         used = {text for rows in table.row_groups([column]) for text in rows[column].drop_null().unique().to_pylist()}
@@ -120,7 +120,7 @@ def _prompts(table: Snapshot) -> list[str]:
 
 
 def _has_questions(table: Snapshot, rows: query.SelectedRows) -> bool:
-    """Whether a dataset asks several about one image."""
+    """Whether a dataset asks several questions about one image."""
     times = ", start" if table.footer.get("clip_seconds") else ""
     return bool(rows.all(f"SELECT 1 FROM whole GROUP BY path{times} HAVING count(DISTINCT prompt) > 1 LIMIT 1"))
 

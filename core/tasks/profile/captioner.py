@@ -102,11 +102,11 @@ class CaptionProfiler:
         else:
             profile.recommend(memory.max_batch)
         for number, share in enumerate(family.device_shares(runtime)):
-            own = replace(memory.holding(len(share.layers)), resident=before + share.weights)
+            on_device = replace(memory.holding(len(share.layers)), resident=before + share.weights)
             # Only the first device runs the vision tower, so the others get the prompt as if it were encoded.
             seen = replace(prompt, visual=Visual(features=torch.empty(0))) if number else prompt
-            peak = own.model(seen).peak(profile.recommended or profile.rows[0]["batch_size"])
-            sizes = {"weights": share.weights, "kv_bytes_per_token": own.cached_bytes(own.cache_bits)}
+            peak = on_device.model(seen).peak(profile.recommended or profile.rows[0]["batch_size"])
+            sizes = {"weights": share.weights, "kv_bytes_per_token": on_device.cached_bytes(on_device.cache_bits)}
             profile.devices.append(
                 {"device": share.device, "layers": len(share.layers), **sizes, "predicted_peak_bytes": peak}
             )
@@ -190,8 +190,8 @@ class CaptionProfiler:
         chosen = profile.recommend(memory.max_batch)
         profile.stages = stages | {"generate": generating[(chosen or profile.rows[0])["batch_size"]]}
 
-    def _sample_run(self, memory: EngineMemory, found: Survey) -> tuple[dict[str, float], list[int]]:
-        """Really caption a few of the items: seconds an item by stage, and the steps that the answers took."""
+    def _sample_run(self, memory: EngineMemory, sampled: Survey) -> tuple[dict[str, float], list[int]]:
+        """Caption a few real items. Returns seconds per item by stage, and each answer's number of steps."""
         jobs, watch, loader = [], self._watch, self._loader
 
         def on_timing(timing: Timing) -> None:
@@ -199,7 +199,7 @@ class CaptionProfiler:
 
         hardware = replace(loader.hardware, batch_size=None)
         worker = CaptionWorker(memory, hardware, self._options, loader.rows, loader.cache_format, on_timing)
-        for job in (Job(item, 0) for item in found.sample):
+        for job in (Job(item, 0) for item in sampled.sample):
             try:
                 with watch.stage("read"):
                     self.task.admit(job, list)
@@ -259,7 +259,7 @@ class CaptionProfiler:
         return prefilled
 
     def _generated(self, batch: int) -> float:
-        """A few tokens through the family's own loop. Its first covers the prefill and any vision pass."""
+        """Time a few tokens in the family's own loop. The first token includes the prefill and any vision pass."""
         prompts = self._encoded(batch) if self._runtime.backend.batches_views else self._encoded(1) * batch
         times = [time.perf_counter()]
         sequences = [Sequence(prompt, _TIMED_STEPS + 1) for prompt in prompts]

@@ -73,7 +73,7 @@ class SegmentProfiler:
             profile.stages["vision"] = self._tile_seconds[chosen["batch_size"]]
 
     def _survey(self, items: Iterator[Item]) -> tuple[ScenePlan, int]:
-        """The widest scene, and the tiles of all."""
+        """The widest scene, and the total number of tiles."""
         widest, tiles, problem = None, 0, ""
         for item in items:
             try:
@@ -113,7 +113,7 @@ class SegmentProfiler:
                 break
 
     def _around_the_model(self, plan: ScenePlan) -> dict[str, float]:
-        """Seconds a tile, from the scene's first run of tiles."""
+        """Seconds per tile outside the model, measured on the scene's first run of tiles."""
         family, laps = self._family, self._watch.laps
         with gdal_settings(), tempfile.TemporaryDirectory() as folder, closing(read_runs(plan)) as runs:
             with self._watch.stage("read"):

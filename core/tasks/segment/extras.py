@@ -33,7 +33,7 @@ class Extras:
     family: Segmenter
 
     def added_to(self, row: Row, item: Item, plan: ScenePlan | None = None) -> Results:
-        """If one fails, the row has an error but keeps its mask, so that the model need not run again."""
+        """Add the extras. If one fails, the row gets an error but keeps its mask, so the model need not run again."""
         settings, mask, names = self.settings, self.settings.outputs.here(row["mask_path"]), class_names_of(row)
         try:
             if settings.outputs.lacks_preview(row):
@@ -75,7 +75,7 @@ class Extras:
 
 
 def _kept(rows: Iterable[Row], columns: Mapping[str, pa.DataType], mask: str, name: str) -> list[Row]:
-    """A scene with none gets one empty row, which marks it as done."""
+    """A scene with no rows gets one empty row, which marks it as done."""
     path = hidden_beside(Path(mask), name)
     try:
         return spilled(rows, columns, path) or [{}]

@@ -25,7 +25,7 @@ Date = tuple[int, int]
 
 
 def skip_reason(settings: SegmentSettings, path: str) -> str | None:
-    """For a file among the sources that is no input."""
+    """Why a file among the sources is not an input, or None if it is one."""
     if is_own_output(path):
         return "mask"
     if settings.labels and settings.labels.includes(path):
@@ -73,15 +73,15 @@ class SceneLister:
         """Scenes of one date each are joined by their footprint. That is known only when the listing has ended."""
         by_place: dict[object, dict[str, tuple[Date | None, Item]]] = defaultdict(dict)
         for item in items:
-            if not item.problem and (found := self._place_and_date(item)):
-                by_place[found[0]][item.key] = found[1], item
+            if not item.problem and (place_date := self._place_and_date(item)):
+                by_place[place_date[0]][item.key] = place_date[1], item
             else:
                 yield item
         for dated in by_place.values():
             yield self._series(sorted(dated.values(), key=lambda pair: (pair[0] or (0, 0), pair[1].path)))
 
     def _place_and_date(self, item: Item) -> tuple[object, Date | None] | None:
-        """None for a scene that holds all dates itself, or not even one."""
+        """The scene's footprint and date. None if it holds all the dates itself, or less than one date's bands."""
         (acquisition,), needs, given = acquisitions_of(item), needs_of(self.family), self.settings.options.bands
         with suppress(ItemError), gdal_settings(), closing(Scene([acquisition])) as scene:
             with suppress(ItemError):

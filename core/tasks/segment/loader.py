@@ -32,7 +32,7 @@ _MAX_RETAINED = 224 * MIB
 
 
 def segment_family(checkpoint: Checkpoint, settings: SegmentSettings) -> Segmenter:
-    """Not yet loaded, and checked against the flags."""
+    """The model's family, checked against the flags but not yet loaded."""
     family = registry.family_for(checkpoint, Segmenter)(checkpoint, settings.options.trained_with)  # type: ignore[type-abstract]
     require(len(family.class_names) <= NODATA, f"A mask holds at most {NODATA} classes.")
     if isinstance(family, SegmentFamily):

@@ -61,7 +61,7 @@ class SegmentSettings:
         return 1 + self.polygons + bool(self.zones)
 
     def listing(self, named: Sequence[AnyPath], null: bool, guard: OutputGuard) -> Listing:
-        """The task narrows it to scenes or to photos, once the model is known."""
+        """The sources' listing. The task narrows it to scenes or to photos, once the model is known."""
         for baseline in self.refinements.baseline:
             folder = os.path.dirname(baseline.path)
             for path in (

@@ -164,7 +164,7 @@ class SegmentTask(Task):
         return True
 
     def reuse(self, job: Job, earlier: StoredRows, same_work: Callable[[], Results]) -> Results | None:
-        """If the scene's mask is still right, all else is made from that."""
+        """If the scene's mask is still valid, derive the other outputs from it."""
         for row in earlier():
             if stored_content(row) == job.content and self._stored.has_mask(job.item, row):
                 with gdal_settings():
@@ -236,7 +236,7 @@ class StoredWork:
         return "+".join(filter(None, [mask, self._labels(item)]))
 
     def has_mask(self, item: Item, row: Row) -> bool:
-        """For a row of the item's content."""
+        """Whether the row's mask is still valid. The row must be for the item's current content."""
         outputs, beside, content = self.settings.outputs, side_files_of(item), stored_content(row)
         if not outputs.has_mask(row):
             return False
@@ -245,8 +245,8 @@ class StoredWork:
             return True
         if not Stamp.parse(row["item_stamp"]).origin:  # the first release did not record side files
             return outputs.is_newer_than(row, beside)
-        own = outputs.paths(item, content, self.mask_key)["mask_path"]
-        return os.path.basename(own) == os.path.basename(str(row["mask_path"]))
+        expected = outputs.paths(item, content, self.mask_key)["mask_path"]
+        return os.path.basename(expected) == os.path.basename(str(row["mask_path"]))
 
     def has_scores(self, item: Item, row: Row) -> bool:
         """A run without --labels leaves the scores of an earlier one as they are."""
@@ -262,6 +262,6 @@ class StoredWork:
 def _digest(content: str, path: str, labels: str, beside: str) -> str:
     """The path counts because each scene gets a mask of its own, and because a name can say what the bands are.
 
-    Only older rows have their labels in here.
+    Only older rows include their labels in the digest.
     """
     return digest(content, path, labels, *filter(None, [beside]))

@@ -49,7 +49,7 @@ class ServerBackend:
         return nullcontext(ServerWorker(self._dialect, self.rows, self.batch_size))
 
     def footer(self) -> Footer:
-        """Only a new table needs the server for this."""
+        """The footer entries. Only a new table needs to contact the server for them."""
         asked = self.options.settings()
         unconfirmed = {name: asked[name] for name in self._unconfirmed}
         return {
