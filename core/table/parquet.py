@@ -79,6 +79,20 @@ def journal_rows(journal: Journal, schema: pa.Schema) -> Iterator[pa.Table]:
         yield group.sort_by(ORDER).select(schema.names)
 
 
+def merged_rows(files: Iterable[Path], journal: Journal, schema: pa.Schema) -> Iterator[pa.Table]:
+    """The files' rows that the journal does not replace, then the journal's."""
+    for path in files:
+        yield from rows_without(path, replaced_ids(journal))
+    yield from journal_rows(journal, schema)
+
+
+def successors(path: Path, journal: Journal, schema: pa.Schema) -> list[pa.Table]:
+    """The journal's rows for the items that the file holds under a former id."""
+    stored = np.unique(np.concatenate([ids_of(rows) for rows in row_groups(path, ["item_id"])]))
+    groups = journal_rows(journal, schema.append(pa.field(REPLACES, pa.string())))
+    return [moved for rows in groups if len(moved := rows.filter(among(rows, stored, REPLACES)))]
+
+
 def widened(schema: pa.Schema, names: Collection[str], files: Sequence[Path], journal: Journal | None) -> pa.Schema:
     """The schema, with types for the named columns that hold the values of the files and of the journal."""
 
@@ -98,8 +112,8 @@ def widened(schema: pa.Schema, names: Collection[str], files: Sequence[Path], jo
 def replaced_ids(journal: Journal, columns: Sequence[str] = ("item_id", REPLACES)) -> Ids:
     """The sorted ids of the stored items that the journal's rows replace."""
     groups = _joined(pa.table(batch).select(list(columns)) for batch in journal.batches())
-    found = [_ids(column.drop_null().unique()) for group in groups for column in group.columns]
-    ids = np.concatenate(found) if found else np.empty(0, "S32")
+    arrays = [_ids(column.drop_null().unique()) for group in groups for column in group.columns]
+    ids = np.concatenate(arrays) if arrays else np.empty(0, "S32")
     ids.sort()
     return ids
 
@@ -111,9 +125,14 @@ def ids_seen_before(path: Path, seen: sqlite3.Connection) -> Ids:
     return np.array([key for key in keys if not seen.execute(insert, (key,)).rowcount], "S32")
 
 
-def among(rows: pa.Table, ids: Ids) -> NDArray[np.bool_]:
-    own = _ids(rows["item_id"])
-    return np.searchsorted(ids, own, "left") < np.searchsorted(ids, own, "right")
+def ids_of(rows: pa.Table) -> Ids:
+    return _ids(rows["item_id"])
+
+
+def among(rows: pa.Table, ids: Ids, column: str = "item_id") -> NDArray[np.bool_]:
+    """For each row, whether its id is one of the sorted `ids`."""
+    row_ids = _ids(rows[column])
+    return np.searchsorted(ids, row_ids, "left") < np.searchsorted(ids, row_ids, "right")
 
 
 def rows_without(path: Path, ids: Ids) -> Iterator[pa.Table]:

@@ -1,9 +1,9 @@
-"""One run's hold on an output: locking it, checking it, recovering it and publishing to it."""
+"""A run's access to its output. `Store` has the rules that all outputs share, and `DiskStore` writes to a disk."""
 
 import logging
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,13 +11,11 @@ import pyarrow as pa
 from mmtool.core.errors import MmtoolError, UsageError, describe
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import hidden_beside
-from mmtool.core.storage.lock import locked
+from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import digest
 from mmtool.core.table import parquet
-from mmtool.core.table.compaction import next_compaction
 from mmtool.core.table.journal import Journal
-from mmtool.core.table.layout import Folder, Layout
-from mmtool.core.table.parts import may_overlap
+from mmtool.core.table.layout import Folder, Layout, Output, is_in_parts, may_overlap
 from mmtool.core.table.spec import (
     FOOTER_KEY,
     Footer,
@@ -27,202 +25,293 @@ from mmtool.core.table.spec import (
     footer_metadata,
     read_footer,
 )
-from mmtool.core.table.writers import Busy, Writers
+from mmtool.core.table.writers import Writers
 
 log = logging.getLogger(__name__)
 
 
 class Store:
-    """The base keeps rows only for the run's own use, as `-o -` needs."""
+    """Checks the settings, and decides whether a run adds to the stored table or replaces it.
+
+    A kind of output supplies `_recover`, `_write_note` and `_commit`. Without an output, as for `-o -`, the rows are
+    kept only until the run ends.
+
+    An overwrite keeps the old table until an item has succeeded. It then leaves a restart note, a digest of its
+    settings and sources, so that the same command resumes the new table instead of starting again.
+    """
 
     folder: Path | None = None
     """The real folder that the output lies in."""
     keeps_old_table = False
-    """Whether an overwrite has errors alone so far. They go into a draft, which is dropped unless a result follows."""
+    """Whether this run would replace a table, but no item has succeeded yet."""
     lane = ""
-    """That of this run's rows; see `parts.py`. Set it before `begin`."""
+    """The shard that this run writes; see `layout.may_overlap`. Set it before `begin`."""
     part_bytes = 1 << 62
-    """A journal is published by this size."""
+    """A folder's journal is published when it reaches this size."""
+    _output: Output | None = None
+    _note_path: AnyPath | None = None
+
+    def __init__(self, output: Output | None = None, overwrite: bool = False, sources: str = "", tag: str = "") -> None:
+        self._output, self._overwrite, self._sources, self._tag = output, overwrite, sources, tag
+        self._name = str(output.shown) if output else "-"
 
     @property
     def publishes_midway(self) -> bool:
-        return False
+        return is_in_parts(self._output) and not self.keeps_old_table
 
     def stored_footer(self) -> Footer | None:
         """The settings of the rows that this run would add to."""
-        return None
+        with self._writing():
+            files = self._files()  # refuses a folder of other people's files, with or without --overwrite
+            schema = None if self._overwrite else next(self._stored_schemas(files), None)
+        return None if schema is None else read_footer(schema, self._name)
 
     def side_file(self, ending: str) -> Path | None:
-        """A side file of this writer's, where there is a table on disk."""
+        """A local path for a side file of this writer, if the output has a place for one."""
         return None
 
     def begin(self, spec: TableSpec) -> list[Path]:
-        """Check the settings and take in what a killed run left. Returns the files whose rows count."""
+        """Check the settings and recover what a killed run left. Returns local files with the rows to resume from."""
+        self._spec = spec
+        self._note = digest(footer_metadata(spec.settings)[FOOTER_KEY.decode()], self._sources).encode()
+        with self._writing():
+            self._stored_note = self._read_note()
+            if not self._overwrite or self._stored_note == self._note:
+                self._overwrite = False
+                try:
+                    for schema in self._stored_schemas(self._files_to_check()):
+                        check_resumable(schema, spec, self._name)
+                    return self._recover()
+                except OtherSettings:
+                    if not self._may_derive_again():
+                        raise
+            self._overwrite, self.keeps_old_table = True, self._has_table()
         return []
 
     def new_journal(self, schema: pa.Schema) -> Journal:
         return Journal.create(tempfile.TemporaryFile(buffering=0), schema)
 
     def saved_first_result(self) -> None:
-        """The journal holds an item that succeeded, so an output that is being overwritten is now given up."""
+        """Called once the journal holds an item that succeeded. An overwrite may then replace the old table."""
+        self.keeps_old_table = False
 
     def checkpoint(self, journal: Journal) -> None:
-        """Called often, for a store whose journal would not outlive this machine."""
+        """Called after each save. A store whose journal would be lost with this machine commits it here."""
 
     def publish(self, journal: Journal) -> list[Path]:
-        journal.close()
-        return []
+        """Commit the journal and close it. Returns local files that hold its rows."""
+        with closing(journal), self._writing():
+            if self.keeps_old_table:
+                log.warning("No item succeeded, so %s is left as it was.", self._name)
+                return []
+            with self._replacing_old_table():
+                return self._commit(journal)
 
-    def damaged(self, path: Path, error: Exception) -> None:
-        """Deal with a file that cannot be read."""
+    def damaged(self, path: AnyPath, error: Exception) -> None:
+        """Deal with a file that cannot be read. If this returns, the file counts as empty."""
 
     def completed(self) -> None:
-        """Every item of the job has its rows."""
+        """Called when every item of the job has its rows."""
+        if self._overwrite:  # the old table is still there, and may have other settings
+            return
+        with self._writing():
+            self._set_note(None)
+            self._tidy()
+
+    def close(self) -> None:
+        """Called last, whether or not the run succeeded."""
 
     def write_failure(self, error: Exception) -> MmtoolError:
-        return MmtoolError(f"Cannot write a scratch file in {tempfile.gettempdir()}: {describe(error)}.")
+        if self._output is None:
+            return MmtoolError(f"Cannot write a scratch file in {tempfile.gettempdir()}: {describe(error)}.")
+        return MmtoolError(
+            f"Cannot write {self._name}: {describe(error)}.\n"
+            "What was saved is kept. Put that right and run the same command to finish."
+        )
+
+    def _recover(self) -> list[Path]:
+        """Finish what killed runs left undone. Returns the files that may hold this shard's items, as local paths."""
+        return []
+
+    def _write_note(self, note: bytes | None) -> None:
+        """Write the restart note, or remove it if it is None."""
+
+    def _commit(self, journal: Journal) -> list[Path]:
+        """Make the journal's rows visible in place of those that they replace. It must be safe to repeat."""
+        return []
+
+    def _tidy(self) -> None:
+        """Clean up after a completed job."""
+
+    def _lock(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _files(self) -> Sequence[AnyPath]:
+        return self._output.files() if self._output else []
+
+    def _files_to_check(self) -> Sequence[AnyPath]:
+        """Those whose settings are checked before `_recover`."""
+        return self._files()[:1]
+
+    def _has_table(self) -> bool:
+        return bool(self._files())
+
+    def _stored_schemas(self, files: Sequence[AnyPath]) -> Iterator[pa.Schema]:
+        for path in files:
+            try:
+                schema = parquet.read_schema(path)
+            except parquet.UNREADABLE as error:
+                if not isinstance(error, FileNotFoundError):  # another writer may have just removed it
+                    self.damaged(path, error)
+                continue
+            yield require_footer(schema, path)
+
+    def _may_derive_again(self) -> bool:
+        """A derived table with other settings is replaced without --overwrite, unless it is another kind of table."""
+        if self._tag or not self._spec.is_derived:
+            return False
+        footers = (read_footer(schema, self._name) or {} for schema in self._stored_schemas(self._files()))
+        return all(footer.get("table") == self._spec.settings.get("table") for footer in footers)
+
+    def _read_note(self) -> bytes | None:
+        return fs.read_bytes(self._note_path) if self._note_path and fs.exists(self._note_path) else None
+
+    def _set_note(self, note: bytes | None) -> None:
+        if note != self._stored_note:
+            self._write_note(note)
+            self._stored_note = note
+
+    @contextmanager
+    def _replacing_old_table(self) -> Iterator[None]:
+        """Wrap a step that makes rows durable. The first such step of an overwrite gives up the old table."""
+        if self._overwrite:
+            self._set_note(None)  # after a crash, an earlier overwrite must not resume from this run's rows
+        yield
+        if self._overwrite:
+            self._set_note(self._note)
+            self._overwrite = False
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Hold the output's lock, and turn I/O errors into a message for the user."""
+        try:
+            with self._lock():
+                yield
+        except MmtoolError:
+            raise
+        except parquet.UNREADABLE as error:
+            raise self.write_failure(error) from error
+
+    def _widened(self, files: Sequence[Path], journal: Journal | None) -> pa.Schema:
+        return parquet.widened(self._spec.schema, self._spec.evolution.widening, files, journal)
 
 
 class DiskStore(Store):
-    def __init__(self, layout: Layout, writers: Writers, overwrite: bool, sources: str) -> None:
-        self._layout = layout
-        self._writers = writers
-        self._overwrite = overwrite
-        self._sources = sources
-        self._journal_path = writers.side_file("journal")
-        self._restart_path = layout.side_file("restart")
-        self._restart_note = b""
-        self._draft_path = writers.side_file("draft")
+    """The journal lies beside the table, so its rows are safe before they are published.
+
+    While an overwrite keeps the old table, its journal is a draft, which no later run reads.
+    """
+
+    _output: Layout
+    _note_path: Path
+
+    def __init__(self, layout: Layout, overwrite: bool, sources: str, tag: str) -> None:
+        super().__init__(layout, overwrite, sources, tag)
         self.folder = layout.path.parent
-
-    @property
-    def publishes_midway(self) -> bool:
-        return self._layout.publishes_midway and not self.keeps_old_table
-
-    def stored_footer(self) -> Footer | None:
-        with self._writers.folder_lock():
-            files = self._layout.files()  # refuses a folder of other people's files, with or without --overwrite
-            schema = None if self._overwrite else next(self._stored_schemas(files), None)
-        return None if schema is None else read_footer(schema, self._layout.shown)
+        self._note_path = layout.side_file("restart")
+        self._writers = Writers(layout, tag)
+        self._held = ExitStack()
+        self._held.enter_context(self._writers.joined())
 
     def side_file(self, ending: str) -> Path:
         return self._writers.side_file(ending)
 
-    def begin(self, spec: TableSpec) -> list[Path]:
-        self._schema = schema = spec.schema
-        self._widening = spec.evolution.widening
-        fs.remove(self._draft_path)
-        if self._overwrite:
-            # An interrupted --overwrite, run again word for word, goes on instead of starting over once more.
-            self._restart_note = self._note_for(spec.settings)
-            left = fs.read_bytes(self._restart_path) if fs.exists(self._restart_path) else b""
-            if left not in map(self._note_for, spec.evolution.spellings(spec.settings)):
-                return []
-            self._overwrite = False
-        with self._writing():
-            try:
-                for stored in self._stored_schemas(
-                    list(dict.fromkeys([*self._layout.files()[:1], *self._own_files()]))
-                ):
-                    check_resumable(stored, spec, self._layout.shown)
-            except OtherSettings:
-                is_same_kind = (read_footer(stored, self._layout.shown) or {}).get("table") == spec.settings.get(
-                    "table"
-                )
-                if not (spec.is_derived and is_same_kind) or self._writers.is_shard:
-                    raise
-                self._overwrite, self._restart_note = True, self._note_for(spec.settings)
-                return []
-            self._writers.announce(schema)
-            for path, journal in self._left_journals():
-                self._publish(journal, path)
-            return self._own_files()
-
     def new_journal(self, schema: pa.Schema) -> Journal:
-        self.keeps_old_table = self._overwrite and bool(self._layout.files() or self._writers.orphans("journal"))
-        path = self._draft_path if self.keeps_old_table else self._journal_path
+        path = self.side_file("draft" if self.keeps_old_table else "journal")
         return Journal.create_at(path, schema, overwrites=self._overwrite, lane=self.lane)
 
     def saved_first_result(self) -> None:
-        if self.keeps_old_table:
-            fs.remove(self._restart_path)
-            fs.rename(self._draft_path, self._journal_path)
-            fs.sync(self._journal_path.parent)
-            self.keeps_old_table = False
-        if self._overwrite:
-            fs.write_bytes(self._restart_path, self._restart_note)
+        with self._replacing_old_table():
+            if self.keeps_old_table:
+                fs.rename(self.side_file("draft"), path := self.side_file("journal"))
+                fs.sync(path.parent)
+        super().saved_first_result()
 
-    def publish(self, journal: Journal) -> list[Path]:
-        with self._writing():
-            if not self.keeps_old_table:
-                return self._publish(journal, self._journal_path)
-            journal.close()
-            fs.remove(self._draft_path)
-            log.warning("No item succeeded, so %s is left as it was.", self._layout.shown)
-            return []
-
-    def damaged(self, path: Path, error: Exception) -> None:
+    def damaged(self, path: AnyPath, error: Exception) -> None:
         if isinstance(error, FileNotFoundError):  # another shard has replaced all of its rows
             return
         parquet.raise_unless_damage(error, path)
-        if not isinstance(self._layout, Folder):
+        if not isinstance(self._output, Folder):
             raise UsageError(
-                f"{self._layout.shown} exists and is not readable Parquet ({describe(error)}).\n"
+                f"{self._name} exists and is not readable Parquet ({describe(error)}).\n"
                 "Choose another output, or replace it with --overwrite."
             ) from error
-        aside = hidden_beside(path, "damaged")
+        aside = hidden_beside(Path(path), "damaged")
         fs.rename(path, aside)
         log.warning("%s is damaged. It is set aside as %s, and its items will be redone.", path, aside.name)
 
-    def completed(self) -> None:
-        if self._overwrite:  # nothing has replaced the old table, which may have other settings
-            return
-        fs.remove(self._restart_path)
-        with self._writing():
-            if isinstance(self._layout, Folder) and not self._writers.live_locks():
-                for leftover in self._writers.orphans("decoding"):
-                    fs.remove(leftover)
-                while next_compaction(self._layout, self._widened(None)):
-                    for path, journal in self._left_journals():
-                        self._publish(journal, path)
+    def close(self) -> None:
+        with self._held, suppress(OSError):
+            fs.remove(self.side_file("draft"))
 
-    def write_failure(self, error: Exception) -> MmtoolError:
-        return MmtoolError(
-            f"Cannot write {self._layout.shown}: {describe(error)}.\n"
-            "What was saved is kept. Put that right and run the same command to finish."
-        )
+    def _recover(self) -> list[Path]:
+        self._writers.announce(self._spec.schema)
+        self._commit_left_journals()
+        return self._shard_files()
 
-    def _own_files(self) -> list[Path]:
-        return [path for path in self._layout.files() if may_overlap(path.name, self.lane)]
+    def _write_note(self, note: bytes | None) -> None:
+        if note is None:
+            fs.remove(self._note_path)
+        else:
+            fs.write_bytes(self._note_path, note)
 
-    def _note_for(self, settings: Footer) -> bytes:
-        return restart_note(settings, self._sources)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            with self._writers.folder_lock():
-                yield
-        except parquet.UNREADABLE as error:
-            raise self.write_failure(error) from error
-
-    def _publish(self, journal: Journal, path: Path) -> list[Path]:
-        written = []
-        with closing(journal):
-            if next(journal.batches(), None):
-                for other in set(self._writers.orphans("journal")) - {path} if journal.overwrites else ():
+    def _commit(self, journal: Journal, path: Path | None = None) -> list[Path]:
+        """`path` is that of a journal which another run left."""
+        path, written = path or self.side_file("journal"), []
+        if next(journal.batches(), None):
+            if journal.overwrites:
+                for other in set(self._writers.orphans("journal")) - {path}:
                     fs.remove(other)
-                written = self._layout.publish(journal, self._widened(journal))
+            schema = self._widened([] if journal.overwrites else self._output.files(), journal)
+            written = self._output.publish(journal, schema)
+        journal.close()
         fs.remove(path)
-        self._overwrite = False
         return written
 
-    def _widened(self, journal: Journal | None) -> pa.Schema:
-        files = [] if journal and journal.overwrites else self._layout.files()
-        return parquet.widened(self._schema, self._widening, files, journal)
+    def _tidy(self) -> None:
+        if isinstance(self._output, Folder) and not self._writers.live_locks():
+            for leftover in self._writers.orphans("decoding"):
+                fs.remove(leftover)
+            while self._output.start_compaction(self._widened(self._output.files(), None)):
+                self._commit_left_journals()
+
+    def _lock(self) -> AbstractContextManager[None]:
+        return self._writers.folder_lock()
+
+    def _files_to_check(self) -> Sequence[AnyPath]:
+        return list(dict.fromkeys([*super()._files_to_check(), *self._shard_files()]))
+
+    def _has_table(self) -> bool:
+        return super()._has_table() or bool(self._writers.orphans("journal"))
+
+    def _stored_schemas(self, files: Sequence[AnyPath]) -> Iterator[pa.Schema]:
+        """Running shards and unpublished journals count too."""
+        yield from self._writers.announced()
+        for _, journal in self._left_journals():
+            yield journal.table_schema
+            if journal.overwrites:
+                return
+        yield from super()._stored_schemas(files)
+
+    def _shard_files(self) -> list[Path]:
+        return [path for path in self._output.files() if may_overlap(path.name, self.lane)]
+
+    def _commit_left_journals(self) -> None:
+        for path, journal in self._left_journals():
+            self._commit(journal, path)
 
     def _left_journals(self) -> Iterator[tuple[Path, Journal]]:
-        """Those of runs that were killed, whatever their shard. Each is open until the next is asked for."""
+        """The journals of killed runs, of any shard. Each stays open until the next is read. Empty ones are removed."""
         for path in filter(fs.exists, self._writers.orphans("journal")):
             with ExitStack() as stack:
                 if (journal := Journal.open(path)) and next(stack.enter_context(closing(journal)).batches(), None):
@@ -230,39 +319,8 @@ class DiskStore(Store):
                 else:
                     fs.remove(path)
 
-    def _stored_schemas(self, files: list[Path]) -> Iterator[pa.Schema]:
-        yield from self._writers.announced()
-        for _, journal in self._left_journals():
-            yield journal.table_schema
-            if journal.overwrites:
-                return
-        for path in files:
-            try:
-                schema = parquet.read_schema(path)
-            except parquet.UNREADABLE as error:
-                self.damaged(path, error)
-                continue
-            if read_footer(schema, path) is None:
-                raise UsageError(f"mmtool did not write {path}. Choose another output, or replace it with --overwrite.")
-            yield schema
 
-
-def restart_note(settings: Footer, sources: str) -> bytes:
-    """`sources` names the job's inputs; it tells a repeated --overwrite from a new one."""
-    return digest(footer_metadata(settings)[FOOTER_KEY.decode()], sources).encode()
-
-
-@contextmanager
-def locked_store(layout: Layout, overwrite: bool, sources: str, tag: str) -> Iterator[Store]:
-    writers = Writers(layout, tag)
-    with ExitStack() as stack:
-        try:
-            fs.make_folder(writers.side_file("lock").parent)
-            with writers.folder_lock():
-                writers.check_alongside()
-                stack.enter_context(locked(writers.side_file("lock")))
-        except BlockingIOError:
-            raise Busy(f"Another run is writing {layout.shown}. Wait for it, or use another output.") from None
-        except OSError as error:
-            raise MmtoolError(f"Cannot write {layout.shown}: {describe(error)}. Choose another output.") from error
-        yield DiskStore(layout, writers, overwrite, sources)
+def require_footer(schema: pa.Schema, path: AnyPath) -> pa.Schema:
+    if read_footer(schema, path) is None:
+        raise UsageError(f"mmtool did not write {path}. Choose another output, or replace it with --overwrite.")
+    return schema

@@ -1,12 +1,12 @@
 """Several writers in one folder: shards of one job, each with its own lock and journal."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import pyarrow as pa
 
-from mmtool.core.errors import MmtoolError
+from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.storage import fs
 from mmtool.core.storage.lock import is_locked, locked
 from mmtool.core.table.layout import Folder, Layout
@@ -17,12 +17,11 @@ class Busy(MmtoolError):
 
 
 class Writers:
-    """`tag` is this writer's, such as 3of8, or empty for a whole job. Hold `folder_lock` to look at the others."""
+    """`tag` names this writer's shard, such as 3of8, or is empty. Hold `folder_lock` to look at other writers."""
 
     def __init__(self, layout: Layout, tag: str) -> None:
         self._layout = layout
         self._tag = tag
-        self.is_shard = bool(tag)
 
     def side_file(self, ending: str) -> Path:
         return self._layout.side_file(f"{self._tag}.{ending}" if self._tag else ending)
@@ -31,14 +30,32 @@ class Writers:
         """Held while a writer joins, or changes the folder's parts."""
         return locked(self._layout.side_file("turn"), wait=True) if isinstance(self._layout, Folder) else nullcontext()
 
-    def check_alongside(self) -> None:
-        """Only shards of one count are sure to have no item in common."""
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """Hold this writer's lock."""
+        with ExitStack() as stack:
+            try:
+                fs.make_folder(self.side_file("lock").parent)
+                with self.folder_lock():
+                    self._check_other_writers()
+                    stack.enter_context(locked(self.side_file("lock")))
+            except BlockingIOError:
+                raise Busy(
+                    f"Another run is writing {self._layout.shown}. Wait for it, or use another output."
+                ) from None
+            except OSError as error:
+                message = f"Cannot write {self._layout.shown}: {describe(error)}. Choose another output."
+                raise MmtoolError(message) from error
+            yield
+
+    def _check_other_writers(self) -> None:
+        """Only shards with the same shard count may write at once: they have no item in common."""
         count = self._tag.partition("of")[2]
         if any(not count or not lock.name.endswith(f"of{count}.lock") for lock in self.live_locks()):
             raise Busy(f"Another run is writing {self._layout.shown}, not as one of these shards. Wait for it.")
 
     def announce(self, schema: pa.Schema) -> None:
-        """So that shards with other settings are refused before either has written a part."""
+        """Put the schema in this shard's lock file, so that other settings are refused before any part exists."""
         if self._tag:
             with fs.open_file(self.side_file("lock"), "r+b") as lock:
                 lock.write(schema.serialize())
@@ -55,7 +72,7 @@ class Writers:
         return [lock for lock in self.side_files("lock") if lock != self.side_file("lock") and is_locked(lock)]
 
     def orphans(self, ending: str) -> list[Path]:
-        """Such files of writers that have gone, an earlier run of this one included. A whole job's comes first."""
+        """The side files with this ending that no other running writer holds. An unsharded run's comes first."""
         live = {lock.with_suffix(f".{ending}") for lock in self.live_locks()}
         return [path for path in self.side_files(ending) if path not in live]
 

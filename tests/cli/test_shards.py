@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from mmtool.core.table import compaction
+from mmtool.core.table import layout
 from tests.helpers import captions, cli, finish, json_rows, paint, paint_folder, rows, start, wait_until
 from tests.scenes import counts, write
 
@@ -60,7 +60,7 @@ def test_wrong_shards_are_refused(swatch, flags):
 
 
 def test_small_parts_are_joined(swatch, monkeypatch):
-    monkeypatch.setattr(compaction, "MAX_SMALL_PARTS", 3)
+    monkeypatch.setattr(layout, "MAX_SMALL_PARTS", 3)
     expected = {}
     for number in range(9):
         expected[f"photos/{number}.png"] = paint(f"photos/{number}.png", number)
