@@ -16,9 +16,9 @@ class Stamp(NamedTuple):
     variant: str = ""
     """A digest of the dataset's column values."""
     origin: str = ""
-    """Where the run started. Rows of the first release have none."""
+    """Digests of the run's working folder; see `origin_of`. Rows of the first release have none."""
     group: str = ""
-    """The id of the image and its question, where the row is stored under another."""
+    """The id of the image and its question, if the row is stored under a different id."""
     source: str = ""
     """The `source_id` of the dataset that listed it. Older tables have it only in error rows."""
 
@@ -34,17 +34,17 @@ class Stamp(NamedTuple):
 
 
 def tagged(content: str, tag: str, count: int | None) -> str:
-    """A content stamp that names its remote partition in one version, as `content@tag`. The last adds `:count`."""
+    """Add a tag for a remote partition's version, as `content@tag`. The partition's last item also gets `:count`."""
     return f"{content}@{tag}" + (f":{count}" if count else "")
 
 
 def origin_of(start: str, folder: str) -> tuple[str, str]:
-    """Two digests of where a run started: as seen from the output's folder, and absolute."""
+    """Two digests of a run's working folder: relative to the output's folder, and absolute."""
     return digest(os.path.relpath(start, folder))[:ORIGIN_HALF], digest(start)[:ORIGIN_HALF]
 
 
 def source_id(source: str, folder: str) -> str:
-    """A dataset's real path as seen from the output's folder, or its URL, as a digest."""
+    """A digest of a dataset's URL, or of its real path relative to the output's folder."""
     return digest(os.path.relpath(source, folder) if os.path.isabs(source) else source)[:12]
 
 

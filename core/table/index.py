@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     work: str | None
     path: str
     question: str
-    """For a dataset's row that has columns, `question_of` its prompts."""
+    """A digest of the item's prompts, if it is a dataset row with columns. Otherwise empty."""
     file: int
     chunk: int
     """A row group of a Parquet file, or a frame's offset in a journal."""
@@ -50,12 +50,12 @@ class ItemIndex:
         self.has_groups = self.has_errors = False
         self._good: Counter[str] = Counter()
         self._totals: dict[str, int] = {}
-        """Both by a partition's tag."""
+        """By remote partition tag: `_good` counts the items that succeeded, and `_totals` all of its items."""
 
     def add(self, rows: pa.Table | pa.RecordBatch, file: int, chunk: int) -> None:
         items: dict[str, tuple[str, str, str | None, str, str | None]] = {}
         for values in zip(*(rows[name].to_pylist() for name in _COLUMNS), strict=True):
-            if values[0] is not None and (values[0] not in items or values[4] is not None):  # one failed row fails all
+            if values[0] is not None and (values[0] not in items or values[4] is not None):  # an error row wins
                 items[values[0]] = values
         stamps = {key: Stamp.parse(values[1]) for key, values in items.items()}
         questions = self._questions(rows, {key for key, stamp in stamps.items() if stamp.variant})
@@ -68,13 +68,13 @@ class ItemIndex:
         self.has_groups |= any(stamp.group for stamp in stamps.values())
         self.has_errors |= rows["error"].null_count < len(rows)
         entries = (
-            (key, stamp, work, _spelling(path), error, questions.get(key, ""), stamps[key].group or None, file, chunk)
+            (key, stamp, work, _normalized(path), error, questions.get(key, ""), stamps[key].group or None, file, chunk)
             for key, stamp, work, path, error in items.values()
         )
         self._database.executemany("INSERT INTO items VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", entries)
 
     def finished(self) -> dict[str, int]:
-        """The number of items, for each remote partition that has them all without error."""
+        """The item count of each remote partition whose items are all stored without error."""
         return {tag: total for tag, total in self._totals.items() if self._good[tag] == total}
 
     def forget(self, file: int) -> None:
@@ -82,26 +82,26 @@ class ItemIndex:
         self._database.execute("DELETE FROM items WHERE file = ?", (file,))
 
     def by_key(self, key: str) -> Entry | None:
-        found = self._select("key", "key = ? ORDER BY rowid DESC LIMIT 1", key)
-        return found[0] if found else None
+        entries = self._select("key", "key = ? ORDER BY rowid DESC LIMIT 1", key)
+        return entries[0] if entries else None
 
     def by_group(self, group: str) -> list[Entry]:
-        """The items that stand for one image and question. Several differ only in their kept columns."""
+        """The items for one image and question. If there are several, they differ only in their kept columns."""
         first = self.by_key(group)
         others = self._latest(self._select("grp", "grp = ?", group)) if self.has_groups else []
         return [first, *others] if first and not first.stamp.group else others
 
     def by_path(self, path: str, question: str | None) -> list[Entry]:
         if question is None:
-            return self._latest(self._select("path, question", "path = ?", _spelling(path)))
-        return self._latest(self._select("path, question", "path = ? AND question = ?", _spelling(path), question))
+            return self._latest(self._select("path, question", "path = ?", _normalized(path)))
+        return self._latest(self._select("path, question", "path = ? AND question = ?", _normalized(path), question))
 
     def by_work(self, work: str) -> list[Entry]:
         """A few items that did this work without error. Any of them may have been replaced since."""
         return self._select("work", "work = ? AND error IS NULL LIMIT 4", work)
 
     def by_work_and_path(self, work: str, path: str) -> list[Entry]:
-        return self._latest(self._select("work, path", "work = ? AND path = ?", work, _spelling(path)))
+        return self._latest(self._select("work, path", "work = ? AND path = ?", work, _normalized(path)))
 
     def failed_after(self, key: str) -> list[Entry]:
         """The next page of error entries, in the order of their keys. Any of them may have been replaced since."""
@@ -114,7 +114,7 @@ class ItemIndex:
         if keys and self._question_column:
             for key, prompt in zip(rows["item_id"].to_pylist(), rows[self._question_column].to_pylist(), strict=True):
                 prompts[key].append(prompt or "")
-        return {key: question_of(own) for key, own in prompts.items() if key in keys}
+        return {key: question_of(texts) for key, texts in prompts.items() if key in keys}
 
     def _latest(self, entries: list[Entry]) -> list[Entry]:
         return [entry for entry in entries if self.by_key(entry.key) == entry]
@@ -130,5 +130,5 @@ class ItemIndex:
         self._database.close()
 
 
-def _spelling(path: str) -> str:
+def _normalized(path: str) -> str:
     return path.removeprefix("./")

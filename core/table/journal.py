@@ -20,9 +20,9 @@ from mmtool.core.table.values import array_of
 
 _HEADER = struct.Struct("<QI")
 ORDER, REPLACES = "\x1forder", "\x1freplaces"
-"""An item's place in the listing, and the id that it had before its folder was moved.
+"""Bookkeeping columns: an item's position in the listing, and the id that it had before its folder was moved.
 
-A row with no id of its own is a tombstone: it only removes the one that it replaces.
+A row without an `item_id` is a tombstone: it only removes the item that `REPLACES` names.
 These are always the last two columns, and the control character keeps their names apart from a user's.
 """
 _EXTRA = (pa.field(ORDER, pa.int64()), pa.field(REPLACES, pa.string()))
@@ -33,24 +33,24 @@ class Journal:
         self._file = file
         self._schema = schema
         self._schemas = {end: schema}
-        """By the offset from which each holds."""
+        """Each schema, by the offset of the first frame that uses it."""
         self.size = end
 
     @classmethod
-    def create(cls, file: BinaryIO, schema: pa.Schema, *, overwrites: bool = False, lane: str = "") -> Self:
-        notes = {b"_id": uuid.uuid4().hex[:12], b"_overwrites": "yes" if overwrites else "", b"_lane": lane}
+    def create(cls, file: BinaryIO, schema: pa.Schema, *, overwrites: bool = False, shard: str = "") -> Self:
+        notes = {b"_id": uuid.uuid4().hex[:12], b"_overwrites": "yes" if overwrites else "", b"_lane": shard}
         full = pa.schema([*schema, *_EXTRA], metadata={**schema.metadata, **notes})
         return cls(file, full, _write_frame(file, 0, full.serialize()))
 
     @classmethod
-    def create_at(cls, path: Path, schema: pa.Schema, *, overwrites: bool, lane: str = "") -> Self:
-        journal = cls.create(fs.open_file(path, "w+b", buffering=0), schema, overwrites=overwrites, lane=lane)
+    def create_at(cls, path: Path, schema: pa.Schema, *, overwrites: bool, shard: str = "") -> Self:
+        journal = cls.create(fs.open_file(path, "w+b", buffering=0), schema, overwrites=overwrites, shard=shard)
         fs.sync(path.parent)
         return journal
 
     @classmethod
     def open(cls, path: Path) -> Self | None:
-        """What an earlier run left, or None if it stopped before its first frame was whole."""
+        """Open an earlier run's journal. Returns None if its first frame is incomplete."""
         file = fs.open_file(path, "rb", buffering=0)
         payload = _read_frame(file, 0)
         if payload is None:
@@ -63,7 +63,7 @@ class Journal:
         return str(self._schema.metadata[b"_id"].decode())
 
     @property
-    def lane(self) -> str:
+    def shard(self) -> str:
         return str(self._schema.metadata.get(b"_lane", b"").decode())
 
     @property
@@ -92,7 +92,7 @@ class Journal:
         return offset, batch
 
     def append_together(self, batches: Iterable[list[dict[str, object]]]) -> tuple[int, pa.RecordBatch]:
-        """Several frames, of which a crash leaves all or none. Returns the first, as `append` does.
+        """Write several frames atomically: a crash leaves all or none. Returns the first, as `append` does.
 
         A reader stops at a length of 0. So the first frame gets its header only when the others are on disk.
         """

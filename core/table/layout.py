@@ -82,14 +82,14 @@ class Folder(Layout):
             if journal.overwrites:
                 gone, total = 1, 1
             else:
-                gone, total = parquet.count_among(part, replaced) if may_overlap(part.name, journal.lane) else (0, 1)
+                gone, total = parquet.count_among(part, replaced) if may_overlap(part.name, journal.shard) else (0, 1)
             if gone == total:
                 fs.remove(part)
             elif gone or parquet.is_outdated(part, schema):
                 parquet.write_groups(part, schema, parquet.rows_without(part, replaced), temporary)
                 written.append(part)
         number = max((number_of(part.name) + 1 for part in parts if fs.exists(part)), default=0)
-        new = self.path / part_name(number, journal.id, journal.lane)
+        new = self.path / part_name(number, journal.id, journal.shard)
         rows = parquet.journal_rows(journal, schema)
         first = list(islice(rows, 1))
         if not first and self.files():  # it held only tombstones

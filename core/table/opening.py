@@ -3,8 +3,7 @@
 from contextlib import AbstractContextManager, closing
 
 from mmtool.core.table.layout import Output, Remote, is_in_parts
-from mmtool.core.table.remote_folder import RemoteFolderStore
-from mmtool.core.table.remote_store import RemoteFileStore
+from mmtool.core.table.remote_store import RemoteFileStore, RemoteFolderStore
 from mmtool.core.table.store import DiskStore, Store
 
 

@@ -29,7 +29,7 @@ Ids = NDArray[np.bytes_]
 
 
 def raise_unless_damage(error: Exception, path: AnyPath) -> None:
-    """An I/O error says nothing about a table's bytes. pyarrow's own complaints have no errno."""
+    """Raise for an I/O error, which does not mean that the file is corrupt. pyarrow's format errors have no errno."""
     if isinstance(error, Unreachable | MemoryError) or getattr(error, "errno", None) not in (None, errno.ENOENT):
         raise WriteFailure(
             f"Cannot read {path}: {describe(error)}.\nNothing is lost. Put that right and run the same command."
@@ -43,7 +43,7 @@ def open_parquet(path: AnyPath) -> Iterator[pq.ParquetFile]:
 
 
 def row_groups(path: AnyPath, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    """With those of the `columns` that the file has."""
+    """Read each row group. Any of the `columns` that the file lacks are left out."""
     with open_parquet(path) as file:
         columns = columns and [name for name in columns if name in file.schema_arrow.names]
         for group in range(file.num_row_groups):

@@ -1,4 +1,4 @@
-"""Where a row's path leads from here. It was written as seen from where its run started."""
+"""Resolving a row's path, which is relative to the working folder of the run that wrote it."""
 
 import os
 import re
@@ -15,14 +15,14 @@ _MAX_SUBFOLDERS = 200
 
 
 class Places:
-    """A row holds only digests of that folder, so the folders around the table and around this one are tried."""
+    """A row holds only digests of its run's working folder, so folders near the table and this process are tried."""
 
     def __init__(self, table_folder: str) -> None:
         self._here, self._folder = fs.real_path("."), table_folder
         self._starts = cache(self._starts_of)
 
     def from_here(self, path: str, stamp: str | None) -> str:
-        """It is as stored where that is right, or where nothing better is found."""
+        """The path relative to the current folder. Falls back to the stored path if the file is not found."""
         if is_url(path):
             return path
         starts = [""] if os.path.isabs(path) else self._starts(Stamp.parse(stamp or "").origin)
@@ -30,10 +30,10 @@ class Places:
         if starts == [""] and len(spellings) == 1:
             return path
         tried = (os.path.join(start, spelling) for start in starts for spelling in spellings)
-        return next((own for own in tried if fs.exists(own) or container_of(own)), path)
+        return next((candidate for candidate in tried if fs.exists(candidate) or container_of(candidate)), path)
 
     def _starts_of(self, origin: str) -> list[str]:
-        """Relative to this folder, the likeliest first."""
+        """Candidates for the run's working folder, relative to the current one, the likeliest first."""
         if origin == "".join(origin_of(self._here, self._folder)):
             return [""]
         above = [self._here, self._folder, *map(str, [*Path(self._folder).parents, *Path(self._here).parents])]
@@ -44,9 +44,12 @@ class Places:
                     (os.path.join(parent, name) for name in next(fs.walk(parent), ("", []))[1]), _MAX_SUBFOLDERS
                 )
         halves = {start: origin_of(start, self._folder) for start in near}
-        scores = {start: 2 * origin.startswith(own[0]) + origin.endswith(own[1]) for start, own in halves.items()}
+        scores = {
+            start: 2 * origin.startswith(relative) + origin.endswith(absolute)
+            for start, (relative, absolute) in halves.items()
+        }
         likely = [start for start in sorted(scores, key=lambda start: -scores[start]) if scores[start]]
-        ordered = dict.fromkeys([*likely, self._here, self._folder] if origin else above)  # the first release has none
+        ordered = dict.fromkeys([*likely, self._here, self._folder] if origin else above)  # old rows have no origin
         return ["" if start == self._here else os.path.relpath(start, self._here) for start in ordered]
 
 
@@ -59,7 +62,7 @@ def container_of(path: str) -> str | None:
 
 
 def stretch_path(video: str, start: float, end: float) -> str:
-    """As a media fragment."""
+    """The path of a video clip, with its time range as a W3C media fragment."""
     return f"{video}#t={start:.10g},{end:.10g}"
 
 

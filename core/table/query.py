@@ -20,7 +20,7 @@ def quoted(column: str) -> str:
 
 
 class SelectedRows:
-    """The rows that `--where` selects, under the name `t`. All rows are `whole`."""
+    """SQL over two tables: `t` has the rows that `--where` selects, and `whole` has all rows."""
 
     def __init__(self, database: duckdb.DuckDBPyConnection) -> None:
         self._database = database
@@ -29,11 +29,11 @@ class SelectedRows:
         return list(self.stream(sql))
 
     def one(self, sql: str) -> Any:
-        """The first value."""
+        """The first column of the first row."""
         return next(iter(self.all(sql)[0].values()))
 
     def stream(self, sql: str) -> Iterator[Row]:
-        """End it before the next query."""
+        """Read the iterator to its end before the next query."""
         reader: Any = self._database.execute(sql).to_arrow_reader(_BATCH_ROWS)
         for batch in reader:
             yield from batch.to_pylist()

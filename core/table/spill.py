@@ -1,4 +1,4 @@
-"""An item's rows that are too many to hold. They wait in an Arrow file, and one row that names it stands for them."""
+"""Spilling an item's rows to an Arrow file when they do not fit in memory. A placeholder row names the file."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
@@ -10,13 +10,13 @@ from mmtool.core.storage import fs
 from mmtool.core.table.spec import Row
 
 SPILL = "\x1fspill"
-"""The control character keeps it apart from a user's columns."""
+"""The placeholder's column for the file's path. The control character keeps it apart from a user's columns."""
 BATCH_ROWS = 2048
 _BATCH_BYTES = 8 << 20
 
 
 def spilled(rows: Iterable[Row], columns: Mapping[str, pa.DataType], path: Path) -> list[Row]:
-    """The rows themselves, if they are few. A table that takes in the file removes it."""
+    """Return the rows if they fit in one batch. Otherwise write them to `path`, and return a placeholder row."""
     batches, schema = batched(rows), pa.schema(columns.items())
     first, second = next(batches, []), next(batches, None)
     if second is None:
@@ -31,12 +31,12 @@ def spilled(rows: Iterable[Row], columns: Mapping[str, pa.DataType], path: Path)
     return [{SPILL: str(path)}]
 
 
-def unspilled(stand_in: Row) -> Iterator[list[Row]]:
-    """In batches, each row with the other values of the one that stood for it."""
-    with fs.open_file(stand_in[SPILL]) as file:
+def unspilled(placeholder: Row) -> Iterator[list[Row]]:
+    """Read the rows back in batches, each merged with the placeholder's values, and then remove the file."""
+    with fs.open_file(placeholder[SPILL]) as file:
         for batch in pa.ipc.open_stream(file):
-            yield [stand_in | row for row in batch.to_pylist()]
-    fs.remove(stand_in[SPILL])
+            yield [placeholder | row for row in batch.to_pylist()]
+    fs.remove(placeholder[SPILL])
 
 
 def batched(rows: Iterable[Row]) -> Iterator[list[Row]]:

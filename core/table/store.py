@@ -9,10 +9,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from mmtool.core.errors import MmtoolError, UsageError, describe
-from mmtool.core.storage import fs
+from mmtool.core.storage import fs, object_stores
 from mmtool.core.storage.atomic import hidden_beside
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import digest
+from mmtool.core.storage.staging import uploading
 from mmtool.core.table import parquet
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.layout import Folder, Layout, Output, is_in_parts, may_overlap
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 class Store:
     """Checks the settings, and decides whether a run adds to the stored table or replaces it.
 
-    A kind of output supplies `_recover`, `_write_note` and `_commit`. Without an output, as for `-o -`, the rows are
+    A kind of output supplies `_recover`, `_commit` and `_note_path`. Without an output, as for `-o -`, the rows are
     kept only until the run ends.
 
     An overwrite keeps the old table until an item has succeeded. It then leaves a restart note, a digest of its
@@ -49,7 +50,9 @@ class Store:
     part_bytes = 1 << 62
     """A folder's journal is published when it reaches this size."""
     _output: Output | None = None
-    _note_path: AnyPath | None = None
+    _note_path: Path | str = ""
+    """Where the restart note lies: a local path or a URL."""
+    _stored_note: bytes | None = None
 
     def __init__(self, output: Output | None = None, overwrite: bool = False, sources: str = "", tag: str = "") -> None:
         self._output, self._overwrite, self._sources, self._tag = output, overwrite, sources, tag
@@ -75,12 +78,12 @@ class Store:
         self._spec = spec
         self._note = digest(footer_metadata(spec.settings)[FOOTER_KEY.decode()], self._sources).encode()
         with self._writing():
-            self._stored_note = self._read_note()
+            with suppress(FileNotFoundError):
+                self._stored_note = fs.read_bytes(self._note_path) if self._note_path else None
             if not self._overwrite or self._stored_note == self._note:
                 self._overwrite = False
                 try:
-                    for schema in self._stored_schemas(self._files_to_check()):
-                        check_resumable(schema, spec, self._name)
+                    self._check_settings(self._files()[:1])
                     return self._recover()
                 except OtherSettings:
                     if not self._may_derive_again():
@@ -130,11 +133,8 @@ class Store:
         )
 
     def _recover(self) -> list[Path]:
-        """Finish what killed runs left undone. Returns the files that may hold this shard's items, as local paths."""
+        """Check the files that may hold this shard's items, finish what killed runs left, and return local paths."""
         return []
-
-    def _write_note(self, note: bytes | None) -> None:
-        """Write the restart note, or remove it if it is None."""
 
     def _commit(self, journal: Journal) -> list[Path]:
         """Make the journal's rows visible in place of those that they replace. It must be safe to repeat."""
@@ -149,10 +149,6 @@ class Store:
     def _files(self) -> Sequence[AnyPath]:
         return self._output.files() if self._output else []
 
-    def _files_to_check(self) -> Sequence[AnyPath]:
-        """Those whose settings are checked before `_recover`."""
-        return self._files()[:1]
-
     def _has_table(self) -> bool:
         return bool(self._files())
 
@@ -166,6 +162,10 @@ class Store:
                 continue
             yield require_footer(schema, path)
 
+    def _check_settings(self, files: Sequence[AnyPath]) -> None:
+        for schema in self._stored_schemas(files):
+            check_resumable(schema, self._spec, self._name)
+
     def _may_derive_again(self) -> bool:
         """A derived table with other settings is replaced without --overwrite, unless it is another kind of table."""
         if self._tag or not self._spec.is_derived:
@@ -173,13 +173,15 @@ class Store:
         footers = (read_footer(schema, self._name) or {} for schema in self._stored_schemas(self._files()))
         return all(footer.get("table") == self._spec.settings.get("table") for footer in footers)
 
-    def _read_note(self) -> bytes | None:
-        return fs.read_bytes(self._note_path) if self._note_path and fs.exists(self._note_path) else None
-
     def _set_note(self, note: bytes | None) -> None:
-        if note != self._stored_note:
-            self._write_note(note)
-            self._stored_note = note
+        if note == self._stored_note:
+            return
+        if note is None:
+            (fs.remove if isinstance(self._note_path, Path) else object_stores.remove)(str(self._note_path))
+        else:
+            with uploading(self._note_path) as path:
+                fs.write_bytes(path, note)
+        self._stored_note = note
 
     @contextmanager
     def _replacing_old_table(self) -> Iterator[None]:
@@ -213,7 +215,6 @@ class DiskStore(Store):
     """
 
     _output: Layout
-    _note_path: Path
 
     def __init__(self, layout: Layout, overwrite: bool, sources: str, tag: str) -> None:
         super().__init__(layout, overwrite, sources, tag)
@@ -228,7 +229,7 @@ class DiskStore(Store):
 
     def new_journal(self, schema: pa.Schema) -> Journal:
         path = self.side_file("draft" if self.keeps_old_table else "journal")
-        return Journal.create_at(path, schema, overwrites=self._overwrite, lane=self.lane)
+        return Journal.create_at(path, schema, overwrites=self._overwrite, shard=self.lane)
 
     def saved_first_result(self) -> None:
         with self._replacing_old_table():
@@ -255,15 +256,10 @@ class DiskStore(Store):
             fs.remove(self.side_file("draft"))
 
     def _recover(self) -> list[Path]:
+        self._check_settings(self._shard_files())
         self._writers.announce(self._spec.schema)
         self._commit_left_journals()
         return self._shard_files()
-
-    def _write_note(self, note: bytes | None) -> None:
-        if note is None:
-            fs.remove(self._note_path)
-        else:
-            fs.write_bytes(self._note_path, note)
 
     def _commit(self, journal: Journal, path: Path | None = None) -> list[Path]:
         """`path` is that of a journal which another run left."""
@@ -287,9 +283,6 @@ class DiskStore(Store):
 
     def _lock(self) -> AbstractContextManager[None]:
         return self._writers.folder_lock()
-
-    def _files_to_check(self) -> Sequence[AnyPath]:
-        return list(dict.fromkeys([*super()._files_to_check(), *self._shard_files()]))
 
     def _has_table(self) -> bool:
         return super()._has_table() or bool(self._writers.orphans("journal"))

@@ -45,7 +45,7 @@ class Table:
             self._index(path)
         self.had_rows = bool(self._files)
         self.origins = frozenset(self._item_index.origins)
-        """Those of the rows that it held when it was opened."""
+        """The `Stamp.origin` values of the rows that the table held when it was opened."""
         self.finished = self._item_index.finished()
         self._saver = threading.Thread(target=self._keep_saving, name="mmtool-saver", daemon=True)
         self._saver.start()
@@ -78,14 +78,14 @@ class Table:
             last = page[-1].key
 
     def rows(self, entry: Entry) -> list[Row]:
-        """The entry's rows; none if they have been replaced since. Of rows that were spilled, only some."""
+        """The entry's rows, or none if they have been replaced since. For a spilled item, only the first batch."""
         with self._lock:
             place = (entry.file, entry.chunk)
             if self._cached[0] != place:
                 self._cached = (place, self._read(*place))
             chunk = self._cached[1]
-        found = [] if chunk is None else chunk.filter(pc.equal(chunk["item_id"], entry.key)).to_pylist()
-        return [dict.fromkeys(self.schema.names) | row for row in found]
+        rows = [] if chunk is None else chunk.filter(pc.equal(chunk["item_id"], entry.key)).to_pylist()
+        return [dict.fromkeys(self.schema.names) | row for row in rows]
 
     def same_work(self, work: str) -> list[Row]:
         """The rows of any item that did this work without error."""
@@ -102,9 +102,9 @@ class Table:
         self, item: Identity, order: int, work: str | None, results: Sequence[Row], *, succeeded: bool = True
     ) -> list[Row]:
         """Store an item's rows, all or none, in place of any that it had. Returns them with every column."""
-        own = {"path": item.path, "item_id": item.key, "item_stamp": str(item.stamp), "work_id": work}
+        identity = {"path": item.path, "item_id": item.key, "item_stamp": str(item.stamp), "work_id": work}
         names = self.schema.names
-        rows = [{name: own[name] if name in own else result.get(name) for name in names} for result in results]
+        rows = [{name: identity.get(name, result.get(name)) for name in names} for result in results]
         with self._lock:
             notes = {ORDER: order, REPLACES: item.replaces, SPILL: results[0].get(SPILL) if results else None}
             self._enqueue([row | notes for row in rows])
@@ -118,7 +118,7 @@ class Table:
             self._enqueue([{REPLACES: key}])
 
     def check(self) -> None:
-        """Raise what stopped the saver, if anything did."""
+        """Raise the error that stopped the saver thread, if there is one."""
         if isinstance(self._failure, OSError | sqlite3.Error):
             raise self._store.write_failure(self._failure) from self._failure
         if self._failure:

@@ -21,7 +21,7 @@ def as_text(value: object) -> str:
 
 
 def type_of_values(values: Iterable[object]) -> pa.DataType:
-    """For JSON data. Anything mixed or nested is kept as text."""
+    """The column type for JSON values. Anything mixed or nested is kept as text."""
     return widest({_json_type(value) for value in values if value is not None and value != []})
 
 
@@ -32,12 +32,12 @@ def widest(kinds: Iterable[pa.DataType]) -> pa.DataType:
 
 
 def array_of(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-    """In `kind` if every value fits it exactly, and otherwise in a wider type."""
+    """An array of type `kind` if every value fits it exactly, and otherwise of a wider type."""
     for candidate in kind, _wider(kind, type_of_values(values)):
         truncates = pa.types.is_integer(candidate) and any(isinstance(value, float) for value in values)
         takes_for_numbers = candidate != pa.bool_() and any(isinstance(value, bool) for value in values)
         splits = pa.types.is_nested(candidate) and any(isinstance(value, str) for value in values)
-        if not (truncates or takes_for_numbers or splits):  # as pyarrow would, without an error
+        if not (truncates or takes_for_numbers or splits):  # pyarrow would do each of these silently
             with suppress(*_MISFIT):
                 return pa.array(values, candidate)
     return _texts(values)
@@ -52,7 +52,7 @@ def promoted(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa
 
 
 def common_type(columns: Callable[[], Iterator[pa.ChunkedArray]]) -> pa.DataType:
-    """The narrowest that holds every value exactly. A float cannot hold every 64-bit integer."""
+    """The narrowest type that holds every value exactly. A float cannot hold every 64-bit integer."""
     kind = widest(column.type for column in columns() if column.null_count < len(column))
     try:
         for column in columns():
@@ -75,7 +75,7 @@ def _wider(first: pa.DataType, second: pa.DataType) -> pa.DataType:
 
 
 def _decoded(kind: pa.DataType) -> pa.DataType:
-    """Without dictionary encoding at any depth. Its indexes are too narrow for the categories of several batches."""
+    """Strip dictionary encoding at any depth: its index type may be too narrow once batches are joined."""
     if pa.types.is_dictionary(kind):
         return _decoded(kind.value_type)
     if pa.types.is_struct(kind):

@@ -13,7 +13,7 @@ import pytest
 
 from mmtool.core import caption
 from mmtool.core.storage import object_stores
-from mmtool.core.table import remote_folder, remote_store
+from mmtool.core.table import remote_store
 from tests.helpers import captions, cli, pack, paint, paint_folder, rows, start_afresh, wait_until
 from tests.servers import KEY, SECRET
 
@@ -140,7 +140,7 @@ def test_another_machine_finishes_a_killed_run(s3, swatch, output, tmp_path_fact
 def test_writers_at_once_neither_double_nor_lose_a_row(s3, swatch, output, monkeypatch):
     monkeypatch.setattr(remote_store, "UPLOAD_SECONDS", 0)
     monkeypatch.setattr("mmtool.core.table.table.SAVE_SECONDS", 0.03)
-    monkeypatch.setattr(remote_folder.RemoteFolderStore, "part_bytes", 15_000)
+    monkeypatch.setattr(remote_store.RemoteFolderStore, "part_bytes", 15_000)
     expected = paint_folder(45)
     swatch.configure(seconds=0.02)
     names, options = sorted(expected), {"model": swatch.folder, "batch_size": 1}

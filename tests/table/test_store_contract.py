@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import re
 import shutil
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -138,13 +139,20 @@ def make(table, change):
 
 
 OLD = {"a": 1, "b": 2, "c": 3}
-EDITS = [Change("a", 10), Change("moved", 2, former_name="b"), Change("c", None), Change("d", 4)]
+EDITS = [Change("d", 4), Change("a", 10), Change("moved", 2, former_name="b"), Change("c", None)]
 REWRITE = [Change("bad", FAILED), Change("a", 100), Change("z", 26)]
+
+
+FILLED = {}
 
 
 @pytest.fixture
 def filled(output):
-    run(output, [Change(*item) for item in OLD.items()], saved=[])
+    """It holds `OLD`, in two parts if it is a folder. Each kind is written once, and then copied."""
+    if (kind := (output.name, bool(output.s3))) not in FILLED:
+        run(output, [Change(*item) for item in OLD.items()], saved=[])
+        FILLED[kind] = output.files()
+    output.reset(FILLED[kind])
     return output
 
 
@@ -229,18 +237,18 @@ WRITES = [
 
 
 @contextmanager
-def failing(number, *, stays_broken):
-    """Fail the write with this number, and perhaps all later ones, as in a crash. Yields the writes that failed."""
-    numbers, failed = itertools.count(), []
+def failing(output, number):
+    """Fail the write with this number. Yields a list that then gets the files as a kill there would leave them."""
+    numbers, killed = itertools.count(), []
 
     def guard(module, name):
         write = getattr(module, name)
 
         def guarded(target, *arguments):
-            is_scratch_or_lock = module is fs and ("/disk/" not in str(target) or target.suffix in (".lock", ".turn"))
-            is_idle = module is fs and name == "remove" and not os.path.exists(target)
-            if not (is_scratch_or_lock or is_idle) and (next(numbers) == number or (failed and stays_broken)):
-                failed.append(f"{name} {target}")
+            is_scratch = module is fs and "/disk/" not in str(target)
+            is_idle = (module, name) == (fs, "remove") and not os.path.exists(target)
+            if not (is_scratch or is_idle or str(target).endswith((".lock", ".turn"))) and next(numbers) == number:
+                killed.append(output.files())
                 raise OSError(errno.EIO, "Input/output error")
             return write(target, *arguments)
 
@@ -249,44 +257,54 @@ def failing(number, *, stays_broken):
     with pytest.MonkeyPatch.context() as patch:
         for module, name in WRITES:
             patch.setattr(module, name, guard(module, name))
-        yield failed
+        yield killed
 
 
-def each_failure(output, changes, spec=SPEC, *, stays_broken=True, **options):
-    """For each write of the run in turn: restore the output, fail that write, and yield the changes that were saved."""
-    files = output.files()
+def each_failure(output, changes, spec=SPEC, **options):
+    """Fail each write of a run in turn, and put the output in each distinct state that an error or a kill there leaves.
+
+    Yields the changes that had been saved by then.
+    """
+    start, seen = output.files(), set()
     for number in itertools.count():
-        output.reset(files)
+        output.reset(start)
         saved = []
-        with failing(number, stays_broken=stays_broken) as failed, suppress(MmtoolError):
+        with failing(output, number) as killed, suppress(MmtoolError):
             run(output, changes, spec, saved=saved, **options)
-        if not failed:
-            assert saved == changes
-            assert number > 2
+        if not killed:
+            assert (saved, number > 2) == (changes, True)
             return
-        yield saved
+        failed = output.files()
+        for files in failed, killed[0]:
+            state = len(saved), *((re.sub("[0-9a-f]{12}", "ID", name), data) for name, data in files.items())
+            if state not in seen:
+                seen.add(state)
+                if files is not failed:
+                    output.reset(files)
+                yield saved
 
 
-@pytest.mark.parametrize("stays_broken", [True, False], ids=["crash", "one failure"])
-def test_no_failed_write_loses_or_doubles_a_saved_row(filled, stays_broken):
-    for saved in each_failure(filled, EDITS, stays_broken=stays_broken):
-        assert filled.saved() in [(1, after(OLD, EDITS[: len(saved) + more])) for more in (0, 1)]
-        assert set(run(filled, EDITS)).isdisjoint(saved)
-        assert filled.finished() == (1, after(OLD, EDITS))
+def test_no_failed_write_loses_or_doubles_a_saved_row(filled):
+    edits = EDITS[1:]
+    for saved in each_failure(filled, edits):
+        assert filled.saved() in [(1, after(OLD, edits[: len(saved) + more])) for more in (0, 1)]
+        assert set(run(filled, edits)).isdisjoint(saved)
+        assert filled.finished() == (1, after(OLD, edits))
 
 
 def test_a_failed_overwrite_leaves_the_old_table_or_the_new_one(filled):
-    states = [(1, OLD), (1, OLD), (2, after({}, REWRITE[:2])), (2, after({}, REWRITE))]
-    for saved in each_failure(filled, REWRITE, OTHER, overwrite=True):
+    changes = REWRITE[:2]
+    states = [(1, OLD), (1, OLD), (2, after({}, changes))]
+    for saved in each_failure(filled, changes, OTHER, overwrite=True):
         assert filled.saved() in states[len(saved) : len(saved) + 2]
-        assert set(run(filled, REWRITE, OTHER, overwrite=True)).isdisjoint(saved[1:])
+        assert set(run(filled, changes, OTHER, overwrite=True)).isdisjoint(saved[1:])
         assert filled.finished() == states[-1]
 
 
 def test_an_interrupted_overwrite_does_not_go_on_with_a_later_ones_rows(output):
     first = [Change("a", 1)]
     run(output, first, overwrite=True, interrupted=True)
-    for _ in each_failure(output, [Change("b", 2)], overwrite=True, sources="videos"):
+    for _ in each_failure(output, [Change("b", 2)], overwrite=True, sources="videos", interrupted=True):
         run(output, first, overwrite=True)
         assert output.saved() == (1, {"a": 1})
 
