@@ -65,7 +65,7 @@ class Store:
     def stored_footer(self) -> Footer | None:
         """The settings of the rows that this run would add to."""
         with self._writing():
-            files = self._files()  # refuses a folder of other people's files, with or without --overwrite
+            files = self._published_files()  # refuses a folder of other people's files, with or without --overwrite
             schema = None if self._overwrite else next(self._stored_schemas(files), None)
         return None if schema is None else read_footer(schema, self._name)
 
@@ -83,7 +83,7 @@ class Store:
             if not self._overwrite or self._stored_note == self._note:
                 self._overwrite = False
                 try:
-                    self._check_settings(self._files()[:1])
+                    self._check_settings(self._published_files()[:1])
                     return self._recover()
                 except OtherSettings:
                     if not self._may_derive_again():
@@ -146,11 +146,11 @@ class Store:
     def _lock(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def _files(self) -> Sequence[AnyPath]:
+    def _published_files(self) -> Sequence[AnyPath]:
         return self._output.files() if self._output else []
 
     def _has_table(self) -> bool:
-        return bool(self._files())
+        return bool(self._published_files())
 
     def _stored_schemas(self, files: Sequence[AnyPath]) -> Iterator[pa.Schema]:
         for path in files:
@@ -170,7 +170,7 @@ class Store:
         """A derived table with other settings is replaced without --overwrite, unless it is another kind of table."""
         if self._tag or not self._spec.is_derived:
             return False
-        footers = (read_footer(schema, self._name) or {} for schema in self._stored_schemas(self._files()))
+        footers = (read_footer(schema, self._name) or {} for schema in self._stored_schemas(self._published_files()))
         return all(footer.get("table") == self._spec.settings.get("table") for footer in footers)
 
     def _set_note(self, note: bytes | None) -> None:
