@@ -4,7 +4,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 BROWSER := $(shell command -v chromium || command -v chromium-browser || command -v google-chrome)
 
-.PHONY: browser demo docs test lint pytest bench
+.PHONY: browser demo docs quick test lint pytest bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -32,6 +32,9 @@ browser:
 
 test: .venv/installed-dev browser
 	$(MAKE) --jobs=2 lint pytest
+
+quick: .venv/installed-dev
+	$(BIN)/pytest -m "not slow"
 
 pytest: .venv/installed-dev
 	$(BIN)/python -m compileall -q cli core models quant

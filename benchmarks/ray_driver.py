@@ -20,7 +20,7 @@ print(json.dumps([done, sum(own.cpu_times()[:2]), own.io_counters().read_chars])
 
 
 def inside():
-    from tests.cluster.scenario import start_cluster
+    from tests.core.run.cluster.scenario import start_cluster
     from tests.helpers import pack
 
     cluster, _ = start_cluster()
@@ -39,7 +39,7 @@ def inside():
 if sys.argv[1:] == ["inside"]:
     inside()
 else:
-    from tests.cluster.test_ray import APART
+    from tests.core.run.cluster.test_ray import APART
 
     print_machine()
     with tempfile.TemporaryDirectory(dir="/tmp") as home:

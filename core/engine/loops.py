@@ -13,7 +13,7 @@ _PROBE, _TRIES = 24, 16
 """Cycles are found by trying the latest `_TRIES` earlier occurrences of the text's last `_PROBE` characters."""
 _STRIDE = 32
 _DATA = re.compile(r"[|\t{]|</?\w+>")
-_ONE_ENTRY = re.compile(r"^[^,]*(, \w+(?: \w+)?)\1+,[^,]*$")
+_ONE_ENTRY = re.compile(r"^[^,]*(, \w+)\1+,[^,]*$")
 """A list on one line, such as "empty, empty, empty"."""
 _ENDINGS = [re.compile(pattern) for pattern in (r"[.!?]\S?(?=\s)|[\n\u3002]", r"[,;\u3001\uff0c]", r"\S(?=\s)")]
 """Where to cut, the best first: after a sentence, a clause or a word."""

@@ -30,7 +30,7 @@ _SETTINGS_IN_FORMAT_1: Mapping[tuple[str, str | None], Mapping[str, Any]] = {
 def upgraded(footer: Mapping[str, Any], path: AnyPath) -> dict[str, Any]:
     """The footer as this release would have written it."""
     check_version(footer, path)
-    if footer["format_version"] == TABLE_FORMAT or footer.get("command") == "calibrate-kv":
+    if footer.get("command") == "calibrate-kv":
         return dict(footer)
     command = footer.get("of", footer.get("command"))  # a profile has the settings of the command that it is of
     return {**_SETTINGS_IN_FORMAT_1.get((command, footer.get("table")), {}), **footer, "format_version": TABLE_FORMAT}

@@ -29,6 +29,8 @@ from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.segment.options import SegmentOptions, band_list
 from mmtool.quant.data.records import Reader
 
+pytestmark = pytest.mark.slow
+
 fuzz = settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 WORDS = [
     "image",

@@ -31,6 +31,7 @@ def family_of(model, detail):
 
 
 @pytest.mark.parametrize("name", TUNED + FALLING_BACK)
+@pytest.mark.slow
 def test_captions_equal_generate_at_any_batch_size(name, tiny_model, pictures):
     reference = Reference(tiny_model(name))
     expected = {
@@ -179,6 +180,7 @@ def test_constants_are_not_rounded_to_the_type_of_the_files(tiny_model):
 
 @needs_avx2
 @pytest.mark.usefixtures("two_threads")
+@pytest.mark.slow
 def test_int8_captions_do_not_depend_on_the_batch(tiny_model, pictures):
     command = (
         tiny_model("smolvlm_wide"),

@@ -16,9 +16,11 @@ from mmtool.core.compute.backends.portable import e4m3_codes_by_arithmetic
 from mmtool.core.compute.hardware import Hardware, PrecisionTraits, resolve_precision
 from tests import forking, pretend
 from tests.captioning import caption
-from tests.core.test_video import film
+from tests.core.media.test_video import film
 from tests.helpers import SAMPLES, SHARED, cli, footer, needs_shared, rows
 from tests.scenes import PRITHVI, counts, read, write
+
+pytestmark = pytest.mark.slow
 
 FAMILIES = ["llava", "joycaption", "qwen2_5_vl", "qwen3_vl", "gemma3", "smolvlm"]
 FAMILIES += ["llava_scaled_rope", "llava_next", "qwen3_5_plain", "florence2"]

@@ -11,9 +11,11 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.flags.caption import DEFAULT_PROMPT
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.models.idefics3 import Idefics3
-from tests.core.test_video import video_answer
+from tests.core.media.test_video import video_answer
 from tests.helpers import SAMPLES, SMOLVLM, cli, footer, needs_avx2, rows
 from tests.reference import Reference, answer_of
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

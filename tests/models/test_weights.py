@@ -18,6 +18,8 @@ from mmtool.core.loading.weights import StoredWeights
 from tests.captioning import caption
 from tests.helpers import SAMPLES, captions, cli, footer, needs_avx2
 
+pytestmark = pytest.mark.slow
+
 FP8 = torch.float8_e4m3fn
 COMPRESSED = {
     "FP8 by channel": ("float-quantized", {"type": "float", "strategy": "channel"}),

@@ -24,6 +24,7 @@ def as_inputs(lists):
 @pytest.mark.parametrize(
     "name", ["llama", "qwen3", "gemma3_text", "gemma2", "gpt2", "lfm2", "qwen3_next", "deepseek_v3", "gemma3n_text"]
 )
+@pytest.mark.slow
 def test_statistics_and_damage_equal_a_whole_forward_pass(tiny_model, name):
     seen, unseen = write_ids("seen.jsonl", [40, 7, 40, 33]), write_ids("unseen.jsonl", [30, 30, 9], seed=1)
     calibrate(tiny_model(name), "seen.jsonl", "--eval", "unseen.jsonl")
@@ -52,6 +53,7 @@ def test_statistics_and_damage_equal_a_whole_forward_pass(tiny_model, name):
 
 
 @pytest.mark.parametrize("name", ["llava", "gemma3", "qwen2_5_vl", "qwen3_vl", "smolvlm", "idefics3", "llava_next"])
+@pytest.mark.slow
 def test_images_count_with_their_prompt_and_the_models_own_answer(tiny_model, name):
     paths = [SAMPLES / "coffee.png", SAMPLES / "chelsea.png"]
     calibrate(
@@ -87,6 +89,7 @@ def test_tarsier_on_the_packaged_samples():
 
 
 @needs_shared
+@pytest.mark.slow
 def test_fp8_scales_equal_llm_compressors(monkeypatch):
     monkeypatch.setattr("mmtool.quant.calibration.joined_length", lambda *_: 0)  # test_rotated.py checks the joined KL
     result = calibrate(

@@ -29,6 +29,7 @@ def test_every_fp8_code_reads_as_torch_reads_it():
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "gemma3"])
+@pytest.mark.slow
 def test_caption_really_stores_its_cache_in_the_format(tiny_model, name, monkeypatch):
     sizes, advance, model = [], SlotCache.advance, tiny_model(name)
 

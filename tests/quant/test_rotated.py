@@ -88,6 +88,7 @@ def independent_kl(model, seen, unseen, form):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text", "qwen3_next", "cohere", "glm4"])
+@pytest.mark.slow
 def test_the_reports_kl_equals_an_independent_one(tiny_model, name, monkeypatch):
     """The cache keeps RoPE's angles in float16. Given such angles, both sides round every value the same way."""
     model = AutoModelForCausalLM.from_pretrained(tiny_model(name))
@@ -110,6 +111,7 @@ def test_the_reports_kl_equals_an_independent_one(tiny_model, name, monkeypatch)
 
 
 @needs_shared
+@pytest.mark.slow
 def test_smollm_holds_its_targets_and_agrees_with_the_independent_kl():
     name, data = "HuggingFaceTB/SmolLM2-135M-Instruct", SHARED / "data/kv"
     seen, unseen = (json.loads((data / f"{own}-ids.json").read_text())["input_ids"] for own in ("calib", "eval"))
@@ -150,6 +152,7 @@ def test_other_ways_with_positions_hold_past_the_calibration_length(tiny_model, 
 
 
 @pytest.mark.parametrize("name", ["smolvlm_wide", "qwen2_5_vl", "qwen3_vl", "gemma3", "llava_partial_rope"])
+@pytest.mark.slow
 def test_caption_uses_the_arithmetic_that_was_scored(tiny_model, name):
     calibrate(tiny_model(name), SAMPLES, "--format", "int4", "--no-eval", "--max-new-tokens", 4, "--detail", "high")
     family, tokens = loaded_family(tiny_model(name), "float32"), torch.arange(20, 44).view(2, 12)

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 import rasterio
 from shapely import box
 
-from tests.cli.test_server_dialects import Handler, Mock
+from tests.core.tasks.caption.test_server_dialects import Handler, Mock
 from tests.helpers import ROOT, SAMPLES, pack
 from tests.models.test_photo_segmenter import saved, segformer
 from tests.scenes import counts, write
@@ -29,7 +29,7 @@ from tests.servers import S3, serving
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_RUN = {
     "make demo": "it is for a clone",
-    "--ray auto": "Ray needs a network namespace, as in tests/cluster",
+    "--ray auto": "Ray needs a network namespace, as in tests/core/run/cluster",
     "MMTOOL_FLOOD_MODEL": "it needs the published weights",
 }
 

@@ -38,7 +38,7 @@ def interface():
         for name in words.intersection(package.__all__):
             value, whole = getattr(package, name), f"{package.__name__}.{name}"
             yield whole
-            if inspect.isfunction(value):
+            if not inspect.isclass(value):
                 for place, (keyword, parameter) in enumerate(inspect.signature(value).parameters.items()):
                     yield f"{whole}({'' if parameter.kind == parameter.KEYWORD_ONLY else f'{place}:'}{keyword})"
             elif not issubclass(value, Exception):

@@ -14,6 +14,8 @@ from mmtool.core import ItemError
 from mmtool.core.media.video import read_video
 from tests.helpers import ROOT, SAMPLES, cli
 
+pytestmark = pytest.mark.slow
+
 IN_TURN = """
 import gc, json, sys
 from mmtool.cli.main import app
