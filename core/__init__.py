@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from mmtool.core.compute.runtime import Runtime
     from mmtool.core.errors import ItemError, MmtoolError, UsageError
     from mmtool.core.loading.checkpoint import Checkpoint
+    from mmtool.core.media.clips import Clip
     from mmtool.core.media.features import ImageFeatures
     from mmtool.core.media.video import Video
     from mmtool.core.registry.caption_family import CaptionFamily, KVCache, Prefilled, TextSizes, TunedFamily
@@ -33,6 +34,7 @@ __all__ = [
     "CaptionFamily",
     "Captioner",
     "Checkpoint",
+    "Clip",
     "DecodeOptions",
     "Exported",
     "FileKind",
@@ -70,6 +72,7 @@ _MODULES = {
     "compute.runtime": ["Runtime"],
     "errors": ["ItemError", "MmtoolError", "UsageError"],
     "loading.checkpoint": ["Checkpoint"],
+    "media.clips": ["Clip"],
     "media.features": ["ImageFeatures"],
     "media.video": ["Video"],
     "registry.caption_family": ["CaptionFamily", "KVCache", "Prefilled", "TextSizes", "TunedFamily"],

@@ -1,11 +1,8 @@
-"""Choosing each next token: repetition penalty, grammar, temperature and top-p.
-
-torch's generators would need one call per seed.
-"""
+"""Choosing each next token: repetition penalty, grammar, temperature and top-p."""
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 
 import numpy as np
@@ -14,6 +11,7 @@ from torch import Tensor
 
 from mmtool.core.compute.backends.base import Backend
 from mmtool.core.engine.constraint import Constraint
+from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.engine.sequence import Sequence
 
 _LIKELY_TOKENS = 512
@@ -24,9 +22,9 @@ class Sampler:
     """Chooses next tokens. A row's result never depends on the other rows of its batch."""
 
     stop_tokens: frozenset[int]
-    temperature: float = 0.0
-    top_p: float = 1.0
+    options: GenerationOptions = field(default_factory=GenerationOptions)
     repetition_penalty: float = 1.0
+    """The option's, or else the model's."""
     constraint: Constraint | None = None
     backend: Backend | None = None
     """If None, noise is drawn row by row on any device."""
@@ -38,7 +36,7 @@ class Sampler:
             scores = self._penalised(scores, sequences)
         if self.constraint:
             scores = self._constrained(scores, sequences, self.constraint)
-        if self.temperature:
+        if self.options.temperature:
             scores = self._with_noise(scores, sequences)
         best, tokens = scores.max(dim=-1)
         logprobs = raw.log_softmax(dim=-1).gather(1, tokens[:, None])[:, 0]
@@ -81,8 +79,8 @@ class Sampler:
 
     def _with_noise(self, scores: Tensor, sequences: list[Sequence]) -> Tensor:
         """The Gumbel-max trick: the best noisy score is a fair sample, which rounding changes only at a near-tie."""
-        scores = (scores - scores.amax(dim=-1, keepdim=True)) / max(self.temperature, 1e-6)
-        if self.top_p < 1:
+        scores = (scores - scores.amax(dim=-1, keepdim=True)) / max(self.options.temperature, 1e-6)
+        if self.options.top_p < 1:
             scores = scores.masked_fill(scores < self._nucleus_floor(scores), -math.inf)
         return scores - self._exponential_noise(scores, sequences).clamp_(min=1e-30).log_()
 
@@ -103,7 +101,7 @@ class Sampler:
         # A full sort is seldom needed, but finding that out means waiting for the device.
         for count in [vocabulary] if self._is_launch_bound else [min(_LIKELY_TOKENS, vocabulary), vocabulary]:
             top = scores.topk(count).values
-            short = ((top - total).exp().cumsum(dim=-1) < self.top_p).sum(dim=-1, keepdim=True)
+            short = ((top - total).exp().cumsum(dim=-1) < self.options.top_p).sum(dim=-1, keepdim=True)
             if count == vocabulary or bool((short < count).all()):
                 break
         return top.gather(1, short.clamp(max=count - 1))
@@ -122,7 +120,7 @@ def noise_key(seed: int, step: int) -> bytes:
 
 
 def counter_based_noise(keys: Tensor, count: int) -> Tensor:
-    """(rows, 2) int32 keys -> (rows, count) draws from the exponential distribution."""
+    """(rows, 2) int32 keys -> (rows, count) exponential draws. torch's generators would need a call for each row."""
     counters = torch.arange(count, dtype=torch.int32, device=keys.device)
     bits = _mix_(_mix_(counters ^ keys[:, :1]).add_(keys[:, 1:]))
     # The smallest draws decide a sample, and `log1p` keeps all 31 bits for them.

@@ -1,7 +1,7 @@
 """The ways in which a model may spell a choice: one of `--choices`, or a schema's boolean or enum.
 
 A grammar allows only `true`, where a model wants to say "Yes". Masking would then compare two tokens that it finds
-unlikely. Here each value has several spellings, and their probabilities are added. Nothing here needs torch.
+unlikely. So each value has several spellings, and their probabilities are added. Nothing here needs torch.
 """
 
 import json

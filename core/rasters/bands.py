@@ -1,6 +1,6 @@
 """Finding a model's bands among a scene's. A guess would give a plausible, wrong map, so doubt is an error.
 
-Each order that such a stack may have is scored against what holds for nearly all ground: neighbouring wavelengths
+For unnamed bands, each possible order is scored against what holds for nearly all ground: neighbouring wavelengths
 reflect alike, SWIR 2 is no brighter than SWIR 1, and the cirrus band sees no ground at all. The score is a chi-square.
 """
 

@@ -13,11 +13,10 @@ import pyarrow as pa
 
 from mmtool.core.errors import Unreachable, UsageError, describe
 from mmtool.core.storage import fs, object_stores, remote
-from mmtool.core.storage.cache import cache_folder
+from mmtool.core.storage.cache import cache_folder, uploading
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import digest
 from mmtool.core.storage.objects import Object
-from mmtool.core.storage.staging import uploading
 from mmtool.core.table import parquet
 from mmtool.core.table.index import scratch_database
 from mmtool.core.table.journal import REPLACES, Journal

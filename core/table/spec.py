@@ -41,12 +41,6 @@ class Evolution:
         same = {name: wanted[name] for name, spellings in self.aliases.items() if stored.get(name) in spellings}
         return {**{name: self.defaults.get(name) for name in wanted}, **stored, **same}
 
-    def spellings(self, settings: Footer) -> list[Footer]:
-        """The settings as this release writes them, and as earlier ones would have."""
-        absent = {name for name, meaning in self.defaults.items() if settings.get(name) == meaning}
-        forms = [settings, {name: value for name, value in settings.items() if name not in absent}]
-        return forms + [{**forms[1], name: old} for name, aliases in self.aliases.items() for old in aliases]
-
 
 @dataclass(frozen=True)
 class TableSpec:

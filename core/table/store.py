@@ -11,9 +11,9 @@ import pyarrow as pa
 from mmtool.core.errors import MmtoolError, UsageError, describe
 from mmtool.core.storage import fs, object_stores
 from mmtool.core.storage.atomic import hidden_beside
+from mmtool.core.storage.cache import uploading
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import digest
-from mmtool.core.storage.staging import uploading
 from mmtool.core.table import parquet
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.layout import Folder, Layout, Output, is_in_parts, may_overlap

@@ -1,6 +1,6 @@
 """`--report`: a page with a card for each image, which a script sorts, filters and pages.
 
-Image files would be simpler, but a report may lie in a source folder, where the next run would caption them.
+Thumbnails are no image files, since a report may lie in a source folder, where the next run would caption those.
 """
 
 import base64

@@ -9,6 +9,7 @@ from transformers import TopPLogitsWarper
 
 from mmtool.core import Prompt, Visual
 from mmtool.core.compute.backends.cpu import CpuBackend
+from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.engine.sampling import Sampler, counter_based_noise, noise_key
 from mmtool.core.engine.sequence import Sequence
 from mmtool.core.tasks.caption.results import whole_sentences
@@ -24,7 +25,7 @@ def draw(sampler, logits, count):
 def test_samples_follow_the_tempered_distribution(is_launch_bound):
     logits, backend = torch.tensor([[0.0, 1.0, 2.0, -1.0]]), CpuBackend(torch.device("cpu"))
     backend.is_launch_bound = is_launch_bound
-    sampler = Sampler(frozenset(), temperature=2, backend=backend)
+    sampler = Sampler(frozenset(), GenerationOptions(temperature=2), backend=backend)
     found = Counter(answer.tokens[0] for answer in draw(sampler, logits, 4000))
     assert [found[token] / 4000 for token in range(4)] == pytest.approx((logits[0] / 2).softmax(0).tolist(), abs=0.025)
 
@@ -43,7 +44,7 @@ def test_counter_based_noise_is_exponential_and_uncorrelated():
 @given(st.integers(0, 1000), st.floats(0.05, 0.99), st.sampled_from([20, 2000]))
 def test_top_p_keeps_what_transformers_keeps(seed, top_p, vocabulary):
     logits = torch.randn(1, vocabulary, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-    kept = logits >= Sampler(frozenset(), 1, top_p)._nucleus_floor(logits)
+    kept = logits >= Sampler(frozenset(), GenerationOptions(temperature=1, top_p=top_p))._nucleus_floor(logits)
     assert kept.equal(TopPLogitsWarper(top_p)(None, logits).isfinite())
 
 

@@ -1,7 +1,7 @@
 """The connection to a server. Only this module holds the API key, and it redacts the key from the server's messages.
 
 A batching server's latency barely grows with the load. A serial one, such as Ollama, takes longer with each further
-request, until they time out. So the window grows by slow start, and is bounded by latency.
+request, until they time out. So the number in flight grows by slow start, and is bounded by latency.
 """
 
 import ipaddress
