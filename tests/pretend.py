@@ -127,7 +127,7 @@ def install():
     torch.load = lambda file, map_location=None, **options: moved(load(file, "cpu", **options), map_location or "cpu")
     found, backend_for = devices._find_device, devices.backend_for
     devices._find_device = lambda name: torch.device(name.replace("cuda", NAME)) if ":" in name else found(name)
-    for module in "runtime", "precision":
+    for module in "runtime", "hardware":
         module = __import__(f"mmtool.core.compute.{module}", fromlist=[""])
         module.backend_for = lambda first, *rest: (_Backend if first.type == NAME else backend_for)(first, *rest)
     figures = {"memory_allocated": 0, "memory_reserved": 0, "max_memory_allocated": 0, "mem_get_info": (ROOM, ROOM)}

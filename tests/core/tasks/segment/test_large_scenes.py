@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 TILES = "--tile", 32, "--overlap", 8
 KILLER = """
 import os, itertools
-from mmtool.core.tasks.segment import mask, progress
+from mmtool.core.tasks.segment import mask
 mask.SAVE_SECONDS, add, count = 0, mask.MaskWriter.add, itertools.count(1)
 mask.MaskWriter.add = lambda *arguments: os.kill(os.getpid(), 9) if next(count) > 11 else add(*arguments)
 """
