@@ -6,7 +6,6 @@ from dataclasses import astuple, replace
 import torch
 from PIL import Image
 
-from mmtool.core.compute.backends.base import Backend
 from mmtool.core.compute.memory import WeightBytes
 from mmtool.core.compute.runtime import Runtime, replace_linears
 from mmtool.core.loading.checkpoint import Checkpoint
@@ -28,13 +27,14 @@ class _ViewByView(torch.nn.Module):
 class _SideBySide(torch.nn.Module):
     """All of the tower's blocks as one, so that the back end can give each view a core of its own."""
 
-    def __init__(self, blocks: torch.nn.ModuleList, backend: Backend) -> None:
+    def __init__(self, blocks: torch.nn.ModuleList, runtime: Runtime) -> None:
         super().__init__()
-        self.blocks, self._backend = blocks, backend
+        self.blocks, self._backend = blocks, runtime.backend
+        self._trims_heap = runtime.precision != "int8"  # int8's buffers are small, and trimming would cost it 3%
 
     def forward(self, hidden: torch.Tensor, attention_mask: torch.Tensor | None = None, **_: object) -> torch.Tensor:
         return (
-            self._backend.map_views(self._through, hidden)
+            self._backend.map_views(self._through, hidden, trims_heap=self._trims_heap)
             if attention_mask is None
             else self._through(hidden, attention_mask)
         )
@@ -75,7 +75,7 @@ class Idefics3(Tuned):
             parts.connector = _ViewByView(parts.connector)
             parts.vision_model.embeddings.patch_embedding = _ViewByView(parts.vision_model.embeddings.patch_embedding)
         encoder = parts.vision_model.encoder
-        encoder.layers = torch.nn.ModuleList([_SideBySide(encoder.layers, runtime.backend)] if encoder.layers else [])
+        encoder.layers = torch.nn.ModuleList([_SideBySide(encoder.layers, runtime)] if encoder.layers else [])
 
     def calibrate_tower(self, photo: Image.Image) -> None:
         """One view at half its usual side, which spans the same position embeddings for a quarter of the work."""
