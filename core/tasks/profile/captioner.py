@@ -96,7 +96,7 @@ class CaptionProfiler:
         model = memory.model(prompt)
         sequences = self._survey.count * len(self._options.prompt) if self._survey else memory.max_batch
         for batch in batch_sizes(loader.hardware.batch_size, min(memory.max_batch, 2 * sequences - 1)):
-            profile.add(batch, max(loading, model.peak(min(batch, sequences) if self._survey else batch)))
+            profile.add(batch, max(loading, model.peak(batch)))
         if not profile.is_estimate and profile.rows[0]["fits"]:
             self._measure(memory, prompt)
         else:
