@@ -39,7 +39,7 @@ def caption(
 ) -> None:
     """Caption images and videos with a vision-language model. Run it again to finish a job, or to bring it up to date.
 
-    A setting that you leave out is taken from the existing table.
+    A setting that you leave out is taken from the existing table. Give filters, --sidecar and --server each time.
     """
     flags = CaptionFlags.from_keywords(keywords)
     streams, redo, unit = output == "-", flags.redo, "item" if flags.clip_seconds else "image"
@@ -63,9 +63,9 @@ def caption(
             if full := summary.counts[Tally.CUT_BY_CONTEXT]:
                 say(f"{count(full, 'caption')} filled the model's context. Use a shorter prompt, or smaller images.")
             if cut := summary.counts[Tally.CUT] - full:
-                redo_note = "" if streams else " with --redo"
                 remedy = "" if flags.whole_sentences else ", or trim them with --whole-sentences"
-                say(f"{count(cut, 'caption')} reached the token limit. Raise --max-new-tokens{redo_note}{remedy}.")
+                remedy += "" if streams else "; add --redo to change stored rows"
+                say(f"{count(cut, 'caption')} reached the token limit. Raise --max-new-tokens{remedy}.")
             if loops := summary.counts[Tally.LOOPS]:
                 say(f"Ended {count(loops, 'caption')} that had begun to loop, and cut the repeats.")
             if redo and summary.processed and not flags.sidecar:

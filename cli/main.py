@@ -45,7 +45,7 @@ def _show_version(asked: bool) -> None:
 @app.callback(context_settings={"help_option_names": ["-h", "--help"]})
 def _mmtool(
     _: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, metavar="", help="Show the version.")
     ] = False,
 ) -> None:
     """Run multimodal models over whole folders and datasets, and write Parquet."""

@@ -38,9 +38,10 @@ class SceneTally:
         self._errors: Counter[str] = Counter()
         self._layers: set[str] = set()
         self._clouds = self._snow = self._pixels = 0
-        self.unit = "scene"
+        self.unit, self.masks_folder = "scene", ""
 
     def add(self, row: dict[str, Any]) -> None:
+        self.masks_folder = os.path.dirname(row["mask_path"] or "") or self.masks_folder
         if (row["mask_path"] or "").endswith(".png"):
             self.unit = "photo"
         if row["cloud_layer"]:
@@ -102,7 +103,8 @@ def segment(
 ) -> None:
     """Map floods, burn scars or other classes in GeoTIFFs of any size. Run it again to finish a job, or to add scenes.
 
-    A setting that you leave out is taken from the existing table, unless it names a file.
+    A setting that you leave out is taken from the existing table. Give input files, such as --baseline and --zones,
+    and further outputs, such as --polygons, each time.
     """
     flags, streams, seen = SegmentFlags.from_keywords(keywords), output == "-", SceneTally()
     with command(quiet=quiet, debug=debug, resumable=not streams):
@@ -119,7 +121,10 @@ def segment(
             if summary.processed:
                 empty, total = summary.counts[Tally.EMPTY_TILES], summary.counts[Tally.TILES]
                 tiles = count(total, "tile") + (f", {empty:,} with no data" if empty else "")
-                say(f"Masks: {plain(os.path.join(flags.masks, ''))}" + (f" ({tiles})" if total else ""))
+                say(
+                    f"Masks: {plain(os.path.join(seen.masks_folder or flags.masks, ''))}"
+                    + (f" ({tiles})" if total else "")
+                )
             if summary.settled > summary.failed:
                 zones = flags.zones and _zones_path(output)
                 _name_outputs({"Zones": zones, "Polygons": flags.polygons, "Report": flags.report})

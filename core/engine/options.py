@@ -1,11 +1,10 @@
 """What the user asks of a vision-language model."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from mmtool.core.errors import flag_of, require
-from mmtool.core.flags.caption import GenerationFlags
+from mmtool.core.flags.caption import GenerationFlags, SamplingFlags
 from mmtool.core.sources.items import MAX_IMAGES
 from mmtool.core.storage.names import digest
 
@@ -21,15 +20,11 @@ class GenerationOptions(GenerationFlags):
         require(self.prompt, "Give at least one prompt.")
         for text in (*self.prompt, self.system or ""):
             require(text == text.encode(errors="replace").decode(), f"The prompt {text!r} is not valid UTF-8.")
-        require(self.max_new_tokens >= 1, "--max-new-tokens must be at least 1.")
-        require(self.detail in ("low", "high"), f"--detail must be low or high, not {self.detail!r}.")
-        require(0 <= self.temperature < math.inf, "--temperature must be 0 (greedy) or more.")
-        require(0 < self.top_p <= 1, "--top-p must be above 0 and at most 1.")
-        require(self.top_p == 1 or self.temperature, "--top-p applies to sampling. Add a --temperature above 0.")
+        self.check_values()
+        for name, default in SamplingFlags.recorded_defaults().items():
+            is_unused = getattr(self, name) == default
+            require(is_unused or self.temperature, f"{flag_of(name)} applies to sampling. Add a --temperature above 0.")
         require(1 <= self.frames <= MAX_IMAGES, f"--frames must be from 1 to {MAX_IMAGES}.")
-        require(self.max_pixels is None or self.max_pixels >= 4096, "--max-pixels is width x height, from 4096 up.")
-        penalty = self.repetition_penalty
-        require(penalty is None or 0 < penalty < math.inf, "--repetition-penalty must be above 0; 1 turns it off.")
         for flag in ("think", "temperature", "stop_on_loop", "repetition_penalty") if self.choices else ():
             require(not getattr(self, flag), f"{flag_of(flag)} does not apply with --choices.")
 

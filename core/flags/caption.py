@@ -1,5 +1,6 @@
 """The flags of `mmtool caption` and `mmtool export`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,25 +16,65 @@ class PromptFlags(Flags):
     """What a model is shown and asked. `calibrate-kv` has these too."""
 
     prompt: tuple[str, ...] = flag(
-        (DEFAULT_PROMPT,), "Common", "Repeat it for several prompts.", alias="-p", repeats=True, recorded=True
+        (DEFAULT_PROMPT,),
+        "Common",
+        "What to ask about each image. Repeat it for several rows an image.",
+        "TEXT",
+        alias="-p",
+        repeats=True,
+        recorded=True,
     )
-    max_new_tokens: int = flag(256, "Common", "The longest answer.", "N", recorded=True)
-    detail: str = flag("low", "Captions", "One view, or the model's own tiling.", "low|high", recorded=True)
-    max_pixels: int | None = flag(None, "Captions", "The most pixels of an image that it sees.", "N", recorded=True)
+    max_new_tokens: int = flag(
+        256, "Common", "The longest answer.", "N", valid=(lambda count: count >= 1, "at least 1"), recorded=True
+    )
+    detail: str = flag(
+        "low",
+        "Captions",
+        "One view, or the model's own tiling.",
+        "low|high",
+        valid=(lambda name: name in ("low", "high"), "low or high"),
+        recorded=True,
+    )
+    max_pixels: int | None = flag(
+        None,
+        "Captions",
+        "The most pixels of an image that it sees.",
+        "N",
+        valid=(lambda count: count >= 4096, "width x height, from 4096 up"),
+        recorded=True,
+    )
     frames: int = flag(8, "Input", "Frames taken from a video.", "N", recorded=True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerationFlags(PromptFlags):
+class SamplingFlags(Flags):
+    """These apply only with a temperature above 0. A server gets each one that is not None under its own name."""
+
+    top_p: float = flag(
+        1.0,
+        "Captions",
+        "Sample from this share of the probability.",
+        valid=(lambda share: 0 < share <= 1, "above 0 and at most 1"),
+        recorded=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationFlags(SamplingFlags, PromptFlags):
     """Each of these reaches the engine and a server's client as a field of `GenerationOptions`."""
 
     system: str | None = flag(None, "Captions", "A system prompt.", recorded=True)
     think: bool = flag(False, "Captions", "Let a thinking model reason first.", negatable=True, recorded=True)
-    temperature: float = flag(0.0, "Captions", "0 is greedy.", recorded=True)
-    top_p: float = flag(1.0, "Captions", "Sample from this share of the probability.", recorded=True)
+    temperature: float = flag(
+        0.0, "Captions", "0 is greedy.", valid=(lambda value: 0 <= value < math.inf, "0 or more"), recorded=True
+    )
     seed: int = flag(0, "Captions", "Applied per item, so order does not matter.", recorded=True)
     repetition_penalty: float | None = flag(
-        None, "Captions", "Above 1 curbs loops. Default: the model's.", recorded=True
+        None,
+        "Captions",
+        "Above 1 curbs loops, and 1 turns it off. Default: the model's.",
+        valid=(lambda value: 0 < value < math.inf, "above 0"),
+        recorded=True,
     )
     whole_sentences: bool = flag(
         False, "Captions", "Trim a cut caption to its last full sentence.", negatable=True, recorded=True
@@ -71,8 +112,8 @@ class CaptionerFlags(LocalCaptionFlags):
 @dataclass(frozen=True, kw_only=True)
 class SidecarFlags(Flags):
     sidecar: str | None = flag(None, "Common", "Write each caption beside its image.", ".txt")
-    prefix: str | None = flag(None, "Text", "Text before each caption. Sidecars keep their last one.")
-    suffix: str | None = flag(None, "Text", "Text after each caption, kept in the same way.")
+    prefix: str | None = flag(None, "Text", "Text before each caption. It stays until you give another.")
+    suffix: str | None = flag(None, "Text", "Text after each caption. It stays until you give another.")
     overwrite_sidecars: bool = flag(False, "Output", "Replace sidecars that you wrote or edited, too.")
 
 

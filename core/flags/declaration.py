@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypeVar
 
-from mmtool.core.errors import flag_of
+from mmtool.core.errors import flag_of, require
 
 T = TypeVar("T")
 
@@ -31,6 +31,8 @@ class Flag:
     """Whether `--no-NAME` gives False."""
     negation: str | None = None
     """Its spelling, where that is not `--no-NAME`."""
+    valid: tuple[Callable[[Any], bool], str] | None = None
+    """A test of any value but None, and the words that follow "must be" where it fails."""
     recorded: bool = False
     """Whether it changes results. A table then stores it, refuses another value, and supplies it when left out."""
     from_footer: Callable[[Any], Any] | None = None
@@ -75,6 +77,12 @@ class Flags:
         """What a table means that was written before one of the flags existed."""
         defaults = {column.name: column.default for column in fields(cls)}
         return {name: _as_stored(defaults[name]) for name, declared in cls.declared().items() if declared.recorded}
+
+    def check_values(self) -> None:
+        for name, declared in self.declared().items():
+            if declared.valid and (value := getattr(self, name)) is not None:
+                is_valid, rule = declared.valid
+                require(is_valid(value), f"{flag_of(name)} must be {rule}, not {value!r}.")
 
     def footer(self) -> dict[str, Any]:
         return {

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from mmtool.core.table import parquet
 from mmtool.core.table.index import scratch_database
 from mmtool.core.table.journal import Journal
 from mmtool.core.table.layout import Layout, Output, layout_of
-from mmtool.core.table.spec import Footer, OtherSettings, changed_settings, read_footer
+from mmtool.core.table.spec import Footer, OtherSettings, Row, changed_settings, read_footer
 from mmtool.core.table.writers import Writers
 
 
@@ -45,26 +45,33 @@ def kind_of(footer: Footer) -> str:
     return str(footer.get("table") or usual.get(footer["command"], footer["command"]))
 
 
-def resumed_footer(output: Output | None, kind: str) -> Footer | None:
-    """The footer of the table that a run would add to, if it is of this kind. It is read without a lock.
+def peek(output: Output | None, columns: Sequence[str] = ()) -> tuple[Footer, list[Row]] | None:
+    """The footer of the table that a run would add to, and these columns of its first rows. It takes no lock.
 
     The run checks the table again under its lock, and reports there whatever is wrong with it.
     """
     with suppress(MmtoolError, *parquet.UNREADABLE):
-        for schema in _schemas(output) if output else ():
-            footer = read_footer(schema, "")
-            return footer if footer and kind_of(footer) == kind else None
+        for schema, rows in _beginnings(output, list(columns)) if output else ():
+            return (footer, rows) if (footer := read_footer(schema, "")) else None
     return None
 
 
-def _schemas(output: Output) -> Iterator[pa.Schema]:
+def resumed_footer(output: Output | None, kind: str) -> Footer | None:
+    """None unless the table is of this kind."""
+    footer, _ = peek(output) or ({}, [])
+    return footer if footer and kind_of(footer) == kind else None
+
+
+def _beginnings(output: Output, columns: list[str]) -> Iterator[tuple[pa.Schema, list[Row]]]:
     """A killed run's journal comes first, since it may be about to replace the table."""
     for path in Writers(output, "").side_files("journal") if isinstance(output, Layout) else ():
         if journal := Journal.open(path):
             with closing(journal):
-                if next(journal.batches(), None):
-                    yield journal.table_schema
-    yield from map(parquet.read_schema, output.files())
+                if batch := next(journal.batches(), None):
+                    yield journal.table_schema, batch.to_pylist() if columns else []
+    for file in output.files():
+        group = next(parquet.row_groups(file, columns), None) if columns else None
+        yield parquet.read_schema(file), group.to_pylist() if group else []
 
 
 def own_column(table: Snapshot, name: str) -> str | None:

@@ -88,7 +88,9 @@ def check_resumable(stored: pa.Schema, spec: TableSpec, path: AnyPath) -> None:
 def check_settings(old: Footer, new: Footer, path: AnyPath) -> None:
     """Refuse to mix results made in different ways."""
     if changes := changed_settings(old, new):
-        raise OtherSettings(f"{path} was made with other settings: {changes}.\n{_WAY_OUT}")
+        is_captions = old.get("command") == new.get("command") == "caption" and "table" not in old
+        redo = " To change stored captions, add --redo." if is_captions else ""
+        raise OtherSettings(f"{path} was made with other settings: {changes}.\n{_WAY_OUT}{redo}")
 
 
 def changed_settings(old: Footer, new: Footer) -> str:
@@ -105,5 +107,7 @@ def _label(name: str) -> str:
 
 
 def _brief(value: object) -> str:
+    if isinstance(value, str) and value.startswith("file "):
+        return f"a file (digest {value[5:17]})"
     text = "not set" if value is None else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 100 else text[:97] + "..."

@@ -48,8 +48,8 @@ def interface():
 
 def test_the_public_api_and_the_flags_are_pinned():
     pinned, present = set(json.loads((HERE / "interface.json").read_text())), set(interface())
-    assert not pinned - present, "these were released, and must keep working"
-    assert not present - pinned, "add these to interface.json"
+    assert sorted(pinned - present) == [], f"these were released, and must keep working: {sorted(pinned - present)}"
+    assert sorted(present - pinned) == [], f"add these to interface.json: {json.dumps(sorted(present - pinned))}"
 
 
 @pytest.mark.parametrize("command", ["caption", "show", "export", "segment", "calibrate-kv", "profile"])

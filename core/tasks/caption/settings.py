@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import require
-from mmtool.core.flags.caption import CaptionFlags
+from mmtool.core.flags.caption import CaptionFlags, SamplingFlags
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.sources.datasets.features import StoredFeatures
 from mmtool.core.sources.guard import OutputGuard
@@ -45,7 +45,7 @@ def caption_flags(keywords: Mapping[str, Any], footer: Footer | None = None) -> 
         require("model" in keywords, "A server made this table. Add --server, or a model with -m.")
         stored["server_option"] = None
     if keywords.get("temperature") == 0:
-        stored["top_p"] = None
+        stored |= dict.fromkeys(SamplingFlags.declared())
     if keywords.get("choices") or stored.get("choices"):
         stored["stop_on_loop"] = False
     if keywords.get("redo") and stored.get("kv_cache") and not keywords.get("kv_cache"):

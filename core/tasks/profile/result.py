@@ -12,6 +12,7 @@ from mmtool.core.storage.cache import uploading
 from mmtool.core.table import parquet
 from mmtool.core.table.layout import Output, is_in_parts
 from mmtool.core.table.opening import open_store
+from mmtool.core.table.snapshot import kind_of, peek
 from mmtool.core.table.spec import Footer, check_settings, footer_metadata
 
 NEARLY_BEST = 0.95
@@ -104,6 +105,9 @@ def batch_sizes(asked: int | None, max_batch: int) -> list[int]:
 def claimed(layout: Output | None, overwrite: bool) -> Iterator[Footer | None]:
     """Lock the output, and yield the footer of the table that is already there, if any."""
     require(not is_in_parts(layout), "A profile is one file: -o name.parquet, or -o -.")
+    footer, _ = peek(layout) or ({"command": "profile"}, [])
+    problem = f"-o is where the profile goes, and {layout and layout.shown} holds {kind_of(footer)}"
+    require(kind_of(footer) == "profile", f"{problem}. Leave out -o, or choose another name.")
     with open_store(layout, overwrite, "") as store:
         yield store.stored_footer()
 

@@ -14,7 +14,7 @@ from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import Output, layout_of
-from mmtool.core.table.snapshot import resumed_footer
+from mmtool.core.table.snapshot import kind_of, peek
 from mmtool.core.tasks.segment.polygons import PolygonFile
 from mmtool.core.tasks.segment.report import Report
 from mmtool.core.tasks.segment.settings import SegmentSettings
@@ -37,9 +37,7 @@ def segment(
     Settings that are left out, rows, errors and `output=None` are as in `caption`.
     """
     table = None if output is None else layout_of(output)
-    flags = SegmentFlags.from_keywords(
-        keywords, None if keywords.get("overwrite") else resumed_footer(table, "segments")
-    )
+    flags = _flags(keywords, None if keywords.get("overwrite") else table)
     settings, polygon_file = SegmentSettings.of(flags), None
     if flags.polygons and settings.exports_polygons:
         require(not flags.shard, f"{flags.polygons} covers a whole job. Add it to a last run without --shard.")
@@ -53,6 +51,19 @@ def segment(
     guard = OutputGuard([*outputs, flags.masks, flags.report, flags.polygons if polygon_file else None])
     task = partial(SegmentTask, settings, report=report, polygon_file=polygon_file, table=table)
     return run(task, settings.hardware, settings.listing(named, flags.null, guard), options)
+
+
+def _flags(keywords: dict[str, Any], table: Output | None) -> SegmentFlags:
+    """Settings that are left out are the table's. Its rows show where its masks are, and which files go with each."""
+    footer, rows = peek(table, ["mask_path", "probabilities_path", "preview_path"]) or ({}, [])
+    if not footer or kind_of(footer) != "segments":
+        return SegmentFlags.from_keywords(keywords)
+    usual: dict[str, Any] = {}
+    if row := next((row for row in rows if row["mask_path"]), None):
+        usual = {"probabilities": bool(row["probabilities_path"]), "preview": bool(row["preview_path"])}
+        folder = os.path.dirname(row["mask_path"])
+        usual |= {"masks": folder} if "://" in folder or fs.is_folder(folder) else {}
+    return SegmentFlags.from_keywords(usual | keywords, footer)
 
 
 def _layouts(main: Output | None, polygons: AnyPath | None, has_zones: bool, is_shard: bool) -> list[Output | None]:

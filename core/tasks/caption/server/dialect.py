@@ -12,6 +12,7 @@ from PIL import Image
 
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import ItemError, MmtoolError, UsageError, flag_of, require
+from mmtool.core.flags.caption import SamplingFlags
 from mmtool.core.flags.declaration import several
 from mmtool.core.loading.chat_template import MARKERS, Reply, is_marker, split_reply
 from mmtool.core.storage.names import printable
@@ -33,7 +34,7 @@ _DO_SAMPLE = "generation_config"
 _PROBE, _PATIENT_TOKENS = "Name the colour in one word.", 1024
 _TOP_LOGPROBS, _FEWER_LOGPROBS = 20, 5
 """OpenAI's limit on `top_logprobs`, and the lower limit of several other hosts."""
-_SAMPLING = ("temperature", "top_p", "seed")
+_SAMPLING = ("temperature", *SamplingFlags.declared(), "seed")
 _HAS_A_FLAG = {
     **dict.fromkeys(_LIMITS, "--max-new-tokens"),
     **{name: flag_of(name) for name in _SAMPLING},
@@ -239,7 +240,8 @@ def _wanted_fields(
         longest = min(options.max_new_tokens, max(len(choice.encode()) for choice in options.choices) + 2)
         fields |= {"top_logprobs": _TOP_LOGPROBS, **dict.fromkeys(_LIMITS, longest)}
     if options.temperature:
-        fields |= {"top_p": options.top_p, "seed": 0, _DO_SAMPLE: '{"do_sample": true}'}
+        fields |= {name: value for name, value in vars(SamplingFlags.within(options)).items() if value is not None}
+        fields |= {"seed": 0, _DO_SAMPLE: '{"do_sample": true}'}
     if options.repetition_penalty:
         fields |= dict.fromkeys(penalties, options.repetition_penalty)
     if schema:

@@ -195,3 +195,10 @@ def test_auto_replaces_a_profile_of_any_precision(swatch):
     assert "--precision was" in cli("profile", "-m", swatch.folder, "--precision", "float32", status=2).stderr
     cli("profile", "-m", swatch.folder, "--batch-size", 1)
     assert footer("profile.parquet")["precision"] == "float32"
+
+
+def test_a_profile_never_replaces_a_jobs_table(swatch):
+    paint("a.png", 1)
+    swatch.caption("a.png")
+    assert "holds captions" in cli("profile", "-m", "mndwi", "-o", "captions.parquet", "--overwrite", status=2).stderr
+    assert rows()[0]["caption"] == "#000001"

@@ -302,3 +302,11 @@ def test_settings_that_are_left_out_are_the_tables():
     first = segment_one("a.tif", "--threshold", 0.2, "--min-area", 300, "--no-cloud-mask", "--bands", "2,5")
     cli("segment", "a.tif", write("b.tif", ground(WATER)))
     assert [(row["threshold"], row["classes"]) for row in rows("segments.parquet")] == [(0.2, first["classes"])] * 2
+
+
+def test_a_rerun_keeps_to_the_tables_folder_and_files():
+    first = segment_one("a.tif", "--masks", "maps", "--preview", "--probabilities")
+    assert "1 already done" in cli("segment", "a.tif", write("b.tif", ground(WATER))).stderr
+    old, new = rows("segments.parquet")
+    assert old["mask_path"] == first["mask_path"]
+    assert {Path(new[f"{name}_path"]).parent.name for name in ("mask", "preview", "probabilities")} == {"maps"}
