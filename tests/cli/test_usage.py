@@ -48,6 +48,7 @@ def test_the_summary_counts_cut_captions_and_names_the_flag(swatch):
     assert result.stdout == ""
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_no_escape_codes_from_names(swatch):
     swatch.configure(seconds=0.4)
     paint_folder(3)

@@ -111,6 +111,7 @@ def test_several_prompts_share_one_vision_pass(tiny_model, pictures, monkeypatch
 
 
 @pytest.mark.usefixtures("two_threads")
+@pytest.mark.slow
 def test_each_core_encodes_an_image_of_its_own(tiny_model, pictures, monkeypatch):
     threads, through = [], _SideBySide._through
 
@@ -135,6 +136,7 @@ def test_a_prompt_past_the_context_is_reported_with_the_numbers(tiny_model, pict
 
 @pytest.mark.parametrize("stored", ["bfloat16", "float32"])
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_vl", "llava_scaled_rope"])
+@pytest.mark.slow
 def test_float32_is_exact_whatever_the_files_hold_and_the_config_claims(name, stored, tiny_model, pictures):
     model = shutil.copytree(tiny_model(name), Path("model"))
     weights = load_file(model / "model.safetensors")

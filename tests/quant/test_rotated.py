@@ -174,6 +174,7 @@ def test_caption_uses_the_arithmetic_that_was_scored(tiny_model, name):
 @pytest.mark.parametrize(
     "flags", [["fp8"], ["int8"], ["int4"], ["int8", "--symmetric"], ["int4", "--asymmetric"]], ids=str
 )
+@pytest.mark.slow
 def test_the_kernels_equal_plain_torch(tiny_model, flags, monkeypatch, caplog):
     calibrate(tiny_model("smolvlm_wide"), SAMPLES, "--format", *flags, "--no-eval", "--max-new-tokens", 4)
     family, tokens = loaded_family(tiny_model("smolvlm_wide"), "float32"), torch.arange(20, 80).view(3, 20)

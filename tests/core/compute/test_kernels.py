@@ -139,6 +139,7 @@ def test_a_larger_cpu_gets_larger_batches():
 
 @needs_avx2
 @pytest.mark.parametrize("name", ["llava", "gemma3", "qwen2_5_vl", "qwen3_vl", "smolvlm"])
+@pytest.mark.slow
 def test_every_tuned_family_runs_in_int8(tiny_model, name):
     for precision in ("auto", "int8"):
         flags = ("--device", "cpu", "--precision", precision, "--max-new-tokens", 1, "-o", f"{precision}.parquet")
@@ -176,6 +177,7 @@ def test_convolutions_as_products_equal_torchs(precision, tolerance, channels, s
 
 @needs_avx2
 @needs_shared
+@pytest.mark.slow
 def test_prithvi_reports_its_agreement_with_float32():
     exact = segment_one(SPAIN, model=FLOOD)["mask"]
     message = cli("segment", SPAIN, "-m", FLOOD, "--precision", "int8", "-o", "int8.parquet").stderr

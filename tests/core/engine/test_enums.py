@@ -73,6 +73,7 @@ def answer(tokenizer, schema, wishes):
         ({"type": "array", "items": BOOLEAN}, {"": {"[": 0.9}, "[": {"]": 0.9}}, []),
     ],
 )
+@pytest.mark.slow
 def test_the_models_words_decide(schema, wishes, expected, tokenizer):
     assert answer(tokenizer, schema, wishes) == expected
 

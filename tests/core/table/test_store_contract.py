@@ -284,6 +284,7 @@ def each_failure(output, changes, spec=SPEC, **options):
                 yield saved
 
 
+@pytest.mark.slow
 def test_no_failed_write_loses_or_doubles_a_saved_row(filled):
     edits = EDITS[1:]
     for saved in each_failure(filled, edits):
@@ -292,6 +293,7 @@ def test_no_failed_write_loses_or_doubles_a_saved_row(filled):
         assert filled.finished() == (1, after(OLD, edits))
 
 
+@pytest.mark.slow
 def test_a_failed_overwrite_leaves_the_old_table_or_the_new_one(filled):
     changes = REWRITE[:2]
     states = [(1, OLD), (1, OLD), (2, after({}, changes))]
@@ -301,6 +303,7 @@ def test_a_failed_overwrite_leaves_the_old_table_or_the_new_one(filled):
         assert filled.finished() == states[-1]
 
 
+@pytest.mark.slow
 def test_an_interrupted_overwrite_does_not_go_on_with_a_later_ones_rows(output):
     first = [Change("a", 1)]
     run(output, first, overwrite=True, interrupted=True)

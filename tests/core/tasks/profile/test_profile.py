@@ -38,6 +38,7 @@ from tests.scenes import FLOOD, SPAIN
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "llava_next"])
 @pytest.mark.parametrize("sources", [[], [SAMPLES]])
+@pytest.mark.slow
 def test_the_table_and_the_command_that_it_recommends(tiny_model, name, sources):
     result = cli(
         "profile", *sources, "-m", tiny_model(name), "--max-new-tokens", 6, "-p", "It's?", "--trace", "trace.json"
@@ -57,6 +58,7 @@ def test_the_table_and_the_command_that_it_recommends(tiny_model, name, sources)
     assert {row["prompt"] for row in rows()} == {"It's?"}
 
 
+@pytest.mark.slow
 def test_the_prediction_is_a_little_above_the_peak_that_the_kv_cache_sets(tiny_model):
     """In a process of its own. The largest batch's cache takes 0.8 GB, about as much as the imports."""
     model = shutil.copytree(tiny_model("llava"), Path("model"))

@@ -171,6 +171,7 @@ def test_bad_files_get_error_rows_and_odd_names_work():
 
 @needs_shared
 @pytest.mark.parametrize("path", sorted((SCENES / "forms").glob("*.tif")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_the_shared_forms(path):
     if path.name == "cog_nodata_nan.tif":
         assert "is radar" in segment_one(path, "--bands", "1,1", status=3)["error"]

@@ -69,6 +69,7 @@ def test_band_files_masks_and_tables_in_an_object_store(s3, tmp_path_factory, mo
 
 
 @pytest.mark.parametrize("where", ["disk", "web", "s3"])
+@pytest.mark.slow
 def test_a_stac_collection_gives_bands_scale_offset_and_clouds(where, web, s3):
     values = counts() + 1000
     applied = {"earthsearch:boa_offset_applied": True}
