@@ -190,6 +190,11 @@ def match_bands(
         return _by_name(names, descriptions, needs, "descriptions")
     per_date, rest = divmod(len(descriptions), needs.frames)
     if rest or not (readings := _readings(per_date, file_name, needs)):
+        if len(descriptions) == 2 and set(needs.names) <= OPTICAL:
+            raise ItemError(
+                "the scene has 2 unnamed bands, as radar does (VV and VH). For radar, name a model for radar with -m. "
+                f"Only if the bands are the optical {', '.join(needs.names)}, give their numbers with --bands"
+            )
         raise _stop(f"the scene has {len(descriptions)} unnamed band{'s' * (len(descriptions) != 1)}", needs)
     first_date = range(0, len(descriptions), needs.frames) if needs.band_major else range(per_date)
     try:
