@@ -18,8 +18,8 @@ UTM = {"crs": "EPSG:32633", "transform": from_origin(500_000, 5_000_000, 10, 10)
 
 
 def counts(bands=6, height=40, width=50, seed=0):
-    """Plausible reflectance x 10000."""
-    return np.random.default_rng(seed).integers(300, 3500, (bands, height, width), dtype=np.uint16)
+    """Plausible reflectance x 10000, with no pixel as bright as thin cloud."""
+    return np.random.default_rng(seed).integers(300, 2000, (bands, height, width), dtype=np.uint16)
 
 
 def write(path, values, names=None, tags=None, scales=None, offsets=None, **profile):

@@ -1,7 +1,7 @@
 """Detecting repetition loops in an answer. Works on text, so server and local answers are judged alike.
 
-A cycle in prose is a loop once it is long. Lists and dashed rules repeat legitimately, so a cycle of lines or
-punctuation is a loop only if the model never leaves it. A cycle in a table or in JSON is never a loop.
+A cycle in prose is a loop once it is long. Lists and dashed rules repeat legitimately, so a cycle of lines, numbered
+or not, or of punctuation is a loop only if the model never leaves it. A cycle in a table or in JSON is never a loop.
 """
 
 import re
@@ -15,6 +15,8 @@ _STRIDE = 32
 _DATA = re.compile(r"[|\t{]|</?\w+>")
 _ONE_ENTRY = re.compile(r"^[^,]*(, \w+)\1+,[^,]*$")
 """A list on one line, such as "empty, empty, empty"."""
+_COUNTER = re.compile(r"(?m)^[ *#]*\d+(?:[.):](?!\d)|\Z)|\0")
+"""A list entry's number, which is compared as a NUL."""
 _ENDINGS = [re.compile(pattern) for pattern in (r"[.!?]\S?(?=\s)|[\n\u3002]", r"[,;\u3001\uff0c]", r"\S(?=\s)")]
 """Where to cut, the best first: after a sentence, a clause or a word."""
 
@@ -27,6 +29,12 @@ def is_looping(text: str) -> bool:
 def without_loop(text: str, *, is_cut: bool) -> str | None:
     """The text up to the end of its loop's first cycle, or None if it has no loop. `is_cut`: the model was cut off."""
     text = text.rstrip("\ufffd")  # half of a character
+    counters = iter(_COUNTER.findall(text))
+    kept = _first_cycle(_COUNTER.sub("\0", text), is_cut=is_cut)
+    return kept and re.sub("\0", lambda _: next(counters), kept)
+
+
+def _first_cycle(text: str, *, is_cut: bool) -> str | None:
     for end in [*range(_LONG, len(text), _STRIDE), len(text)]:
         if period := _period(text[:end], is_cut=is_cut and end == len(text)):
             while end > period and text[end - 1] == text[end - 1 - period]:

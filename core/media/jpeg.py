@@ -12,7 +12,7 @@ import simplejpeg
 from mmtool.core.errors import ItemError
 
 START_OF_IMAGE, END_OF_IMAGE = b"\xff\xd8\xff", b"\xff\xd9"
-_START_OF_SCAN, _PROGRESSIVE_FRAME = 0xDA, 0xC2
+_START_OF_SCAN, _PROGRESSIVE_FRAME, _HUFFMAN_TABLES = 0xDA, 0xC2, 0xC4
 _FRAMES = (0xC0, 0xC1, 0xC2)
 """The start-of-frame markers of Huffman-coded JPEGs, which every decoder reads."""
 _METADATA = {*range(0xE0, 0xF0), 0xFE} - {0xEE}
@@ -65,20 +65,43 @@ def without_metadata(data: bytes, *, keep_profile: bool = False) -> bytes | None
 def without_zero_fill(data: bytes) -> bytes:
     """Strip trailing zeros, and reject an unfinished download whose zero-filled gaps libjpeg would decode as pixels.
 
-    A flat area can be coded as zeros too, so a file is rejected only if libjpeg also warns.
+    Zeros are also a valid code for a flat area in some files. Those are rejected only if libjpeg warns.
     """
     if data.endswith(_PADDING):
         data = data.rstrip(b"\0")
     if _HOLE not in data:
         return data
-    all_segments = list(segments(data))
-    ends = [segment.start for segment in all_segments[1:]] + [len(data)]
-    scans = [data[scan.end : end] for scan, end in zip(all_segments, ends, strict=False) if scan.kind == _START_OF_SCAN]
-    warning = _warning(_up_to_the_last_scan(data)) if any(_HOLE in scan for scan in scans) else ""
-    is_padded = _SURPLUS in warning and not any(_HOLE in scan.rstrip(b"\0") for scan in scans)  # as some cameras do
-    if warning and not is_padded:
+    image = _up_to_the_last_scan(data)
+    scans = [(scan, may_be_zeros) for scan, may_be_zeros in _scans(image) if _HOLE in scan]
+    inner_runs = [may_be_zeros for scan, may_be_zeros in scans if _HOLE in scan.rstrip(b"\0")]
+    warning = _warning(image) if scans else ""
+    is_padded = _SURPLUS in warning and not inner_runs  # as some cameras do
+    if not all(inner_runs) or (warning and not is_padded):
         raise ItemError("the JPEG has zeros in place of some pixels, as a stopped download or copy leaves")
     return data
+
+
+def _scans(data: bytes) -> Iterator[tuple[bytes, bool]]:
+    """Each scan's coded data, and whether an intact image can have a long run of zeros in it.
+
+    Zero bits decode as a Huffman table's first symbol, which is a flat area only if that symbol is 0.
+    """
+    all_segments = list(segments(data))
+    ends = [segment.start for segment in all_segments[1:]] + [len(data)]
+    first_symbols: dict[int, int] = {}
+    for segment, end in zip(all_segments, ends, strict=False):
+        body = segment.body
+        while segment.kind == _HUFFMAN_TABLES and len(body) > 17:  # an id, 16 counts, then the symbols
+            first_symbols[body[0]], body = body[17], body[17 + sum(body[1:17]) :]
+        if segment.kind == _START_OF_SCAN and len(body) > 3:
+            selectors, (first, last, bit_range) = body[2:-3:2], body[-3:]
+            tables = [selector >> 4 for selector in selectors if first == 0]
+            tables += [0x10 | selector & 0x0F for selector in selectors if last > 0]
+            # A progressive scan that refines the DC holds raw bits, and a gradient can fill the lowest frequencies.
+            is_exempt = (last == 0 and bit_range >> 4 > 0) or last in (1, 2)
+            yield data[segment.end : end], is_exempt or all(first_symbols.get(table) == 0 for table in tables)
+        elif segment.kind == _HUFFMAN_TABLES:  # data follows the tables only if a scan's header was lost
+            yield data[segment.start : end], False
 
 
 def completed(data: bytes) -> bytes | None:

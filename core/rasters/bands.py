@@ -161,7 +161,6 @@ class BandMatch:
     indexes: list[int]
     """Band indexes from 0: the model's bands for the first date, then for the next."""
     how: str
-    warnings: list[str]
     names: Sequence[str | None] = ()
     """The common name of each of the scene's bands, where they are known."""
 
@@ -247,7 +246,7 @@ def _names(descriptions: Sequence[str], file_name: str, needs: BandNeeds) -> lis
 
 
 def _by_name(names: Sequence[str | None], shown: Sequence[str], needs: BandNeeds, how: str) -> BandMatch:
-    columns, warnings = [], []
+    columns = []
     for wanted in needs.names:
         used = wanted if wanted in names else STAND_INS.get(wanted, wanted)
         indexes = [index for index, name in enumerate(names) if name == used]
@@ -264,12 +263,14 @@ def _by_name(names: Sequence[str | None], shown: Sequence[str], needs: BandNeeds
             raise _stop(f"the scene's bands ({', '.join(text or '?' for text in shown)[:200]}) lack {wanted}", needs)
         if len(indexes) != needs.frames:
             raise _stop(f"the scene has {len(indexes)} of the band {wanted}", needs)
-        if used == "NIR_BROAD" != wanted:
-            warnings.append("the broad near-infrared band stands in for the narrow one (B8A)")
         columns.append(indexes)
-    return BandMatch(
-        [band_indexes[date] for date in range(needs.frames) for band_indexes in columns], how, warnings, names
-    )
+    picked = [band_indexes[date] for date in range(needs.frames) for band_indexes in columns]
+    if "NIR_NARROW" in needs.names and "NIR_NARROW" not in names and how != "--bands":
+        raise ItemError(
+            "the model was trained on the narrow near infrared (B8A), and the scene has only the broad one (B8). "
+            f"To use that in its place, add --bands {','.join(str(index + 1) for index in picked)}"
+        )
+    return BandMatch(picked, how, names)
 
 
 def _as_given(descriptions: Sequence[str], file_name: str, needs: BandNeeds, band_option: Sequence[str]) -> BandMatch:
@@ -294,7 +295,7 @@ def _as_given(descriptions: Sequence[str], file_name: str, needs: BandNeeds, ban
         picked = [index + date * count // needs.frames for date in range(needs.frames) for index in picked]
     if len(picked) != wanted * needs.frames:
         raise _stop(f"--bands has {len(picked)} numbers", needs)
-    return BandMatch(picked, "--bands", [])
+    return BandMatch(picked, "--bands")
 
 
 def _stop(problem: str, needs: BandNeeds) -> ItemError:

@@ -28,9 +28,10 @@ from mmtool.core.tasks.segment.baseline import Baseline
 from mmtool.core.tasks.segment.options import SegmentOptions
 from mmtool.core.tasks.segment.refinements import Refinements, Threshold
 
-_BRIGHT = 0.35
-"""A visible reflectance that even muddy water under haze stays below, and that cloud and snow exceed."""
-
+_CLOUD_LEVELS = {VISIBLE: 0.35, (*VISIBLE, "SWIR_1"): 0.2}
+"""Reflectances that even muddy water stays below: cloud and snow exceed the first, and thin cloud the second."""
+_FULL_SCALE = 0.6
+"""The reflectance assumed for the largest value of an integer type, such as 255, where the scale is unknown."""
 _FAR_DEVIATIONS = 5
 _REMEDY = "Give --scale and --offset so that value x scale + offset is on that scale"
 
@@ -49,10 +50,8 @@ class ScenePlan:
     clouds: list[CloudLayer]
     area: Any
     """The area of interest in pixel coordinates, or None for all of the scene."""
-    visible: list[int]
-    """Which of the chosen bands show whether a pixel is too bright for water."""
-    bright: float
-    """The reflectance above which a pixel is too bright for water."""
+    cloud_levels: list[tuple[list[int], float]]
+    """Groups of the chosen bands, each with a level. A pixel above it in all of a group is too bright for water."""
     facts: Row
     """The columns that record these decisions."""
 
@@ -60,6 +59,7 @@ class ScenePlan:
 @dataclass(frozen=True)
 class _DatePlan:
     band_count: int
+    dtype: np.dtype[Any]
     bands: BandMatch
     names: list[str]
     scaling: Scaling
@@ -116,7 +116,7 @@ def plan_scene(item: Item, family: SegmentFamily, options: SegmentOptions, refin
         [value for plan in plans for value in getattr(plan.scaling, name)] for name in ("scale", "offset")
     )
     scaling = Scaling(scales, offsets, " | ".join(dict.fromkeys(plan.scaling.how for plan in plans)))
-    warnings = [text for plan in plans for text in (*plan.bands.warnings, *far_from_training(plan.sample, family))]
+    warnings = [text for plan in plans for text in far_from_training(plan.sample, family)]
     coords = family.trained_with_coords if options.coords is None else options.coords
     dates = [date for plan in plans for date in plan.dates or ()] if coords else []
     if coords and options.coords is None and (len(dates) < family.frames or not grid.is_placed):
@@ -138,11 +138,22 @@ def plan_scene(item: Item, family: SegmentFamily, options: SegmentOptions, refin
         "cloud_layer": ", ".join(dict.fromkeys(layer.name for layer in clouds)) or None,
         "warnings": list(dict.fromkeys(warnings)),
     }
-    is_reflectance = family.raw_scale is None and UNKNOWN_SCALE not in scaling.how
-    visible = [n for n, name in enumerate(family.bands) if name in VISIBLE and is_reflectance]
-    bright = _BRIGHT + 0.1 * any(plan.scaling.offset_doubt for plan in plans)
+    levels = _cloud_levels(family, plans[0]) if family.raw_scale is None else []
     known_dates, located = dates if len(dates) == family.frames else None, coords and grid.is_placed
-    return ScenePlan(item, grid, tiling, indexes, scaling, known_dates, located, clouds, area, visible, bright, facts)
+    return ScenePlan(item, grid, tiling, indexes, scaling, known_dates, located, clouds, area, levels, facts)
+
+
+def _cloud_levels(family: SegmentFamily, plan: _DatePlan) -> list[tuple[list[int], float]]:
+    unit, offset = 1.0, 0.1 * bool(plan.scaling.offset_doubt)
+    if UNKNOWN_SCALE in plan.scaling.how:
+        if plan.dtype.kind == "f":
+            return []
+        unit = np.iinfo(plan.dtype).max / _FULL_SCALE
+    return [
+        ([n for n, name in enumerate(family.bands) if name in names], level * unit + offset)
+        for names, level in _CLOUD_LEVELS.items()
+        if set(VISIBLE) & set(family.bands) and set(names) - set(VISIBLE) <= set(family.bands)
+    ]
 
 
 def _grid_of(item: Item, needs: BandNeeds, options: SegmentOptions) -> Grid:
@@ -186,7 +197,7 @@ def _plan_date(
         ]
         dates, sample = dates_of(scene, acquisition.name, needs.frames), scaling.apply(evidence.sample)
         clouds = own_layers(acquisition, scene, grid, options.bands) if refinements.uses_own_layers else []
-        return _DatePlan(len(scene.bands), bands, names, scaling, sample, dates, clouds)
+        return _DatePlan(len(scene.bands), scene.dtype, bands, names, scaling, sample, dates, clouds)
 
 
 def _cloud_layers(plans: list[_DatePlan], grid: Grid, box: Box, refinements: Refinements) -> list[CloudLayer]:

@@ -56,7 +56,7 @@ def publish(
         for strip, classes in refined(box, read, grid, class_names, refinements.min_area, baseline):
             views = draft.views.read(strip)
             view_counts += [np.count_nonzero(views == view) for view in View]
-            if plan.visible:
+            if plan.cloud_levels:
                 bright += np.bincount(classes[views == View.BRIGHT], minlength=256)
             mask.write(strip.top, strip.left, classes[None])
             pixels += np.bincount(classes.ravel(), minlength=256)

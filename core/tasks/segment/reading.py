@@ -98,8 +98,8 @@ def raster_of(plan: ScenePlan, run: Run, tile: Tile, frames: int) -> tuple[Raste
         return None, views
     values = plan.scaling.apply(pixels.values)
     values[~valid] = 0  # as in training
-    if plan.visible:
-        views += is_clear & np.logical_and.reduce([values[band] > plan.bright for band in plan.visible])
+    for bands, level in plan.cloud_levels:
+        views[is_clear & np.logical_and.reduce([values[band] > level for band in bands])] = View.BRIGHT
     location = None
     if plan.located:
         lon, lat = plan.grid.lon_lat(np.array([tile.left + tile.width / 2]), np.array([tile.top + tile.height / 2]))

@@ -159,6 +159,23 @@ def test_a_jpeg_may_have_a_trailer_or_padding_but_no_zeros_in_place_of_pixels(op
             read_picture(io.BytesIO(damaged))
 
 
+@pytest.mark.parametrize("options", [{}, {"optimize": True}, {"restart_marker_rows": 1}, {"progressive": True}])
+def test_one_lost_sector_is_found_wherever_it_lies(options):
+    whole = encoded(
+        Image.fromarray(np.random.default_rng(0).integers(0, 255, (256, 256, 3), np.uint8)), "JPEG", **options
+    )
+    for start in range(1024, len(whole) - 600, 97):
+        with pytest.raises(ItemError):
+            read_picture(io.BytesIO(whole[:start] + bytes(512) + whole[start + 512 :]))
+
+
+@pytest.mark.parametrize("options", [{}, {"optimize": True}, {"progressive": True}])
+def test_gradients_and_stripes_are_no_holes(options):
+    ramp = np.tile(np.arange(2048) % 256, (1024, 1)).astype(np.uint8)
+    for pixels in ramp, ramp.T, 255 - ramp.T, ramp % 2 * 255, ramp % 8, ramp.T % 8 // 3:
+        assert read_picture(io.BytesIO(encoded(Image.fromarray(pixels).convert("RGB"), "JPEG", **options)))
+
+
 def test_a_flat_jpeg_may_be_coded_as_zeros():
     Image.new("L", (2000, 2000), 128).save("a.jpg", optimize=True)
     assert bytes(1000) in Path("a.jpg").read_bytes()

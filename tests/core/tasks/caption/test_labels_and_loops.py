@@ -100,7 +100,7 @@ def test_a_loop_in_prose_is_cut_to_one_round_wherever_it_began_and_ended(lead, w
         '{"people": [' + '{"kind": "adult"}, ' * 60,
         '{"kinds": [' + '"adult", ' * 60,
         "[" + "0, " * 200,
-        "".join(f"{n}. A red apple on the table.\n" for n in range(60)),
+        "".join(f"{n}. Seat {n} is empty.\n" for n in range(60)),
     ],
 )
 def test_tables_json_and_counted_lists_are_never_loops(text):
@@ -112,6 +112,8 @@ def test_tables_json_and_counted_lists_are_never_loops(text):
     ("text", "cut"),
     [
         ("Seen:\n" + "- a car\n" * 60, "Seen:\n- a car"),
+        ("1. A dog.\n" + "".join(f"{n}. A red apple.\n" for n in range(2, 60)), "1. A dog.\n2. A red apple."),
+        ("".join(f"**{n}.** A car\n" for n in range(9, 120)) + "**12", "**9.** A car"),
         ("Hi" + "!" * 400, "Hi!"),
         ("Seats: " + "empty, " * 40, "Seats: empty"),
     ],

@@ -84,6 +84,26 @@ def test_water_as_bright_as_snow_needs_a_layer_that_knows_snow():
     assert (segment_one("a.tif", "--no-cloud-mask")["mask"] == WATER | CLOUD | SNOW).all()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "land", "water", "cloud"),
+    [(np.uint16, (700, 2000), (1500, 400), (2800, 2500)), (np.uint8, (70, 100), (90, 14), (230, 170))],
+    ids=["thin cloud", "8 bits"],
+)
+def test_cloud_without_a_layer_is_not_mapped_as_water(dtype, land, water, cloud):
+    values = np.array([np.where(WATER, wet, dry) for dry, wet in zip(land, water, strict=True)], dtype)
+    assert (segment_one(write("a.tif", values, ["green", "swir16"]))["mask"] == WATER).all()
+    values[:, CLOUD] = np.array(cloud)[:, None]
+    assert "as bright as cloud" in error_of(write("b.tif", values, ["green", "swir16"]))
+
+
+def test_the_broad_infrared_replaces_the_narrow_one_only_when_asked():
+    names = [name.replace("B8A", "B08") for name in SIX]
+    path = write("a.tif", ground(WATER, names), names)
+    error = segment_one(path, model=FLOOD, status=3)["error"]
+    assert error.endswith("add --bands 1,2,3,4,5,6")
+    assert segment_one(path, *error.split()[-2:], model=FLOOD)["bands"] == names
+
+
 @needs_shared
 def test_greenlands_ice_is_not_water():
     row = segment_one(SCENES / "landsat-snow")
