@@ -1,7 +1,7 @@
 """`mmtool.quant.calibrate_kv`."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from mmtool.quant.calibration import calibrate_into
 from mmtool.quant.flags import CalibrationFlags
 from mmtool.quant.output import exports
 from mmtool.quant.output.folder import check_apart, output_folder, staged
-from mmtool.quant.settings import CalibrationSettings, DataOptions, choose_scheme
+from mmtool.quant.settings import ROTATED, CalibrationSettings, DataOptions, choose_scheme
 
 
 @CalibrationFlags.keywords_of
@@ -32,20 +32,40 @@ def calibrate_kv(
 ) -> dict[str, Any]:
     """Calibrate KV-cache scales into a folder, or finish an earlier run into it. Returns report.json's content.
 
-    Each keyword is the `mmtool calibrate-kv` flag of the same name. `on_layer` gets the layers done and their total.
+    Each keyword is the `mmtool calibrate-kv` flag of the same name, and a setting that is left out is the existing
+    folder's. `on_layer` gets the layers done and their total.
     """
-    flags = CalibrationFlags.from_keywords(keywords)
+    names, is_remote = _checked(sources), "://" in os.fspath(output)
+    given = CalibrationFlags.from_keywords(keywords)
+    require(
+        not is_remote or "vllm" not in given.export,
+        "--export vllm links to the model's files, so it needs a local folder.",
+    )
+    with staged(os.fspath(output)) if is_remote else nullcontext(Path(output).expanduser()) as path:
+        check_apart(path, [*names, *_checked(given.eval)], given.model)
+        with output_folder(path, given.overwrite) as folder:
+            settings = _settings(names, keywords, folder.stored or {})
+            return calibrate_into(folder, settings, on_layer or (lambda *_: None))
+
+
+def _settings(sources: tuple[str, ...], keywords: dict[str, Any], stored: Mapping[str, Any]) -> CalibrationSettings:
+    """Settings that are left out are the folder's."""
+    if stored.get("granularity") == ROTATED or keywords.get("format") not in (None, stored.get("format")):
+        stored = {**stored, "granularity": None, "symmetric": None}
+    if stored.get("eval", "") is None and not (keywords.get("eval") or keywords.get("compare")):
+        keywords = {"no_eval": True} | keywords
+    flags = CalibrationFlags.from_keywords(keywords, stored)
     scheme = choose_scheme(flags.format, flags.granularity, flags.symmetric, flags.export)
     exports.check_scheme(flags.export, scheme, flags.tensor_parallel)
     held_out, columns = _checked(flags.eval), tuple(placeholders(flags.prompt))
     require(not (held_out and flags.no_eval), "Give --eval or --no-eval, not both.")
-    settings = CalibrationSettings(
+    return CalibrationSettings(
         model=ModelChoice(flags.model, flags.revision, flags.trust_remote_code),
         hardware=Hardware.parse(flags),
         scheme=scheme,
-        data=DataOptions.within(flags),
+        data=DataOptions.within(flags, video=stored.get("video", "native")),
         selection=Selection(flags.image_column, columns, flags.split, flags.subset, registry.decodable_files()),
-        sources=_checked(sources),
+        sources=sources,
         held_out=None if flags.no_eval else held_out,
         null=flags.null,
         engines=flags.export,
@@ -53,15 +73,6 @@ def calibrate_kv(
         compare=flags.compare,
         max_kl=flags.max_kl,
     )
-    is_remote = "://" in os.fspath(output)
-    require(
-        not is_remote or "vllm" not in flags.export,
-        "--export vllm links to the model's files, so it needs a local folder.",
-    )
-    with staged(os.fspath(output)) if is_remote else nullcontext(Path(output).expanduser()) as path:
-        check_apart(path, [*settings.sources, *held_out], flags.model)
-        with output_folder(path, flags.overwrite) as folder:
-            return calibrate_into(folder, settings, on_layer or (lambda *_: None))
 
 
 def _checked(sources: AnyPath | Iterable[AnyPath]) -> tuple[str, ...]:

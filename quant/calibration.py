@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -19,7 +19,7 @@ from mmtool.core.loading.checkpoint import model_aliases, model_settings
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.registry import find_checkpoint
 from mmtool.core.storage.names import digest
-from mmtool.core.table.migrations import ROTATED_CACHE_FORMAT, STATIC_CACHE_FORMAT
+from mmtool.core.table import migrations
 from mmtool.core.table.spec import Evolution, check_settings
 from mmtool.quant.data.batches import Batcher
 from mmtool.quant.data.joining import joined_length
@@ -31,7 +31,7 @@ from mmtool.quant.output.folder import OutputFolder
 from mmtool.quant.output.plot import write_plot
 from mmtool.quant.output.tables import compared_scales, read_ranges, write_scales, write_stats
 from mmtool.quant.rope import UNKNOWN
-from mmtool.quant.settings import ADDED_SETTINGS, CalibrationSettings, Scheme
+from mmtool.quant.settings import CalibrationSettings, Scheme
 from mmtool.quant.statistics import LayerStatistics
 from mmtool.quant.streaming.layers import CHOSEN, SCALE_ONE, LayerByLayer, begin, statistics_of
 from mmtool.quant.streaming.model import StreamedModel
@@ -51,8 +51,6 @@ _WORTHWHILE = 0.8
 def calibrate_into(folder: OutputFolder, settings: CalibrationSettings, on_layer: Callable[[int, int], None]) -> Report:
     """A calibration that is already finished is only exported."""
     checkpoint = find_checkpoint(settings.model, CaptionFamily, folder.stored)  # type: ignore[type-abstract]
-    if folder.stored is not None:
-        settings = _as_begun(settings, folder.stored)
     target = TargetModel(checkpoint, settings.data.detail, settings.data.max_pixels)
     exports.check_model(settings.engines, target, settings.scheme, settings.tensor_parallel)
     reader = Reader(settings.selection, settings.data.text_column, target.family is not None, settings.null)
@@ -70,13 +68,14 @@ def calibrate_into(folder: OutputFolder, settings: CalibrationSettings, on_layer
         "sources": digest(*(sample.identity for sample in chosen)),
         "eval": None if settings.held_out is None else digest(*(sample.identity for sample in held_out)),
     }
-    upgraded = partial(Evolution(defaults=ADDED_SETTINGS, aliases=model_aliases(checkpoint)).upgraded, wanted=footer)
+    upgraded = partial(Evolution(aliases=model_aliases(checkpoint)).upgraded, wanted=footer)
     if folder.stored is not None:
         flags = {name: value for name, value in footer.items() if name != "format_version"}
         check_settings({name: upgraded(folder.stored).get(name) for name in flags}, flags, folder.path)
     report: Report | None = folder.report
     if report is None:
-        progress = folder.progress if folder.progress and upgraded(folder.progress.settings) == footer else None
+        begun = folder.progress and migrations.upgraded(folder.progress.settings, folder.path)
+        progress = folder.progress if begun and upgraded(begun) == footer else None
         progress, measured, variants = _calibrate(
             target, settings, footer, folder.path, (chosen, held_out), progress, on_layer
         )
@@ -95,20 +94,8 @@ def calibrate_into(folder: OutputFolder, settings: CalibrationSettings, on_layer
     return report
 
 
-def _as_begun(settings: CalibrationSettings, stored: Mapping[str, Any]) -> CalibrationSettings:
-    """Keep a folder's older scheme: `--format int8` and `int4` used to mean a range for each channel."""
-    settings = replace(settings, data=replace(settings.data, video=stored.get("video", "frames")))
-    older = Scheme(settings.scheme.format, "channel", symmetric=False) if settings.scheme.is_rotated else None
-    if older and "compare" not in stored and all(stored.get(name) == value for name, value in asdict(older).items()):
-        log.warning(
-            "This folder is in a scheme that does not hold past its calibration length. --overwrite replaces it."
-        )
-        return replace(settings, scheme=older)
-    return settings
-
-
 def _version(scheme: Scheme) -> int:
-    return ROTATED_CACHE_FORMAT if scheme.is_rotated else STATIC_CACHE_FORMAT
+    return migrations.ROTATED_CACHE_FORMAT if scheme.is_rotated else migrations.STATIC_CACHE_FORMAT
 
 
 @torch.no_grad()

@@ -20,19 +20,23 @@ class DataFlags(PromptFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class CalibrationFlags(OverwriteFlags, StdinFlags, HardwareFlags, DatasetFlags, DataFlags, ModelFlags):
-    format: str = flag("fp8", "Common", "Of the cache.", "fp8|int8|int4")
+    format: str = flag("fp8", "Common", "Of the cache.", "fp8|int8|int4", recorded=True)
     export: tuple[str, ...] = flag(
         (), "Common", "Also write this engine's files.", "vllm|sglang|aphrodite", repeats=True
     )
     granularity: str | None = flag(
-        None, "Quantization", "Of static scales. Default: tensor for fp8; integers are rotated.", "tensor|head|channel"
+        None,
+        "Quantization",
+        "Of static scales. Default: tensor for fp8; integers are rotated.",
+        "tensor|head|channel",
+        recorded=True,
     )
     symmetric: bool | None = flag(
-        None, "Quantization", "For static integer scales.", negatable=True, negation="--asymmetric"
+        None, "Quantization", "For static integer scales.", negatable=True, negation="--asymmetric", recorded=True
     )
     eval: tuple[Path, ...] = flag((), "Evaluation", "Default: samples held out of the sources.", "SOURCE", repeats=True)
     no_eval: bool = flag(False, "Evaluation", "Do not evaluate the quantized cache.")
-    compare: bool = flag(False, "Evaluation", "Score fp8, int8 and int4, and recommend one.")
+    compare: bool = flag(False, "Evaluation", "Score fp8, int8 and int4, and recommend one.", recorded=True)
     max_kl: float = flag(0.01, "Evaluation", "What a recommended format must stay under.", "KL")
     tensor_parallel: int = flag(1, "Output", "Ranks, for sglang and aphrodite.", "N")
     device: str = flag("auto", "Hardware", "auto, cpu, mps, cuda or cuda:N.")

@@ -17,8 +17,6 @@ GRANULARITIES = ("tensor", "head", "channel")
 """The granularities of the static schemes."""
 ROTATED = "vector"
 """The granularity of the rotated scheme, which has a scale for each token and head."""
-ADDED_SETTINGS = {"max_pixels": None, "video": "frames", "compare": False}
-"""Settings that a stored calibration may lack, each with the value that its absence means."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Evenly spaced, upright frames of a video. Only the frames around each chosen one are decoded."""
 
+import math
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,10 @@ _OPTIONS = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
 _INDEXED = ("mov", "matroska")
 """Containers that store each frame's presentation time. In others it may be missing, guessed or reset."""
 _USUAL_RATE = 25.0
+_NEARBY = 2
+"""Decoding onward for this many seconds is cheaper than going back to a key frame."""
+_RUN_UPS = (0, 2, 20, 200, math.inf)
+"""Seconds before the target to seek to. A seek can overshoot, and is then retried from further back."""
 
 _BT709 = 1
 """Primaries, by their code in ITU-T H.273."""
@@ -112,9 +117,12 @@ def _by_seeking(file: BinaryIO, chosen: list[int], useful_side: int | None) -> l
     pictures = {}
     with opened(file) as (container, stream):
         try:
-            for time, frame in _frames_at(container, stream, sorted(set(chosen))):
-                if frame.pts != time and not _is_indexed(container):
+            player = Player(container, stream)
+            for time in sorted(set(chosen)):
+                if (frame := player.frame_at(time)).pts != time and not _is_indexed(container):
                     return None
+                if abs(time_of(frame) - time) * stream.time_base > _NEARBY:
+                    raise ItemError(f"cannot decode the video at {float(time * stream.time_base):.1f} seconds")
                 pictures[time] = shown(frame, stream, useful_side)
         except (av.FFmpegError, ItemError):
             if _is_indexed(container):
@@ -199,26 +207,45 @@ def _frame_times(file: BinaryIO) -> tuple[list[int], int]:
     return sorted(time for time in times if time >= first_key), packets
 
 
-def _frames_at(container: Any, stream: Any, times: list[int]) -> Iterator[tuple[int, Any]]:
-    nearby = 2 / stream.time_base  # decoding onward for two seconds is cheaper than going back to a key frame
-    frames, position, last = decodable_frames(container, stream), times[0], None
-    for time in times:
-        # A seek can land past a frame that depends on the group before, so it is retried from further back.
-        starts = [None if time - position <= nearby else time, time - 5 * nearby, times[0] - nearby]
-        for start in starts:
-            if start is not None:
-                container.seek(int(max(start, times[0] - nearby)), stream=stream)
-                frames = decodable_frames(container, stream)
-            for frame in frames:  # an undecodable frame is replaced by the next frame, or else the previous one
-                last = last if frame.pts is None else frame
-                if frame.pts is not None and frame.pts >= time:
-                    break
-            if last is not None and last.pts == time:
-                break
-        if last is None or abs(last.pts - time) > nearby:
-            raise ItemError(f"cannot decode the video at {float(time * stream.time_base):.1f} seconds")
-        position = time
-        yield time, last
+class Player:
+    """Reads the frames that are displayed at increasing timestamps. An undecodable frame leaves the one before."""
+
+    def __init__(self, container: Any, stream: Any) -> None:
+        self._container, self._stream, self._second = container, stream, 1 / stream.time_base
+        self._frames: Iterator[Any] = iter(())
+        self._shown: Any = None
+        self._next: Any = None
+
+    def frame_at(self, time: float) -> Any:
+        reached = self._shown if self._next is None else self._next
+        if reached is None or time - time_of(reached) > _NEARBY * self._second:
+            self._seek(time)
+        while self._next is not None and (self._shown is None or time_of(self._next) <= time):
+            self._shown, self._next = self._next, next(self._frames, None)
+        if self._shown is None or (
+            self._next is None and time > time_of(self._shown) + (self._shown.duration or 0) + self._second
+        ):
+            seconds = float((time - start_of(self._stream)) / self._second)
+            raise ItemError(f"the video is cut short, or cannot be decoded, at {seconds:.1f} seconds")
+        return self._shown
+
+    def _seek(self, time: float) -> None:
+        earliest = start_of(self._stream) - _NEARBY * self._second
+        for start in dict.fromkeys(max(earliest, time - run_up * self._second) for run_up in _RUN_UPS):
+            self._container.seek(int(start), stream=self._stream)
+            frames = decodable_frames(self._container, self._stream)
+            self._frames = (frame for frame in frames if time_of(frame) is not None)
+            self._shown, self._next = None, next(self._frames, None)
+            if self._next is not None and time_of(self._next) <= time:
+                return
+
+
+def start_of(stream: Any) -> int:
+    return int(stream.start_time or 0)
+
+
+def time_of(packet_or_frame: Any) -> Any:
+    return packet_or_frame.dts if packet_or_frame.pts is None else packet_or_frame.pts
 
 
 def shown(frame: Any, stream: Any, useful_side: int | None) -> Picture:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent import futures
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 from typing import Generic
 
 from mmtool.core.compute.threads import decode_threads, single_core_threads
 from mmtool.core.errors import describe
 from mmtool.core.run.task import Job, P
+from mmtool.core.storage.background import map_unordered
 from mmtool.core.storage.content import downloaded, is_download
 from mmtool.core.storage.names import printable
 
@@ -21,7 +23,6 @@ Step = Callable[[], tuple[Job, P] | None]
 
 CONCURRENCY = 64
 """The most items that may be downloading, or downloaded and waiting, at once."""
-_POLL_SECONDS = 0.1
 
 
 class Prefetcher(Generic[P]):
@@ -90,10 +91,10 @@ class Prefetcher(Generic[P]):
 
 
 def with_downloads(jobs: Iterator[Job]) -> Generator[Job]:
-    """Yield the jobs with their URLs downloaded. No thread starts until a job needs a download."""
+    """Yield the jobs with their URLs downloaded, as each arrives. No thread starts until a job needs a download."""
     for job in jobs:
         if _needs_download(job):
-            yield from _Downloads().run(job, jobs)
+            yield from map_unordered(_downloaded, chain([job], jobs), CONCURRENCY)
             return
         yield job
 
@@ -103,48 +104,10 @@ def _needs_download(job: Job) -> bool:
     return not (job.item.problem or job.item.clip) and any(map(is_download, job.item.parts))
 
 
-class _Downloads:
-    """Downloads in daemon threads, so that an interrupted run does not wait for an unresponsive server."""
-
-    def __init__(self) -> None:
-        self._places = threading.Semaphore(CONCURRENCY)
-        self._done: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._started = 0
-        self._stopping = False
-        self._failure: BaseException | None = None
-
-    def run(self, first: Job, rest: Iterator[Job]) -> Iterator[Job]:
-        threading.Thread(target=self._feed, args=(first, rest), name="mmtool-downloads", daemon=True).start()
-        given, is_listed = 0, False
-        try:
-            while not is_listed or given < self._started:
-                if (job := self._done.get()) is None:
-                    is_listed = True
-                    continue
-                given += 1
-                self._places.release()
-                yield job
-        finally:
-            self._stopping = True
-        if self._failure:
-            raise self._failure
-
-    def _feed(self, first: Job, rest: Iterator[Job]) -> None:
-        try:
-            job: Job | None = first
-            while job and not self._stopping:
-                if self._places.acquire(timeout=_POLL_SECONDS):
-                    self._started += 1
-                    threading.Thread(target=self._download, args=(job,), daemon=True).start()
-                    job = next(rest, None)
-        except BaseException as error:
-            self._failure = error
-        self._done.put(None)
-
-    def _download(self, job: Job) -> None:
-        try:
-            if _needs_download(job):
-                job.item = replace(job.item, parts=tuple(map(downloaded, job.item.parts)))
-        except Exception as error:
-            job.item = replace(job.item, problem=printable(f"cannot fetch it: {describe(error)}"))
-        self._done.put(job)
+def _downloaded(job: Job) -> Job:
+    try:
+        if _needs_download(job):
+            job.item = replace(job.item, parts=tuple(map(downloaded, job.item.parts)))
+    except Exception as error:
+        job.item = replace(job.item, problem=printable(f"cannot fetch it: {describe(error)}"))
+    return job

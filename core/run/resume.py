@@ -7,7 +7,7 @@ differ only in their kept columns. Each listed item claims one stored item, pref
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
@@ -19,8 +19,10 @@ from mmtool.core.run.task import Job, Question, Task
 from mmtool.core.sources.items import MEMORY_STAMP, UNREADABLE_STAMP, Item
 from mmtool.core.storage import fs
 from mmtool.core.storage.names import digest
+from mmtool.core.table import migrations
 from mmtool.core.table.identity import Identity, Stamp, origin_of, source_id
 from mmtool.core.table.index import Entry, scratch_database
+from mmtool.core.table.migrations import FIRST_RELEASE
 from mmtool.core.table.spec import Row
 from mmtool.core.table.table import Table
 
@@ -83,8 +85,9 @@ class Matcher:
                     stamp.source in whole_ids or share.holds(stamp.group or entry.key)
                 ):
                     continue
-                is_old_bad_row = stamp.content == UNREADABLE_STAMP and not stamp.origin
-                path = entry.path.rpartition("#")[0] if is_old_bad_row else entry.path
+                path = (
+                    migrations.source_of_bad_row(entry.path, stamp) if stamp.content == UNREADABLE_STAMP else entry.path
+                )
                 is_stale = stamp.source in ids or (path and fs.real_path(path) in listed)
                 if is_stale and all(row["error"] is not None for row in table.rows(entry)):
                     table.remove(entry.key)
@@ -102,17 +105,13 @@ class Matcher:
             self._database.close()
 
     def _by_position(self, item: Item, question: Question) -> Entry | None:
-        """The first release stored a file's nth row under its key hashed n times."""
-        if not item.variant or "" not in self._table.origins:
+        if not item.variant or FIRST_RELEASE not in self._table.origins:
             return None
         if self._insert("filled", f"chain {item.key}"):
-            key = item.key
-            while entry := self._table.entry(key):
-                if not entry.stamp.origin:
-                    self._offer(digest(item.key, entry.question), [entry])
-                    self._offer(digest(item.key, entry.stamp.variant), [entry])
-                key = digest(key)
-        # It also put quotes around a date in a prompt, so the same values may have made another question.
+            for entry in migrations.rows_by_position(item.key, self._table.entry):
+                self._offer(digest(item.key, entry.question), [entry])
+                self._offer(digest(item.key, entry.stamp.variant), [entry])
+        # The values count too, because that release wrote a date into a prompt differently.
         pools = (digest(item.key, known_by) for known_by in (question.prompts, item.variant))
         return next(filter(None, (self._take_offered(pool, item, self._table) for pool in pools)), None)
 
@@ -120,7 +119,9 @@ class Matcher:
         """A relative path means the same file in a project that was moved or copied together with its output."""
         if os.path.isabs(item.path) or item.stamp == MEMORY_STAMP:
             return None
-        origins = self._moved_from | ({""} if "" in self._table.origins and self._is_in_project(item) else set())
+        origins = self._moved_from
+        if FIRST_RELEASE in self._table.origins and migrations.may_have_moved(item.path, self._start, self._folder):
+            origins = origins | {FIRST_RELEASE}
         if not origins:
             return None
         return self._take(
@@ -130,13 +131,6 @@ class Matcher:
             ],
             item,
         )
-
-    def _is_in_project(self, item: Item) -> bool:
-        """For rows that have no origin: the output lies under where the run started, and no link leads to the item."""
-        with suppress(ValueError):
-            is_direct = fs.real_path(item.path) == os.path.normpath(os.path.join(self._start, item.path))
-            return is_direct and Path(self._folder).is_relative_to(self._start)
-        return False
 
     def _new_key(self, group: str, variant: str) -> str:
         key = group

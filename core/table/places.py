@@ -10,6 +10,7 @@ from pathlib import Path
 from mmtool.core.storage import fs
 from mmtool.core.storage.urls import is_url
 from mmtool.core.table.identity import Stamp, origin_of
+from mmtool.core.table.migrations import FIRST_RELEASE
 
 _MAX_SUBFOLDERS = 200
 
@@ -49,7 +50,7 @@ class Places:
             for start, (relative, absolute) in halves.items()
         }
         likely = [start for start in sorted(scores, key=lambda start: -scores[start]) if scores[start]]
-        ordered = dict.fromkeys([*likely, self._here, self._folder] if origin else above)  # old rows have no origin
+        ordered = dict.fromkeys(above if origin == FIRST_RELEASE else [*likely, self._here, self._folder])
         return ["" if start == self._here else os.path.relpath(start, self._here) for start in ordered]
 
 

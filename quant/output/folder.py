@@ -16,7 +16,7 @@ from mmtool.core.storage.cache import staging_folder
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.lock import locked
 from mmtool.core.storage.urls import store_output
-from mmtool.core.table.migrations import check_version
+from mmtool.core.table.migrations import check_version, upgraded
 from mmtool.quant.output.exports import ENGINES
 from mmtool.quant.output.tables import compared_scales
 from mmtool.quant.settings import BITS
@@ -32,7 +32,7 @@ class OutputFolder:
         """The saved progress of an unfinished run, if any."""
         self.report = None if overwrite or self.progress else self._finished()
         stored = self.progress.settings if self.progress else self.report
-        self.stored: Mapping[str, Any] | None = None if overwrite else stored
+        self.stored: Mapping[str, Any] | None = None if overwrite or not stored else upgraded(stored, path)
         """The settings that this run must keep to."""
 
     def discard_results(self) -> None:

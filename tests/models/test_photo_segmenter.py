@@ -90,6 +90,7 @@ def test_resume_extras_and_wrong_flags(monkeypatch):
     assert "No GeoTIFFs" in cli("segment", SAMPLES, "-m", "mndwi", "-o", "-", status=2).stderr
 
 
+@pytest.mark.slow
 def test_photos_and_masks_in_an_object_store(s3):
     saved(segformer)
     shutil.copytree(SAMPLES, "in")

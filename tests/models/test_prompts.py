@@ -32,6 +32,7 @@ def test_a_processor_that_adds_the_image_token_gets_no_second_one(tiny_model, pi
     assert len(found) == 5
 
 
+@pytest.mark.slow
 def test_florence_2_equals_generate_in_a_batch_of_unequal_tasks(tiny_model, pictures):
     reference, tasks = Reference(tiny_model("florence2")), ["<CAPTION>", "<OD>", "<REGION_TO_CATEGORY><loc_1><loc_2>"]
     found, messages = caption(tiny_model("florence2"), pictures, *(word for task in tasks for word in ("-p", task)))

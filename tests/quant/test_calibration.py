@@ -80,6 +80,7 @@ def test_images_count_with_their_prompt_and_the_models_own_answer(tiny_model, na
     assert 0 < report()["scored_positions"] <= 7
 
 
+@pytest.mark.slow
 @needs_shared
 def test_tarsier_on_the_packaged_samples():
     folder = next(path.parent for path in sorted((SHARED / "checkpoints/tarsier").rglob("config.json")))
@@ -186,3 +187,12 @@ def test_one_layer_is_held_and_a_stopped_run_goes_on(tiny_model, monkeypatch):
         "stats.parquet",
     ]
     assert "already finished" in calibrate(tiny_model("llama"), "ids.jsonl").stderr
+
+
+@pytest.mark.parametrize("flags", [["--format", "int4"], ["--format", "int8", "--granularity", "head", "--no-eval"]])
+def test_settings_that_are_left_out_are_the_folders(tiny_model, flags):
+    calibrate(tiny_model("llama"), "--samples", 3, "--seq-len", 16, *flags)
+    first = report()
+    assert "already finished" in cli("calibrate-kv", "-o", OUT).stderr
+    assert report() == first
+    assert "--format was" in cli("calibrate-kv", "-o", OUT, "--format", "fp8", status=2).stderr

@@ -29,6 +29,7 @@ from mmtool.core.storage.urls import is_url
 from mmtool.core.table import parquet
 from mmtool.core.table.identity import Stamp
 from mmtool.core.table.layout import Output
+from mmtool.core.table.migrations import FIRST_RELEASE
 from mmtool.core.table.spec import Evolution, Footer, Row, TableSpec
 from mmtool.core.tasks.segment.columns import ADDED_COLUMNS, POLYGONS, SEGMENTS
 from mmtool.core.tasks.segment.extras import Extras, read_photo
@@ -243,7 +244,7 @@ class StoredWork:
         works = (_digest(content, row["path"], labels, beside_scene(item)) for labels in ("", self._labels(item)))
         if row["work_id"].partition("+")[0] in works:
             return True
-        if not Stamp.parse(row["item_stamp"]).origin:  # the first release did not record side files
+        if Stamp.parse(row["item_stamp"]).origin == FIRST_RELEASE:
             return outputs.is_newer_than(row, beside)
         expected = outputs.paths(item, content, self.mask_key)["mask_path"]
         return os.path.basename(expected) == os.path.basename(str(row["mask_path"]))

@@ -209,6 +209,7 @@ def test_each_prithvi_decoder_in_int8_follows_float32(name):
     assert 0 < (logits[1] - logits[0]).norm() < 0.1 * logits[0].norm()
 
 
+@pytest.mark.slow
 @needs_avx2
 @needs_shared
 def test_prithvi_in_int8_does_not_depend_on_the_batch():

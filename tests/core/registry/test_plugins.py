@@ -48,6 +48,7 @@ def test_a_preset_may_stand_for_a_checkpoint(swatch, monkeypatch):
     assert (captions(), footer()["model"]) == (expected, str(swatch.folder))
 
 
+@pytest.mark.slow
 def test_a_modality_claims_its_files_in_every_kind_of_source():
     Path("in").mkdir()
     for name in ("in/a.palette", "in/no-extension", "in/misnamed.png"):

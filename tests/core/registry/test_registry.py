@@ -18,6 +18,7 @@ def checkpoint(**config):
     return ModelChoice("llava-qwen").find()
 
 
+@pytest.mark.slow
 def test_an_installed_package_adds_a_family(swatch):
     colour = paint("a.png", 0xC0FFEE)
     out, _ = finish(start(*swatch.command("a.png", "-o", "-")))

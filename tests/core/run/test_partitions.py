@@ -74,6 +74,7 @@ def test_an_output_that_was_dealt_by_hash_is_finished_by_hash(swatch, monkeypatc
     assert (captions("out"), len(swatch.seen)) == (expected, 24)
 
 
+@pytest.mark.slow
 def test_shards_share_a_folder_in_an_object_store(s3, swatch):
     expected = pack(8, 2)
     s3.put("shards")

@@ -164,6 +164,7 @@ def test_a_hub_dataset_streams_and_limit_exits(swatch, hub):
     check_three_rows("hf://datasets/me/set#train/")
 
 
+@pytest.mark.slow
 def test_a_hub_dataset_of_loose_files(swatch, hub):
     paint("hub/a.png", 5)
     finish(start(*swatch.command("hf://datasets/me/set"), env=os.environ | hub))

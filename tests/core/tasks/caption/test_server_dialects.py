@@ -134,6 +134,7 @@ def test_the_penalty_is_recorded_only_where_it_is_read(mock, owner, name):
     assert not name or mock.requests[-1][name] == 1.2
 
 
+@pytest.mark.slow
 def test_a_schema_goes_strict_where_that_is_taken(mock):
     Path("schema.json").write_text('{"properties": {"a": {"type": "boolean"}}}')
     mock.reply = lambda _: ({"content": '{"a": true}'}, "stop")
@@ -296,6 +297,7 @@ def test_a_servers_answer_is_cleaned_as_a_local_one_is(mock, text, flags, captio
     assert (rows()[0]["caption"], rows()[0]["finish"]) == (caption, finish)
 
 
+@pytest.mark.slow
 def test_a_server_that_answers_one_at_a_time_gets_each_request_once(mock):
     turn = threading.Lock()
 

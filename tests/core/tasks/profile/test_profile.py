@@ -192,6 +192,7 @@ def test_the_schedule_takes_every_step_once(lengths, batch, group, steps):
     assert decoding_seconds(lengths, len(lengths), batch, group, steps, float) == pytest.approx(sum(lengths))
 
 
+@pytest.mark.slow
 def test_auto_replaces_a_profile_of_any_precision(swatch):
     cli("profile", "-m", swatch.folder, "--precision", "float16", "--batch-size", 1)
     assert "--precision was" in cli("profile", "-m", swatch.folder, "--precision", "float32", status=2).stderr

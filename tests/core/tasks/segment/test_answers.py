@@ -71,6 +71,7 @@ def test_an_area_in_degrees_also_across_the_antimeridian_and_scenes_that_miss_it
     assert "longitude comes first" in cli("segment", ".", "-m", "mndwi", "-o", "-", "--aoi", "45,15,46,16").stderr
 
 
+@pytest.mark.slow
 @needs_shared
 def test_only_tiles_that_touch_the_area_are_read_and_they_give_what_the_whole_scene_does():
     write("big.tif", ground(lakes(256, 256)), tiled=True, blockxsize=32, blockysize=32, compress="deflate")
@@ -219,6 +220,7 @@ def test_thresholds_of_a_probability():
     assert "one of the classes" in cli("segment", "b.tif", "-m", crops, "--threshold", 0.3, status=2).stderr
 
 
+@pytest.mark.slow
 @seeded
 @given(st.integers(0, 1000), st.integers(1, 60), st.floats(0.1, 0.7))
 def test_specks_and_polygons_equal_those_of_the_whole_raster(seed, pixels, share):

@@ -48,6 +48,7 @@ def test_a_remote_cog_is_read_by_windows(web, is_plain):
     assert is_plain or web.sent < 0.1 * os.path.getsize("scene.tif")
 
 
+@pytest.mark.slow
 def test_band_files_masks_and_tables_in_an_object_store(s3, tmp_path_factory, monkeypatch):
     for name, band in zip(SIX, counts() + 1000, strict=True):
         write(f"S2A_x/T33UUP_{name}.tif", band)
