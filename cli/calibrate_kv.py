@@ -8,8 +8,7 @@ from rich.table import Table
 
 from mmtool.cli.console import console, count, plain, say
 from mmtool.cli.options import Debug, Quiet, option, with_flags
-from mmtool.cli.outcome import SHOWN_ERRORS
-from mmtool.cli.progress import step_progress
+from mmtool.cli.progress import SHOWN_ERRORS, step_progress
 from mmtool.cli.session import SOME_ERRORS, command
 from mmtool.quant.flags import CalibrationFlags
 from mmtool.quant.settings import Scheme

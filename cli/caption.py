@@ -9,8 +9,7 @@ from rich.text import Text
 
 from mmtool.cli.console import console, count, plain, print_json, say
 from mmtool.cli.options import Debug, Output, Quiet, with_flags
-from mmtool.cli.outcome import exit_if_errors, note_sidecars, summarise
-from mmtool.cli.progress import progress
+from mmtool.cli.progress import exit_if_errors, note_sidecars, progress, summarise
 from mmtool.cli.session import command
 from mmtool.core.flags.caption import CaptionFlags
 from mmtool.core.run.summary import Tally

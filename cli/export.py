@@ -6,8 +6,7 @@ import typer
 
 from mmtool.cli.console import count, plain, say
 from mmtool.cli.options import Debug, Quiet, TableName, with_flags
-from mmtool.cli.outcome import SHOWN_ERRORS, note_sidecars
-from mmtool.cli.progress import step_progress
+from mmtool.cli.progress import SHOWN_ERRORS, note_sidecars, step_progress
 from mmtool.cli.session import SOME_ERRORS, command
 from mmtool.core.flags.caption import ExportFlags
 

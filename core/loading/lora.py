@@ -12,7 +12,7 @@ from torch import Tensor
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.loading.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint
 from mmtool.core.loading.config_files import read_config
-from mmtool.core.loading.tensor_files import Renamer
+from mmtool.core.loading.weights import Renamer
 from mmtool.core.storage import fs
 
 _KEY = re.compile(r"(?P<module>.+?)\.(?P<part>lora_\w+?)(?:\.default)?(?P<ending>\.weight|\.bias)?")

@@ -20,8 +20,7 @@ from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.loading.checkpoint import ADAPTER_CONFIG, Checkpoint
 from mmtool.core.loading.lora import Adapter
 from mmtool.core.loading.quantization import CONFIG_KEYS, quantization_of
-from mmtool.core.loading.tensor_files import renamer
-from mmtool.core.loading.weights import StoredWeights
+from mmtool.core.loading.weights import StoredWeights, renamer
 from mmtool.core.storage import fs
 
 log = logging.getLogger(__name__)

@@ -1,21 +1,25 @@
-"""A checkpoint's tensors as plain numbers: quantized weights are dequantized, one at a time, as they are read."""
+"""A checkpoint's tensors: their files and names, and their values, dequantized one at a time as they are read."""
 
+import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mmtool.core.errors import MmtoolError
-from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.errors import MmtoolError, describe
+from mmtool.core.loading.checkpoint import ADAPTER_WEIGHTS, Checkpoint
 from mmtool.core.loading.quantization import Quantization, quantization_of, refusal
-from mmtool.core.loading.tensor_files import opened, read_errors, tensor_files
 from mmtool.core.storage import fs
+
+Renamer = Callable[[str], tuple[str, bool]]
+"""Maps a stored name to the model's, and says whether transformers must convert the tensor (as in joining experts)."""
 
 _FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _CODES = ("F8_E4M3", "F8_E5M2", "I8", "U8")
@@ -29,6 +33,52 @@ _FOREIGN = {
     "pre_quant_scale": "ModelOpt's AWQ or SmoothQuant",
 }
 """Tensor names that identify an unsupported scheme, whatever the config says."""
+
+
+def tensor_files(checkpoint: Checkpoint) -> dict[str, Path]:
+    """The file of each tensor, by its stored name. The files are those that transformers would read."""
+    folder = checkpoint.with_weights()
+    index = folder / "model.safetensors.index.json"
+    paths = [path] if fs.exists(path := folder / "model.safetensors") else fs.matching(folder, "*.safetensors")
+    if fs.exists(index) and not fs.exists(path):
+        paths = sorted({folder / Path(name).name for name in json.loads(fs.read_bytes(index))["weight_map"].values()})
+    files: dict[str, Path] = {}
+    for path in paths:
+        if path.name not in ADAPTER_WEIGHTS:
+            with opened(path) as file:
+                files |= dict.fromkeys(file.keys(), path)
+    return files
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """Open a safetensors file. Pages that were read stay in memory until the file and its tensors are freed."""
+    with read_errors(path), safe_open(fs.local_path(path), "pt") as file:
+        yield file
+
+
+@contextmanager
+def read_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise MmtoolError(f"Cannot read the weights in {path}: {describe(error)}.") from error
+
+
+def renamer(model: Any) -> Renamer:
+    """Map stored tensor names to the model's. Files keep the layout of the transformers release that wrote them."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    mapping, tensors = get_model_conversion_mapping(model), model.state_dict(keep_vars=True)
+    rules = [[rule for rule in mapping if isinstance(rule, kind)] for kind in (WeightRenaming, WeightConverter)]
+    names = dict.fromkeys(tensors, True)  # not the tensors, which would be kept alive
+
+    def renamed(key: str) -> tuple[str, bool]:
+        name, pattern = rename_source_key(key, *rules, model.base_model_prefix, names)
+        return (key, False) if name not in names and key in names else (name, pattern is not None)
+
+    return renamed
 
 
 class StoredWeights:

@@ -13,8 +13,7 @@ from itertools import islice
 from mmtool.core.errors import MmtoolError, UsageError, require
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.guard import OutputGuard
-from mmtool.core.sources.items import Item, file_item
-from mmtool.core.sources.links import Links
+from mmtool.core.sources.items import Item, Links, file_item
 from mmtool.core.sources.naming import expanded, stdin_paths
 from mmtool.core.sources.source import Files, Nothing, Source, path_items, tally
 from mmtool.core.storage import fs

@@ -9,13 +9,15 @@ import os
 import struct
 import uuid
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, Self
 
 import pyarrow as pa
 
 from mmtool.core.storage import fs
+from mmtool.core.table.spec import Row
 from mmtool.core.table.values import array_of
 
 _HEADER = struct.Struct("<QI")
@@ -26,6 +28,11 @@ A row without an `item_id` is a tombstone: it only removes the item that `REPLAC
 These are always the last two columns, and the control character keeps their names apart from a user's.
 """
 _EXTRA = (pa.field(ORDER, pa.int64()), pa.field(REPLACES, pa.string()))
+
+SPILL = "\x1fspill"
+"""The placeholder's column for the file's path. The control character keeps it apart from a user's columns."""
+BATCH_ROWS = 2048
+_BATCH_BYTES = 8 << 20
 
 
 class Journal:
@@ -152,3 +159,40 @@ def _read_frame(file: BinaryIO, offset: int) -> bytes | None:
         return None
     payload = os.pread(file.fileno(), length, offset + _HEADER.size)
     return payload if zlib.crc32(payload) == checksum else None
+
+
+def spilled(rows: Iterable[Row], columns: Mapping[str, pa.DataType], path: Path) -> list[Row]:
+    """Return the rows if they fit in one batch. Otherwise write them to `path`, and return a placeholder row."""
+    batches, schema = batched(rows), pa.schema(columns.items())
+    first, second = next(batches, []), next(batches, None)
+    if second is None:
+        return first
+    try:
+        with fs.open_file(path, "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+            for batch in chain([first, second], batches):
+                writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
+    except BaseException:
+        fs.remove(path)
+        raise
+    return [{SPILL: str(path)}]
+
+
+def unspilled(placeholder: Row) -> Iterator[list[Row]]:
+    """Read the rows back in batches, each merged with the placeholder's values, and then remove the file."""
+    with fs.open_file(placeholder[SPILL]) as file:
+        for batch in pa.ipc.open_stream(file):
+            yield [placeholder | row for row in batch.to_pylist()]
+    fs.remove(placeholder[SPILL])
+
+
+def batched(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    batch: list[Row] = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += len(row.get("geometry") or b"")
+        if len(batch) >= BATCH_ROWS or size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 from mmtool.core.table import parquet
 from mmtool.core.table.identity import Identity
 from mmtool.core.table.index import Entry, ItemIndex
-from mmtool.core.table.journal import ORDER, REPLACES, Journal
+from mmtool.core.table.journal import ORDER, REPLACES, SPILL, Journal, unspilled
 from mmtool.core.table.spec import Row, TableSpec
-from mmtool.core.table.spill import SPILL, unspilled
 from mmtool.core.table.store import Store
 
 SAVE_SECONDS = 0.5

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.storage import fs
-from mmtool.core.storage.lock import is_locked, locked
+from mmtool.core.storage.atomic import is_locked, locked
 from mmtool.core.table.layout import Folder, Layout
 
 

@@ -25,8 +25,7 @@ from mmtool.core.sources.datasets.hugging_face import HuggingFaceImages
 from mmtool.core.sources.datasets.opening import Unopened, open_dataset, with_columns
 from mmtool.core.sources.datasets.rows import BUILT_IN_FIELDS, Selection
 from mmtool.core.sources.guard import OutputGuard
-from mmtool.core.sources.items import UNREADABLE_STAMP, Item, content_hash
-from mmtool.core.sources.links import Links
+from mmtool.core.sources.items import UNREADABLE_STAMP, Item, Links, content_hash
 from mmtool.core.sources.listing import Listing, Piped
 from mmtool.core.sources.prompts import hint_files, read_hints, with_hint_stamps
 from mmtool.core.sources.source import Files, Source

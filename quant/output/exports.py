@@ -20,7 +20,7 @@ from mmtool.core.errors import MmtoolError, UsageError, require
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.config_files import read_config
 from mmtool.core.loading.quantization import CONFIG_KEYS, MODELOPT_FILE, stated_quantization
-from mmtool.core.loading.tensor_files import opened, tensor_files
+from mmtool.core.loading.weights import opened, tensor_files
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import hidden_beside
 from mmtool.quant.formats import Quantizer, Range

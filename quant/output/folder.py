@@ -11,10 +11,9 @@ from mmtool.core.errors import MmtoolError, UsageError, describe, require
 from mmtool.core.sources.folders import glob_matches
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.storage import fs, object_stores, remote
-from mmtool.core.storage.atomic import write_atomically
+from mmtool.core.storage.atomic import locked, write_atomically
 from mmtool.core.storage.cache import staging_folder
 from mmtool.core.storage.fs import AnyPath
-from mmtool.core.storage.lock import locked
 from mmtool.core.storage.urls import store_output
 from mmtool.core.table.migrations import check_version, upgraded
 from mmtool.quant.output.exports import ENGINES

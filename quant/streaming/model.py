@@ -16,8 +16,7 @@ from mmtool.core.errors import MmtoolError
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.lora import Adapter
 from mmtool.core.loading.pretrained import empty_model
-from mmtool.core.loading.tensor_files import renamer
-from mmtool.core.loading.weights import StoredWeights
+from mmtool.core.loading.weights import StoredWeights, renamer
 
 SMALL_BYTES = 64 << 20
 """For a layer or a table up to this size, speed matters more than memory."""

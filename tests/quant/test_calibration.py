@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mmtool.quant import calibrate_kv
 from mmtool.quant.streaming.replay import Replayer
-from tests.helpers import SAMPLES, SHARED, needs_shared, rows
+from tests.helpers import SAMPLES, SHARED, cli, needs_shared, rows
 from tests.kv import OUT, assert_statistics_of, calibrate, report, tapped_logits, write_ids
 from tests.reference import Reference
 

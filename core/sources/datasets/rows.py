@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mmtool.core.errors import ItemError, UsageError, require
-from mmtool.core.sources.items import MAX_IMAGES, UNREADABLE_STAMP, Item, file_item
-from mmtool.core.sources.links import Links
+from mmtool.core.sources.items import MAX_IMAGES, UNREADABLE_STAMP, Item, Links, file_item
 from mmtool.core.sources.naming import as_meant
 from mmtool.core.storage import fs
 from mmtool.core.storage.kinds import MEDIA, SIGNATURE_BYTES, FileKind, extension_of

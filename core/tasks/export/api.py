@@ -14,7 +14,7 @@ from mmtool.core.flags.caption import ExportFlags
 from mmtool.core.registry.registry import registry
 from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.guard import OutputGuard
-from mmtool.core.sources.links import Links
+from mmtool.core.sources.items import Links
 from mmtool.core.sources.prompts import placeholders
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath

@@ -7,9 +7,8 @@ from typing import BinaryIO
 
 from mmtool.core.errors import MmtoolError, describe, require
 from mmtool.core.storage import fs
-from mmtool.core.storage.atomic import hidden_beside
+from mmtool.core.storage.atomic import hidden_beside, locked
 from mmtool.core.storage.content import stamp_of
-from mmtool.core.storage.lock import locked
 from mmtool.core.tasks.ledger import Ledger
 
 

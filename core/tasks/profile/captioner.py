@@ -34,9 +34,8 @@ from mmtool.core.tasks.caption.loader import LocalBackend
 from mmtool.core.tasks.caption.settings import CaptionSettings
 from mmtool.core.tasks.caption.task import CaptionTask
 from mmtool.core.tasks.caption.worker import CaptionWorker, PreparedItem
-from mmtool.core.tasks.profile.meters import Stopwatch, item_seconds, seconds_to_write
+from mmtool.core.tasks.profile.meters import Stopwatch, decoding_seconds, item_seconds, seconds_to_write
 from mmtool.core.tasks.profile.result import LOADING_MARGIN, Profile, batch_sizes
-from mmtool.core.tasks.profile.schedule import decoding_seconds
 from mmtool.core.tasks.profile.survey import Survey, survey
 
 log = logging.getLogger(__name__)

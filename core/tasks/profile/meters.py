@@ -1,10 +1,11 @@
-"""Measuring time by stage."""
+"""Measuring time by stage, and simulating the scheduler with those times."""
 
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from mmtool.core.table.table import Table
 
 _WRITTEN_ROWS = 200
 _LONGEST_IMPORTS = 60
+
+_MAX_SIMULATED = 2000
 
 
 class Stopwatch:
@@ -69,3 +72,24 @@ def seconds_to_write(spec: TableSpec, rows: list[Row], watch: Stopwatch) -> floa
         for number in range(_WRITTEN_ROWS):
             table.add(Identity(str(number), str(number), Stamp("")), number, None, rows)
     return watch.laps["write rows"][-1] / _WRITTEN_ROWS
+
+
+def decoding_seconds(
+    lengths: Sequence[int], count: int, batch: int, group: int | None, steps: int, step: Callable[[int], float]
+) -> float:
+    """Simulated seconds to decode `count` answers, whose lengths in steps cycle through `lengths`.
+
+    `steps` decoding steps follow each admitted `group`. With no `group`, batches start and end together.
+    """
+    waiting = list(islice(cycle(lengths), min(count, _MAX_SIMULATED)))
+    simulated, seconds = len(waiting), 0.0
+    active: list[int] = []
+    while waiting or active:
+        room = min(batch - len(active), group) if group else 0 if active else batch
+        new, waiting = waiting[:room], waiting[room:]
+        active += new if group else [max(new, default=0)] * len(new)
+        for _ in range(steps if new else 1):
+            active = [left - 1 for left in active if left > 0]
+            seconds += step(len(active)) if active else 0
+        active = [left for left in active if left > 0]
+    return seconds * count / simulated

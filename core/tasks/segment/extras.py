@@ -16,8 +16,8 @@ from mmtool.core.sources.items import Item
 from mmtool.core.storage.atomic import hidden_beside
 from mmtool.core.storage.content import open_content
 from mmtool.core.storage.names import printable
+from mmtool.core.table.journal import spilled
 from mmtool.core.table.spec import Row
-from mmtool.core.table.spill import spilled
 from mmtool.core.tasks.segment import scoring
 from mmtool.core.tasks.segment.columns import POLYGONS, class_names_of
 from mmtool.core.tasks.segment.outputs import preview_beside

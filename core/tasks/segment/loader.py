@@ -17,10 +17,9 @@ from mmtool.core.registry.segment_family import PhotoFamily, Segmenter, SegmentF
 from mmtool.core.run.task import Worker
 from mmtool.core.tasks.segment.extras import Extras
 from mmtool.core.tasks.segment.options import NODATA, SegmentOptions
-from mmtool.core.tasks.segment.photo_worker import PhotoWorker
 from mmtool.core.tasks.segment.reading import READ_BYTES
 from mmtool.core.tasks.segment.settings import SegmentSettings
-from mmtool.core.tasks.segment.worker import Predictor, SegmentWorker
+from mmtool.core.tasks.segment.worker import PhotoWorker, Predictor, SegmentWorker
 from mmtool.core.tasks.segment.writing import SceneResults
 
 log = logging.getLogger(__name__)

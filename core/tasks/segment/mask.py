@@ -20,8 +20,7 @@ from mmtool.core.rasters.tiling import Blender, Floats, Tile
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.scenes import acquisitions_of
 from mmtool.core.storage import fs
-from mmtool.core.storage.atomic import write_atomically
-from mmtool.core.storage.lock import locked
+from mmtool.core.storage.atomic import locked, write_atomically
 from mmtool.core.storage.names import digest
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.segment.outputs import side_files_of

@@ -26,10 +26,9 @@ from mmtool.core.storage.atomic import hidden_beside, replacing
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.kinds import extension_of
 from mmtool.core.storage.names import digest
+from mmtool.core.table.journal import batched
 from mmtool.core.table.spec import Row
-from mmtool.core.table.spill import batched
-from mmtool.core.tasks.segment.colours import has_background
-from mmtool.core.tasks.segment.columns import POLYGONS, class_names_of
+from mmtool.core.tasks.segment.columns import POLYGONS, class_names_of, has_background
 from mmtool.core.tasks.segment.outputs import Outputs
 
 _BATCH = 1024

@@ -21,7 +21,7 @@ from mmtool.core.registry.segment_family import SegmentFamily
 from mmtool.core.sources.scenes import acquisitions_of
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import write_atomically
-from mmtool.core.tasks.segment.colours import CLOUD, SNOW, class_colours, has_background
+from mmtool.core.tasks.segment.columns import CLOUD, SNOW, class_colours, has_background
 from mmtool.core.tasks.segment.options import NODATA
 from mmtool.core.tasks.segment.planning import ScenePlan, bands_of, needs_of
 from mmtool.core.tasks.segment.reading import open_scene

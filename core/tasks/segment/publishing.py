@@ -20,8 +20,7 @@ from mmtool.core.rasters.grid import Box, Grid
 from mmtool.core.rasters.regions import Classes, labelled_strips
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.segment.baseline import NEW, UNKNOWN, USUAL, Baseline, with_baseline
-from mmtool.core.tasks.segment.colours import class_colours, has_background
-from mmtool.core.tasks.segment.columns import class_totals
+from mmtool.core.tasks.segment.columns import class_colours, class_totals, has_background
 from mmtool.core.tasks.segment.mask import MaskWriter
 from mmtool.core.tasks.segment.options import NODATA
 from mmtool.core.tasks.segment.planning import ScenePlan

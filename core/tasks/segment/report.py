@@ -10,8 +10,7 @@ from PIL import Image
 from mmtool.core.storage import fs
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.page import Page
-from mmtool.core.tasks.segment.colours import CLOUD, SNOW, class_colours
-from mmtool.core.tasks.segment.columns import class_names_of
+from mmtool.core.tasks.segment.columns import CLOUD, SNOW, class_colours, class_names_of
 from mmtool.core.tasks.segment.outputs import Outputs
 
 _MAX_CLASSES = 8

@@ -23,7 +23,7 @@ from mmtool.core.storage import fs
 from mmtool.core.storage.kinds import RASTERS, FileKind, extension_of, extensions
 from mmtool.core.storage.names import digest
 from mmtool.core.table.spec import Row
-from mmtool.core.tasks.segment.colours import has_background
+from mmtool.core.tasks.segment.columns import has_background
 from mmtool.core.tasks.segment.options import NODATA
 from mmtool.core.tasks.segment.outputs import is_own_output, is_photo, scene_stem
 

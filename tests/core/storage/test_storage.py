@@ -5,7 +5,7 @@ import pytest
 
 from mmtool.core.errors import UsageError
 from mmtool.core.sources.naming import paths_in
-from mmtool.core.storage.lock import is_locked, locked
+from mmtool.core.storage.atomic import is_locked, locked
 from mmtool.core.storage.text import decode_text, file_lines
 
 SAMPLES = ["é", "café", "a,b\nnaïve,€5 — “q”", '{"text": "Œuvre"}', "x" * 300_000 + "\nlate é"]

@@ -15,8 +15,8 @@ from mmtool.core.compute.backends import host
 from mmtool.core.compute.memory import MemoryModel
 from mmtool.core.engine.kv_cache import SlotCache
 from mmtool.core.engine.memory import EngineMemory
+from mmtool.core.tasks.profile.meters import decoding_seconds
 from mmtool.core.tasks.profile.result import Profile
-from mmtool.core.tasks.profile.schedule import decoding_seconds
 from mmtool.models.base.tuned import Tuned
 from tests import tiny
 from tests.helpers import (

@@ -17,7 +17,7 @@ from rasterio.transform import from_origin
 from scipy import ndimage
 
 from mmtool.core.rasters import grid
-from mmtool.core.table import spill
+from mmtool.core.table import journal
 from mmtool.models.water_index import WaterIndex
 from tests.helpers import cli, needs_shared, rows
 from tests.scenes import FLOOD, PRITHVI, UTM, at, counts, ground, lakes, read, segment, segment_one, write
@@ -31,7 +31,7 @@ seeded = settings(max_examples=12, suppress_health_check=[HealthCheck.function_s
 def small_pieces(monkeypatch):
     """So that small scenes have many strips, and spill their rows."""
     monkeypatch.setattr(grid, "STRIP_PIXELS", 500)
-    monkeypatch.setattr(spill, "BATCH_ROWS", 5)
+    monkeypatch.setattr(journal, "BATCH_ROWS", 5)
     write("a.tif", ground(WATER))
 
 
