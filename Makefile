@@ -4,7 +4,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 BROWSER := $(shell command -v chromium || command -v chromium-browser || command -v google-chrome)
 
-.PHONY: browser demo docs quick test lint pytest bench
+.PHONY: browser emulator demo docs quick test lint pytest bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -30,7 +30,11 @@ lint: .venv/installed-dev
 browser:
 	-[ -n "$(BROWSER)" ] || [ "$$(id -u)" != 0 ] || { apt-get update -qq && apt-get install -qq --no-install-recommends chromium; } > /dev/null
 
-test: .venv/installed-dev browser
+# For the tests of the ARM kernels, which skip likewise.
+emulator:
+	-command -v qemu-aarch64-static > /dev/null || [ "$$(id -u)" != 0 ] || { apt-get update -qq && apt-get install -qq --no-install-recommends qemu-user-static binutils binutils-aarch64-linux-gnu; } > /dev/null
+
+test: .venv/installed-dev browser emulator
 	$(MAKE) --jobs=2 lint pytest
 
 quick: .venv/installed-dev

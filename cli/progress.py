@@ -159,11 +159,13 @@ def note_sidecars(counts: Counter[str], quiet: bool, remedy: str) -> None:
         say(f"Warning: {problem}. {remedy}", "yellow")
 
 
-def exit_if_errors(summary: Summary, unit: str, *, keeps_old_rows: bool = False) -> None:
+def exit_if_errors(summary: Summary, unit: str, *, keeps_old_rows: bool = False, advice: str = "") -> None:
     if summary.failed:
         where = "" if summary.counts[Tally.OLD_TABLE_KEPT] else "; see the `error` column"
         where = "; old rows are kept" if keeps_old_rows else where
         say(f"{count(summary.failed, unit)} failed{where}. The same command tries again.", "yellow")
         for path, message in summary.errors[:SHOWN_ERRORS]:
             say(f"  {plain(path)}: {plain(message)}")
+        if advice:
+            say(advice)
         raise typer.Exit(SOME_ERRORS)

@@ -88,6 +88,9 @@ def _shares(classes: list[dict[str, Any]]) -> str:
     )
 
 
+_ADDING_A_FLAG = "A table has one set of flags. To add one, write those scenes to another -o, or add --overwrite too."
+
+
 @with_flags(SegmentFlags)
 def segment(
     keywords: dict[str, Any],
@@ -129,7 +132,8 @@ def segment(
                 _name_outputs({"Zones": zones, "Polygons": flags.polygons, "Report": flags.report})
             if warnings := summary.counts[Tally.WARNINGS]:
                 say(f"{count(warnings, 'warning')}; see the `warnings` column.", "yellow")
-        exit_if_errors(summary, seen.unit)
+        names_flag = output != "-" and any(" --" in message for _, message in summary.errors)
+        exit_if_errors(summary, seen.unit, advice=_ADDING_A_FLAG * names_flag)
 
 
 def _zones_path(output: str) -> str:

@@ -48,7 +48,6 @@ class _SideBySide(torch.nn.Module):
 class Idefics3(Tuned):
     model_types = ("idefics3", "smolvlm")
     maps_views = True
-    int8_measured = ("HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM-500M-Instruct")
 
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
         super().__init__(checkpoint, detail)

@@ -1,23 +1,21 @@
 """The standard water indices: (green - infrared) / (green + infrared), with water where that is above 0."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
-from mmtool.core.compute.runtime import Runtime
 from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.registry.segment_family import SegmentFamily, TileInput
+from mmtool.core.registry.segment_family import PixelRule
 
 
-class WaterIndex(SegmentFamily):
+class WaterIndex(PixelRule):
     presets: ClassVar[Mapping[str, str | Mapping[str, Any]]] = {
         "mndwi": {"model_type": "water_index", "infrared": "SWIR_1"},
         "ndwi": {"model_type": "water_index", "infrared": "NIR_BROAD"},
     }
     class_names = ("no water", "water")
-    per_pixel = True
     is_index = True
 
     @classmethod
@@ -28,11 +26,9 @@ class WaterIndex(SegmentFamily):
         super().__init__(checkpoint, trained_with)
         self.bands = ("GREEN", checkpoint.config["infrared"])
 
-    def load(self, runtime: Runtime) -> None:
-        """There are no weights, and the arithmetic is quicker than a copy to any device."""
-
-    def predict(self, tiles: Sequence[TileInput]) -> Tensor:
-        green, infrared = torch.stack([tile.pixels[:, 0] for tile in tiles], dim=1)
+    def logits(self, bands: NDArray[np.float32]) -> NDArray[np.float32]:
+        green, infrared = bands
         # Over dark water, surface reflectance can be below 0. A negative sum would turn the sign over.
-        index = ((green - infrared) / (green.abs() + infrared.abs())).nan_to_num_(0)
-        return torch.stack([torch.zeros_like(index), index], dim=1)
+        with np.errstate(invalid="ignore"):
+            index = np.nan_to_num((green - infrared) / (np.abs(green) + np.abs(infrared)), copy=False)
+        return np.stack([np.zeros_like(index), index])

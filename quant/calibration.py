@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from mmtool.core.compute.backends.coding import FORMATS, code_bytes
-from mmtool.core.compute.hardware import PrecisionTraits, overflows_float16, resolve_precision
-from mmtool.core.errors import MmtoolError
+from mmtool.core.compute.hardware import PrecisionTraits, resolve_precision
+from mmtool.core.errors import MmtoolError, require
 from mmtool.core.loading.checkpoint import model_aliases, model_settings
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.registry import find_checkpoint
@@ -56,7 +56,7 @@ def calibrate_into(folder: OutputFolder, settings: CalibrationSettings, on_layer
     reader = Reader(settings.selection, settings.data.text_column, target.family is not None, settings.null)
     collector = Collector(target, reader, settings.data)
     chosen, held_out = collector.split(settings.sources or _packaged(target), settings.held_out)
-    traits = PrecisionTraits(overflows_float16=overflows_float16(checkpoint.config))
+    traits = PrecisionTraits.of(checkpoint.config)
     footer: Report = {
         "format_version": _version(settings.scheme),
         "command": "calibrate-kv",
@@ -71,7 +71,14 @@ def calibrate_into(folder: OutputFolder, settings: CalibrationSettings, on_layer
     upgraded = partial(Evolution(aliases=model_aliases(checkpoint)).upgraded, wanted=footer)
     if folder.stored is not None:
         flags = {name: value for name, value in footer.items() if name != "format_version"}
-        check_settings({name: upgraded(folder.stored).get(name) for name in flags}, flags, folder.path)
+        stored = {name: upgraded(folder.stored).get(name) for name in flags}
+        samples = {name: flags[name] for name in ("sources", "eval") if flags[name] and stored[name]}
+        check_settings(stored | samples, flags, folder.path)
+        require(
+            stored == flags,
+            f"{folder.path} was made from other samples. Name the same sources and any --eval again, "
+            "or use another output or --overwrite.",
+        )
     report: Report | None = folder.report
     if report is None:
         begun = folder.progress and migrations.upgraded(folder.progress.settings, folder.path)

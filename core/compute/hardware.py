@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from mmtool.core.compute.backends.devices import backend_for, check_device_name, find_devices
 from mmtool.core.errors import require
@@ -35,6 +35,8 @@ class Hardware:
     """Whether the model is for GPUs that this machine cannot ask."""
     remote_bfloat16: bool = True
     """Whether all of those compute in bfloat16."""
+    proof: Literal["always", "if it fits", "never"] = "always"
+    """When `auto` measures a new checkpoint in a reduced precision. `profile` assumes a pass where it does not."""
 
     @classmethod
     def parse(cls, flags: HardwareFlags) -> Hardware:
@@ -75,15 +77,26 @@ class PrecisionTraits:
     """Which precisions a model supports and prefers."""
 
     offers_int8: bool = False
-    int8_by_default: bool = False
     prefers_bfloat16: bool = False
     overflows_float16: bool = False
+    is_stored_in_bfloat16: bool = False
+    """Such a model may overflow float16, so `auto` never takes that."""
+    passes_proof: Callable[[str], bool] = lambda _: False
+    """Whether the checkpoint is accurate in a reduced precision. The first call for each may take a while."""
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], **of_family: Any) -> PrecisionTraits:
+        dtypes = {part.get(name) for part in _parts(config) for name in ("dtype", "torch_dtype")}
+        return cls(overflows_float16=overflows_float16(config), is_stored_in_bfloat16="bfloat16" in dtypes, **of_family)
 
 
 def overflows_float16(config: Mapping[str, Any]) -> bool:
     """Whether the model's activations are known to pass float16's largest number."""
-    parts = (part for part in (config, config.get("text_config")) if isinstance(part, Mapping))
-    return any(part.get("model_type") in _OVERFLOWING for part in parts)
+    return any(part.get("model_type") in _OVERFLOWING for part in _parts(config))
+
+
+def _parts(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return [part for part in (config, config.get("text_config")) if isinstance(part, Mapping)]
 
 
 def resolve_precision(
@@ -98,7 +111,7 @@ def resolve_precision(
         return wanted
     traits = traits_of_model()
     chosen = wanted if wanted == "float16" else _on_the_device(hardware, wanted, traits)
-    if chosen != "float16" or not traits.overflows_float16:
+    if chosen != "float16" or not (traits.overflows_float16 or (wanted == "auto" and traits.is_stored_in_bfloat16)):
         return chosen
     if hardware.on_remote_gpus:
         safe = "bfloat16" if hardware.remote_bfloat16 else "float32"
@@ -125,11 +138,13 @@ def _on_the_device(hardware: Hardware, wanted: str, traits: PrecisionTraits) -> 
         return "bfloat16" if hardware.remote_bfloat16 else "float16"
     backend = backend_for(*find_devices(hardware.device))
     if wanted == "auto":
-        if traits.int8_by_default and backend.int8_kernels():
-            return "int8"
-        return backend.float_precision(prefers_bfloat16=traits.prefers_bfloat16)
+        candidates = backend.reduced_precisions() if traits.offers_int8 else []
+        for precision in candidates:
+            if (precision == "bfloat16" and traits.prefers_bfloat16) or traits.passes_proof(precision):
+                return precision
+        return "float32" if candidates else backend.float_precision(prefers_bfloat16=traits.prefers_bfloat16)
     if traits.offers_int8 and backend.int8_kernels():
         return "int8"
-    reason = "it needs an x86 CPU with AVX2" if traits.offers_int8 else "this model's family does not offer it"
+    reason = "it needs a CPU with AVX2 or ARM's sdot" if traits.offers_int8 else "this model's family does not offer it"
     log.warning("Running in float32, not int8: %s.", reason)
     return "float32"

@@ -80,10 +80,12 @@ class Budget:
         return f"{'--memory is' if self.is_given else 'this machine has room for'} {size_text(self.total)}"
 
     def check_weights(self, weights: WeightBytes, remedy: str) -> None:
-        """Refuse weights that do not fit. The loading peak counts only against --memory: much of it is reclaimable."""
-        needed = self.used + max(weights.resident, weights.loading if self.is_given else 0)
-        if needed > self.total:
+        if (needed := self.to_load(weights)) > self.total:
             raise self._refusal(f"Loading the model needs {size_text(needed)}", remedy)
+
+    def to_load(self, weights: WeightBytes) -> int:
+        """The loading peak counts only against --memory, because much of it is reclaimable."""
+        return self.used + max(weights.resident, weights.loading if self.is_given else 0)
 
     def batch(self, model: MemoryModel, asked: int | None, max_batch: int, remedy: str) -> int:
         """The size that was `asked` for, or else the largest up to `max_batch` that fits."""

@@ -1,20 +1,26 @@
 """Running out of memory although the memory model said that a batch fits."""
 
+import errno
 import gc
 import logging
+import re
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from mmtool.core.compute.backends.base import Backend, is_out_of_memory
+if TYPE_CHECKING:
+    from mmtool.core.compute.backends.base import Backend
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 TOO_LARGE = "the device ran out of memory on this item alone"
+_ALLOCATOR_FAILURE = re.compile(
+    r"out of memory|(can't|cannot) allocate memory|bad_alloc|STATUS_ALLOC_FAILED|invalid buffer size", re.IGNORECASE
+)
 
 
-def attempt(backend: Backend, work: Callable[[], T]) -> T | None:
+def attempt(backend: "Backend", work: Callable[[], T]) -> T | None:
     """The result of `work`, or None if the device ran out of memory. In that case its tensors have been freed."""
     try:
         return work()
@@ -29,3 +35,11 @@ def attempt(backend: Backend, work: Callable[[], T]) -> T | None:
 def halved(batch: int) -> int:
     log.warning("The device ran out of memory with a batch of %d. Going on with %d.", batch, batch // 2)
     return batch // 2
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has an error class. The others raise a bare RuntimeError, known only by its text."""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    is_said = isinstance(error, RuntimeError) and _ALLOCATOR_FAILURE.search(str(error)) is not None
+    return is_said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from mmtool.core.compute.backends.base import Backend
+from mmtool.core.compute.backends.base import STREAMED, Backend
 from mmtool.core.compute.backends.devices import backend_for
 from mmtool.core.compute.backends.ops import Ops
 
@@ -38,6 +38,16 @@ class Runtime:
         """The type of the activations."""
         dtype: torch.dtype = torch.float32 if self.precision == "int8" else getattr(torch, self.precision)
         return dtype
+
+    @property
+    def saves_memory(self) -> bool:
+        """Whether no float32 copy of a linear layer's weights may be held: in int8, and in its streamed reference."""
+        return self.precision == "int8" or self.kernels == STREAMED
+
+    @property
+    def packs(self) -> bool:
+        """Whether linear layers take their weights in any stored type, and keep them in a form of their own."""
+        return self.saves_memory or self.backend.packs(self.dtype)
 
     @property
     def ops(self) -> Ops:

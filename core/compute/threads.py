@@ -1,6 +1,7 @@
 """Thread counts, and thread pools that run alongside the model."""
 
 import os
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -37,16 +38,18 @@ def single_core_threads(count: int) -> Iterator[ThreadPoolExecutor]:
     Otherwise each thread starts its own OpenMP team. With more team threads than cores, OpenMP stops spinning between
     operations, and the model's many small operations slow down by a third.
     """
-    import torch
+    torch = sys.modules.get("torch")  # a job without a model never imports it
 
     def stay_on_one_core() -> None:
-        torch.get_num_threads()  # a thread's first call resets its count
-        torch.set_num_threads(1)
+        if torch:
+            torch.get_num_threads()  # a thread's first call resets its count
+            torch.set_num_threads(1)
 
-    previous_threads = torch.get_num_threads()
+    previous_threads = torch and torch.get_num_threads()
     pool = ThreadPoolExecutor(count, "mmtool-worker", stay_on_one_core)
     try:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(previous_threads)  # the last call also sets what new threads start with
+        if torch:
+            torch.set_num_threads(previous_threads)  # the last call also sets what new threads start with

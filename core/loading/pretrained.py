@@ -75,6 +75,7 @@ class _Unread:
 def load_model(loader: Any, checkpoint: Checkpoint, config: Any, runtime: Runtime) -> Any:
     """Load the model, with quantized weights dequantized and any adapter merged."""
     folder, options = checkpoint.with_weights(), {"config": config, "dtype": runtime.dtype, "output_loading_info": True}
+    options["use_kernels"] = False  # or transformers may fetch code from the hub, and run it
     with _explained(checkpoint):
         weights = StoredWeights(checkpoint)
         # Given the folder, transformers would apply its own quantizers and any adapter stored there.

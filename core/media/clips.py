@@ -29,16 +29,18 @@ def clips_of(duration: float, seconds: float) -> Iterator[Clip]:
 def duration_of(file: BinaryIO) -> float:
     """The video stream's duration, from its last packets. The header's may be missing, or be the audio's."""
     with reading_video() as av, opened(file) as (container, stream):
-        if container.format.name.startswith("mov") and stream.duration:
-            return float(stream.duration * stream.time_base)
+        stated = stream.duration or 0 if container.format.name.startswith("mov") else 0  # too low where the rate varies
         first, frame = start_of(stream), 1 / frame_rate(stream) / stream.time_base
         promised = (container.duration or 0) / av.time_base
         for start in max(0, promised - 30), 0:
             with suppress(av.FFmpegError):
                 container.seek(first + int(start / stream.time_base), stream=stream)
-            timed = ((time_of(packet), packet.duration or frame) for packet in container.demux(stream))
+            packets = (packet for packet in container.demux(stream) if not packet.is_discard)
+            timed = ((time_of(packet), packet.duration or frame) for packet in packets)
             if last := max((time + length for time, length in timed if time is not None), default=0):
-                return float((last - first) * stream.time_base)
+                return float(max(last - first, stated) * stream.time_base)
+        if stated:
+            return float(stated * stream.time_base)
     raise ItemError("the video's frames have no times, so it cannot be cut into clips; convert it to MP4")
 
 

@@ -21,7 +21,7 @@ _JFIF_BYTES = 14
 """A longer JFIF segment holds a thumbnail."""
 _MARKER = re.compile(rb"\xff([^\x00\xff\x01\xd0-\xd8])")
 """A marker that has a length, or the end marker. Within a scan, a data byte of 255 is followed by a zero."""
-_HOLE = bytes(256)
+_HOLE, _LONG_HOLE = bytes(32), bytes(256)
 _PADDING = bytes(64)
 _SURPLUS = "extraneous bytes"
 """libjpeg's warning for data that follows a scan's last pixel."""
@@ -73,7 +73,7 @@ def without_zero_fill(data: bytes) -> bytes:
         return data
     image = _up_to_the_last_scan(data)
     scans = [(scan, may_be_zeros) for scan, may_be_zeros in _scans(image) if _HOLE in scan]
-    inner_runs = [may_be_zeros for scan, may_be_zeros in scans if _HOLE in scan.rstrip(b"\0")]
+    inner_runs = [may_be_zeros or _LONG_HOLE not in scan for scan, may_be_zeros in scans if _HOLE in scan.rstrip(b"\0")]
     warning = _warning(image) if scans else ""
     is_padded = _SURPLUS in warning and not inner_runs  # as some cameras do
     if not all(inner_runs) or (warning and not is_padded):

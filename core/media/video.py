@@ -222,9 +222,12 @@ class Player:
             self._seek(time)
         while self._next is not None and (self._shown is None or time_of(self._next) <= time):
             self._shown, self._next = self._next, next(self._frames, None)
-        if self._shown is None or (
-            self._next is None and time > time_of(self._shown) + (self._shown.duration or 0) + self._second
-        ):
+        frame = self._shown
+        is_late = frame is not None and time_of(frame) > time + _NEARBY * self._second
+        has_ended = frame is None or (
+            self._next is None and time > time_of(frame) + (frame.duration or 0) + self._second
+        )
+        if is_late or has_ended:
             seconds = float((time - start_of(self._stream)) / self._second)
             raise ItemError(f"the video is cut short, or cannot be decoded, at {seconds:.1f} seconds")
         return self._shown

@@ -185,6 +185,8 @@ def match_bands(
         names = _names(descriptions, file_name, needs)
     except ValueError as doubt:
         raise _stop(str(doubt), needs) from None
+    if len(descriptions) == 3 < count and tuple(needs.names) == ("GREEN", "NIR_BROAD"):
+        raise ItemError("the fourth band is marked as alpha. If it is an aerial photo's near infrared, add --bands 2,4")
     if any(names):
         return _by_name(names, descriptions, needs, "descriptions")
     per_date, rest = divmod(len(descriptions), needs.frames)

@@ -178,11 +178,12 @@ def _from_values(scene: Scene, sample: NDArray[Any], stated: Scaling | None, rat
         typical = float(np.median(sample, axis=1).max()) * max(stated.scale)
     if typical <= LARGEST_REFLECTANCE and not whole_numbers and (typical > -0.5 or ratios_only):
         return replace(scaling, how=scaling.how or "values of 0..1")
-    # Dark water stays under 255 on a 0..10000 scale too, so only the type proves 8-bit counts.
-    if (stated is None and scene.dtype.itemsize == 1) or not 0 <= typical <= LARGEST_REFLECTANCE * 10000:
+    # Dark water stays under 255 on a 0..10000 scale too, so only the type or clipping proves 8-bit counts.
+    is_8_bit = scene.dtype.itemsize == 1 or sample.max() == 255
+    if (stated is None and is_8_bit) or not 0 <= typical <= LARGEST_REFLECTANCE * 10000:
         if ratios_only:
             return Scaling(scaling.scale, scaling.offset, scaling.how or UNKNOWN_SCALE)
-        held = "8-bit counts" if scene.dtype.itemsize == 1 else f"values around {typical:.4g}"
+        held = "8-bit counts" if is_8_bit else f"values around {typical:.4g}"
         raise ItemError(
             f"the scene holds {held}{f' by {stated.how}' if stated else ''}, which are not reflectance of 0..1 or "
             "0..10000. Give --scale and --offset so that value x scale + offset is reflectance"

@@ -6,7 +6,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from PIL import Image
 
@@ -78,6 +78,10 @@ class CaptionFamily(Family):
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
         self.checkpoint = checkpoint
         self.detail = detail
+
+    @classmethod
+    def with_defaults(cls, checkpoint: Checkpoint) -> Self:
+        return cls(checkpoint, "low")
 
     @abstractmethod
     def process_images(self, images: Sequence[Image.Image]) -> Visual:

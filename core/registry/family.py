@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from mmtool.core.compute.memory import WeightBytes
+from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.modalities import Processor
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from mmtool.core.compute.runtime import Runtime
 
 
@@ -26,8 +29,8 @@ class Family(ABC):
     """Short names for `-m`. Each stands for a hub id, or for the config of a model that has no files."""
     offers_int8: ClassVar[bool] = False
     """Whether `load` honours the precision int8."""
-    int8_measured: ClassVar[tuple[str, ...]] = ()
-    """The hub ids whose loss in int8 has been measured and is small, so that `auto` may choose it."""
+    kl_limit: ClassVar[float | None] = None
+    """The KL from float32 on `predict_samples` up to which `auto` takes a reduced precision. None: it never does."""
     prefers_bfloat16: ClassVar[bool] = False
     """Whether `auto` should choose bfloat16 on any CPU that is faster in it, and not only with AMX."""
     splits_by_layers: ClassVar[bool] = False
@@ -39,6 +42,11 @@ class Family(ABC):
     @abstractmethod
     def accepts(cls, config: Mapping[str, Any]) -> bool:
         """Judge by the config's content alone."""
+
+    @classmethod
+    @abstractmethod
+    def with_defaults(cls, checkpoint: Checkpoint) -> Self:
+        """The family as a run without flags would build it."""
 
     @abstractmethod
     def load(self, runtime: Runtime) -> None: ...
@@ -58,3 +66,10 @@ class Family(ABC):
     def working_bytes(self, processed: Any, runtime: Runtime) -> int:
         """The most that the vision network holds at once for one input, besides its weights."""
         return 0
+
+    def predict_samples(self, followed: Sequence[Tensor] | None) -> list[Tensor]:
+        """Logits, (predictions, classes), for each of the packaged samples. Empty if the checkpoint cannot give them.
+
+        Where a prediction depends on those before it, they are the likeliest of `followed`, an earlier result.
+        """
+        return []

@@ -5,19 +5,13 @@ import operator
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 from importlib.metadata import entry_points
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-from mmtool.core.compute.hardware import (
-    Hardware,
-    PrecisionTraits,
-    overflows_float16,
-    resolve_kernels,
-    resolve_precision,
-)
 from mmtool.core.errors import ItemError, MmtoolError, describe
 from mmtool.core.loading.checkpoint import Checkpoint, ModelChoice
 from mmtool.core.registry.family import Family
@@ -69,7 +63,7 @@ class Registry:
     def find(self, choice: ModelChoice, base: type[Family], stored: Footer | None = None) -> Checkpoint:
         """As `choice.find`, for a name that may be a preset."""
         name = os.fspath(choice.model)
-        for family in self.families(base).values():
+        for family in self._candidates(name, base):
             if isinstance(preset := family.presets.get(name), str):
                 return replace(choice, model=preset).find(stored)
             if preset is not None:
@@ -77,13 +71,13 @@ class Registry:
         return choice.find(stored)
 
     def family_for(self, checkpoint: Checkpoint, base: type[F]) -> type[F]:
-        config, families = checkpoint.config, self.families(base)
-        for family in families.values():
+        config, is_preset = checkpoint.config, checkpoint.revision == preset_revision(checkpoint.name)
+        for family in self._candidates(checkpoint.name if is_preset else "", base):
             if family.accepts(config):
                 return family
         raise MmtoolError(
             f"`mmtool {base.command}` cannot run {checkpoint.name}: {_what_it_is(config)}.\n"
-            f"Supported families: {', '.join(sorted(families))}."
+            f"Supported families: {', '.join(sorted(self.families(base)))}."
         )
 
     def modalities(self) -> list[Modality]:
@@ -136,6 +130,14 @@ class Registry:
             "the inputs of one item must all be of one kind" if processor else f"this model takes no {modality.name}"
         )
 
+    def _candidates(self, preset: str, base: type[F]) -> Iterator[type[F]]:
+        """A family whose entry point has the preset's name comes first. Importing the others would import torch."""
+        for point in entry_points(group=FAMILY_ENTRY_POINTS, name=preset) if preset else ():
+            with suppress(Exception):  # discovery reports a broken plugin
+                if issubclass(family := point.load(), base):
+                    yield family
+        yield from self.families(base).values()
+
     def _discover(self, group: str, add: Callable[[str, Any], None]) -> None:
         with self._lock:
             if group in self._discovered:
@@ -187,35 +189,6 @@ def _what_it_is(config: Mapping[str, Any]) -> str:
 registry = Registry()
 register_family = registry.register_family
 register_modality = registry.register_modality
-
-
-@dataclass(frozen=True)
-class ResolvedModel(Generic[F]):
-    base: type[F]
-    """The kind of family that the command needs."""
-    checkpoint: Checkpoint
-    precision: str
-    kernels: str | None = None
-
-    def settings(self) -> dict[str, str]:
-        """For a table's footer."""
-        return {"precision": self.precision} | ({"kernels": self.kernels} if self.kernels else {})
-
-    @property
-    def family_type(self) -> type[F]:
-        return registry.family_for(self.checkpoint, self.base)
-
-
-def resolve_model(checkpoint: Checkpoint, base: type[F], hardware: Hardware, stored: Footer | None) -> ResolvedModel[F]:
-    """A precision that was left on `auto` follows `stored`, the footer of an earlier run with the same model."""
-
-    def traits() -> PrecisionTraits:
-        family = registry.family_for(checkpoint, base)
-        is_measured, overflows = checkpoint.name in family.int8_measured, overflows_float16(checkpoint.config)
-        return PrecisionTraits(family.offers_int8, is_measured, family.prefers_bfloat16, overflows)
-
-    precision = resolve_precision(hardware, (stored or {}).get("precision"), traits)
-    return ResolvedModel(base, checkpoint, precision, resolve_kernels(hardware, precision, stored or {}))
 
 
 def find_checkpoint(choice: ModelChoice, base: type[Family], stored: Footer | None) -> Checkpoint:

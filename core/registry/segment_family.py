@@ -1,22 +1,27 @@
 """The contract between the segmentation loop and a family."""
 
+from __future__ import annotations
+
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
 
 from mmtool.core.flags.segment import DEFAULT_TILE
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.rasters.band_names import SIX_BANDS
 from mmtool.core.registry.family import Family
 from mmtool.core.registry.inputs import Raster
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from mmtool.core.compute.runtime import Runtime
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +53,10 @@ class Segmenter(Family):
     def __init__(self, checkpoint: Checkpoint, trained_with: tuple[int, ...] | None = None) -> None:
         """`trained_with` is the TerraTorch version, where the user names one."""
         self.checkpoint = checkpoint
+
+    @classmethod
+    def with_defaults(cls, checkpoint: Checkpoint) -> Self:
+        return cls(checkpoint)
 
 
 class PhotoFamily(Segmenter):
@@ -91,6 +100,8 @@ class SegmentFamily(Segmenter):
         """Tiles of one `form` -> (tiles, classes, height, width) logits."""
 
     def process_raster(self, raster: Raster) -> TileInput:
+        import torch
+
         pixels = torch.as_tensor(raster.values, dtype=torch.float32)
         if self.means is not None and self.stds is not None:
             pixels = (pixels - torch.tensor(self.means).view(-1, 1, 1, 1)) / torch.tensor(self.stds).view(-1, 1, 1, 1)
@@ -102,3 +113,21 @@ class SegmentFamily(Segmenter):
 
     def positions(self, processed: TileInput) -> int:
         return processed.pixels[0].numel()
+
+
+class PixelRule(SegmentFamily):
+    """A formula on each pixel's bands. It has no weights and runs in NumPy, so torch is never imported."""
+
+    per_pixel = True
+
+    @abstractmethod
+    def logits(self, bands: NDArray[np.float32]) -> NDArray[np.float32]:
+        """(bands, height, width) -> (classes, height, width)."""
+
+    def load(self, runtime: Runtime) -> None:
+        """There is nothing to load."""
+
+    def predict(self, tiles: Sequence[TileInput]) -> Tensor:
+        import torch
+
+        return torch.from_numpy(np.stack([self.logits(tile.pixels[:, 0].numpy()) for tile in tiles]))

@@ -16,6 +16,8 @@ Footer = Mapping[str, Any]
 
 FOOTER_KEY = b"mmtool"
 RESUME_COLUMNS = ("item_id", "item_stamp", "work_id")
+INT8_KL = "int8_kl"
+"""The one entry of a footer that is a measurement and no setting. It may differ between a job's parts."""
 _WAY_OUT = "Use the same settings, another output, or --overwrite to start again."
 
 
@@ -95,7 +97,7 @@ def check_settings(old: Footer, new: Footer, path: AnyPath) -> None:
 
 def changed_settings(old: Footer, new: Footer) -> str:
     """A description of the changed settings, or an empty string."""
-    names = [name for name in {**new, **old} if old.get(name) != new.get(name)]
+    names = [name for name in {**new, **old} if old.get(name) != new.get(name) and name != INT8_KL]
     for cause in ("command", "model"):  # every other difference follows from these
         if cause in names:
             names = [cause]

@@ -38,9 +38,7 @@ def weight_bytes(network: nn.Module, config: Any, runtime: Runtime, *, packs: bo
     if not runtime.backend.uses_host_memory:
         return WeightBytes(count * size, count * size)
     stored_itemsize = getattr(getattr(config, "dtype", None), "itemsize", 4)
-    if not (
-        packs and runtime.backend.packs(runtime.dtype)
-    ):  # transformers holds the mapped file and all converted copies
+    if not (packs and runtime.packs):  # transformers holds the mapped file and all converted copies
         return WeightBytes(
             count * size, count * size + (0 if stored_itemsize == size else count * stored_itemsize) + _LOADING_BYTES
         )

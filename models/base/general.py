@@ -171,10 +171,10 @@ class General(TransformersFamily):
 
         Dequantized or merged weights would be rounded to the stored type, which is acceptable only in int8.
         """
-        if not (self.offers_int8 and runtime.backend.packs(runtime.dtype)):
+        if not (self.offers_int8 and runtime.packs):
             return runtime
         weights = StoredWeights(self.checkpoint)
-        if (weights.is_quantized or self.checkpoint.adapter) and runtime.precision != "int8":
+        if (weights.is_quantized or self.checkpoint.adapter) and not runtime.saves_memory:
             return runtime
         return replace(runtime, precision=weights.precision or str(runtime.dtype).removeprefix("torch."))
 

@@ -1,10 +1,8 @@
 """The tuned path for transformers' models: the vision tower, the prefill and each step as separate calls."""
 
 import inspect
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from importlib.resources import files
 from itertools import groupby, takewhile
 from typing import Any, ClassVar
 
@@ -20,7 +18,7 @@ from mmtool.core.loading.text_codec import BREAK
 from mmtool.core.media.video import Video
 from mmtool.core.registry.caption_family import Choose, KVCache, Prefilled, Rotary, TunedFamily
 from mmtool.core.registry.inputs import Prompt, Visual
-from mmtool.core.storage import fs
+from mmtool.models.base import samples
 from mmtool.models.base.general import General, video_arguments
 from mmtool.models.layers import decoder, token_tree
 from mmtool.models.layers.encoder import fuse_tower
@@ -39,12 +37,6 @@ _GENERATE_ONLY = (
 """Generation settings that change greedy output, and that only `generate` applies."""
 _TREE_PATHS = 128
 """The most tree-attention paths in one forward pass. Each needs a row of logits."""
-_EXAMPLE_PHOTO = "photos/astronaut.png"
-"""With `_EXAMPLE_ANSWER`, the calibration data for int8. It is fixed, so that no result depends on other items."""
-_EXAMPLE_ANSWER = (
-    ' Two children in red coats feed ducks beside a frozen pond. Behind them, a wooden sign reads "Park closes at 6",'
-    " and an old man walks his dog past the bare trees.\n\nThe light is soft, so it is probably late afternoon."
-)
 
 
 class Tuned(General, TunedFamily):
@@ -54,6 +46,7 @@ class Tuned(General, TunedFamily):
     escape_mark: ClassVar[str] = BREAK
     model_types: ClassVar[tuple[str, ...]]
     offers_int8: ClassVar[bool] = True
+    kl_limit: ClassVar[float | None] = 0.02
     _fused: decoder.FusedDecoder | None = None
 
     @classmethod
@@ -86,7 +79,7 @@ class Tuned(General, TunedFamily):
         """Put fused layers in the place of transformers' own, and give the rest the run's precision."""
         model, ops = self.model, runtime.ops
         if self.fallback_reason is None and decoder.fits(self.text_config):
-            marked_up = self.markup(0, "Describe this picture.", None) + self.codec.escape(_EXAMPLE_ANSWER)
+            marked_up = self.markup(0, "Describe this picture.", None) + self.codec.escape(samples.CALIBRATION_ANSWER)
             example = torch.tensor([self.codec.encode(marked_up, add_special_tokens=self.lacks_start_token(marked_up))])
             self._fused, model.lm_head = decoder.FusedDecoder(model.get_decoder(), model.lm_head, ops, example), None
             self.pads_prompts = self.attends_to_trees = True
@@ -98,9 +91,10 @@ class Tuned(General, TunedFamily):
         for parameter in model.parameters():
             parameter.data = parameter.data.to(runtime.dtype) if parameter.is_floating_point() else parameter.data
         if has_fused_tower and ops.quantizes:
-            self.calibrate_tower(
-                Image.open(io.BytesIO(fs.read_bytes(str(files("mmtool.samples") / _EXAMPLE_PHOTO)))).convert("RGB")
-            )
+            self.calibrate_tower(samples.sample_photo(samples.CALIBRATION_PHOTO))
+
+    def predict_samples(self, followed: Sequence[Tensor] | None) -> list[Tensor]:
+        return [] if self.fallback_reason else samples.answer_logits(self, self.runtime.backend, followed)
 
     def adapt_tower(self, runtime: Runtime) -> None:
         """A hook for family-specific changes.

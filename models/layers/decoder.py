@@ -219,13 +219,7 @@ class FusedDecoder(nn.Module):
             if last_only and layer is self._layers[-1] and index >= len(batch.deepstack):
                 queries, hidden = queries[:, :, -1:], hidden[:, -1:].contiguous()
                 mask = mask if mask is None else mask[..., -1:, :]
-            count = queries.shape[2]
-            if is_causal := mask is None and count > 1:  # torch's causal mask starts at the first key, not the last
-                queries = functional.pad(queries, (0, 0, keys.shape[2] - count, 0))
-            attended = functional.scaled_dot_product_attention(
-                queries, keys, values, mask, is_causal=is_causal, scale=layer.heads.scale, enable_gqa=True
-            )
-            hidden = layer.finish(hidden, attended[:, :, -count:].transpose(1, 2).flatten(2))
+            hidden = layer.finish(hidden, self._ops.prefill_attention(queries, keys, values, mask, layer.heads.scale))
             if index < len(batch.deepstack):
                 hidden += layer.received(batch.deepstack[index])
         return hidden.to(batch.embeddings.device)

@@ -1,8 +1,10 @@
 """A pre-norm transformer block for vision towers: SigLIP's, CLIP's, Qwen-VL's and Prithvi's."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -45,18 +47,22 @@ class FusedBlock(nn.Module):
         self,
         hidden: Tensor,
         rope: tuple[Tensor, Tensor] | None = None,
-        lengths: Sequence[int] | None = None,
+        windows: Sequence[Tensor] = (),
         mask: Tensor | None = None,
     ) -> Tensor:
-        """`hidden` is (images, positions, width), and is not modified. Attention stays within runs of `lengths`."""
+        """`hidden` is (images, positions, width), and is not modified. Attention stays within `windows`, if any.
+
+        Each of those is (windows, positions): the indexes of all the windows of one length, which share a call.
+        """
         mixed = self.qkv(hidden)
         if rope is not None:
             self._ops.rope_(mixed, self._heads, *rope)
-        runs = [
-            self._ops.full_attention(run, self._heads, mask)
-            for run in torch.split(mixed, list(lengths or [mixed.shape[1]]), dim=1)
-        ]
-        attended = (runs[0] if len(runs) == 1 else torch.cat(runs, dim=1)).flatten(0, 1)
+        if windows:
+            attended = torch.empty_like(hidden[0])
+            for indexes in windows:
+                attended[indexes] = self._ops.full_attention(mixed[0, indexes], self._heads)
+        else:
+            attended = self._ops.full_attention(mixed, self._heads, mask).flatten(0, 1)
         step = len(attended) if self._is_new else self._ops.row_block()  # calibration needs all rows
         self._is_new = False
         blocks = []
@@ -119,5 +125,19 @@ def _qwen_forward(
     **_: object,
 ) -> Tensor:
     cos, sin = position_embeddings
-    result: Tensor = block(hidden_states[None], (cos.float(), sin.float()), cu_seqlens.diff().tolist())
+    result: Tensor = block(hidden_states[None], (cos.float(), sin.float()), _windows(cu_seqlens))
     return result[0]
+
+
+@lru_cache(2)
+def _windows(bounds: Tensor) -> list[Tensor]:
+    """Cached by the tensor's identity: reading it waits for the device, and a tower's blocks share two of them."""
+    if len(bounds) == 2:
+        return []
+    starts_by_length = defaultdict(list)
+    for start, end in pairwise(bounds.tolist()):
+        starts_by_length[end - start].append(start)
+    return [
+        (torch.tensor(starts)[:, None] + torch.arange(length)).to(bounds.device)
+        for length, starts in starts_by_length.items()
+    ]

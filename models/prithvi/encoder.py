@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mmtool.core.compute.backends import host
 from mmtool.core.compute.backends.ops import Ops
 from mmtool.core.compute.runtime import Runtime
 from mmtool.models.layers.encoder import BlockParts, FusedBlock
@@ -73,13 +72,6 @@ class Block(nn.Module):
             self.heads,
         )
         return FusedBlock(parts, ops, rows=rows)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        """Run unquantized, straight from the memory-mapped weights, for the one pass that int8 is compared with."""
-        result: Tensor = self.fused(Ops(tokens.dtype), 0)(tokens)
-        for parameter in self.parameters():
-            host.release_pages(parameter)
-        return result
 
 
 class Encoder(nn.Module):

@@ -1,10 +1,11 @@
 """Prithvi-EO in plain torch."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
+from importlib.resources import files
 from typing import Any, ClassVar
 
+import rasterio
 import torch
 from torch import Tensor, nn
 
@@ -14,17 +15,20 @@ from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.flags.common import DEFAULT_SEGMENT_MODEL
 from mmtool.core.loading.checkpoint import Checkpoint
+from mmtool.core.rasters.band_names import SIX_BANDS
 from mmtool.core.registry.segment_family import TileInput
+from mmtool.core.storage import fs
 from mmtool.models.prithvi.config import TaskConfig
 from mmtool.models.prithvi.decoders import UNet
 from mmtool.models.prithvi.network import Network, VersionQuirks, unsupported
 from mmtool.models.prithvi.trained import BURN_SCARS, TerraTorchTrained, fill, is_published_unet, read_weights
 
-log = logging.getLogger(__name__)
+_SAMPLE_SIDE = 320
 
 
 class Prithvi(TerraTorchTrained):
     offers_int8: ClassVar[bool] = True
+    kl_limit: ClassVar[float | None] = 0.001
     presets: ClassVar[Mapping[str, str | Mapping[str, Any]]] = {
         "floods": DEFAULT_SEGMENT_MODEL,
         "burn-scars": BURN_SCARS,
@@ -64,26 +68,24 @@ class Prithvi(TerraTorchTrained):
                 setattr(module, name, nn.Parameter(converted, requires_grad=False))
         self.network.to(runtime.device, runtime.dtype)  # the buffers
         encoder.blocks = blocks
-        self._unchecked = runtime.precision == "int8"
-        if not self._unchecked:
-            encoder.fuse(runtime, self.positions(self.process_raster(self.dummy_input())))
+        if runtime.precision == "int8":
+            self.network.quantize_convolutions(runtime.ops)
+            host.release_freed_memory()
+        encoder.fuse(runtime, self.positions(self.process_raster(self.dummy_input())))
 
     def predict(self, tiles: Sequence[TileInput]) -> Tensor:
-        exact = None
-        if self._unchecked:  # the weights become int8 only after one real tile has been through them
-            exact = self.network(*self.batched(tiles[:1]))[0].argmax(0)
-            self.network.quantize_convolutions(self.runtime.ops)
-            host.release_freed_memory()
-            self.network.encoder.fuse(self.runtime, self.positions(tiles[0]))
-            self._unchecked = False
         # A float32 convolution's last bit depends on its batch, and in int8 that can move a rounding.
         groups = [[tile] for tile in tiles] if self.runtime.precision == "int8" else [tiles]
-        logits = torch.cat([self.network(*self.batched(group)) for group in groups])
-        if exact is not None:
-            agreement = float((logits[0].argmax(0) == exact).float().mean())
-            level = logging.INFO if agreement >= 0.99 else logging.WARNING
-            log.log(level, "On the first tile, int8 and float32 agree on %.2f%% of the pixels.", 100 * agreement)
-        return logits
+        return torch.cat([self.network(*self.batched(group)) for group in groups])
+
+    def predict_samples(self, followed: Sequence[Tensor] | None) -> list[Tensor]:
+        """The sample scene's coast, town and forest. Standardised, its bands are on the scale of any model's input."""
+        with rasterio.open(fs.local_path(str(files("mmtool.samples") / "scenes/L7_ETMs.tif"))) as scene:
+            counts = torch.from_numpy(scene.read()[:, -_SAMPLE_SIDE:, -_SAMPLE_SIDE:]).float()
+        deviations, means = torch.std_mean(counts, (1, 2), keepdim=True)
+        order = [SIX_BANDS.index(name) if name in SIX_BANDS else n % len(counts) for n, name in enumerate(self.bands)]
+        pixels = ((counts - means) / deviations)[order, None].expand(-1, self.frames, -1, -1)
+        return [self.predict([TileInput(pixels)])[0].flatten(1).T]
 
     def positions(self, processed: TileInput) -> int:
         _, frames, height, width = processed.pixels.shape
@@ -98,7 +100,7 @@ class Prithvi(TerraTorchTrained):
         resident = floats * size + (count - floats) * (1 if runtime.precision == "int8" else size)
         if not runtime.backend.uses_host_memory:
             return WeightBytes(resident, resident)
-        mapped = blocks // len(network.encoder.blocks) if runtime.backend.packs(runtime.dtype) else count
+        mapped = blocks // len(network.encoder.blocks) if runtime.packs else count
         return WeightBytes(resident, resident + 4 * mapped)
 
     def working_bytes(self, processed: TileInput, runtime: Runtime) -> int:

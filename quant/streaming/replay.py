@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmtool.core.compute.backends.base import is_out_of_memory
+from mmtool.core.compute.out_of_memory import is_out_of_memory
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.quant.rope import NONE, UNKNOWN, Rope, at_rest, rope_between
 from mmtool.quant.streaming.model import StreamedModel, forward_of, refusal

@@ -10,10 +10,12 @@ import pytest
 import torch
 
 from mmtool.core import profile
+from mmtool.core.compute.backends import host
 from mmtool.core.compute.backends.devices import place_replicas
 from mmtool.core.compute.backends.gpu import MpsBackend
 from mmtool.core.compute.backends.portable import e4m3_codes_by_arithmetic
 from mmtool.core.compute.hardware import Hardware, PrecisionTraits, resolve_precision
+from mmtool.core.compute.out_of_memory import is_out_of_memory
 from tests import forking, pretend
 from tests.captioning import caption
 from tests.core.media.test_video import film
@@ -160,6 +162,41 @@ def test_mps_keeps_to_metals_limit(monkeypatch):
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 3000)
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 1000)
     assert MpsBackend(torch.device("mps")).free_memory() == 2000
+
+
+def test_mps_empties_its_caches_when_they_have_grown(monkeypatch):
+    held, emptied = [1 << 30], []
+    monkeypatch.setattr(host, "used_memory", lambda: 0)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: held[0])
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 1 << 29)
+    monkeypatch.setattr(torch.mps, "empty_cache", lambda: emptied.append(held.pop()) or held.append(1 << 30))
+    backend = MpsBackend(torch.device("cpu"))
+    for _ in range(7):
+        backend.send(torch.ones(1))
+        held[0] += 1 << 30
+    assert (emptied, backend.peak_memory()) == ([4 << 30] * 2, 4 << 30)
+
+
+def test_auto_never_runs_a_bfloat16_checkpoint_in_float16(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    traits = [PrecisionTraits.of(config) for config in ({"text_config": {"dtype": "bfloat16"}}, {"dtype": "float16"})]
+    assert [resolve_precision(Hardware("mps"), None, lambda one=one: one) for one in traits] == ["bfloat16", "float16"]
+    assert resolve_precision(Hardware("mps", "float16"), None, lambda: traits[0]) == "float16"
+
+
+@pytest.mark.parametrize("text", ["CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling", "Invalid buffer size: 18 GB"])
+def test_a_librarys_failure_to_allocate_is_out_of_memory(text):
+    assert (is_out_of_memory(RuntimeError(text)), is_out_of_memory(RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED"))) == (
+        True,
+        False,
+    )
+
+
+def test_transformers_is_never_left_to_fetch_kernels(tiny_model, monkeypatch):
+    asked = []
+    monkeypatch.setattr("transformers.PreTrainedModel.set_use_kernels", lambda _, wanted, *__: asked.append(wanted))
+    cli("caption", SAMPLES / "coffee.png", "-m", tiny_model("llava"), "--max-new-tokens", 1)
+    assert asked == [False]
 
 
 def test_fp8_by_arithmetic_equals_torchs_for_every_half_precision_value():

@@ -10,6 +10,7 @@ from PIL import Image
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.flags.caption import DEFAULT_PROMPT
 from mmtool.core.loading.checkpoint import ModelChoice
+from mmtool.core.registry import precision
 from mmtool.models.idefics3 import Idefics3
 from tests.core.media.test_video import video_answer
 from tests.helpers import SAMPLES, SMOLVLM, cli, footer, needs_avx2, rows
@@ -70,7 +71,7 @@ def test_auto_picks_int8():
 
 @needs_avx2
 def test_a_float32_output_stays_float32_where_auto_would_pick_int8(tiny_model, monkeypatch):
-    monkeypatch.setattr(Idefics3, "int8_measured", (str(tiny_model("smolvlm")),))
+    monkeypatch.setattr(precision, "_divergence", lambda *_: 0.0)
     command = (
         "caption",
         SAMPLES / "chelsea.png",

@@ -16,7 +16,7 @@ from scipy import linalg, stats
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from mmtool.core.compute.backends import cpu
-from mmtool.core.compute.backends.jit.language import supported_targets
+from mmtool.core.compute.backends.jit.targets import supported_targets
 from mmtool.core.engine import quantized_cache
 from mmtool.core.table import migrations
 from mmtool.quant.cache import CalibratedCache

@@ -1,7 +1,5 @@
 """What a back end supplies, with plain torch as the default for each part."""
 
-import errno
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +11,8 @@ from mmtool.core.compute.backends import host
 from mmtool.core.compute.backends.coding import CodedLayer
 from mmtool.core.compute.backends.ops import Heads, Ops
 
-_ALLOCATOR_FAILURE = re.compile(r"out of memory|(can't|cannot) allocate memory|bad_alloc", re.IGNORECASE)
+STREAMED = "streamed"
+"""The float32 kernel set that reads each weight from its file when it is used."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,10 @@ class Backend(ABC):
     @abstractmethod
     def float_precision(self, *, prefers_bfloat16: bool) -> str:
         """The floating-point type that `--precision auto` means here."""
+
+    def reduced_precisions(self) -> list[str]:
+        """The precisions, fastest first, that `auto` may choose for a checkpoint that is accurate in them."""
+        return []
 
     def wide_range_precision(self) -> str:
         """The precision to use for a model that overflows float16."""
@@ -108,12 +111,3 @@ class Backend(ABC):
 
     def release_cached_memory(self) -> None:
         host.release_freed_memory()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator has an error class. The others raise a bare RuntimeError, known only by its text."""
-    if isinstance(error, OSError):
-        return error.errno == errno.ENOMEM
-    if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError):
-        return _ALLOCATOR_FAILURE.search(str(error)) is not None
-    return isinstance(error, MemoryError | torch.OutOfMemoryError)

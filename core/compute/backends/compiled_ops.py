@@ -11,8 +11,8 @@ from mmtool.core.compute.backends.coding import ROTATED, CodedLayer, code_bytes
 from mmtool.core.compute.backends.cpu_ops import Float32Ops, PackedOps
 from mmtool.core.compute.backends.jit import attention, decoding, matmul, quantize, quantized_attention
 from mmtool.core.compute.backends.jit.compiler import compiled
-from mmtool.core.compute.backends.jit.language import Target
 from mmtool.core.compute.backends.jit.matmul import padded
+from mmtool.core.compute.backends.jit.targets import Target
 from mmtool.core.compute.backends.ops import Heads, Prologue
 
 _PACKED_AT_ONCE = 1 << 23
@@ -106,7 +106,9 @@ class CompiledOps(Float32Ops):
         return kernel(mixed, cos, sin, weights, rows, width, heads.queries + heads.keys, epsilon, parallel=rows > 16)
 
     def full_attention(self, mixed: Tensor, heads: Heads, mask: Tensor | None = None) -> Tensor:
-        return _attention(self._target, mixed, heads) if mask is None else super().full_attention(mixed, heads, mask)
+        if mask is not None or self._target.is_arm:  # ARM is faster in float32 than in int16
+            return super().full_attention(mixed, heads, mask)
+        return _attention(self._target, mixed, heads)
 
     def cache_dtype(self, head_size: int) -> torch.dtype:
         return torch.float32 if head_size % 16 else torch.float16

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from mmtool.core.compute.backends import host
-from mmtool.core.compute.backends.base import Backend, Limits
+from mmtool.core.compute.backends.base import STREAMED, Backend, Limits
 from mmtool.core.compute.backends.coding import CodedLayer
 from mmtool.core.compute.backends.compiled_ops import Bfloat16Ops, CompiledOps, attend_in_codes
-from mmtool.core.compute.backends.cpu_ops import Float32Ops, PackedOps, bfloat16_unit, can_pack
-from mmtool.core.compute.backends.jit.language import Target, supported_targets
+from mmtool.core.compute.backends.cpu_ops import Float32Ops, PackedOps, StreamedOps, bfloat16_unit, can_pack
+from mmtool.core.compute.backends.jit.targets import Target, supported_targets
 from mmtool.core.compute.backends.ops import Heads, Ops
 from mmtool.core.compute.backends.self_test import passes
 from mmtool.core.compute.threads import single_core_threads
@@ -35,6 +35,9 @@ class CpuBackend(Backend):
         unit = bfloat16_unit()
         return "bfloat16" if unit == "AMX" or (unit and prefers_bfloat16) else "float32"
 
+    def reduced_precisions(self) -> list[str]:
+        return ["int8"] * bool(self.int8_kernels()) + ["bfloat16"] * bool(bfloat16_unit())
+
     def int8_kernels(self, wanted: str | None = None) -> str | None:
         target = _compiled_target(wanted)
         return target.name if target else None
@@ -43,11 +46,14 @@ class CpuBackend(Backend):
         return can_pack(dtype)
 
     def ops(self, precision: str, kernels: str | None = None) -> Ops:
+        if kernels == STREAMED:
+            return StreamedOps()
         if precision == "int8":
             if (target := _compiled_target(kernels)) is None:
                 raise MmtoolError("int8 needs the compiled kernels, which this CPU cannot run.")
             return CompiledOps(target)
-        if precision == "bfloat16" and bfloat16_unit() != "AMX" and (target := _compiled_target(None)):
+        target = _compiled_target() if precision == "bfloat16" and bfloat16_unit() != "AMX" else None
+        if target and not target.is_arm:
             return Bfloat16Ops(target)  # with AMX, torch's attention is kept because it uses AMX
         return Float32Ops() if precision == "float32" else PackedOps(getattr(torch, precision))
 
@@ -83,7 +89,7 @@ class CpuBackend(Backend):
         """Nothing to wait for: CPU operations are synchronous."""
 
 
-def _compiled_target(name: str | None) -> Target | None:
+def _compiled_target(name: str | None = None) -> Target | None:
     """The named target, or else the best, if this CPU has its instructions and it passes the self-test."""
     return next((target for target in supported_targets() if name in (None, target.name) and passes(target)), None)
 

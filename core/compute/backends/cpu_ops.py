@@ -6,8 +6,9 @@ torch's own product repacks the weights on every call, which can triple the time
 import logging
 import math
 import os
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mmtool.core.compute.backends import host
-from mmtool.core.compute.backends.ops import Ops
+from mmtool.core.compute.backends.ops import Ops, Projection, Prologue
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ _CHUNK_VALUES = 1 << 19
 _ONE = torch.ones(())
 _FEWEST_PACKED_WEIGHTS = 1 << 16
 _MANY_ROWS = 384
+_STREAMED_AT_ONCE = 1 << 22
 
 
 class PackedLinear(nn.Module):
@@ -115,6 +117,37 @@ class Float32Ops(PackedOps):
         table = values.as_strided(((rows * heads - 1) * capacity + width, size), (size, 1))
         indexes = _cache_indexes(rows * heads, queries.shape[2], width, capacity)
         return functional.embedding_bag(indexes, table, mode="sum", per_sample_weights=weights.view(-1, width))
+
+
+class StreamedLinear(nn.Module):
+    """Concatenated float32 products, whose weights stay in their mapped file except while each is in use."""
+
+    def __init__(self, layers: Sequence[tuple[Tensor, Tensor | None]]) -> None:
+        super().__init__()
+        self.weight, self._layers = torch.empty(0), layers
+
+    def forward(self, rows: Tensor) -> Tensor:
+        products = []
+        for weight, bias in self._layers:
+            step = _STREAMED_AT_ONCE // weight.shape[1] + 1
+            for start in range(0, len(weight), step):
+                part_bias = bias if bias is None else bias[start : start + step].float()
+                products.append(functional.linear(rows, weight[start : start + step].float(), part_bias))
+                host.release_pages(weight)
+        return torch.cat(products, dim=-1)
+
+
+class StreamedOps(Float32Ops):
+    """float32 in the memory of one layer, as the reference that a reduced precision is measured against."""
+
+    def linear(self, weight: Tensor, bias: Tensor | None, rows: int = 0) -> nn.Module:
+        return StreamedLinear([(weight, bias)])
+
+    def _projection(
+        self, layers: Sequence[nn.Linear], prologue: Prologue, rows: int, examples: Tensor | None
+    ) -> nn.Module:
+        linear = StreamedLinear([(layer.weight, layer.bias) for layer in layers])
+        return Projection(partial(self.apply, prologue), linear)
 
 
 @lru_cache(1)

@@ -5,7 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from mmtool.core.compute.backends import host
 from mmtool.core.compute.backends.base import Backend, Limits
+
+_MOST_CACHED = 2 << 30
 
 
 class CudaBackend(Backend):
@@ -21,6 +24,7 @@ class CudaBackend(Backend):
         self._devices = (device, *others)
         # cuDNN's attention builds a plan for every new shape, and each decoding step has a new length.
         torch.backends.cuda.enable_cudnn_sdp(False)
+        torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would keep only 10 bits
 
     def float_precision(self, *, prefers_bfloat16: bool) -> str:
         return "bfloat16" if self._has_bfloat16 else "float16"
@@ -60,6 +64,9 @@ class CudaBackend(Backend):
 
 class MpsBackend(Backend):
     limits = replace(CudaBackend.limits, calibration_tokens=4096)
+    _cleared_at = 0
+    """The memory outside tensors after the caches were last emptied."""
+    _peak = 0
 
     def float_precision(self, *, prefers_bfloat16: bool) -> str:
         return "float16"
@@ -67,9 +74,32 @@ class MpsBackend(Backend):
     def wide_range_precision(self) -> str:
         return "bfloat16"
 
+    def send(self, tensor: Tensor) -> Tensor:
+        """MPS keeps a compiled graph for every shape that it has met, until its caches are emptied."""
+        self._peak = max(self._peak, self.used_memory())
+        self._cleared_at = self._cleared_at or self._overhead()
+        if self._overhead() > self._cleared_at + _MOST_CACHED:
+            self.release_cached_memory()
+        return super().send(tensor)
+
+    def used_memory(self) -> int:
+        """Metal's buffers are not part of the process's resident memory."""
+        return host.used_memory() + torch.mps.driver_allocated_memory()
+
     def free_memory(self) -> int:
         """The GPU shares the machine's memory, but Metal lets it have only a part."""
         return min(super().free_memory(), torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
 
+    def peak_memory(self) -> int:
+        """MPS keeps no peak, so this is the most seen before any step."""
+        return max(self._peak, self.used_memory())
+
+    def reset_peak_memory(self) -> None:
+        self._peak = 0
+
     def release_cached_memory(self) -> None:
         torch.mps.empty_cache()
+        self._cleared_at = self._overhead()
+
+    def _overhead(self) -> int:
+        return self.used_memory() - torch.mps.current_allocated_memory()

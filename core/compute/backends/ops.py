@@ -140,6 +140,23 @@ class Ops:
             .flatten(2)
         )
 
+    def prefill_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
+    ) -> Tensor:
+        """The last positions of a prompt over all of them, causally if there is no `mask`.
+
+        All are (rows, heads, positions, head size), and the result is (rows, positions, width).
+        """
+        count, group = queries.shape[2], queries.shape[1] // keys.shape[1]
+        if is_causal := mask is None and count > 1:  # torch's causal mask starts at the first key, not the last
+            queries = functional.pad(queries, (0, 0, keys.shape[2] - count, 0))
+        if not keys.is_cpu and (mask is not None or keys.dtype == torch.float32):  # GQA is then not fused before 2.14
+            keys, values = (states.repeat_interleave(group, dim=1) for states in (keys, values))
+        attended = functional.scaled_dot_product_attention(
+            queries, keys, values, mask, is_causal=is_causal, scale=scale, enable_gqa=True
+        )
+        return attended[:, :, -count:].transpose(1, 2).flatten(2)
+
     def decode_attention(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
         """A few queries over a view of the KV cache. All are (rows, heads, positions, head size)."""
         return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from mmtool.core.compute.backends.compiled_ops import CompiledOps
 from mmtool.core.compute.backends.jit.compiler import source_digest
-from mmtool.core.compute.backends.jit.language import Target
+from mmtool.core.compute.backends.jit.targets import Target
 from mmtool.core.compute.backends.ops import Heads, Ops, Prologue, plain_linear
 from mmtool.core.storage.cache import read_cached, write_cached
 from mmtool.core.storage.names import digest
@@ -26,7 +26,7 @@ _TOLERANCE = 0.03
 def passes(target: Target) -> bool:
     """Whether the target's kernels pass. Only a pass is cached on disk, so that a failure is tested again."""
     cpu = json.dumps(dict(torch.cpu.get_capabilities()), sort_keys=True)
-    key = digest(cpu, torch.__version__, source_digest(), target.name)
+    key = digest(cpu, torch.__version__, source_digest(), repr(target))
     if read_cached("self-tests", key) == "passed":
         return True
     if problem := find_problem(CompiledOps(target)):

@@ -15,7 +15,7 @@ from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import ItemError, require
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.caption_family import CaptionFamily, apply_max_pixels, fallback_reason
-from mmtool.core.registry.registry import ResolvedModel
+from mmtool.core.registry.precision import ResolvedModel
 from mmtool.core.table.spec import Footer
 from mmtool.core.tasks.caption.results import RowMaker
 

@@ -18,7 +18,8 @@ from mmtool.core.loading.checkpoint import Checkpoint, model_aliases, model_sett
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.decoding import decode
 from mmtool.core.registry.modalities import DecodeOptions
-from mmtool.core.registry.registry import ResolvedModel, find_checkpoint, resolve_model
+from mmtool.core.registry.precision import ResolvedModel, resolve_model
+from mmtool.core.registry.registry import find_checkpoint
 from mmtool.core.run.summary import Summary, Tally
 from mmtool.core.run.task import Job, Question, Results, StoredRows, Task, Worker
 from mmtool.core.sources import prompts

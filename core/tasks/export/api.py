@@ -25,9 +25,10 @@ from mmtool.core.table.snapshot import Snapshot, kind_of, own_column, snapshot
 from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.sidecars import Sidecars, Wording
 from mmtool.core.tasks.export.drafts import held
-from mmtool.core.tasks.export.exporter import Exported, Exporter, token_limit
+from mmtool.core.tasks.export.exporter import Exported, Exporter
 from mmtool.core.tasks.export.metadata import Metadata
 from mmtool.core.tasks.export.rows import chosen_prompt, stored_items, with_images
+from mmtool.core.tasks.export.tokens import token_limit
 from mmtool.core.tasks.export.webdataset import WebDataset
 from mmtool.core.tasks.inputs import InputSettings
 from mmtool.core.tasks.ledger import Ledger

@@ -73,7 +73,7 @@ def profile(
     with claimed(layout, flags.overwrite) as stored:
         choice, hardware = (
             ModelChoice(flags.model, flags.revision, flags.trust_remote_code, flags.config),
-            Hardware.parse(flags),
+            replace(Hardware.parse(flags), proof="never" if estimate else "if it fits"),
         )
         checkpoint = registry.find(choice, Family)  # type: ignore[type-abstract]
         command = _command_for(checkpoint, flags)

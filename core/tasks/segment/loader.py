@@ -1,26 +1,31 @@
 """Loading a segmentation model within the memory budget."""
 
+from __future__ import annotations
+
 import logging
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import MIB, SLACK, Budget, MemoryModel
-from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import flag_of, require
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.rasters.gdal import CACHE_BYTES
 from mmtool.core.rasters.reflectance import LARGEST_REFLECTANCE
-from mmtool.core.registry.registry import ResolvedModel, registry
-from mmtool.core.registry.segment_family import PhotoFamily, Segmenter, SegmentFamily
+from mmtool.core.registry.precision import ResolvedModel
+from mmtool.core.registry.registry import registry
+from mmtool.core.registry.segment_family import PhotoFamily, PixelRule, Segmenter, SegmentFamily
 from mmtool.core.run.task import Worker
 from mmtool.core.tasks.segment.extras import Extras
 from mmtool.core.tasks.segment.options import NODATA, SegmentOptions
 from mmtool.core.tasks.segment.reading import READ_BYTES
 from mmtool.core.tasks.segment.settings import SegmentSettings
-from mmtool.core.tasks.segment.worker import PhotoWorker, Predictor, SegmentWorker
+from mmtool.core.tasks.segment.worker import PhotoWorker, Predictor, RulePredictor, SegmentWorker
 from mmtool.core.tasks.segment.writing import SceneResults
+
+if TYPE_CHECKING:
+    from mmtool.core.compute.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -85,10 +90,11 @@ class SegmentLoader:
 
     def __call__(self) -> AbstractContextManager[Worker[Any]]:
         settings, checkpoint = self.settings, self.model.checkpoint
-        runtime, family = (
-            self.hardware.runtime(self.model.precision, self.model.kernels),
-            segment_family(checkpoint, settings),
-        )
+        family = segment_family(checkpoint, settings)
+        if isinstance(family, PixelRule) and self.hardware.memory is None:  # a budget is kept through a back end
+            settings.outputs.create_folder()
+            return nullcontext(SegmentWorker(SceneResults(settings, family, self.mask_key), RulePredictor(family)))
+        runtime = self.hardware.runtime(self.model.precision, self.model.kernels)
         budget, weights = Budget.of(self.hardware, runtime.backend), family.weight_bytes(runtime)
         budget.check_weights(weights, "a smaller model or a lower --precision")
         worker: Worker[Any]

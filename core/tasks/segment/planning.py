@@ -20,18 +20,22 @@ from mmtool.core.rasters.placing import box_around
 from mmtool.core.rasters.reflectance import UNKNOWN_SCALE, Evidence, Scaling, to_reflectance
 from mmtool.core.rasters.scene import ALPHA, Acquisition, Scene, sample_of
 from mmtool.core.rasters.tiling import Tiling
-from mmtool.core.registry.segment_family import SegmentFamily
+from mmtool.core.registry.segment_family import PixelRule, SegmentFamily
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.scenes import acquisitions_of
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.segment.baseline import Baseline
 from mmtool.core.tasks.segment.options import SegmentOptions
-from mmtool.core.tasks.segment.refinements import Refinements, Threshold
+from mmtool.core.tasks.segment.refinements import Cut, Refinements, Threshold
 
 _CLOUD_LEVELS = {VISIBLE: 0.35, (*VISIBLE, "SWIR_1"): 0.2}
 """Reflectances that even muddy water stays below: cloud and snow exceed the first, and thin cloud the second."""
-_FULL_SCALE = 0.6
-"""The reflectance assumed for the largest value of an integer type, such as 255, where the scale is unknown."""
+_TIMES_DRY_GROUND = 3, 1.25
+"""Where the scale is unknown: how much brighter than dry ground water can be, in visible light and in the infrared."""
+_BRIGHT_COUNT = 150
+"""The visible level for 8-bit counts that show no dry ground."""
+_MOST_DISPUTED = 0.25
+"""The share of a scene that two thresholds may map differently. Wet fields alone can make it an eighth."""
 _FAR_DEVIATIONS = 5
 _REMEDY = "Give --scale and --offset so that value x scale + offset is on that scale"
 
@@ -59,7 +63,6 @@ class ScenePlan:
 @dataclass(frozen=True)
 class _DatePlan:
     band_count: int
-    dtype: np.dtype[Any]
     bands: BandMatch
     names: list[str]
     scaling: Scaling
@@ -144,16 +147,33 @@ def plan_scene(item: Item, family: SegmentFamily, options: SegmentOptions, refin
 
 
 def _cloud_levels(family: SegmentFamily, plan: _DatePlan) -> list[tuple[list[int], float]]:
-    unit, offset = 1.0, 0.1 * bool(plan.scaling.offset_doubt)
-    if UNKNOWN_SCALE in plan.scaling.how:
-        if plan.dtype.kind == "f":
-            return []
-        unit = np.iinfo(plan.dtype).max / _FULL_SCALE
+    if not (visible := [n for n, name in enumerate(family.bands) if name in VISIBLE]):
+        return []
+    if UNKNOWN_SCALE not in plan.scaling.how:
+        offset = 0.1 * bool(plan.scaling.offset_doubt)
+        return [
+            ([n for n, name in enumerate(family.bands) if name in names], level + offset)
+            for names, level in _CLOUD_LEVELS.items()
+            if set(names) - set(VISIBLE) <= set(family.bands)
+        ]
+    groups = visible, [n for n in range(len(family.bands)) if n not in visible]
+    dry = plan.sample[:, plan.sample[groups[0]].max(axis=0) <= plan.sample[groups[1]].max(axis=0, initial=0)]
+    if dry.size <= 0.01 * plan.sample.size:
+        return [(visible, _BRIGHT_COUNT)] if plan.sample.max(initial=0) <= 255 else []
     return [
-        ([n for n, name in enumerate(family.bands) if name in names], level * unit + offset)
-        for names, level in _CLOUD_LEVELS.items()
-        if set(VISIBLE) & set(family.bands) and set(names) - set(VISIBLE) <= set(family.bands)
+        (bands, times * float(np.median(dry[bands]))) for bands, times in zip(groups, _TIMES_DRY_GROUND, strict=True)
     ]
+
+
+def _check_zero_level(rule: PixelRule, sample: NDArray[np.float32]) -> None:
+    """Uncalibrated bands have gains of their own, so an index of them need not divide water from land at 0."""
+    index = rule.logits(sample[:, None])[1]
+    at_zero, at_gap = ((index > level).mean() for level in (0, Cut(1, None, True).by_otsu([index])[0]))
+    if abs(at_zero - at_gap) > _MOST_DISPUTED:
+        raise ItemError(
+            f"the values are not reflectance, and give {at_zero:.0%} water at the index's usual threshold but "
+            f"{at_gap:.0%} where they divide. Add --threshold otsu, or --threshold 0"
+        )
 
 
 def _grid_of(item: Item, needs: BandNeeds, options: SegmentOptions) -> Grid:
@@ -197,7 +217,7 @@ def _plan_date(
         ]
         dates, sample = dates_of(scene, acquisition.name, needs.frames), scaling.apply(evidence.sample)
         clouds = own_layers(acquisition, scene, grid, options.bands) if refinements.uses_own_layers else []
-        return _DatePlan(len(scene.bands), scene.dtype, bands, names, scaling, sample, dates, clouds)
+        return _DatePlan(len(scene.bands), bands, names, scaling, sample, dates, clouds)
 
 
 def _cloud_layers(plans: list[_DatePlan], grid: Grid, box: Box, refinements: Refinements) -> list[CloudLayer]:
@@ -237,6 +257,9 @@ def scaling_for(
     sign_only = family.is_index and (threshold is None or threshold.level == 0)
     if doubt := (not ratios_only and scaling.scale_doubt) or (not sign_only and scaling.offset_doubt):
         raise ItemError(doubt)
+    is_uncalibrated = UNKNOWN_SCALE in scaling.how and evidence.sample.size
+    if is_uncalibrated and isinstance(family, PixelRule) and family.is_index and threshold is None:
+        _check_zero_level(family, scaling.apply(evidence.sample))
     if not ratios_only and evidence.sample.size:
         _check_against_training(scaling.apply(evidence.sample), family, is_given=options.scale is not None)
     return scaling

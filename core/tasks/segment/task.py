@@ -6,7 +6,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ from mmtool.core.flags.segment import SegmentFlags
 from mmtool.core.loading.checkpoint import model_aliases, model_settings
 from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.rasters.geometry import GEO_FOOTER
-from mmtool.core.registry.registry import find_checkpoint, resolve_model
+from mmtool.core.registry.precision import ResolvedModel, resolve_model
+from mmtool.core.registry.registry import find_checkpoint
 from mmtool.core.registry.segment_family import Segmenter, SegmentFamily
 from mmtool.core.run.summary import Summary, Tally
 from mmtool.core.run.task import Job, Results, StoredRows, Task
@@ -30,7 +31,7 @@ from mmtool.core.table import parquet
 from mmtool.core.table.identity import Stamp
 from mmtool.core.table.layout import Output
 from mmtool.core.table.migrations import FIRST_RELEASE
-from mmtool.core.table.spec import Evolution, Footer, Row, TableSpec
+from mmtool.core.table.spec import INT8_KL, Evolution, Footer, Row, TableSpec
 from mmtool.core.tasks.segment.columns import ADDED_COLUMNS, POLYGONS, SEGMENTS
 from mmtool.core.tasks.segment.extras import Extras, read_photo
 from mmtool.core.tasks.segment.listing import OUTSIDE, SceneLister, photos
@@ -72,8 +73,10 @@ class SegmentTask(Task):
         self.family = segment_family(checkpoint, settings)
         """Not loaded."""
         self.streams_input = on_scenes = isinstance(self.family, SegmentFamily)
-        model = resolve_model(checkpoint, Segmenter, hardware, stored)  # type: ignore[type-abstract]
-        self.model = replace(model, precision="float32", kernels=None) if self.family.per_pixel else model
+        if self.family.per_pixel:
+            self.model = ResolvedModel[Segmenter](Segmenter, checkpoint, "float32")  # type: ignore[type-abstract]
+        else:
+            self.model = resolve_model(checkpoint, Segmenter, hardware, stored)  # type: ignore[type-abstract]
         footer: dict[str, Any] = {"command": "segment", **model_settings(checkpoint, stored), **self.model.settings()}
         refinements, added = settings.refinements, settings.refinements.settings(stored) if on_scenes else {}
         if on_scenes and added["cloud_mask"] is None and refinements.uses_own_layers:
@@ -81,7 +84,8 @@ class SegmentTask(Task):
         footer |= settings.options.footer()
         footer["terratorch_version"] = settings.options.terratorch_version or self.family.assumed_version
         rules = {"model": None, "rules": _MAPPING_RULES, **refinements.settings(None)}
-        self._mask_key = digest(json.dumps(footer | (rules if on_scenes else {"model": None})))
+        deciding = {name: value for name, value in footer.items() if name != INT8_KL}
+        self._mask_key = digest(json.dumps(deciding | (rules if on_scenes else {"model": None})))
         self.settings = settings
         evolution = Evolution(ADDED_COLUMNS, SegmentFlags.recorded_defaults(), model_aliases(checkpoint))
         self.tables = _tables(settings, footer | added, evolution)

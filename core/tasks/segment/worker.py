@@ -1,5 +1,7 @@
 """The workers for scenes and for photos."""
 
+from __future__ import annotations
+
 import logging
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
@@ -8,20 +10,19 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
-import torch
 from PIL import Image
 
-from mmtool.core.compute.backends.base import Backend
 from mmtool.core.compute.out_of_memory import TOO_LARGE, attempt, halved
 from mmtool.core.compute.threads import single_core_threads
 from mmtool.core.errors import ItemError, describe
 from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.rasters.tiling import Floats, Tile
+from mmtool.core.registry.inputs import Raster
 from mmtool.core.registry.registry import registry
-from mmtool.core.registry.segment_family import PhotoFamily, SegmentFamily, TileInput
+from mmtool.core.registry.segment_family import PhotoFamily, PixelRule, SegmentFamily, TileInput
 from mmtool.core.run.summary import Tally
 from mmtool.core.run.task import Job, Jobs, Outcome, Results, Worker
 from mmtool.core.tasks.segment.columns import class_colours, class_totals
@@ -30,6 +31,9 @@ from mmtool.core.tasks.segment.planning import ScenePlan, plan_scene
 from mmtool.core.tasks.segment.preview import write_png
 from mmtool.core.tasks.segment.reading import Views, is_wanted, raster_of, read_runs
 from mmtool.core.tasks.segment.writing import OpenScene, SceneResults, SceneWriter
+
+if TYPE_CHECKING:
+    from mmtool.core.compute.backends.base import Backend
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +48,10 @@ class Predictor:
         self._family = family
         self._backend = backend
         self.batch = batch
+
+    def processed(self, raster: Raster) -> TileInput:
+        tile: TileInput = registry.process(self._family, [raster])
+        return tile
 
     def logits(self, tiles: Sequence[TileInput]) -> Iterator[Floats | ItemError]:
         """When memory runs out, the batch size is halved and stays so.
@@ -60,7 +68,24 @@ class Predictor:
             tiles = tiles[len(batch) :]
 
     def _predict(self, tiles: Sequence[TileInput]) -> list[Floats | ItemError]:
-        return list(self._family.predict(tiles).float().cpu().numpy())
+        import torch
+
+        with torch.inference_mode():
+            return list(self._family.predict(tiles).float().cpu().numpy())
+
+
+@dataclass(frozen=True)
+class RulePredictor:
+    """As a `Predictor`, in NumPy. Each tile is a batch of its own."""
+
+    rule: PixelRule
+    batch: int = 1
+
+    def processed(self, raster: Raster) -> TileInput:
+        return TileInput(cast(Any, raster.values))
+
+    def logits(self, tiles: Sequence[TileInput]) -> Iterator[Floats | ItemError]:
+        return (self.rule.logits(np.asarray(tile.pixels[:, 0])) for tile in tiles)
 
 
 @dataclass
@@ -73,7 +98,7 @@ class _QueuedTile:
 
 
 class SegmentWorker(Worker[ScenePlan]):
-    def __init__(self, results: SceneResults, predictor: Predictor) -> None:
+    def __init__(self, results: SceneResults, predictor: Predictor | RulePredictor) -> None:
         self._family, self._settings = results.family, results.settings
         self._results = results
         self._predictor = predictor
@@ -84,7 +109,6 @@ class SegmentWorker(Worker[ScenePlan]):
     def prepare(self, job: Job) -> ScenePlan:
         return plan_scene(job.item, self._family, self._settings.options, self._settings.refinements)
 
-    @torch.inference_mode()
     def run(self, jobs: Jobs[ScenePlan], counts: Counter[str]) -> Iterator[Outcome]:
         self._counts = counts
         self._waiting, self._open = [], []
@@ -119,7 +143,7 @@ class SegmentWorker(Worker[ScenePlan]):
             for run in _prefetched(read_runs(plan, start), reader):
                 for tile in run.tiles:
                     raster, views = raster_of(plan, run, tile, self._family.frames)
-                    processed = None if raster is None else registry.process(self._family, [raster])
+                    processed = None if raster is None else self._predictor.processed(raster)
                     yield from self._queue(_QueuedTile(scene, tile, views, processed, run.pixels is not None))
                     if scene.error:
                         raise ItemError(scene.error)
@@ -201,14 +225,15 @@ class PhotoWorker(Worker[Prepared]):
         photo = read_photo(job.item)
         return registry.process(self.family, [photo]), (photo.height, photo.width)
 
-    @torch.inference_mode()
     def run(self, jobs: Jobs[Prepared], counts: Counter[str]) -> Iterator[Outcome]:
         while taken := jobs.take(1, wait=True):
             yield taken[0][0], self._results(taken[0][0], *taken[0][1])
 
     def _results(self, job: Job, processed: Any, size: tuple[int, int]) -> Results:
+        import torch
+
         try:
-            classes = attempt(self.backend, partial(self.family.classify, processed, size))
+            classes = attempt(self.backend, partial(torch.inference_mode()(self.family.classify), processed, size))
         except (ItemError, RuntimeError, ValueError) as error:  # such as a photo that is too narrow for the network
             return self.extras.failure(describe(error))
         if classes is None:

@@ -14,7 +14,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from mmtool.core.compute.backends import host, self_test
 from mmtool.core.compute.backends.compiled_ops import Bfloat16Ops, CompiledOps
 from mmtool.core.compute.backends.jit import compiler, decoding, matmul
-from mmtool.core.compute.backends.jit.language import Builder, supported_targets
+from mmtool.core.compute.backends.jit.language import Builder
+from mmtool.core.compute.backends.jit.targets import supported_targets
 from mmtool.core.compute.backends.ops import ACTIVATIONS, Heads, Ops, Prologue, plain_linear
 from tests.helpers import SAMPLES, captions, cli, footer, needs_avx2
 
@@ -93,7 +94,7 @@ def test_each_activation_is_torchs_far_within_what_int8_resolves(target, functio
     found = CompiledOps(target).projection([layer], Prologue(function))(
         torch.nn.functional.pad(values[:, None], (0, 63))
     )[:, 0]
-    found *= 1 if target.has_vnni else 63.5 / 64  # its weights are 63.5 steps, rounded to even
+    found *= 63.5 / 64 if target.saturates else 1  # its weights are 63.5 steps, rounded to even
     torch.testing.assert_close(found, ACTIVATIONS[function](values), atol=1e-4, rtol=1e-4)
 
 

@@ -10,7 +10,7 @@ from mmtool.core import Runtime
 from mmtool.core.compute.backends import cpu, cpu_ops
 from mmtool.core.compute.backends.compiled_ops import CompiledOps, CompiledProjection
 from mmtool.core.compute.backends.cpu import CpuBackend, cpu_limits
-from mmtool.core.compute.backends.jit.language import AVX2, VNNI, supported_targets
+from mmtool.core.compute.backends.jit.targets import AVX2, AVX512_VNNI, supported_targets
 from mmtool.core.compute.backends.ops import Prologue
 from mmtool.core.compute.hardware import Hardware, PrecisionTraits, resolve_precision
 from mmtool.core.loading.checkpoint import ModelChoice
@@ -91,14 +91,14 @@ def test_an_int8_table_keeps_to_its_kernel_set(tiny_model, monkeypatch):
     monkeypatch.setattr(cpu, "passes", lambda target: True)
     monkeypatch.setattr(cpu, "supported_targets", lambda: (AVX2,))
     cli(*job, "--limit", 1)
-    monkeypatch.setattr(cpu, "supported_targets", lambda: (VNNI, AVX2))
+    monkeypatch.setattr(cpu, "supported_targets", lambda: (AVX512_VNNI, AVX2))
     cli(*job, "--limit", 2)
     assert (footer()["kernels"], used) == ("AVX2", {"AVX2"})
     monkeypatch.setattr(cpu, "supported_targets", tuple)
     assert "Nothing to do" in cli(*job, "--limit", 2).stderr
     assert "begun in int8, on the AVX2 kernels" in cli(*job, status=2).stderr
     assert len(rows()) == 2
-    assert "Running in float32, not int8: it needs an x86 CPU" in cli(*job, "-o", "new.parquet").stderr
+    assert "Running in float32, not int8: it needs a CPU with" in cli(*job, "-o", "new.parquet").stderr
     assert (footer("new.parquet")["precision"], "kernels" in footer("new.parquet")) == ("float32", False)
 
 

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mmtool.core import ItemError
+from mmtool.core.media.clips import Clip, duration_of, read_clip
 from mmtool.core.media.video import frame_numbers, read_video
 from mmtool.core.storage.kinds import VIDEOS
 from tests.captioning import caption
@@ -238,3 +239,18 @@ def test_hdr_greys_have_their_reference_levels(transfer, signal, expected):
         file.mux([*stream.encode(frame), *stream.encode()])
     with open("a.mkv", "rb") as file:
         assert read_video(file, 1).frames[0].getpixel((9, 9)) == pytest.approx([expected] * 3, abs=2)
+
+
+def test_clips_reach_the_end_of_an_mp4_whose_rate_varies():
+    data = film("a.mp4", 54, rate=25, pace=lambda number: number if number < 50 else [75, 100, 125, 249][number - 50])
+    assert duration_of(io.BytesIO(data)) >= 9.96
+
+
+def test_a_clip_never_shows_the_frames_of_a_later_one():
+    data = film("a.mp4", g="50", bf="0", sc_threshold="0")
+    with av.open("a.mp4") as container:
+        start = next(container.demux()).pos
+    file = io.BytesIO(data[:start] + b"\x7f\xff\xff\xff" + data[start + 4 :])
+    with pytest.raises(ItemError, match="cannot be decoded"):
+        read_clip(file, Clip(0, 3), 1, None)
+    assert read_clip(file, Clip(12, 16), 1, None).frames[0].getpixel((40, 40))[0] == pytest.approx(140, abs=4)

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from mmtool.core.compute.backends.jit.compiler import Float, Floats, Int, Words, compiled
-from mmtool.core.compute.backends.jit.language import F32, I16, I32, Builder, Pointer, Target, Value, Variable
-from mmtool.core.compute.backends.jit.matmul import dot_int16, padded, register_tile
+from mmtool.core.compute.backends.jit.instructions import coarse_exp2, dot_int16
+from mmtool.core.compute.backends.jit.language import F32, I16, I32, Builder, Pointer, Value, Variable
+from mmtool.core.compute.backends.jit.matmul import padded, register_tile
 from mmtool.core.compute.backends.jit.quantize import LEAST_PEAK
+from mmtool.core.compute.backends.jit.targets import Target
 
 _WEIGHT_BITS, _LARGEST_VALUE, _KEYS_AT_ONCE = 13, 1023.0, 256
 """Chosen so that the sum of `_KEYS_AT_ONCE` products of a softmax weight and a value fits in an int32."""
@@ -162,25 +164,11 @@ def _softmax(k: Builder, scores: Pointer, count: Value, length: Value, factor: V
     ones = k.vector(0x10001, I32)
     for place in k.range(0, length, 2 * k.lanes):
         powers = ((scores.load(place + at) - peak_score).fma(factor, float(_WEIGHT_BITS)) for at in (0, k.lanes))
-        low, high = ((_coarse_exp2(k, power) + 2.0**23).bits_as(I32) for power in powers)  # rounded, in the last bits
+        low, high = ((coarse_exp2(k, power) + 2.0**23).bits_as(I32) for power in powers)  # rounded, in the last bits
         pairs = low & 0xFFFF | high << 16
         total.value = dot_int16(k, total.value, pairs, ones)
         weights.of(I32).store(place // 2, pairs)
     return total.value.to(F32).sum()
-
-
-def _coarse_exp2(k: Builder, power: Value) -> Value:
-    """2^power within 8e-5, which is finer than the integer weights. The power must not overflow."""
-
-    def cubic(fraction: Value) -> Value:
-        return fraction.fma(0.07802436, 0.22606774).fma(fraction, 0.69583313).fma(fraction, 0.99992528)
-
-    if k.lanes == 16:  # AVX-512 has an instruction for the fraction, and one to add the rest to the exponent
-        unmasked = power.ir, I16(-1), I32(4)
-        fraction = k.call("llvm.x86.avx512.mask.reduce.ps.512", power.ir.type, power.ir, I32(9), *unmasked)
-        return k.call("llvm.x86.avx512.mask.scalef.ps.512", power.ir.type, cubic(fraction).ir, power.ir, *unmasked)
-    whole = k.intrinsic("llvm.floor", bounded := power.max(-8.0))
-    return (cubic(bounded - whole).bits_as(I32) + ((whole + 1.5 * 2**23).bits_as(I32) << 23)).bits_as(F32)
 
 
 def _weighted_sums(k: Builder, weights: Pointer, values: Pointer, length: Value, width: int, sums: Pointer) -> None:

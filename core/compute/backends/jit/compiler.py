@@ -19,7 +19,8 @@ import torch
 from llvmlite import binding, ir
 from torch import Tensor
 
-from mmtool.core.compute.backends.jit.language import F16, F32, I8, I32, I64, Builder, Pointer, Target, Value
+from mmtool.core.compute.backends.jit.language import F16, F32, I8, I32, I64, Builder, Pointer, Value
+from mmtool.core.compute.backends.jit.targets import Target
 from mmtool.core.storage import fs
 from mmtool.core.storage.cache import read_cached, write_cached
 from mmtool.core.storage.names import digest
@@ -43,14 +44,13 @@ class CompiledKernel:
     """A compiled kernel. Call it with a CPU tensor for each pointer. Sizes and strides are not checked."""
 
     def __init__(self, kernel: Callable[..., None], target: Target, constants: dict[str, Any]) -> None:
-        parameters = list(inspect.signature(kernel).parameters.values())[1:]
-        self._types = [get_args(param.annotation)[1] for param in parameters if param.kind != param.KEYWORD_ONLY]
+        self._types = _parameter_types(kernel)
         self._layout = struct.Struct("qq" + "".join("f4x" if kind is float else "q" for kind in self._types))
         self._name = kernel.__name__
         key = digest(self._name, repr(sorted(constants.items())), repr(target), source_digest())
         if (code := _cached_code(key)) is None:
             start = time.perf_counter()
-            code = self._compile(kernel, target, constants)
+            code = machine_code(kernel, target, constants, _machine(target))
             log.debug(
                 "Compiled %s %s for %s in %.2f s.", self._name, constants, target.name, time.perf_counter() - start
             )
@@ -78,20 +78,6 @@ class CompiledKernel:
         block = ctypes.create_string_buffer(self._layout.pack(0, threads * shares, *numbers))
         _parallel()(self._address, block, threads, 0)
 
-    def _compile(self, kernel: Callable[..., None], target: Target, constants: dict[str, Any]) -> bytes:
-        k = Builder(self._name, target)
-        kernel(k, *(_argument(k, place, kind) for place, kind in enumerate(self._types, 2)), **constants)
-        k.ir.ret_void()
-        module, machine = binding.parse_assembly(str(k.module)), _machine(target)
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        module.verify()
-        # The kernels are vectorised and unrolled by hand, and LLVM's own attempts would only take time.
-        tuning = binding.create_pipeline_tuning_options(speed_level=1)
-        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
-        passes = binding.create_pass_builder(machine, tuning)
-        passes.getModulePassManager().run(module, passes)
-        return bytes(machine.emit_object(module))
-
 
 def compiled(kernel: Callable[..., None], target: Target, **constants: Any) -> CompiledKernel:
     with _compiling:
@@ -101,6 +87,27 @@ def compiled(kernel: Callable[..., None], target: Target, **constants: Any) -> C
 @cache
 def _compiled(kernel: Callable[..., None], target: Target, **constants: Any) -> CompiledKernel:
     return CompiledKernel(kernel, target, constants)
+
+
+def machine_code(kernel: Callable[..., None], target: Target, constants: dict[str, Any], machine: Any) -> bytes:
+    """An object file with the kernel as its one function."""
+    k = Builder(kernel.__name__, target)
+    kernel(k, *(_argument(k, place, kind) for place, kind in enumerate(_parameter_types(kernel), 2)), **constants)
+    k.ir.ret_void()
+    module = binding.parse_assembly(str(k.module))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The kernels are vectorised and unrolled by hand, and LLVM's own attempts would only take time.
+    tuning = binding.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+    passes = binding.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+def _parameter_types(kernel: Callable[..., None]) -> list[Any]:
+    parameters = list(inspect.signature(kernel).parameters.values())[1:]
+    return [get_args(parameter.annotation)[1] for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY]
 
 
 def _argument(k: Builder, place: int, kind: Any) -> Value | Pointer:
@@ -131,9 +138,8 @@ def _machine(target: Target) -> Any:
     """A new LLVM target machine each time, because an execution engine takes ownership of its machine."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    # Without fast-dpwssd, LLVM splits `vpdpwssd` in two, which makes attention a sixth slower.
     return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        cpu=target.llvm_cpu, features="+fast-dpwssd", opt=2, jit=True
+        cpu=target.llvm_cpu, features=target.llvm_features, opt=2, jit=True
     )
 
 

@@ -8,53 +8,19 @@ result depends neither on the other rows nor on the number of threads.
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from typing import Any, TypeAlias
 
-import torch
 from llvmlite import ir
+
+from mmtool.core.compute.backends.jit.targets import Target
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
 
 Operand: TypeAlias = "Value | int | float"
-
-
-@dataclass(frozen=True)
-class Target:
-    name: str
-    llvm_cpu: str
-    lanes: int
-    """32-bit values in a register."""
-    tile_rows: int
-    tile_vectors: int
-    """A product's register tile is `tile_rows` rows by `tile_vectors` registers of outputs."""
-    has_vnni: bool
-
-    @property
-    def panel(self) -> int:
-        """The number of outputs in a tile."""
-        return self.lanes * self.tile_vectors
-
-
-AVX2 = Target("AVX2", "haswell", lanes=8, tile_rows=4, tile_vectors=2, has_vnni=False)
-AVX512 = Target("AVX-512", "skylake-avx512", lanes=16, tile_rows=5, tile_vectors=4, has_vnni=False)
-VNNI = Target("AVX-512 VNNI", "cascadelake", lanes=16, tile_rows=6, tile_vectors=4, has_vnni=True)
-
-
-@cache
-def supported_targets() -> tuple[Target, ...]:
-    """The targets that this CPU can run, best first. `ATEN_CPU_CAPABILITY` caps them as it caps torch's kernels."""
-    flags, allowed = torch.cpu.get_capabilities(), torch.backends.cpu.get_cpu_capability()
-    if allowed not in ("AVX2", "AVX512") or not hasattr(ctypes.CDLL(None), "GOMP_parallel"):
-        return ()
-    if allowed == "AVX2":
-        return (AVX2,)
-    return (VNNI, AVX512, AVX2) if flags.get("avx512_vnni") else (AVX512, AVX2)
 
 
 def _element(kind: Any) -> Any:
@@ -214,7 +180,16 @@ class Pointer:
         if end is None:
             return Value(k, k.ir.load((self + index).ir, typ=kind, align=1))
         name = f"llvm.masked.load.v{k.lanes}{self.element.intrinsic_name}.p0"
-        return k.call(name, kind, (self + index).ir, I32(1), k.before(index, end).ir, kind(None))
+        masked = partial(k.call, name, kind, (self + index).ir, I32(1))
+        if not k.target.is_arm:
+            return masked(k.before(index, end).ir, kind(None))
+        loaded = Variable(k.vector(0, self.element))  # NEON has no masked load, so LLVM branches for each lane
+        with k.ir.if_else((k.integer(end) < k.integer(index) + k.lanes).ir, likely=False) as (at_the_end, before_it):
+            with at_the_end:
+                loaded.value = masked(k.before(index, end).ir, kind(None))
+            with before_it:
+                loaded.value = self.load(index)
+        return loaded.value
 
     def copy_from(self, source: Pointer, count: Value) -> None:
         whole = count - count % self.k.lanes

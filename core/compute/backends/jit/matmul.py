@@ -6,10 +6,9 @@ that the inner loop reads it from front to back.
 
 from collections.abc import Callable, Sequence
 
-from llvmlite import ir
-
 from mmtool.core.compute.backends.jit.compiler import Bytes, Floats, Int, Words
-from mmtool.core.compute.backends.jit.language import F32, I8, I16, I32, Builder, Operand, Pointer, Value, Variable
+from mmtool.core.compute.backends.jit.instructions import dot_int8
+from mmtool.core.compute.backends.jit.language import F32, I32, Builder, Operand, Pointer, Value, Variable
 
 BLOCK = 64
 """Inputs and outputs are padded with zeros to a multiple of this."""
@@ -22,26 +21,6 @@ Dot = Callable[[Builder, Value, Value, Value], Value]
 
 def padded(size: int, multiple: int = BLOCK) -> int:
     return -(-size // multiple) * multiple
-
-
-def dot_int8(k: Builder, sums: Value, codes: Value, weights: Value) -> Value:
-    """Add four uint8 x int8 products to each lane. Without VNNI, each pair's sum must fit in 16 bits."""
-    if k.target.has_vnni:
-        return k.call(
-            "llvm.x86.avx512.vpdpbusd.512", sums.ir.type, sums.ir, codes.bits_as(I8).ir, weights.bits_as(I8).ir
-        )
-    name = "llvm.x86.avx512.pmaddubs.w.512" if k.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
-    pairs = k.call(name, ir.VectorType(I16, 2 * k.lanes), codes.bits_as(I8).ir, weights.bits_as(I8).ir)
-    return dot_int16(k, sums, pairs, k.vector([1] * pairs.lanes, I16))
-
-
-def dot_int16(k: Builder, sums: Value, left: Value, right: Value) -> Value:
-    """Add two int16 x int16 products to each lane."""
-    operands = left.bits_as(I16).ir, right.bits_as(I16).ir
-    if k.target.has_vnni:
-        return k.call("llvm.x86.avx512.vpdpwssd.512", sums.ir.type, sums.ir, *operands)
-    name = "llvm.x86.avx512.pmaddw.d.512" if k.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
-    return sums + k.call(name, sums.ir.type, *operands)
 
 
 def register_tile(

@@ -80,7 +80,7 @@ def quantize_rows(
     function: str,
     gated: bool,
 ) -> None:
-    """codes = 128 + rotated(function(source) x gains + shifts) / scale, with a scale for each row.
+    """codes = zero code + rotated(function(source) x gains + shifts) / scale, with a scale for each row.
 
     `size` is `width` padded. With `gated`, a row is twice as wide, and its second half multiplies the function.
     """
@@ -103,7 +103,7 @@ def quantize_rows(
         scales[index] = peak / 127.0
         inverse = k.vector(127.0) / peak
         for place in k.range(0, size, k.lanes):
-            (codes + index * size).store(place, ((rotated.load(place) * inverse).rounded() + 128).to(I8))
+            (codes + index * size).store(place, ((rotated.load(place) * inverse).rounded() + k.target.zero_code).to(I8))
 
 
 def _normaliser(k: Builder, row: Pointer, width: Value, epsilon: Value, centres: bool) -> Callable[[Value], Value]:
@@ -155,7 +155,7 @@ def pack_weights(
 
         # Without VNNI, `vpmaddubsw` adds two neighbouring products in 16 bits. That cannot saturate as long as the two
         # weights add up to at most 128, which costs less than the usual remedy of 7-bit weights.
-        peak = _rotate_row(k, read, rotated, size, pairs=not k.target.has_vnni)
+        peak = _rotate_row(k, read, rotated, size, pairs=k.target.saturates)
         inverse, total = k.vector(127.0) / peak, Variable(k.vector(0, I32))
         for place in k.range(0, size, k.lanes):
             steps = (rotated.load(place) * inverse).rounded()
@@ -164,5 +164,5 @@ def pack_weights(
         column = panels + output // panel * (size // 4 * panel) + output % panel
         for word in k.range(size // 4):
             column[word * panel] = codes.of(I32)[word]
-        zero_points[output], scales[output] = total.value.sum() * 128, peak / (127.0 * BLOCK)
+        zero_points[output], scales[output] = total.value.sum() * k.target.zero_code, peak / (127.0 * BLOCK)
         bias[output] += product.value.sum()

@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from llvmlite import ir
-
 from mmtool.core.compute.backends.coding import FP8_LARGEST, LLOYD_MAX, ROTATED, code_bytes, hadamard_block
 from mmtool.core.compute.backends.jit.compiler import Bytes, Float, Floats, Halves, Int, Ints
 from mmtool.core.compute.backends.jit.decoding import LARGEST_HALF
+from mmtool.core.compute.backends.jit.instructions import signed_lookup
 from mmtool.core.compute.backends.jit.language import F16, F32, I8, I16, I32, Builder, Pointer, Value, Variable
 
 Vector = list[Value]
@@ -203,11 +202,4 @@ class _Codec:
 
     def _level(self, codes: Value) -> Value:
         """The level that each code's lowest four bits stand for."""
-        k, kind = self._k, ir.VectorType(F32, self._k.lanes)
-        if not self._is_rotated:
-            return ((codes + 8 & 15) - 8).to(F32)
-        if k.lanes == 16:
-            table = k.vector([*LLOYD_MAX, *(-level for level in LLOYD_MAX)])
-            return k.call("llvm.x86.avx512.permvar.sf.512", kind, table.ir, codes.ir)
-        sizes = k.call("llvm.x86.avx2.permps", kind, k.vector(LLOYD_MAX).ir, codes.ir)
-        return (sizes.bits_as(I32) | (codes & 8) << 28).bits_as(F32)
+        return signed_lookup(self._k, LLOYD_MAX, codes) if self._is_rotated else ((codes + 8 & 15) - 8).to(F32)

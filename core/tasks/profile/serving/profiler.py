@@ -12,7 +12,7 @@ import torch
 
 from mmtool.core.compute.backends import host
 from mmtool.core.compute.backends.coding import FORMATS
-from mmtool.core.compute.hardware import Hardware, PrecisionTraits, overflows_float16, resolve_precision
+from mmtool.core.compute.hardware import Hardware, PrecisionTraits, resolve_precision
 from mmtool.core.compute.memory import MIB
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import flag_of, require
@@ -66,7 +66,7 @@ class ServingProfiler:
         require(
             hardware.precision != "int8", "--precision int8 is for captioning. A deployment's weights count as stored."
         )
-        traits = PrecisionTraits(overflows_float16=overflows_float16(checkpoint.config))
+        traits = PrecisionTraits.of(checkpoint.config)
         self.checkpoint, self.precision = checkpoint, resolve_precision(hardware, None, lambda: traits)
         self._model = model = ServedModel(checkpoint, getattr(torch, self.precision))
         self._ranks, self._concurrency = options.tensor_parallel or 1, options.concurrency or hardware.batch_size or 1

@@ -47,7 +47,7 @@ def inside(shape, size=WATER.shape):
 
 
 def forbid_the_model(monkeypatch):
-    monkeypatch.setattr(WaterIndex, "load", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(WaterIndex, "logits", lambda *_: pytest.fail("the model was loaded"))
 
 
 @pytest.mark.parametrize(

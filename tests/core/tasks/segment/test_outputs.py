@@ -111,13 +111,13 @@ def test_the_model_goes_on_while_an_earlier_scene_is_written(monkeypatch):
         monkeypatch.setattr(owner, name, watched)
 
     tiles = count(1)
-    watch(WaterIndex, "predict", lambda: next(tiles) == 2 and second_tile.set())
+    watch(WaterIndex, "logits", lambda: next(tiles) == 2 and second_tile.set())
     watch(MaskWriter, "add")
     watch(SceneResults, "of", lambda: second_tile.wait(60) or pytest.fail("the model waited for the writing"))
     scenes = [write(f"{seed}.tif", counts(seed=seed)) for seed in range(3)]
     assert len(segment(*scenes, "--batch-size", 1, "--preview", "--polygons", "polygons.parquet")) == 3
-    assert threads["predict"] == {threading.current_thread()}
-    assert not threads["predict"] & (threads["add"] | threads["of"])
+    assert threads["logits"] == {threading.current_thread()}
+    assert not threads["logits"] & (threads["add"] | threads["of"])
 
 
 def test_a_tile_that_cannot_be_stored_ends_the_run_and_publishes_no_mask(monkeypatch):

@@ -13,7 +13,7 @@ from rasterio.transform import Affine
 
 from mmtool import core
 from mmtool.core.rasters.stac_assets import acquisition_of
-from tests.helpers import cli, needs_shared, rows
+from tests.helpers import SAMPLES, cli, needs_shared, rows
 from tests.scenes import BANDS, FLOOD, PRITHVI, SCENES, SIX, SPAIN, at, ground, lakes, read, segment, segment_one, write
 
 WATER = lakes()
@@ -94,6 +94,29 @@ def test_cloud_without_a_layer_is_not_mapped_as_water(dtype, land, water, cloud)
     assert (segment_one(write("a.tif", values, ["green", "swir16"]))["mask"] == WATER).all()
     values[:, CLOUD] = np.array(cloud)[:, None]
     assert "as bright as cloud" in error_of(write("b.tif", values, ["green", "swir16"]))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
+def test_snow_in_8_bit_counts_is_refused_in_any_type(dtype):
+    values = np.array([np.where(WATER, 90, 70), np.where(WATER, 14, 100)], dtype)
+    values[:, SNOW] = np.array([255, 30])[:, None]
+    assert "as bright as cloud" in error_of(write("a.tif", values, ["green", "swir16"]))
+
+
+@needs_shared
+def test_a_clear_chip_that_is_stretched_to_8_bits_gives_its_own_map():
+    for chip in SPAIN.parent.glob("*S2Hand.tif"):
+        stretched = (read(chip)[[2, 11]] * (255 / 3000)).round().clip(1, 255).astype(np.uint8)
+        mask = segment_one(write("a.tif", stretched, ["green", "swir16"]))["mask"]
+        assert (mask == segment_one(chip)["mask"]).mean() > 0.98
+
+
+def test_an_index_of_counts_with_unequal_gains_needs_a_threshold():
+    scene = SAMPLES.parent / "scenes"
+    messages = cli("segment", scene, "-m", "ndwi", status=3).stderr
+    assert ("Add --threshold otsu" in messages, "add --overwrite too" in messages) == (True, True)
+    (row,) = segment(scene, "--threshold", "otsu", "--overwrite", model="ndwi").values()
+    assert (row["mask"] == segment_one(scene)["mask"]).mean() > 0.95
 
 
 def test_the_broad_infrared_replaces_the_narrow_one_only_when_asked():
