@@ -39,6 +39,19 @@ _start:
     mov x0, #0
     mov x8, #93
     svc #0
+.globl memcpy, memset       // LLVM calls these in place of simple loops
+memcpy:
+    cbz x2, 3f
+    sub x2, x2, #1
+    ldrb w3, [x1, x2]
+    strb w3, [x0, x2]
+    b memcpy
+memset:
+    cbz x2, 3f
+    sub x2, x2, #1
+    strb w1, [x0, x2]
+    b memset
+3:  ret
 .bss
 memory: .space 0x4000000
 """

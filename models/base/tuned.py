@@ -46,7 +46,8 @@ class Tuned(General, TunedFamily):
     escape_mark: ClassVar[str] = BREAK
     model_types: ClassVar[tuple[str, ...]]
     offers_int8: ClassVar[bool] = True
-    kl_limit: ClassVar[float | None] = 0.02
+    kl_limit: ClassVar[float | None] = 0.01
+    """About twice the largest KL of any real checkpoint that was measured."""
     _fused: decoder.FusedDecoder | None = None
 
     @classmethod

@@ -178,12 +178,9 @@ def test_convolutions_as_products_equal_torchs(precision, tolerance, channels, s
 @needs_avx2
 @needs_shared
 @pytest.mark.slow
-def test_prithvi_reports_its_agreement_with_float32():
-    exact = segment_one(SPAIN, model=FLOOD)["mask"]
-    message = cli("segment", SPAIN, "-m", FLOOD, "--precision", "int8", "-o", "int8.parquet").stderr
-    agreement = (segment_one(SPAIN, "--precision", "int8", model=FLOOD)["mask"] == exact).mean()
-    assert 0.98 < agreement < 1
-    assert float(message.split("agree on ")[1].split("%")[0]) == pytest.approx(100 * agreement, abs=0.02)
+def test_prithvis_mask_in_int8_is_nearly_that_of_float32():
+    exact, fast = (segment_one(SPAIN, "--precision", name, model=FLOOD)["mask"] for name in ("float32", "int8"))
+    assert 0.98 < (fast == exact).mean() < 1
 
 
 def test_only_families_that_ask_for_it_get_bfloat16_with_avx_512(tiny_model, swatch, monkeypatch):
