@@ -58,12 +58,18 @@ def compare(title, job, ours, precisions, batches):
     )
     own = {name: run for name, run in runs.items() if name.startswith("mmtool")}
     exact = runs["mmtool, float32"].result["captions"] if "mmtool, float32" in runs else []
-    columns = "Tokens", "Longest, words", "Same as float32", "Peak GB"
+    columns = "Precision", "Tokens", "Longest, words", "Same as float32", "Peak GB"
     print_header(title, "Contender", "s/image", *(f"Lead of {name}" for name in own), *columns)
     for name, run in runs.items():
         captions, leads = run.result["captions"], [f"{run.seconds / one.seconds:.2f}x" for one in own.values()]
         same = sum(a == b for a, b in zip(exact, captions, strict=False)) if exact else ""
-        facts = run.result["tokens"], max(len(text.split()) for text in captions), same, run.gigabytes
+        facts = (
+            run.result.get("precision", ""),
+            run.result["tokens"],
+            max(len(text.split()) for text in captions),
+            same,
+            run.gigabytes,
+        )
         print_row(name, f"{run.seconds / len(captions):.2f}", *leads, *facts)
     return runs
 
@@ -88,7 +94,7 @@ def long():
 def qwen():
     job = {"model": qwen_model(), "prompt": "Describe.", "tokens": 64, "photos": photos[:16]}
     best = "bfloat16" if has_bfloat16() else "float32"
-    compare("Qwen3-VL 2B", job, {"int8": 2.5, "auto": 4}, [best], {"OpenVINO": [], "transformers": [16]})
+    compare("Qwen3-VL 2B", job, {"auto": 2}, [best], {"OpenVINO": [], "transformers": [16]})
 
 
 print_machine()

@@ -7,15 +7,17 @@ from statistics import fmean
 
 
 def cider(captions, references):
-    """`references` holds several captions for each image. N-grams are weighted by how rare they are among them."""
-    split = [[re.findall(r"[a-z0-9]+", text.lower()) for text in own] for own in references]
-    scores = []
+    """Each image's score. `references` holds several captions for each, among which rare n-grams weigh more."""
+    split = [[re.findall(r"[a-z0-9]+", text.lower()) for text in texts] for texts in references]
+    scores = [0.0] * len(captions)
     for n in range(1, 5):
-        images_with = Counter(gram for own in split for gram in {gram for words in own for gram in _grams(words, n)})
-        for caption, own in zip(captions, split, strict=True):
+        images_with = Counter(
+            gram for texts in split for gram in {gram for words in texts for gram in _grams(words, n)}
+        )
+        for image, (caption, texts) in enumerate(zip(captions, split, strict=True)):
             words = re.findall(r"[a-z0-9]+", caption.lower())
-            scores.append(fmean(_similarity(words, other, n, images_with, len(split)) for other in own))
-    return 10 * fmean(scores)
+            scores[image] += 10 / 4 * fmean(_similarity(words, other, n, images_with, len(split)) for other in texts)
+    return scores
 
 
 def _grams(words, n):

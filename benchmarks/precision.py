@@ -22,14 +22,14 @@ def compare(name, fast, *command):
 
 
 print_machine()
-print_header("Whole command, seconds", "Job", "Default, or int8 for tiles", "float32", "Lead")
+print_header("Whole command, seconds", "Job", "Default", "float32", "Lead")
 with tempfile.TemporaryDirectory() as folder:
     os.environ["MMTOOL_CACHE"] = folder
     compare("1 photo, first run", "auto", "caption", PHOTOS, "--limit", 1)
     for job in arguments.jobs:
         if job == "tiles":
             for run in ("first run", "second run"):
-                compare(f"3 tiles, {run}", "int8", "segment", *CHIPS, "-m", full_size_model(), "--masks", folder)
+                compare(f"3 tiles, {run}", "auto", "segment", *CHIPS, "-m", full_size_model(), "--masks", folder)
         else:
             count, _, batch = job.partition(":")
             flags = ("--limit", count, "--batch-size", batch or "auto")

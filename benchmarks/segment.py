@@ -49,18 +49,20 @@ def tile(_):
     job = {"model": full_size_model(), "tiles": TILES}
     entries = {
         f"mmtool, {precision}": (command_of("segment_mmtool.py", **job, precision=precision), turn)
-        for precision, turn in (("int8", 2), ("float32", 4))
+        for precision, turn in [("auto", 2), ("float32", 4), ("bfloat16", 3)][: 2 + has_bfloat16()]
     }
     for precision in ["float32", "bfloat16"][: 1 + has_bfloat16()]:
         for batch in arguments.batches:
             own = command_of("segment_terratorch.py", python_of("terratorch"), **job, precision=precision, batch=batch)
             entries[f"TerraTorch, {precision}, batch {batch}"] = own, 5
     runs = in_turns(entries)
-    print_header("A tile", "Contender", "s/tile", "Lead of mmtool, int8", "Peak GB")
+    print_header("A tile", "Contender", "Precision", "KL of int8", "s/tile", "Lead of mmtool, auto", "Peak GB")
     for name, run in runs.items():
-        print_row(
-            name, f"{run.seconds / TILES:.2f}", f"{run.seconds / runs['mmtool, int8'].seconds:.2f}x", run.gigabytes
+        chosen, lead = (
+            (run.result.get(key, "") for key in ("precision", "int8_kl")),
+            run.seconds / runs["mmtool, auto"].seconds,
         )
+        print_row(name, *chosen, f"{run.seconds / TILES:.2f}", f"{lead:.2f}x", run.gigabytes)
 
 
 def chips(folder):

@@ -3,10 +3,12 @@
 import argparse
 import os
 import sys
+import tempfile
 from statistics import median
 
 from harness import (
     AVX2_CAP,
+    HERE,
     MMTOOL,
     PHOTOS,
     SMOLVLM,
@@ -24,7 +26,7 @@ from turns import in_turns
 IMPORTS = "import torch; from transformers import Idefics3ForConditionalGeneration, Idefics3Processor"
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", default=["photo", "loading", "cores"])
+parser.add_argument("parts", nargs="*", default=["photo", "light", "loading", "cores"])
 parser.add_argument("--avx2", action="store_true")
 arguments = parser.parse_args()
 os.environ |= AVX2_CAP if arguments.avx2 else {}
@@ -37,6 +39,18 @@ def photo():
     imports, whole = map(median, zip(*rounds, strict=True))
     print_header("One photo, the median of five alternating runs", "Imports, s", "Whole command, s", "Ratio")
     print_row(f"{imports:.2f}", f"{whole:.2f}", f"{whole / imports:.2f}x")
+
+
+def light():
+    print_header("Commands without a model, the median of five", "Command", "Seconds", "Peak GB")
+    with tempfile.TemporaryDirectory() as folder:
+        measure(MMTOOL, "caption", PHOTOS, "-m", SMOLVLM["256M"], "--max-new-tokens", 8, "-q", cwd=folder)
+        for words in (
+            ("segment", HERE.parent / "samples/scenes", "-m", "mndwi"),
+            ("export", "captions.parquet", "--webdataset", "shards"),
+        ):
+            runs = [measure(MMTOOL, *words, "--overwrite", "-q", cwd=folder) for _ in range(5)]
+            print_row(words[0], f"{median(run.seconds for run in runs):.2f}", runs[-1].gigabytes)
 
 
 def loading():
@@ -63,4 +77,4 @@ def cores():
 
 print_machine()
 for part in arguments.parts:
-    {"photo": photo, "loading": loading, "cores": cores}[part]()
+    {"photo": photo, "light": light, "loading": loading, "cores": cores}[part]()

@@ -14,6 +14,7 @@ with tempfile.TemporaryDirectory() as folder:
     options = {"model": job["model"], "prompt": job["prompt"], "max_new_tokens": job["tokens"]}
     options["stop_on_loop"] = job.get("is_default", False)  # the peers write every token of a loop
     summary = caption(job["photos"], output, precision=job["precision"], save_features=job.get("features"), **options)
+    precision = json.loads(pq.read_schema(output).metadata[b"mmtool"])["precision"]
     table = pq.read_table(output).to_pydict()
-timing = {"began": summary.started, "seconds": summary.seconds}
+timing = {"began": summary.started, "seconds": summary.seconds, "precision": precision}
 print(json.dumps({**timing, "captions": table["caption"], "tokens": sum(table["tokens"])}))

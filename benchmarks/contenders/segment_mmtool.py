@@ -8,11 +8,14 @@ import torch
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.loading.checkpoint import ModelChoice
+from mmtool.core.registry.precision import resolve_model
+from mmtool.core.registry.segment_family import Segmenter
 from mmtool.models.prithvi.family import Prithvi
 
 job = json.loads(sys.argv[1])
-family = Prithvi(ModelChoice(job["model"]).find())
-family.load(Hardware("cpu").runtime(job["precision"]))
+checkpoint, hardware = ModelChoice(job["model"]).find(), Hardware("cpu", job["precision"])
+family, model = Prithvi(checkpoint), resolve_model(checkpoint, Segmenter, hardware, None)
+family.load(hardware.runtime(model.precision))
 tile = family.process_raster(family.dummy_input())
 tile.pixels.normal_()
 with torch.inference_mode():
@@ -20,4 +23,4 @@ with torch.inference_mode():
     began = time.monotonic()
     for _ in range(job["tiles"]):
         family.predict([tile])
-print(json.dumps({"began": began, "seconds": time.monotonic() - began}))
+print(json.dumps({"began": began, "seconds": time.monotonic() - began, **model.settings()}))

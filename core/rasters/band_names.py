@@ -34,6 +34,8 @@ OPTICAL = frozenset([*SENTINEL_2.values(), "PAN"])
 SIX_BANDS = ("BLUE", "GREEN", "RED", "NIR_NARROW", "SWIR_1", "SWIR_2")
 VISIBLE = ("BLUE", "GREEN", "RED")
 STAND_INS = {"NIR_NARROW": "NIR_BROAD", "NIR_BROAD": "NIR_NARROW"}
+LEAST_LANDSAT_COUNT = 6000
+"""Black is 7273 in Level-2, and 5000 in Level-1. On a scale of 0..10000, no cloud is this bright in every band."""
 PLANET = {
     4: ("BLUE", "GREEN", "RED", "NIR_BROAD"),
     5: ("BLUE", "GREEN", "RED", "RED_EDGE_1", "NIR_BROAD"),

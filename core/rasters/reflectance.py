@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmtool.core.errors import ItemError
-from mmtool.core.rasters.band_names import VISIBLE, is_sentinel_2
+from mmtool.core.rasters.band_names import LEAST_LANDSAT_COUNT, VISIBLE, is_sentinel_2
 from mmtool.core.rasters.scene import Scene
 from mmtool.core.rasters.side_files import (
     LANDSAT_PRODUCT,
@@ -25,8 +25,6 @@ from mmtool.core.rasters.side_files import (
 )
 
 LARGEST_REFLECTANCE = 2.0
-LEAST_LANDSAT_COUNT = 6000
-"""Black is 7273 in Level-2, and 5000 in Level-1. On a scale of 0..10000, no cloud is this bright in every band."""
 UNKNOWN_SCALE = "counts as they are"
 _LANDSAT_ARD = re.compile(r"L[COET]0[4-9]_(?:CU|AK|HI)_\d{6}_\d{8}_\d{8}_02")
 _BROWSER_EXPORT = re.compile(r"_(?:Sentinel-2|Landsat).*_\(Raw\)")

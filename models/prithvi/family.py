@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any, ClassVar
 
-import rasterio
 import torch
 from torch import Tensor, nn
 
@@ -80,6 +79,8 @@ class Prithvi(TerraTorchTrained):
 
     def predict_samples(self, followed: Sequence[Tensor] | None) -> list[Tensor]:
         """The sample scene's coast, town and forest. Standardised, its bands are on the scale of any model's input."""
+        import rasterio  # every command imports every family
+
         with rasterio.open(fs.local_path(str(files("mmtool.samples") / "scenes/L7_ETMs.tif"))) as scene:
             counts = torch.from_numpy(scene.read()[:, -_SAMPLE_SIDE:, -_SAMPLE_SIDE:]).float()
         deviations, means = torch.std_mean(counts, (1, 2), keepdim=True)

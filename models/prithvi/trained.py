@@ -18,8 +18,7 @@ from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.fingerprint import weights_folder
-from mmtool.core.rasters.band_names import OPTICAL
-from mmtool.core.rasters.reflectance import LEAST_LANDSAT_COUNT
+from mmtool.core.rasters.band_names import LEAST_LANDSAT_COUNT, OPTICAL
 from mmtool.core.registry.segment_family import SegmentFamily, TileInput
 from mmtool.core.storage import fs
 from mmtool.models.prithvi.config import TaskConfig

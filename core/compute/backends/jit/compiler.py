@@ -20,7 +20,7 @@ from llvmlite import binding, ir
 from torch import Tensor
 
 from mmtool.core.compute.backends.jit.language import F16, F32, I8, I32, I64, Builder, Pointer, Value
-from mmtool.core.compute.backends.jit.targets import Target
+from mmtool.core.compute.backends.jit.targets import Target, openmp_parallel
 from mmtool.core.storage import fs
 from mmtool.core.storage.cache import read_cached, write_cached
 from mmtool.core.storage.names import digest
@@ -76,7 +76,7 @@ class CompiledKernel:
                 argument = argument.data_ptr()
             numbers.append(argument)
         block = ctypes.create_string_buffer(self._layout.pack(0, threads * shares, *numbers))
-        _parallel()(self._address, block, threads, 0)
+        openmp_parallel()(self._address, block, threads, 0)
 
 
 def compiled(kernel: Callable[..., None], target: Target, **constants: Any) -> CompiledKernel:
@@ -141,11 +141,3 @@ def _machine(target: Target) -> Any:
     return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
         cpu=target.llvm_cpu, features=target.llvm_features, opt=2, jit=True
     )
-
-
-@cache
-def _parallel() -> Any:
-    """OpenMP's entry point for `#pragma omp parallel`. A separate pool would compete with torch's spinning threads."""
-    function = ctypes.CDLL(None).GOMP_parallel
-    function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return function

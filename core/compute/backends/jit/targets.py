@@ -4,6 +4,7 @@ import ctypes
 import os
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -56,7 +57,7 @@ NEON_I8MM = replace(NEON, llvm_features="+i8mm", dot="usdot")
 def supported_targets() -> tuple[Target, ...]:
     """The targets that this CPU can run, best first. `ATEN_CPU_CAPABILITY` caps them as it caps torch's kernels."""
     flags, cap = torch.cpu.get_capabilities(), os.environ.get("ATEN_CPU_CAPABILITY")
-    if cap == "default" or not hasattr(ctypes.CDLL(None), "GOMP_parallel"):
+    if cap == "default" or openmp_parallel() is None:
         return ()
     level = torch.backends.cpu.get_cpu_capability()
     runs = {
@@ -68,3 +69,12 @@ def supported_targets() -> tuple[Target, ...]:
         NEON: flags.get("dot"),
     }
     return tuple(target for target, can_run in runs.items() if can_run)
+
+
+@cache
+def openmp_parallel() -> Any:
+    """The entry point for `#pragma omp parallel` in torch's own OpenMP, if any. Another pool would compete with it."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # on ARM, it is no global symbol
+    if function:
+        function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return function
