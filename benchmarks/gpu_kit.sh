@@ -1,6 +1,6 @@
 #!/bin/sh
 # Runs the CUDA tests and gpu.py on a GPU machine that has torch, and no network.
-#   benchmarks/gpu_kit.sh pack [3.12]   where there is a network: fill dist/gpu-kit for that Python
+#   benchmarks/gpu_kit.sh pack [3.12]   with .venv active: fill dist/gpu-kit for that Python
 #   benchmarks/gpu_kit.sh run [FLAGS]   on the GPU machine, in a copy of the repository with that folder
 set -eu
 cd "$(dirname "$0")/.."
@@ -11,11 +11,13 @@ case ${1:-} in
 pack)
     rm -rf "$kit"
     "$python" -m pip wheel --quiet --no-deps --wheel-dir "$kit" .
-    # What such a machine lacks, or has too old. Later versions of typer need pydantic.
+    "$python" -m pip list --format freeze --exclude mmtool > "$kit/versions.txt"
+    # What such a machine lacks or has too old, in the versions that are installed here.
     "$python" -m pip download --quiet --no-deps --only-binary :all: --dest "$kit" --python-version "${2:-3.12}" \
+        --constraint "$kit/versions.txt" \
         --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 --platform manylinux_2_31_x86_64 \
-        braceexpand chardet 'filelock>=4.7' httpcore2 httpx2 'huggingface-hub>=2.8' llguidance loky cloudpickle \
-        num2words 'pillow>=13' pillow-heif platformdirs simplejpeg tokenizers 'transformers==5.27.*' truststore \
+        braceexpand chardet filelock httpcore2 httpx2 huggingface-hub llguidance loky cloudpickle \
+        num2words pillow pillow-heif platformdirs simplejpeg tokenizers transformers truststore \
         hypothesis sortedcontainers pytest-xdist execnet
     du -sh "$kit"
     ;;
