@@ -73,6 +73,11 @@ class Block(nn.Module):
         )
         return FusedBlock(parts, ops, rows=rows)
 
+    def forward(self, tokens: Tensor) -> Tensor:
+        """For a network that is not loaded through its family, and so not fused."""
+        result: Tensor = self.fused(Ops(tokens.dtype), 0)(tokens)
+        return result
+
 
 class Encoder(nn.Module):
     pos_embed: Tensor
