@@ -3,8 +3,11 @@ BIN := .venv/bin
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 BROWSER := $(shell command -v chromium || command -v chromium-browser || command -v google-chrome)
+MISSING := $(if $(BROWSER),,chromium) $(if $(shell command -v exiftool),,libimage-exiftool-perl)
+MISSING += $(if $(shell command -v qemu-aarch64-static),,qemu-user-static binutils binutils-aarch64-linux-gnu)
+MISSING := $(strip $(MISSING))
 
-.PHONY: browser emulator demo docs quick test lint pytest bench
+.PHONY: programs demo docs quick test lint pytest bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -26,15 +29,11 @@ lint: .venv/installed-dev
 	MYPYPATH=.typing $(BIN)/mypy --strict -p mmtool
 	PYTHONPATH=.typing $(BIN)/lint-imports --no-cache
 
-# For the report's test. Where it cannot be installed, that test skips and says so.
-browser:
-	-[ -n "$(BROWSER)" ] || [ "$$(id -u)" != 0 ] || { apt-get update -qq && apt-get install -qq --no-install-recommends chromium; } > /dev/null
+# For the tests of the pages, of XMP and of the ARM kernels. Where one cannot be installed, its tests skip and say so.
+programs:
+	-[ -z "$(MISSING)" ] || [ "$$(id -u)" != 0 ] || { apt-get update -qq && apt-get install -qq --no-install-recommends $(MISSING); } > /dev/null
 
-# For the tests of the ARM kernels, which skip likewise.
-emulator:
-	-command -v qemu-aarch64-static > /dev/null || [ "$$(id -u)" != 0 ] || { apt-get update -qq && apt-get install -qq --no-install-recommends qemu-user-static binutils binutils-aarch64-linux-gnu; } > /dev/null
-
-test: .venv/installed-dev browser emulator
+test: .venv/installed-dev programs
 	$(MAKE) --jobs=2 lint pytest
 
 quick: .venv/installed-dev

@@ -16,7 +16,7 @@ pack)
     "$python" -m pip download --quiet --no-deps --only-binary :all: --dest "$kit" --python-version "${2:-3.12}" \
         --constraint "$kit/versions.txt" \
         --platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 --platform manylinux_2_31_x86_64 \
-        braceexpand chardet filelock httpcore2 httpx2 huggingface-hub llguidance loky cloudpickle \
+        braceexpand chardet filelock httpcore2 httpx2 huggingface-hub llguidance loky cloudpickle lxml \
         num2words pillow pillow-heif platformdirs simplejpeg tokenizers transformers truststore \
         hypothesis sortedcontainers pytest-xdist execnet
     du -sh "$kit"

@@ -23,6 +23,11 @@ EXAMPLES = """Examples:
 `mmtool caption photos/ -p 'Is there a person?' --choices yes,no -o people.parquet`
 """
 SHOWN_CAPTIONS = 5
+_FOLLOWING = {
+    Tally.MOVED: "Followed {} to a new name.",
+    Tally.GONE: "Marked {} as gone. Each comes back with its results if its file does.",
+    Tally.EDITS_TAKEN: "Took in the edited sidecars of {}.",
+}
 
 
 @with_flags(CaptionFlags)
@@ -59,6 +64,9 @@ def caption(
         if not quiet:
             _show(first_rows)
             summarise(summary, "Captioned", unit, output)
+            for tally, note in _FOLLOWING.items():
+                if summary.counts[tally]:
+                    say(note.format(count(summary.counts[tally], unit)))
             if full := summary.counts[Tally.CUT_BY_CONTEXT]:
                 say(f"{count(full, 'caption')} filled the model's context. Use a shorter prompt, or smaller images.")
             if cut := summary.counts[Tally.CUT] - full:

@@ -17,6 +17,8 @@ EXAMPLES = """Examples:
 
 `mmtool export captions.parquet --sidecar .txt --prefix "ohwx, " --single-line --strip-opening`
 
+`mmtool export captions.parquet --folder train/10_ohwx --max-side 1024 --prefix "ohwx, " --single-line`
+
 `mmtool export captions.parquet --where "repetition < 0.2" --webdataset shards/ --report report.html`
 """
 
@@ -30,7 +32,7 @@ def export(keywords: dict[str, Any], table: TableName, *, quiet: Quiet = False, 
         with step_progress("image", quiet=quiet) as on_progress:
             done = core.export(table, **keywords, on_progress=on_progress)
         if not quiet:
-            _summarise(done, *map(keywords.get, ("metadata", "webdataset", "report")))
+            _summarise(done, *map(keywords.get, ("metadata", "webdataset", "folder", "report")))
         note_sidecars(done.counts, quiet, "Add --single-line.")
         if done.too_long:
             limit = f"{done.max_tokens} tokens of {plain(done.tokenizer or '')}"
@@ -42,13 +44,18 @@ def export(keywords: dict[str, Any], table: TableName, *, quiet: Quiet = False, 
             raise typer.Exit(SOME_ERRORS)
 
 
-def _summarise(done: "Exported", metadata: str | None, webdataset: str | None, report: str | None) -> None:
+def _summarise(
+    done: "Exported", metadata: str | None, webdataset: str | None, folder: str | None, report: str | None
+) -> None:
     left_out = f" Left out {count(done.error_rows, 'error row')}." if done.error_rows else ""
     say(f"Selected {count(done.captions, 'caption')}.{left_out}")
-    converted = f" ({done.converted:,} converted, so that all are upright and in one format)" if done.converted else ""
+    converted = (
+        f" ({done.converted:,} encoded again, to be upright, smaller or in another format)" if done.converted else ""
+    )
     for path, written, noun, note in (
         (metadata, done.metadata_rows, "row", ""),
         (webdataset, done.samples, "sample", converted),
+        (folder, done.folder_images, "image", converted),
     ):
         if path:
             say(

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from mmtool.cli import calibrate_kv, caption, export, profile, segment, show
+from mmtool.cli import calibrate_kv, caption, edit, export, profile, review, segment, show
 
 
 class _Commands(TyperGroup):
@@ -30,6 +30,8 @@ app = typer.Typer(
 )
 app.command(epilog=caption.EXAMPLES)(caption.caption)
 app.command(epilog=show.EXAMPLES)(show.show)
+app.command(epilog=review.EXAMPLES)(review.review)
+app.command(epilog=edit.EXAMPLES)(edit.edit)
 app.command(epilog=export.EXAMPLES)(export.export)
 app.command(epilog=segment.EXAMPLES)(segment.segment)
 app.command(epilog=calibrate_kv.EXAMPLES)(calibrate_kv.calibrate_kv)

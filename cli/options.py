@@ -10,6 +10,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 from mmtool.core.errors import flag_of
+from mmtool.core.flags.caption import JOIN_HELP, MATCH_HELP
 from mmtool.core.flags.declaration import GROUPS, Flag, Flags
 
 
@@ -21,6 +22,11 @@ TableName = Annotated[str, typer.Argument(metavar="TABLE", help="A .parquet file
 Output = Annotated[
     str, option("-o", "--output", group="Common", metavar="PATH", help="name.parquet, folder/, or - for JSON Lines.")
 ]
+Where = Annotated[
+    str | None, option("--where", group="Common", metavar="SQL", help="Only these rows, as a DuckDB expression.")
+]
+Join = Annotated[list[str] | None, option("--join", group="Input", metavar="TABLE", help=JOIN_HELP)]
+Match = Annotated[str | None, option("--match", group="Input", metavar="any|all", help=MATCH_HELP)]
 Quiet = Annotated[bool, option("-q", "--quiet", group="Messages", help="Show only warnings and errors.")]
 Debug = Annotated[bool, option("--debug", group="Messages", help="Show tracebacks and the libraries' own messages.")]
 

@@ -135,10 +135,10 @@ def summarise(
     if summary.processed:
         timing = f"{duration(summary.seconds)} ({pace(summary.processed, summary.seconds, unit)})"
         parts.append(f"{verb} {count(summary.processed, unit)} in {timing}.")
-    elif not summary.reused and not summary.failed:
+    elif not (summary.reused or summary.failed or summary.counts[Tally.GONE] or summary.counts[Tally.EDITS_TAKEN]):
         parts.append("Nothing to do.")
-    if summary.reused:
-        parts.append(f"{summary.reused:,} {reused}.")
+    if copies := summary.reused - summary.counts[Tally.MOVED]:
+        parts.append(f"{copies:,} {reused}.")
     if summary.already_done:
         parts.append(f"{summary.already_done:,} already done.")
     if output != "-" and not summary.counts[Tally.OLD_TABLE_KEPT]:

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mmtool.cli.console import count, plain, print_json
-from mmtool.cli.options import Debug, TableName, option
+from mmtool.cli.options import Debug, Join, Match, TableName, Where, option
 from mmtool.cli.session import command
 from mmtool.core.errors import require
 from mmtool.core.storage.names import one_line, printable
@@ -29,12 +29,12 @@ _INTERNAL = ("format_version", "command", "dealing")
 
 def show(
     table: TableName,
-    where: Annotated[
-        str | None, option("--where", group="Common", metavar="SQL", help="Only these rows, as a DuckDB expression.")
-    ] = None,
+    where: Where = None,
     as_json: Annotated[bool, option("--json", group="Common", help="Print one JSON object.")] = False,
     paths: Annotated[bool, option("--paths", group="Common", help="Print only the rows' paths, for a pipe.")] = False,
     null: Annotated[bool, option("-0", "--null", group="Common", help="End each path with NUL, for xargs -0.")] = False,
+    join: Join = None,
+    match: Match = None,
     debug: Debug = False,
 ) -> None:
     """Say what a table holds, and find its worst rows. It needs no model."""
@@ -44,11 +44,11 @@ def show(
         require(not (paths and as_json), "Choose --paths or --json.")
         require(paths or not null, "-0 applies to --paths.")
         if paths:
-            _print_paths(core.selected_paths(table, where=where), null)
+            _print_paths(core.selected_paths(table, where=where, join=join or (), match=match), null)
         elif as_json:
-            print_json(core.show(table, where=where))
+            print_json(core.show(table, where=where, join=join or (), match=match))
         else:
-            _print_overview(core.show(table, where=where))
+            _print_overview(core.show(table, where=where, join=join or (), match=match))
 
 
 def _print_paths(paths: Iterable[str], null: bool) -> None:
@@ -69,6 +69,10 @@ def _print_overview(overview: Mapping[str, Any]) -> None:
         Text(plain(printable(f"{overview['table']}: {overview['kind']}{where}. {', '.join(totals)}.")), "bold"),
         soft_wrap=True,
     )
+    if curated := [f"{rows:,} {state}" for state, rows in overview.get("curated", {}).items() if rows]:
+        out.print(
+            f"Of all rows: {', '.join(curated)}. Rejected and gone ones are shown only by --where rejected, or gone."
+        )
     if overview["unfinished"]:
         out.print("Its run is still going, or was killed. Its rows so far are included.")
     settings = [

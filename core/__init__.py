@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from mmtool.core.storage.kinds import FileKind
     from mmtool.core.tasks.caption.api import caption
     from mmtool.core.tasks.caption.captioner import Captioner
+    from mmtool.core.tasks.edit import Edited, edit
     from mmtool.core.tasks.export.api import export
     from mmtool.core.tasks.export.exporter import Exported
     from mmtool.core.tasks.profile.api import profile
@@ -36,6 +37,7 @@ __all__ = [
     "Checkpoint",
     "Clip",
     "DecodeOptions",
+    "Edited",
     "Exported",
     "FileKind",
     "ImageFeatures",
@@ -58,6 +60,7 @@ __all__ = [
     "Visual",
     "WeightBytes",
     "caption",
+    "edit",
     "export",
     "profile",
     "register_family",
@@ -84,6 +87,7 @@ _MODULES = {
     "storage.kinds": ["FileKind"],
     "tasks.caption.api": ["caption"],
     "tasks.caption.captioner": ["Captioner"],
+    "tasks.edit": ["Edited", "edit"],
     "tasks.export.api": ["export"],
     "tasks.export.exporter": ["Exported"],
     "tasks.profile.api": ["profile"],

@@ -9,6 +9,8 @@ from mmtool.core.flags.common import HardwareFlags, InputFlags, ModelFlags, Path
 from mmtool.core.flags.declaration import Flags, flag
 
 DEFAULT_PROMPT = "Write a short caption for this image."
+JOIN_HELP = "Add another table's columns, matched by image, under its file's stem."
+MATCH_HELP = "Whether --where must hold for one of an image's questions, or for all."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +113,7 @@ class CaptionerFlags(LocalCaptionFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class SidecarFlags(Flags):
-    sidecar: str | None = flag(None, "Common", "Write each caption beside its image.", ".txt")
+    sidecar: str | None = flag(None, "Common", "Write each caption beside its image.", ".txt|.xmp")
     prefix: str | None = flag(None, "Text", "Text before each caption. It stays until you give another.")
     suffix: str | None = flag(None, "Text", "Text after each caption. It stays until you give another.")
     overwrite_sidecars: bool = flag(False, "Output", "Replace sidecars that you wrote or edited, too.")
@@ -126,15 +128,26 @@ class CaptionFlags(RunFlags, SidecarFlags, CaptionerFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class ExportFlags(UrlFlags, SidecarFlags):
+    folder: Path | None = flag(None, "Common", "Write images and .txt files, for kohya and its kin.", "DIR")
     metadata: Path | None = flag(None, "Common", "Write metadata.jsonl or .csv, for imagefolder.", "FILE")
     webdataset: Path | None = flag(None, "Common", "Write tar shards of images and captions.", "FOLDER")
     report: Path | None = flag(None, "Common", "Write an HTML page of thumbnails and captions.", "FILE")
     where: str | None = flag(None, "Common", "Only these rows, as a DuckDB expression.", "SQL")
     prompt: str | None = flag(None, "Input", "Only this prompt's rows. A part of its text will do.", alias="-p")
+    join: tuple[Path, ...] = flag((), "Input", JOIN_HELP, "TABLE", repeats=True)
+    match: str | None = flag(None, "Input", MATCH_HELP, "any|all")
+    text: str = flag("caption", "Text", "The column to export as the text.", "COLUMN")
     single_line: bool | None = flag(None, "Text", "Join a caption's lines, as kohya's scripts need.", negatable=True)
     strip_opening: bool | None = flag(None, "Text", "Drop 'The image shows' and the like.", negatable=True)
     tokenizer: str | None = flag(None, "Text", "Count tokens with this one, not CLIP's.", "NAME")
     max_tokens: int | None = flag(None, "Text", "Count the captions past this. CLIP's is 77.", "N")
     keep: tuple[str, ...] = flag((), "Output", "Add a column to --metadata and --webdataset.", "COLUMN", repeats=True)
-    keep_metadata: bool = flag(False, "Output", "Leave positions, serial numbers and full paths in shards.")
+    max_side: int | None = flag(
+        None,
+        "Output",
+        "Shrink larger images in --folder and --webdataset.",
+        "N",
+        valid=(lambda side: side >= 1, "at least 1"),
+    )
+    keep_metadata: bool = flag(False, "Output", "Leave positions, serial numbers and full paths in the copies.")
     overwrite: bool = flag(False, "Output", "Replace another table's export, or other files.")

@@ -78,7 +78,9 @@ class InputFlags(UrlFlags, DatasetFlags):
     include: tuple[str, ...] = flag((), "Input", "Take only files named so.", "GLOB", repeats=True)
     exclude: tuple[str, ...] = flag((), "Input", "Leave out files named so.", "GLOB", repeats=True)
     min_size: int | None = flag(None, "Input", "Skip images with a shorter side.", "PIXELS")
-    exif: bool = flag(False, "Input", "Add the time taken, the camera and the position.", recorded=True)
+    exif: bool = flag(
+        False, "Input", "Add the time taken, the camera and the position.", recorded=True, from_footer=bool
+    )
     clip_seconds: float | None = flag(None, "Input", "Give a video a row for every N seconds.", "N", recorded=True)
     keep: tuple[str, ...] = flag(
         (), "Input", "Carry a dataset's column into the output.", "COLUMN", repeats=True, recorded=True

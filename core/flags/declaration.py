@@ -43,10 +43,10 @@ def flag(default: T, group: str, help: str, metavar: str | None = None, **more: 
     return field(default=default, metadata={"flag": Flag(group, help, metavar, **more)})
 
 
-def several(values: str | Iterable[str]) -> tuple[str, ...]:
+def several(values: Any) -> tuple[Any, ...]:
     """One value or many, without repeats."""
     is_many = isinstance(values, Iterable) and not isinstance(values, str)
-    return tuple(dict.fromkeys(values)) if is_many else (values,)  # type: ignore[return-value]
+    return tuple(dict.fromkeys(values)) if is_many else (values,)
 
 
 @dataclass(frozen=True, kw_only=True)

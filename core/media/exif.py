@@ -1,4 +1,4 @@
-"""When, where and with what a photo was taken."""
+"""When, where and with what a photo or a video was taken."""
 
 import math
 import re
@@ -12,6 +12,7 @@ from PIL import Image
 from PIL.ExifTags import GPS, IFD, Base
 
 from mmtool.core.media.images import open_image
+from mmtool.core.media.video import opened
 from mmtool.core.storage.names import printable
 
 COLUMNS = {"taken": pa.timestamp("ms"), "camera": pa.string(), "latitude": pa.float64(), "longitude": pa.float64()}
@@ -26,6 +27,23 @@ def exif_values(source: BinaryIO | Image.Image) -> dict[str, Any]:
         for read in readers:
             with suppress(Exception):
                 values |= read(exif)
+        return values
+    with suppress(Exception):
+        values |= {} if isinstance(source, Image.Image) else _of_video(source)
+    return values
+
+
+def _of_video(file: BinaryIO) -> Mapping[str, Any]:
+    """Only Apple's tag has the local time. The usual one is in UTC, and is 1904 or 1970 if the clock was never set."""
+    with opened(file) as (container, _):
+        tags = {name.lower().removeprefix("com.apple.quicktime."): text for name, text in container.metadata.items()}
+    values = {**_camera({Base.Make: tags.get("make"), Base.Model: tags.get("model")})}
+    if place := re.match(r"([-+]\d\d\.\d+)([-+]\d{3}\.\d+)", tags.get("location.iso6709") or tags.get("location", "")):
+        values |= {"latitude": float(place[1]), "longitude": float(place[2])} if any(map(float, place.groups())) else {}
+    for name in "creationdate", "creation_time", "date":
+        with suppress(KeyError, ValueError):
+            if (taken := datetime.fromisoformat(tags[name])).year > 1970:
+                return values | {"taken": taken.replace(tzinfo=None, microsecond=0)}
     return values
 
 
@@ -38,7 +56,7 @@ def _time(exif: Image.Exif) -> Mapping[str, Any]:
     return {}
 
 
-def _camera(exif: Image.Exif) -> Mapping[str, Any]:
+def _camera(exif: Mapping[int, Any]) -> Mapping[str, Any]:
     make, model = _text(exif.get(Base.Make)), _text(exif.get(Base.Model))
     names_its_make = model.lower().startswith(make.lower().partition(" ")[0])
     return {"camera": (model if names_its_make else f"{make} {model}".strip()) or None}

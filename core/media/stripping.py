@@ -3,6 +3,7 @@
 import io
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,15 @@ _MUXERS = {".qt": "mov", ".divx": "avi", ".mpe": "mpeg", ".m4v": "mp4"}
 """The muxer for extensions that FFmpeg does not know, or for which its default accepts fewer codecs."""
 
 
+def shared_image(data: bytes, ending: str, *, keep_metadata: bool, max_side: int | None) -> tuple[bytes, bool]:
+    """The image in the format of `ending`, and whether it had to be encoded again."""
+    with suppress(ItemError):  # Pillow cannot open some TIFFs that `encoded_image` reads
+        fits = max_side is None or max(open_image(io.BytesIO(data)).size) <= max_side
+        if fits and (copy := copied_image(data, ending, keep_metadata=keep_metadata)):
+            return copy, False
+    return encoded_image(data, ending, keep_metadata=keep_metadata, max_side=max_side), True
+
+
 def copied_image(data: bytes, ending: str, *, keep_metadata: bool) -> bytes | None:
     """Copy an image without re-encoding. None if it needs `encoded_image`: it is rotated or in another format."""
     image = open_image(io.BytesIO(data))
@@ -36,10 +46,12 @@ def copied_image(data: bytes, ending: str, *, keep_metadata: bool) -> bytes | No
     return data[:8] + b"".join(_png_chunks(data)) if kind == "PNG" else _bare_webp(data)
 
 
-def encoded_image(data: bytes, ending: str, *, keep_metadata: bool) -> bytes:
+def encoded_image(data: bytes, ending: str, *, keep_metadata: bool, max_side: int | None = None) -> bytes:
     """Re-encode the image as the model saw it: upright and in sRGB."""
     image, file = read_picture(io.BytesIO(data)).image, io.BytesIO()
     image.info = {}
+    if max_side:
+        image.thumbnail((max_side, max_side), Image.Resampling.LANCZOS)
     try:
         exif = open_image(io.BytesIO(data)).getexif() if keep_metadata else Image.Exif()
         exif.pop(ExifTags.Base.Orientation, None)

@@ -29,6 +29,8 @@ Record = Callable[[Job, Results, bool], None]
 
 
 def stored_rows(table: Table, job: Job) -> list[Row]:
+    if job.inherited is not None:
+        return job.inherited
     entry = table.entry(job.stored_key) if job.stored_key else None
     return table.rows(entry) if entry else []
 
@@ -56,6 +58,7 @@ class Recorder:
                 summary.errors.append((job.item.path, errors[0]))
         elif reused:
             summary.reused += 1
+            summary.counts.update([Tally.MOVED] * bool(job.inherited))
         else:
             summary.processed += 1
         if summary.started is not None:
@@ -85,8 +88,15 @@ class Loop:
             closing(CrashGuard(crash_file, self.task.decoder)) as guard,
             share.listing.items(None if limit else plan.is_finished) as items,
         ):
-            jobs = plan.jobs(share, items, limit)
-            _Run(self, guard).finish(jobs if self.task.streams_input else with_downloads(jobs), load)
+            jobs, follower = plan.jobs(share, items, limit), self.matcher.follower
+            try:
+                _Run(self, guard).finish(jobs if self.task.streams_input else with_downloads(jobs), load)
+            finally:
+                if follower:
+                    follower.keep_displaced()
+        self.matcher.drop_stale_errors(share)
+        if follower and (gone := follower.mark_gone(share, self.matcher.moved_origins)):
+            self.summary.counts[Tally.GONE] += gone
 
 
 class _Run:
@@ -140,6 +150,8 @@ class _Run:
     def _reuse_cached_rows(self, job: Job, content: str, earlier: StoredRows) -> Callable[[], None] | None:
         """Wait for a job in flight that does the same work, or take stored rows. None if the model must run."""
         job.work = work = self._task.work(job.item, content)
+        if self._matcher.follower and not self._matcher.follower.match(job):
+            return self._leave_rejected
         with self._duplicates_lock:
             if work in self._duplicates:
                 self._duplicates[work].append(job)
@@ -150,6 +162,9 @@ class _Run:
 
     def _skip(self) -> None:
         self._summary.counts[Tally.TOO_SMALL] += 1
+
+    def _leave_rejected(self) -> None:
+        self._summary.already_done += 1
 
     def _hand_over(self, job: Job, prepared: P) -> tuple[Job, P]:
         self._summary.in_flight += 1
@@ -173,7 +188,7 @@ class _Run:
     def _earlier_rows(self, job: Job) -> list[Row]:
         """The item's stored rows. Falls back to a lookup by path, for a moved project."""
         table = self._tables[0]
-        if job.stored_key or not table.had_rows:
+        if job.stored_key or job.inherited is not None or not table.had_rows:
             return stored_rows(table, job)
         return [row for entry in table.at_path(job.item.path, "") for row in table.rows(entry)]
 

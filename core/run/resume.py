@@ -13,6 +13,7 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
+from mmtool.core.run.follow import Follower
 from mmtool.core.run.sharing import ShardPlan
 from mmtool.core.run.summary import Summary
 from mmtool.core.run.task import Job, Question, Task
@@ -36,6 +37,8 @@ class Matcher:
         self._folder = str(output_folder or self._start)
         self._origin = "".join(halves := origin_of(self._start, self._folder))
         self._moved_from = {origin for origin in self._table.origins if origin.startswith(halves[0])} - {self._origin}
+        self.moved_origins: set[str] = set()
+        """Those of the rows that `match_by_content` has matched."""
         self._source_id = lru_cache(64)(self._id_of_source)
         self._lock = threading.RLock()
         self._database = scratch_database()
@@ -44,6 +47,9 @@ class Matcher:
             "CREATE TABLE filled (pool PRIMARY KEY) WITHOUT ROWID;"
             "CREATE TABLE offered (pool, variant, key, PRIMARY KEY (pool, variant, key)) WITHOUT ROWID"
         )
+        self.follower = None
+        if self._table.marks and self._table.had_rows:
+            self.follower = Follower(self._table, self._table.marks, self._folder, self._claim)
 
     def job_for(self, item: Item, question: Question, order: int) -> tuple[Job, Entry | None]:
         """The item's job, with the key that it is stored under from now on, and its stored entry if any."""
@@ -67,6 +73,7 @@ class Matcher:
                     digest(work, item.path), lambda: table.at_path_with_work(item.path, work), item, table
                 )
             job.stored_key = entry.key if entry else None
+            self.moved_origins |= {entry.stamp.origin} - {self._origin} if entry else set()
 
     def identity(self, job: Job) -> Identity:
         item, former = job.item, job.stored_key
@@ -78,6 +85,7 @@ class Matcher:
         """Remove the error rows of items that a fully read dataset or folder no longer lists."""
         listed = share.listing.read_whole - share.pieces
         ids, whole_ids = set(map(self._id_of_source, listed)), set(map(self._id_of_source, share.whole))
+        removed = set()
         for table in self._tables:
             for entry in table.failed():
                 stamp = entry.stamp
@@ -89,16 +97,19 @@ class Matcher:
                     migrations.source_of_bad_row(entry.path, stamp) if stamp.content == UNREADABLE_STAMP else entry.path
                 )
                 is_stale = stamp.source in ids or (path and fs.real_path(path) in listed)
-                if is_stale and all(row["error"] is not None for row in table.rows(entry)):
-                    table.remove(entry.key)
+                if is_stale and not entry.is_rejected and all(row["error"] is not None for row in table.rows(entry)):
+                    table.revise(entry.key, [])
+                    removed.add(entry.key)
+        for key in removed:
+            self._claim(key)
 
     def drop_clips_after(self, video: Item, end: float) -> None:
         """A video that has become shorter keeps no rows past its end."""
         for entry in self._table.at_path(video.path, None) if self._table.had_rows else ():
             if entry.stamp.content != video.stamp and entry.stamp.origin in {self._origin, *self._moved_from}:
                 start = next((row["start"] for row in self._table.rows(entry)), None)
-                if start and start >= end and not self._is_claimed(entry.key):
-                    self._table.remove(entry.key)
+                if start and start >= end and self._claim(entry.key):
+                    self._table.revise(entry.key, [])
 
     def close(self) -> None:
         with self._lock:
@@ -159,6 +170,10 @@ class Matcher:
         rows = ((pool, entry.stamp.variant, entry.key) for entry in entries)
         self._database.executemany("INSERT OR IGNORE INTO offered VALUES (?, ?, ?)", rows)
 
+    def _claim(self, key: str) -> bool:
+        with self._lock:
+            return self._insert("claimed", key)
+
     def _is_claimed(self, key: str) -> bool:
         with self._lock:
             return bool(self._database.execute("SELECT 1 FROM claimed WHERE key = ?", (key,)).fetchone())
@@ -202,7 +217,6 @@ class Plan:
             else:
                 yield job
         self._summary.total = listed + self._unread + self._summary.repeated
-        self._matcher.drop_stale_errors(share)
 
     def _distinct(self, items: Iterator[Item], share: ShardPlan, limit: int | None) -> Iterator[tuple[Item, Question]]:
         """Drop repeated items. Other shards' items are tracked only when they count towards a limit."""
@@ -218,11 +232,15 @@ class Plan:
 
     def _is_done(self, item: Item, first: Entry) -> bool:
         entries = [first, *(table.entry(first.key) for table in self._tables[1:])]
-        if any(entry is None or entry.error is not None or entry.work != first.work for entry in entries):
-            return False
-        if not item.stamp:  # a deleted file keeps its rows
+        is_unchanged = first.key == item.key and not first.is_gone and _is_same(first.stamp, item)
+        has_results = all(entry and entry.error is None and entry.work == first.work for entry in entries)
+        if not item.stamp and (has_results or first.is_rejected):  # a deleted file keeps its rows
+            if self._matcher.follower:
+                self._matcher.follower.unreachable.append(first)
             return True
-        if first.key != item.key or any(entry and not _is_same(entry.stamp, item) for entry in entries):
+        if first.is_rejected or not has_results:
+            return first.is_rejected and is_unchanged
+        if not is_unchanged or any(entry and not _is_same(entry.stamp, item) for entry in entries[1:]):
             return False
         return not self._task.revisits or self._still_done(item, self._tables[0].rows(first), self._summary)
 

@@ -38,6 +38,10 @@ class Job:
     """See `Question`."""
     stored_key: str | None = None
     """The key of the stored rows that this job's rows replace."""
+    inherited: list[Row] | None = None
+    """The item's earlier rows, where they are not those under `stored_key` because its file has another name."""
+    moved_from: str | None = None
+    """That other name."""
     stamp: Stamp | None = None
     """Set by `Task.finish` to store a different stamp from the item's."""
     keeps_stored_rows: bool = False

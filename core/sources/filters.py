@@ -16,6 +16,9 @@ from mmtool.core.sources.items import Item
 from mmtool.core.storage.content import File, open_content
 from mmtool.core.storage.urls import without_query
 
+EXCLUDED, NOT_INCLUDED = "excluded", "not included"
+"""Why a file was skipped."""
+
 
 def matches(item: Item, globs: Iterable[str]) -> bool:
     """A glob matches the file name or, if it has a slash, the end of the path. A plain word also matches a folder."""

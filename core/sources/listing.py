@@ -69,6 +69,9 @@ class Piped(Source):
 class Listing:
     """The constructor rejects a source that is missing or empty. It reads at most one item of each to check."""
 
+    rereads = False
+    """Whether a remote partition is read even if all of its items are stored."""
+
     def __init__(
         self,
         named: Sequence[AnyPath | Source],
@@ -153,7 +156,8 @@ class Listing:
     @contextmanager
     def items(self, is_finished: Callable[[str], bool] | None = None) -> Iterator[Iterator[Item]]:
         walker = Walker(self._kind, self.skipped)
-        walker.is_finished = is_finished or walker.is_finished
+        if is_finished and not self.rereads:
+            walker.is_finished = is_finished
         try:
             yield self._to_the_end(walker)
         finally:

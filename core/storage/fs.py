@@ -28,6 +28,17 @@ def exists(path: AnyPath, *, follow_links: bool = True) -> bool:
     return _status_if_there(path, follow_links) is not None
 
 
+def is_missing(path: AnyPath) -> bool:
+    """Whether there is surely no such file. Unlike for `exists`, one that may not be looked at does not count."""
+    if is_remote(path):
+        return not exists(path)
+    try:
+        status(path)
+    except (OSError, ValueError) as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
+
+
 def is_file(path: AnyPath) -> bool:
     if is_remote(path):
         return (entry := remote.find(str(path))) is not None and not entry.is_folder

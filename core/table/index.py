@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -36,16 +36,20 @@ class Entry(NamedTuple):
     file: int
     chunk: int
     """A row group of a Parquet file, or a frame's offset in a journal."""
+    is_gone: bool
+    is_rejected: bool
 
 
 class ItemIndex:
     """The latest entry for a key is the one that counts. Callers hold a lock."""
 
-    def __init__(self, question_column: str | None) -> None:
+    def __init__(self, question_column: str | None, marks: Sequence[str] | None) -> None:
         self._database = scratch_database()
-        self._database.execute("CREATE TABLE items (key, stamp, work, path, error, question, grp, file, chunk)")
+        self._database.execute(
+            "CREATE TABLE items (key, stamp, work, path, error, question, grp, file, chunk, gone, rejected)"
+        )
         self._indexed: set[str] = set()
-        self._question_column = question_column
+        self._question_column, self._marks = question_column, marks or ("", "")
         self.origins: set[str] = set()
         self.has_groups = self.has_errors = False
         self._good: Counter[str] = Counter()
@@ -67,11 +71,18 @@ class ItemIndex:
         self.origins.update(stamp.origin for stamp in stamps.values())
         self.has_groups |= any(stamp.group for stamp in stamps.values())
         self.has_errors |= rows["error"].null_count < len(rows)
+        gone, rejected = (
+            set(rows["item_id"].filter(rows[name]).to_pylist()) if name in rows.column_names else set()
+            for name in self._marks
+        )
         entries = (
-            (key, stamp, work, _normalized(path), error, questions.get(key, ""), stamps[key].group or None, file, chunk)
+            (
+                *(key, stamp, work, _normalized(path), error, questions.get(key, ""), stamps[key].group or None),
+                *(file, chunk, key in gone, key in rejected),
+            )
             for key, stamp, work, path, error in items.values()
         )
-        self._database.executemany("INSERT INTO items VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", entries)
+        self._database.executemany("INSERT INTO items VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", entries)
 
     def finished(self) -> dict[str, int]:
         """The item count of each remote partition whose items are all stored without error."""
@@ -100,6 +111,15 @@ class ItemIndex:
         """A few items that did this work without error. Any of them may have been replaced since."""
         return self._select("work", "work = ? AND error IS NULL LIMIT 4", work)
 
+    def all_by_work(self, work: str, files: int) -> list[Entry]:
+        """Every entry with this work in the first `files` files, replaced since or not."""
+        return self._select("work, file", "work = ? AND file < ?", work, files)
+
+    def keys_after(self, position: int) -> list[tuple[int, str]]:
+        """The next page of entries' positions and keys, without those that are marked as gone."""
+        query = f"SELECT rowid, key FROM items WHERE rowid > ? AND NOT gone ORDER BY rowid LIMIT {_PAGE}"
+        return self._database.execute(query, (position,)).fetchall()
+
     def by_work_and_path(self, work: str, path: str) -> list[Entry]:
         return self._latest(self._select("work, path", "work = ? AND path = ?", work, _normalized(path)))
 
@@ -119,11 +139,13 @@ class ItemIndex:
     def _latest(self, entries: list[Entry]) -> list[Entry]:
         return [entry for entry in entries if self.by_key(entry.key) == entry]
 
-    def _select(self, index: str, condition: str, *values: str) -> list[Entry]:
+    def _select(self, index: str, condition: str, *values: object) -> list[Entry]:
         if index not in self._indexed:  # built on first use: sorting once beats inserting into a tree
             self._database.execute(f"CREATE INDEX index{len(self._indexed)} ON items ({index})")
             self._indexed.add(index)
-        query = f"SELECT key, stamp, error, work, path, question, file, chunk FROM items WHERE {condition}"
+        query = (
+            f"SELECT key, stamp, error, work, path, question, file, chunk, gone, rejected FROM items WHERE {condition}"
+        )
         return [Entry(key, Stamp.parse(stamp), *rest) for key, stamp, *rest in self._database.execute(query, values)]
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
@@ -72,11 +73,11 @@ def write_groups(path: Path, schema: pa.Schema, chunks: Iterable[pa.Table], temp
 
 
 def journal_rows(journal: Journal, schema: pa.Schema) -> Iterator[pa.Table]:
-    """The journal's rows, put back in listing order within each row group."""
+    """The journal's rows, in listing order within each row group, after the stored rows that were revised."""
     ordered = schema.append(pa.field(ORDER, pa.int64()))
     batches = (pa.table(batch.filter(batch["item_id"].is_valid())) for batch in journal.batches())
     for group in _joined(_conformed(batch, ordered) for batch in batches):
-        yield group.sort_by(ORDER).select(schema.names)
+        yield group.take(pc.sort_indices(group[ORDER].fill_null(0))).select(schema.names)
 
 
 def merged_rows(files: Iterable[Path], journal: Journal, schema: pa.Schema) -> Iterator[pa.Table]:
@@ -97,14 +98,15 @@ def widened(schema: pa.Schema, names: Collection[str], files: Sequence[Path], jo
     """The schema, with types for the named columns that hold the values of the files and of the journal."""
 
     def columns(name: str) -> Iterator[pa.ChunkedArray]:
-        yield from (group[name] for path in files for group in row_groups(path, [name]))
+        yield from (group[name] for path in files for group in row_groups(path, [name]) if group.num_columns)
         yield from (pa.chunked_array([batch[name]]) for batch in (journal.batches() if journal else ()))
 
     if not names:
         return schema
     schemas = [*map(read_schema, files), *(batch.schema for batch in (journal.batches() if journal else ()))]
     for name in names:
-        if any(other.field(name).type != schema.field(name).type for other in schemas):
+        kinds = {other.field(name).type for other in (schema, *schemas) if name in other.names}
+        if len(kinds) > 1 or pa.null() in kinds:
             schema = schema.set(schema.get_field_index(name), pa.field(name, common_type(partial(columns, name))))
     return schema
 

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from mmtool.core.storage import fs
+from mmtool.core.storage.names import digest
 from mmtool.core.storage.urls import is_url
 from mmtool.core.table.identity import Stamp, origin_of
 from mmtool.core.table.migrations import FIRST_RELEASE
@@ -32,6 +33,15 @@ class Places:
             return path
         tried = (os.path.join(start, spelling) for start in starts for spelling in spellings)
         return next((candidate for candidate in tried if fs.exists(candidate) or container_of(candidate)), path)
+
+    def last_seen(self, path: str, stamp: Stamp, key: str) -> str | None:
+        """Where a missing file was, from the current folder. None if its run's folder cannot be told for sure."""
+        for start in [""] if os.path.isabs(path) else self._starts(stamp.origin):
+            place = os.path.join(start, _unescaped(path))
+            is_its_folder = stamp.origin.startswith(origin_of(fs.real_path(start or "."), self._folder)[0])
+            if os.path.isabs(path) or is_its_folder or digest(fs.real_path(place)) == key:
+                return place
+        return None
 
     def _starts_of(self, origin: str) -> list[str]:
         """Candidates for the run's working folder, relative to the current one, the likeliest first."""

@@ -2,12 +2,13 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from mmtool.core.errors import MmtoolError, UsageError, describe, require
 from mmtool.core.storage import fs
@@ -37,7 +38,19 @@ class Snapshot:
         return str(self.output.path.parent) if isinstance(self.output, Layout) else "/"
 
     def row_groups(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
-        return (rows for path in self.files for rows in parquet.row_groups(path, columns))
+        with _reading(self.output.shown):
+            for path in self.files:
+                yield from parquet.row_groups(path, columns)
+
+    def rows_of(self, ids: Collection[str]) -> Iterator[Row]:
+        """These items' rows, each item's together. Only the row groups that hold any are read whole."""
+        keys = pa.array(ids, pa.string())
+        for path in self.files if ids else ():
+            with _reading(self.output.shown), parquet.open_parquet(path) as file:
+                for number in range(file.num_row_groups):
+                    mask = pc.is_in(file.read_row_group(number, ["item_id"])["item_id"], keys)
+                    if pc.any(mask).as_py():
+                        yield from file.read_row_group(number).filter(mask).to_pylist()
 
 
 def kind_of(footer: Footer) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -44,6 +44,13 @@ class Evolution:
         return {**{name: self.defaults.get(name) for name in wanted}, **stored, **same}
 
 
+class Marks(NamedTuple):
+    """The names of two columns that are true or null, and alike in all of an item's rows."""
+
+    gone: str
+    rejected: str
+
+
 @dataclass(frozen=True)
 class TableSpec:
     columns: Mapping[str, pa.DataType]
@@ -57,6 +64,8 @@ class TableSpec:
     """The column that tells apart a dataset's several items for one file."""
     is_derived: bool = False
     """Whether its rows are cheaply derived from another table's. If so, it is rebuilt when its settings differ."""
+    marks: Marks | None = None
+    """Given for a table whose rows follow their files; see `run/follow.py`."""
 
     @property
     def schema(self) -> pa.Schema:

@@ -121,6 +121,11 @@ class Store:
             self._set_note(None)
             self._tidy()
 
+    def tidy(self) -> None:
+        """Merge small parts, without marking the job as complete."""
+        with self._writing():
+            self._tidy()
+
     def close(self) -> None:
         """Called last, whether or not the run succeeded."""
 

@@ -25,10 +25,10 @@ class Table:
     """Only the saver thread writes. Signals arrive in the main thread, so they cannot cut a write short."""
 
     def __init__(self, store: Store, spec: TableSpec) -> None:
-        self.schema = spec.schema
+        self.schema, self.marks = spec.schema, spec.marks
         self._store = store
         self._lock = threading.Condition()
-        self._item_index = ItemIndex(spec.question_column)
+        self._item_index = ItemIndex(spec.question_column, spec.marks)
         self._widening = spec.evolution.widening
         self._has_result = self._saved_result = False
         self._files: list[Path | Journal | None] = []
@@ -42,7 +42,7 @@ class Table:
         self._wake = threading.Event()
         for path in store.begin(spec):
             self._index(path)
-        self.had_rows = bool(self._files)
+        self.had_rows, self._files_at_start = bool(self._files), len(self._files)
         self.origins = frozenset(self._item_index.origins)
         """The `Stamp.origin` values of the rows that the table held when it was opened."""
         self.finished = self._item_index.finished()
@@ -66,6 +66,21 @@ class Table:
     def at_path_with_work(self, path: str, work: str) -> list[Entry]:
         with self._lock:
             return self._item_index.by_work_and_path(work, path)
+
+    def had_work(self, work: str) -> list[Entry]:
+        """The entries with this work when the table was opened."""
+        with self._lock:
+            return self._item_index.all_by_work(work, self._files_at_start)
+
+    def keys(self) -> Iterator[str]:
+        """The key of every item that is not gone, at least once."""
+        position = 0
+        while True:
+            with self._lock:
+                if not (page := self._item_index.keys_after(position)):
+                    return
+            yield from (key for _, key in page)
+            position = page[-1][0]
 
     def failed(self) -> Iterator[Entry]:
         last = ""
@@ -112,9 +127,10 @@ class Table:
                 self._recent[work] = rows
         return rows
 
-    def remove(self, key: str) -> None:
+    def revise(self, key: str, rows: Sequence[Row]) -> None:
+        """Store complete rows for an item that this run gives no others. With no rows, the item is removed."""
         with self._lock:
-            self._enqueue([{REPLACES: key}])
+            self._enqueue(list(rows) or [{REPLACES: key}])
 
     def check(self) -> None:
         """Raise the error that stopped the saver thread, if there is one."""

@@ -13,6 +13,7 @@ import pyarrow as pa
 from mmtool.core.storage.names import printable
 
 _MISFIT = (ValueError, TypeError, OverflowError, pa.ArrowException)
+_TEXT = pa.string()
 
 
 def as_text(value: object) -> str:
@@ -20,15 +21,15 @@ def as_text(value: object) -> str:
     return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
 
 
-def type_of_values(values: Iterable[object]) -> pa.DataType:
+def type_of_values(values: Iterable[object], if_unknown: pa.DataType = _TEXT) -> pa.DataType:
     """The column type for JSON values. Anything mixed or nested is kept as text."""
-    return widest({_json_type(value) for value in values if value is not None and value != []})
+    return widest({_json_type(value) for value in values if value is not None and value != []}, if_unknown)
 
 
-def widest(kinds: Iterable[pa.DataType]) -> pa.DataType:
+def widest(kinds: Iterable[pa.DataType], if_unknown: pa.DataType = _TEXT) -> pa.DataType:
     """A type that each of these can be promoted to."""
     known = sorted({_decoded(kind) for kind in kinds} - {pa.null()}, key=str)
-    return reduce(_wider, known) if known else pa.string()
+    return reduce(_wider, known) if known else if_unknown
 
 
 def array_of(values: Sequence[Any], kind: pa.DataType) -> pa.Array:

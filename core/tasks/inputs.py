@@ -25,7 +25,7 @@ from mmtool.core.sources.datasets.hugging_face import HuggingFaceImages
 from mmtool.core.sources.datasets.opening import Unopened, open_dataset, with_columns
 from mmtool.core.sources.datasets.rows import BUILT_IN_FIELDS, Selection
 from mmtool.core.sources.guard import OutputGuard
-from mmtool.core.sources.items import UNREADABLE_STAMP, Item, Links, content_hash
+from mmtool.core.sources.items import MEMORY_STAMP, UNREADABLE_STAMP, Item, Links, content_hash
 from mmtool.core.sources.listing import Listing, Piped
 from mmtool.core.sources.prompts import hint_files, read_hints, with_hint_stamps
 from mmtool.core.sources.source import Files, Source
@@ -38,12 +38,16 @@ from mmtool.core.storage.urls import is_url
 
 _CLIP_COLUMNS = {"start": pa.float64(), "end": pa.float64()}
 _SHORTEST_CLIP = 0.1
+EXIF_ADDED = "added"
+"""The `exif` in the footer of a table that was begun without it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class InputSettings(InputFlags):
     placeholders: tuple[str, ...] = ()
     """The names that the task's texts hold in braces. Each is a column, an EXIF tag or a hint file's ending."""
+    adds_exif: bool = False
+    """Whether the table was begun without `exif`. A mark in each item's stamp then shows that its tags were read."""
 
     def __post_init__(self) -> None:
         require(self.fetch_urls or not self.allow_private_urls, "--allow-private-urls needs --fetch-urls.")
@@ -74,7 +78,7 @@ class InputSettings(InputFlags):
         """`lazily` is for a sharded job, where each worker opens only its own partitions."""
         filled_in = [name for name in self.placeholders if name not in self.columns]
         selection = self.selection([*self.keep, *filled_in], self.hints)
-        changes_listing = self.include or self.exclude or self.hints or self.clip_seconds
+        changes_listing = self.include or self.exclude or self.hints or self.clip_seconds or self.adds_exif
         listing = Listing(
             named,
             selection.kind,
@@ -85,6 +89,7 @@ class InputSettings(InputFlags):
             opened=partial(with_columns, selection=selection),
             regroup=self.listed if changes_listing else None,
         )
+        listing.rereads = self.adds_exif
         require(
             any(isinstance(source, HuggingFaceImages) for source in listing.sources) or not (self.split or self.subset),
             "--split and --subset apply to Hugging Face datasets, and no source is one.",
@@ -118,6 +123,8 @@ class InputSettings(InputFlags):
                 skipped[reason] += 1
             else:
                 item = with_hint_stamps(item, hints) if hints else item
+                if self.adds_exif and item.stamp and not is_bad_row and item.stamp != MEMORY_STAMP:
+                    item = replace(item, stamp=item.stamp.partition("@")[0] + "+exif")
                 yield from self._split(item) if self.clip_seconds else [item]
 
     def leaves_out(self, path: str) -> bool:
@@ -125,8 +132,8 @@ class InputSettings(InputFlags):
 
     def _why_left_out(self, item: Item) -> str | None:
         if self.exclude and filters.matches(item, self.exclude):
-            return "excluded"
-        return "not included" if self.include and not filters.matches(item, self.include) else None
+            return filters.EXCLUDED
+        return filters.NOT_INCLUDED if self.include and not filters.matches(item, self.include) else None
 
     def is_too_small(self, item: Item) -> bool:
         return self.min_size is not None and filters.is_smaller(item, self.min_size)
@@ -138,7 +145,7 @@ class InputSettings(InputFlags):
         facts: dict[str, Any] = dict.fromkeys(self.columns)
         if item.clip:
             facts |= {"start": item.clip.start, "end": item.clip.end}
-        if self.exif and item.parts and not item.clip:
+        if self.exif and item.parts:
             facts |= _exif_of(item.parts[0])
         return replace(item, facts={**facts, **read_hints(item, self.hints), **item.facts})
 

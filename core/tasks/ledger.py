@@ -79,5 +79,15 @@ class Ledger:
         self._database.execute("INSERT OR REPLACE INTO folders VALUES (?, ?)", (key, end))
 
 
+def entries_in(folder: str) -> Iterator[Entry]:
+    """Every line of the folder's ledger, the oldest first."""
+    with suppress(OSError), fs.open_file(os.path.join(folder, LEDGER)) as file:
+        for line in file:
+            with suppress(ValueError, LookupError, TypeError):
+                entry = json.loads(line)
+                if os.path.basename(entry["name"]) == entry["name"]:
+                    yield entry
+
+
 def _latest_name(table_id: str, name: str) -> str:
     return f"{LEDGER}-{table_id}{os.path.splitext(name)[1]}"

@@ -113,10 +113,11 @@ class Page:
         try:
             fs.make_folder(self._path.parent)
             self._thumbnails.finish()
-            page = Template(files(__package__).joinpath("page.html").read_text()).substitute(
+            page = Template(asset("page.html")).substitute(
+                style=asset("page.css"),
                 title=self.title,
                 facts=escape(printable(f"{', '.join(facts)}. Model: {self.model}")),
-                orders="".join(_option(name, self.worst[name] is min) for name in sortable),
+                orders="".join(sort_option(name, self.worst[name] is min) for name in sortable),
                 page_cards=PAGE_CARDS,
                 first="\n".join(card.html() for card in cards[:PAGE_CARDS]),
                 rest="\n".join(card.html() for card in cards[PAGE_CARDS:]),
@@ -127,7 +128,11 @@ class Page:
             raise MmtoolError(f"Cannot write {self._path}: {describe(error)}. The results are saved.") from error
 
 
-def _option(name: str, is_rising: bool) -> str:
+def asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def sort_option(name: str, is_rising: bool) -> str:
     sign, first = (1, "lowest") if is_rising else (-1, "highest")
     return f'<option value="{name}" data-sign="{sign}">{name}, {first} first</option>'
 
@@ -173,9 +178,15 @@ class Thumbnails:
             fs.remove_if_empty(self._folder)
 
 
-def _data_url(image: Image.Image, side: int) -> str:
+def thumbnail(image: Image.Image, side: int) -> tuple[bytes, str]:
+    """A small copy with no metadata, and its media type."""
     small, data = image.copy(), io.BytesIO()
     small.thumbnail((side, side))
     small.info = {}
     small.save(data, kind := "WEBP" if small.has_transparency_data else "JPEG", quality=75)
-    return f"data:image/{kind.lower()};base64,{base64.b64encode(data.getvalue()).decode()}"
+    return data.getvalue(), f"image/{kind.lower()}"
+
+
+def _data_url(image: Image.Image, side: int) -> str:
+    data, media_type = thumbnail(image, side)
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"

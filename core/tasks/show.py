@@ -2,12 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import pyarrow as pa
 
 from mmtool.core.errors import require
+from mmtool.core.flags.declaration import several
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.urls import is_url
@@ -15,6 +17,8 @@ from mmtool.core.table.places import Places, stretch_path
 from mmtool.core.table.query import SelectedRows, quoted, selected
 from mmtool.core.table.snapshot import Snapshot, kind_of, own_column, snapshot
 from mmtool.core.table.spec import Row
+from mmtool.core.tasks.caption.curation import Curation
+from mmtool.core.tasks.caption.selection import selected_captions
 
 _SCALES = "scales.parquet"
 
@@ -26,20 +30,24 @@ _PARTICULARS = r"\S*\w\.[A-Za-z]\w{1,7}\b|\b\d+[,.]\d[\d,.]*|\b\d{4,}\b|\b\d{1,2
 _SPREAD = "struct_pack(min := min({0}), median := median({0}), mean := avg({0}), p95 := quantile_disc({0}, 0.95), "
 
 
-def show(table: AnyPath, *, where: str | None = None) -> dict[str, Any]:
+def show(
+    table: AnyPath, *, where: str | None = None, join: AnyPath | Iterable[AnyPath] = (), match: str | None = None
+) -> dict[str, Any]:
     """What `mmtool show --json` prints, for any table of mmtool's. `where` is a DuckDB expression."""
-    with snapshot(_table_at(table)) as stored, selected(stored, where) as rows:
+    with snapshot(_table_at(table)) as stored, _selected(stored, where, several(join), match) as rows:
         settings = {name: value for name, value in stored.footer.items() if name != "table"}
         head = {"table": os.fspath(stored.output.shown), "kind": kind_of(stored.footer), "where": where}
         return head | {"unfinished": stored.is_unfinished, "settings": settings, **Overview(stored, rows).all()}
 
 
-def selected_paths(table: AnyPath, *, where: str | None = None) -> Iterator[str]:
+def selected_paths(
+    table: AnyPath, *, where: str | None = None, join: AnyPath | Iterable[AnyPath] = (), match: str | None = None
+) -> Iterator[str]:
     """The distinct paths, sorted, relative to the current folder.
 
     If only some of a video's clips are selected, each is listed with its time range.
     """
-    with snapshot(_table_at(table)) as stored, selected(stored, where) as rows:
+    with snapshot(_table_at(table)) as stored, _selected(stored, where, several(join), match) as rows:
         require("item_stamp" in stored.schema.names, f"A table of {kind_of(stored.footer)} has no paths.")
         places = Places(stored.folder)
         stretch = "NULL AS start, NULL AS stop"
@@ -51,6 +59,15 @@ def selected_paths(table: AnyPath, *, where: str | None = None) -> Iterator[str]
             path = places.from_here(row["path"], row["stamp"])
             if (path := path if row["start"] is None else stretch_path(path, row["start"], row["stop"])) != last:
                 yield (last := path)
+
+
+def _selected(
+    table: Snapshot, where: str | None, join: Sequence[AnyPath], match: str | None
+) -> AbstractContextManager[SelectedRows]:
+    if (kind := kind_of(table.footer)) == "captions":
+        return selected_captions(table, where, join=join, match=match)
+    require(not (join or match), f"--join and --match are for a table of captions, and this one holds {kind}.")
+    return selected(table, where)
 
 
 def _table_at(name: AnyPath) -> AnyPath:
@@ -118,12 +135,23 @@ class Overview:
 
     def _captions(self) -> dict[str, Any]:
         words = {"words": r"len(regexp_extract_all(caption, '\S+'))", "characters": "length(caption)"}
-        summary = {"finish": self._tally("finish"), "prompts": self._tally("prompt"), "redone": self._redone()}
+        summary: dict[str, Any] = {
+            "finish": self._tally("finish"),
+            "prompts": self._tally("prompt"),
+            "redone": self._redone(),
+        }
+        summary["curated"] = self._curated()
         if self._has_choices:
             return summary | {"labels": self._labels()}
         opening = rf"regexp_replace(regexp_extract(caption, '^\S+(\s+\S+){{0,{_OPENING_WORDS - 1}}}'), '\s+', ' ', 'g')"
         openings = [{"opening": text, "rows": rows} for text, rows in self._tally(opening).items()]
         return summary | {"lengths": self._spreads({"tokens": "tokens", **words}), "openings": openings}
+
+    def _curated(self) -> Row:
+        """Rows of the whole table, selected or not."""
+        model_caption, rejected, gone, _ = map(quoted, Curation.of(self._table).names.values())
+        counts = f"count({model_caption}) AS edited, count(nullif({rejected}, false)) AS rejected"
+        return self._rows.all(f"SELECT {counts}, count(nullif({gone}, false)) AS gone FROM whole")[0]
 
     def _labels(self) -> list[Row]:
         """Label counts for each prompt, or over all prompts if they are templates filled in per row."""
@@ -188,11 +216,14 @@ class Overview:
             orders = {
                 name: sign + quoted(column) for name, sign in signs.items() if (column := own_column(self._table, name))
             }
-        worst_rows = {}
+        worst_rows, is_unedited = {}, "true"
+        if self._kind == "captions":  # the measures are of the model's words
+            is_unedited = f"{quoted(Curation.of(self._table).names['model_caption'])} IS NULL"
         for name, order in orders.items():
             value, is_bad = order.removeprefix("-"), f"{order} < 0" if order[0] == "-" else f"{order} IS NOT NULL"
             worst_rows[name] = self._rows.all(
                 f"SELECT {value} AS {quoted(name)}, {', '.join(map(quoted, names))} FROM t WHERE {is_bad} "
+                f"AND {is_unedited} "
                 f"ORDER BY 1 {'DESC' * (order != value)}, {', '.join(map(quoted, names))} LIMIT {_WORST}"
             )
         return {name: rows for name, rows in worst_rows.items() if rows}

@@ -30,7 +30,7 @@ def test_only_storage_opens_paths():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call) and FILE_ACCESS.fullmatch(called := ast.unparse(node.func))
     }
-    packaged_page = "files(__package__).joinpath('page.html').read_text"
+    packaged_page = "files(__package__).joinpath(name).read_text"
     assert found == {("page.py", packaged_page), ("session.py", "os.open")}
 
 

@@ -30,6 +30,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_RUN = {
     "make demo": "it is for a clone",
     "--ray auto": "Ray needs a network namespace, as in tests/core/run/cluster",
+    "mmtool review": "it serves until it is stopped, as in tests/core/tasks/test_review.py",
     "MMTOOL_FLOOD_MODEL": "it needs the published weights",
 }
 

@@ -52,7 +52,9 @@ def test_the_public_api_and_the_flags_are_pinned():
     assert sorted(present - pinned) == [], f"add these to interface.json: {json.dumps(sorted(present - pinned))}"
 
 
-@pytest.mark.parametrize("command", ["caption", "show", "export", "segment", "calibrate-kv", "profile"])
+@pytest.mark.parametrize(
+    "command", ["caption", "show", "review", "edit", "export", "segment", "calibrate-kv", "profile"]
+)
 def test_help_has_an_example(command):
     assert f"mmtool {command}" in cli(command, "--help").stdout.split("Examples:")[1]
 

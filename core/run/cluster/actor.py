@@ -5,7 +5,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -122,7 +122,7 @@ class ModelActor:
 
         with ExitStack() as stack:
             tables: list[Table] = [
-                stack.enter_context(closing(_ReadOnlyTable(files, spec, partial(self._send, "remove", number))))
+                stack.enter_context(closing(_ReadOnlyTable(files, spec, partial(self._send, "revise", number))))
                 for number, (files, spec) in enumerate(zip(stored, task.tables, strict=True))
             ]
             matcher = stack.enter_context(closing(Matcher(tables, self._assignment.output_folder)))
@@ -167,9 +167,9 @@ class _Published(Store):
 class _ReadOnlyTable(Table):
     """A file that this node cannot read counts as empty. Its items are then redone, and the driver replaces them."""
 
-    def __init__(self, files: list[AnyPath], spec: TableSpec, on_remove: Callable[[str], None]) -> None:
+    def __init__(self, files: list[AnyPath], spec: TableSpec, on_revise: Callable[..., None]) -> None:
         super().__init__(_Published(files), spec)
-        self._on_remove = on_remove
+        self._on_revise = on_revise
 
-    def remove(self, key: str) -> None:
-        self._on_remove(key)
+    def revise(self, key: str, rows: Sequence[Row]) -> None:
+        self._on_revise(key, rows)

@@ -61,8 +61,8 @@ class Inbox:
                     record(job, results, reused)
                 case ("still done", item, rows), Recorder() as record if self._is_new(item.key):
                     record.task.still_done(item, rows, self._summary)
-                case ("remove", table, key), Recorder() as record:
-                    record.tables[table].remove(key)
+                case ("revise", table, key, rows), Recorder() as record if not rows or self._is_new(key):
+                    record.tables[table].revise(key, rows)
 
     def close(self) -> None:
         self._seen.close()

@@ -57,7 +57,7 @@ class Manifest(Source):
             self.types = dict.fromkeys(rows.found_fields(selection, self.column_names), pa.string())
         else:  # a key may first appear, or change its type, on any line
             present = (field for field in selection.fields if any(True for _ in self._values(field)))
-            self.types = {field: type_of_values(self._values(field)) for field in present}
+            self.types = {field: type_of_values(self._values(field), pa.null()) for field in present}
 
     def items(self, walker: Walker) -> Iterator[Item]:
         for line, row in self._records():

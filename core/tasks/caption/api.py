@@ -8,18 +8,19 @@ from mmtool.core.errors import flag_of, require
 from mmtool.core.flags.caption import CaptionFlags
 from mmtool.core.run.executors import run
 from mmtool.core.run.options import RunOptions
-from mmtool.core.run.summary import Summary
+from mmtool.core.run.summary import Summary, Tally
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.memory import named_sources
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
-from mmtool.core.table.layout import layout_of
+from mmtool.core.table.layout import Layout, layout_of
 from mmtool.core.table.snapshot import resumed_footer
 from mmtool.core.tasks.caption.labels import choices_file
 from mmtool.core.tasks.caption.redo import Redone, RedoTask
 from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.schema import schema_file
 from mmtool.core.tasks.caption.settings import CaptionSettings, caption_flags
+from mmtool.core.tasks.caption.sidecar_edits import take_sidecar_edits
 from mmtool.core.tasks.caption.sidecars import Sidecars, Wording
 from mmtool.core.tasks.caption.task import CaptionTask
 from mmtool.core.tasks.ledger import Ledger
@@ -46,7 +47,8 @@ def caption(
     A bad item gets an error row. Anything that stops the run raises `MmtoolError`, and finished rows are kept.
     """
     table = None if output is None else layout_of(output)
-    flags = caption_flags(keywords, None if keywords.get("overwrite") else resumed_footer(table, "captions"))
+    footer = None if keywords.get("overwrite") else resumed_footer(table, "captions")
+    flags = caption_flags(keywords, footer)
     outputs = [table]
     if flags.save_features is not None:
         outputs.append(features := layout_of(flags.save_features))
@@ -56,20 +58,29 @@ def caption(
     sidecars = None
     if flags.sidecar:
         wording, ledger = Wording(flags.prefix, flags.suffix), Ledger(str(table.path) if table else "")
-        replacing = {"overwrite": flags.overwrite, "overwrite_sidecars": flags.overwrite_sidecars}
-        sidecars = Sidecars(flags.sidecar, wording, ledger, **replacing)
-    settings = CaptionSettings.of(flags, sidecars)
+        sidecars = Sidecars(
+            flags.sidecar, wording, ledger, overwrite=flags.overwrite, overwrite_sidecars=flags.overwrite_sidecars
+        )
+    adds_exif = bool(footer and flags.exif and footer.get("exif") is not True and not flags.redo)
+    settings = CaptionSettings.of(flags, sidecars, adds_exif=adds_exif)
     report = None if flags.report is None else Report(flags.report, flags.overwrite)
     guard = OutputGuard([*outputs, flags.report])
     guard.check(schema_file(flags.schema), choices_file(flags.choices))
     guard.check(*(fs.matching(flags.kv_cache, "*") if flags.kv_cache else ()))
     named = list(named_sources(sources))
+    takes_edits = isinstance(table, Layout) and not (flags.shard or flags.overwrite_sidecars)
+    edits = take_sidecar_edits(output) if output and takes_edits and footer else 0
     if flags.redo and output is not None:
         redone = Redone(named, flags.null, output, settings, flags.where)
-        return run(partial(RedoTask, redone, settings, report), settings.hardware, redone.listing(), options)
-    listing = settings.open(named, guard, null=flags.null, lazily=bool(flags.shard or flags.ray))
-    settings.extra_columns(listing.sources)  # a wrong --keep is refused before the output is touched
-    return run(partial(CaptionTask, settings, report), settings.hardware, listing, options)
+        summary = run(partial(RedoTask, redone, settings, report), settings.hardware, redone.listing(), options)
+    else:
+        listing = settings.open(named, guard, null=flags.null, lazily=bool(flags.shard or flags.ray))
+        settings.extra_columns(listing.sources)  # a wrong --keep is refused before the output is touched
+        summary = run(partial(CaptionTask, settings, report), settings.hardware, listing, options)
+        has_new_names = summary.counts[Tally.MOVED] or (summary.succeeded and not footer)
+        edits += take_sidecar_edits(output) if output and takes_edits and has_new_names else 0
+    summary.counts.update([Tally.EDITS_TAKEN] * edits)
+    return summary
 
 
 def _check_combinations(flags: CaptionFlags, *, has_table: bool) -> None:

@@ -33,13 +33,15 @@ from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import digest
 from mmtool.core.storage.urls import is_url
 from mmtool.core.table.spec import RESUME_COLUMNS, Row
+from mmtool.core.tasks.caption import curation
 from mmtool.core.tasks.caption.settings import CaptionSettings, caption_flags
 from mmtool.core.tasks.caption.task import CaptionTask, check_features
 
 log = logging.getLogger(__name__)
 
 _LARGEST_GROUP = 128
-_NOT_FOR_BATCHES = ("path", "prompt", "width", "height", "sha256", "made_with", *RESUME_COLUMNS)
+_OF_TABLES_ALONE = (*RESUME_COLUMNS, *curation.COLUMNS)
+_NOT_FOR_BATCHES = ("path", "prompt", "width", "height", "sha256", "made_with", *_OF_TABLES_ALONE)
 
 _LIKELY = ("image", "images", "bytes", "video", "img", "jpg", "png", "webp")
 """Usual names of columns that hold the image itself. These are preferred to a column of paths."""
@@ -105,7 +107,7 @@ class Captioner:
         items, size = (item for source in named_sources(sources) for item in self._items(source)), 1
         while group := list(islice(items, size)):
             for item_rows in self._rows(group):
-                yield from ({name: row[name] for name in row if name not in RESUME_COLUMNS} for row in item_rows)
+                yield from ({name: row[name] for name in row if name not in _OF_TABLES_ALONE} for row in item_rows)
             size = min(2 * size, max(_LARGEST_GROUP, self._settings.hardware.batch_size or 0))
 
     def _prepare(self, made_with: Mapping[str, Any] | None = None) -> None:

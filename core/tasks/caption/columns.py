@@ -10,6 +10,7 @@ from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Source
 from mmtool.core.table.spec import RESUME_COLUMNS
 from mmtool.core.table.values import as_text, widest
+from mmtool.core.tasks.caption import curation
 from mmtool.core.tasks.inputs import check_columns
 
 CAPTIONS = {
@@ -27,6 +28,7 @@ ADDED_COLUMNS: dict[str, pa.DataType] = {
     "logprob": pa.float64(),
     "repetition": pa.float64(),
     "made_with": pa.string(),
+    **curation.COLUMNS,
 }
 """Nullable columns that a stored table may lack."""
 
@@ -81,4 +83,5 @@ class ExtraColumns:
 
 
 def _common_type(field: str, sources: Sequence[Source]) -> pa.DataType:
-    return widest(source.types[field] for source in sources if field in source.types)
+    """Null where no value says, so that the type of the stored values stands."""
+    return widest((source.types[field] for source in sources if field in source.types), pa.null())

@@ -1,25 +1,20 @@
 """`--redo`: a caption task whose source is the table itself. Its items keep their ids."""
 
-import glob
 import json
 import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import chain
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from mmtool.core.compute.hardware import Hardware
-from mmtool.core.errors import ItemError, UsageError, flag_of, require
+from mmtool.core.errors import ItemError, flag_of, require
 from mmtool.core.run.summary import Summary
 from mmtool.core.run.task import Job, Question, Results, StoredRows
 from mmtool.core.sources import prompts
-from mmtool.core.sources.datasets.opening import open_dataset
-from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.folders import Walker
 from mmtool.core.sources.items import UNREADABLE_STAMP, Item, content_hash
 from mmtool.core.sources.listing import Listing
@@ -28,12 +23,13 @@ from mmtool.core.sources.source import Source
 from mmtool.core.sources.stored import StoredItem, clip_of, located
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
-from mmtool.core.storage.names import digest, one_line, printable
-from mmtool.core.storage.urls import is_url, is_web, without_secrets
-from mmtool.core.table.identity import Stamp
-from mmtool.core.table.places import Places, stretch_path
+from mmtool.core.storage.names import digest, printable
+from mmtool.core.storage.urls import is_web
+from mmtool.core.table.places import Places
 from mmtool.core.table.snapshot import Snapshot, kind_of, snapshot
 from mmtool.core.table.spec import RESUME_COLUMNS, Footer, Row
+from mmtool.core.tasks.caption.curation import Curation
+from mmtool.core.tasks.caption.naming import Named, find_named
 from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.server.backend import ON_A_SERVER
 from mmtool.core.tasks.caption.settings import CaptionSettings
@@ -46,85 +42,35 @@ log = logging.getLogger(__name__)
 _SHAPING = ("choices", "schema", "keep", "exif", "clip_seconds")
 
 
-@dataclass
-class Found:
-    items: list[StoredItem] = field(default_factory=list)
-    unknown: list[str] = field(default_factory=list)
-    """The names that lead to no row."""
-    skipped: Counter[str] = field(default_factory=Counter)
-
-
-def find_stored(names: Sequence[str], table: Snapshot, selection: Selection, where: str | None) -> Found:
-    """A name is a row's path, in any spelling, or else any source, such as a folder or a whole archive."""
-    lookup, places = Found(), Places(table.folder)
-    ids, met = _matching({_normal(name) for name in names}, table, places)
-    inside = {name: list(_items_of(name, selection)) for name in names if _normal(name) not in met}
-    if marks := {mark for items in inside.values() for item in items for mark in _marks(item)}:
-        more, met = _matching(marks, table, places)
-        ids |= more
-    for name, items in inside.items():
-        if (new := sum(met.isdisjoint(_marks(item)) for item in items)) == len(items):
-            lookup.unknown.append(name)
-        elif new:
-            lookup.skipped["not in the table"] += new
-    typed = (selection.links.item(name) for name in names if is_web(name))
-    listed = (item for items in inside.values() for item in items)
-    links = {item.path: item for item in chain(typed, listed) if item.parts}
+def find_stored(named: Named, table: Snapshot, where: str | None) -> list[StoredItem]:
+    """The named items that have rows to redo. An edit is spared, unless its item is named by its own path."""
+    curation, places, items = Curation.of(table), Places(table.folder), []
     rows: dict[str, list[Row]] = defaultdict(list)
-    for group in table.row_groups() if ids else ():
-        for row in group.filter([key in ids for key in group["item_id"].to_pylist()]).to_pylist():
-            rows[row["item_id"]].append(row)
-    chosen = None if where is None else _chosen(table, where, ids)
+    for row in table.rows_of(named.ids):
+        rows[row["item_id"]].append(row)
+    chosen = None if where is None else _chosen(table, where, named.ids)
     for key, answers in rows.items():
-        spared = frozenset(
+        edited = {row["prompt"] for row in answers if key not in named.singly and curation.read(row).is_edited}
+        spared = edited | {
             row["prompt"] for row in answers if chosen is not None and (key, row["prompt"]) not in chosen
-        )
-        if any(row["prompt"] not in spared for row in answers):
+        }
+        if curation.is_hidden(answers[0]):
+            named.skipped["gone" if answers[0].get(curation.marks.gone) else "rejected"] += 1
+        elif any(row["prompt"] not in spared for row in answers):
             clip = clip_of(answers[0], bool(table.footer.get("clip_seconds")))
             place = places.from_here(answers[0]["path"], answers[0]["item_stamp"])
-            lookup.items.append(StoredItem(place, answers, clip, spared, links.get(place)))
-    lookup.items.sort(key=lambda item: item.container or "")
-    return lookup
+            items.append(StoredItem(place, answers, clip, frozenset(spared), named.links.get(place)))
+        elif edited:
+            named.skipped["edited"] += 1
+    return sorted(items, key=lambda item: item.container or "")
 
 
 def _chosen(table: Snapshot, where: str, ids: set[str]) -> set[tuple[str, str]]:
-    from mmtool.core.table.query import selected  # no other run needs DuckDB
+    from mmtool.core.tasks.caption.selection import selected_captions  # no other run needs DuckDB
 
-    with selected(table, where) as rows:
+    with selected_captions(table, where) as rows:
         pairs = ((row["item_id"], row["prompt"]) for row in rows.stream("SELECT item_id, prompt FROM t"))
         return {pair for pair in pairs if pair[0] in ids}
-
-
-def _matching(marks: set[str], table: Snapshot, places: Places) -> tuple[set[str], set[str]]:
-    """The ids of the items that have one of the marks, and the marks that some item has."""
-    ids, met = set(), set()
-    times = ["start", "end"] if table.footer.get("clip_seconds") else []
-    for group in table.row_groups(["path", "item_id", "item_stamp", *times]):
-        for path, key, stamp, *stretch in zip(*group.to_pydict().values(), strict=True):
-            place = places.from_here(path, stamp)
-            as_stored = _normal(path) if place != path and not fs.exists(path) else ""
-            as_clip = _normal(stretch_path(place, *stretch)) if stretch and stretch[0] is not None else ""
-            if matched := marks & {_normal(place), as_stored, as_clip, key, Stamp.parse(stamp).group}:
-                ids.add(key)
-                met |= matched
-    return ids, met
-
-
-def _items_of(name: str, selection: Selection) -> Iterator[Item]:
-    """The items that a name lists, without their content unless it is a URL."""
-    with suppress(UsageError):
-        if not is_web(name) and (is_url(name) or fs.exists(name) or glob.has_magic(name) or "{" in name):
-            opener = partial(open_dataset, selection=selection)
-            with Listing([name], selection.kind, opener=opener, links=selection.links).items() as items:
-                yield from (item if is_web(item.name) else Item(item.path, item.key) for item in items)
-
-
-def _marks(item: Item) -> tuple[str, str]:
-    return _normal(item.path), item.key
-
-
-def _normal(path: str) -> str:
-    return one_line(printable(without_secrets(path) if is_url(path) else os.path.abspath(path))).strip()
 
 
 class Redone(Source):
@@ -141,9 +87,10 @@ class Redone(Source):
             kind = kind_of(table.footer)
             require(kind == "captions", f"--redo is for a table of captions, and this one holds {kind}.")
             self.schema, self.footer = table.schema, table.footer
-            self._lookup = find_stored(names, table, inputs.selection(), where)
+            self.named = find_named(names, table, inputs.selection())
+            self._items = find_stored(self.named, table, where)
         self._selection = inputs.selection(inputs.placeholders)
-        self.stored = {item.rows[0]["item_id"]: item for item in self._lookup.items}
+        self.stored = {item.rows[0]["item_id"]: item for item in self._items}
         self.types = dict.fromkeys(inputs.keep, pa.null())
         self._kept = settings.extra_columns([self]).kept_names
         present = {field: name for field, name in self._kept.items() if name in self.schema.names}
@@ -155,11 +102,11 @@ class Redone(Source):
         return Listing([self], self._selection.kind, regroup=filtering.listed)
 
     def items(self, walker: Walker) -> Iterator[Item]:
-        walker.skipped.update(self._lookup.skipped)
-        for name in self._lookup.unknown:
+        walker.skipped.update(self.named.skipped)
+        for name in self.named.unknown:
             problem = "the table has no row for it; to add one, caption it without --redo"
             yield Item(printable(name), digest("unknown", name), UNREADABLE_STAMP, problem=problem)
-        for stored, item in located(self._lookup.items, self._selection):
+        for stored, item in located(self._items, self._selection):
             first = stored.rows[0]
             fields = {**item.fields, **{field: first.get(name) for field, name in self._kept.items()}}
             stamp, variant = item.stamp or UNREADABLE_STAMP, stored.stamp.variant
@@ -167,7 +114,7 @@ class Redone(Source):
             yield replace(item, key=first["item_id"], stamp=stamp, variant=variant, fields=fields, source="")
 
     def count(self, walker: Walker) -> int:
-        return len(self._lookup.items) + len(self._lookup.unknown)
+        return len(self._items) + len(self.named.unknown)
 
 
 @dataclass(frozen=True)
@@ -225,7 +172,7 @@ class RedoTask(CaptionTask):
         is_local = not settings.server and footer["revision"] != ON_A_SERVER
         is_same_model = is_local and footer["model"] in (name, fs.real_path(name))
         super().__init__(settings, report, hardware, footer if is_same_model else None, listing)
-        self._stored = source.stored
+        self._stored, self._named_singly = source.stored, source.named.singly
         self._prompts = RedoPrompts(tuple(footer["prompt"]), self._options.prompt, settings.inputs)
         self._prompts.check()
         (spec,) = self.tables
@@ -241,7 +188,7 @@ class RedoTask(CaptionTask):
         )
         self._warn_of_earlier_redos(spec.settings, footer)
         unchanged = {name: value for name, value in footer.items() if name != "format_version"}
-        self.tables = [replace(spec, settings=unchanged, evolution=replace(spec.evolution, aliases={}))]
+        self.tables = [replace(spec, settings=unchanged, evolution=replace(spec.evolution, aliases={}), marks=None)]
 
     def question(self, item: Item) -> Question:
         stored = self._stored.get(item.key)
@@ -254,7 +201,8 @@ class RedoTask(CaptionTask):
     def still_done(self, item: Item, rows: list[Row], summary: Summary) -> bool:
         """Whether this same redo has already done the item, so that an interrupted redo goes on."""
         with suppress(ItemError, KeyError):
-            answered = {row["prompt"] for row in rows if row[self._made_with] == self._settings_used}
+            unedited = (row for row in rows if not self._curation.read(row).is_edited)
+            answered = {row["prompt"] for row in unedited if row[self._made_with] == self._settings_used}
             if answered and answered >= set(self._with_prompts(item, None).prompts):
                 return super().still_done(item, rows, summary)
         return False
@@ -281,7 +229,8 @@ class RedoTask(CaptionTask):
         rows = [row | {self._made_with: self._settings_used} for row in results[0]]
         _, kept = self._prompts.split_redo_and_kept(self._stored[job.item.key], job.content)
         kept = [row for row in kept if row["prompt"] not in job.item.prompts]
-        rows = super().finish(job, [rows], summary, earlier)[0]
+        no_edit = {self._curation.names["model_caption"]: None} if job.item.key in self._named_singly else {}
+        rows = super().finish(job, [rows], summary, lambda: [row | no_edit for row in earlier()])[0]
         self._identify_as_first_command(job)
         return [rows + kept]
 
@@ -300,7 +249,7 @@ class RedoTask(CaptionTask):
         stored = self._stored[item.key]
         return self._prompts.filled(self._prompts.split_redo_and_kept(stored, content)[0], item, stored)
 
-    def _redone(self, job: Job, earlier: StoredRows) -> list[Row]:
+    def _unchanged(self, job: Job, earlier: StoredRows) -> list[Row]:
         return []
 
     def _warn_of_earlier_redos(self, used: Footer, footer: Footer) -> None:

@@ -2,56 +2,93 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from html import escape
 from types import MappingProxyType
 
 from PIL import Image
 
+from mmtool.core.media.clips import Clip
 from mmtool.core.registry.decoding import decode
 from mmtool.core.registry.modalities import DecodeOptions
 from mmtool.core.registry.registry import registry
 from mmtool.core.sources.items import Item
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.table.snapshot import Snapshot, own_column
 from mmtool.core.table.spec import Row
+from mmtool.core.tasks.caption.curation import Curation
 from mmtool.core.tasks.page import Measures, Page
 
-_FINISH_CLASSES = {"length": ' class="cut"', "loop": ' class="loop"'}
+WORST = MappingProxyType({"probability": min, "coverage": min, "logprob": min, "repetition": max, "tokens": max})
+_FINISH_CLASSES = {"length": "cut", "loop": "loop"}
+
+
+@dataclass(frozen=True)
+class Cards:
+    """What a card says of an item's rows, in the report and on the review page."""
+
+    name_of: Callable[[str], str] = str
+    """Maps a standard column name to its name in this table."""
+    has_choices: bool = False
+
+    @classmethod
+    def of(cls, table: Snapshot) -> "Cards":
+        names = {name: own_column(table, name) or "" for name in (*WORST, "made_with")} | Curation.of(table).names
+        return cls(names.__getitem__, bool(table.footer.get("choices")))
+
+    @property
+    def measures(self) -> list[str]:
+        return [name for name in WORST if self.has_choices or name not in ("probability", "coverage")]
+
+    def measures_of(self, row: Row) -> Measures:
+        """They describe the model's words, so an edited row has none."""
+        is_edited = row.get(self.name_of("model_caption")) is not None
+        return {name: None if is_edited else row.get(self.name_of(name)) for name in self.measures}
+
+    def body(self, rows: list[Row], clip: Clip | None, *, names_prompts: bool) -> str:
+        times = f"<h3>{clip.start:g} to {clip.end:g} s</h3>" if clip else ""
+        return times + "".join(self._answer(row, names_prompts or len(rows) > 1) for row in rows)
+
+    def _answer(self, row: Row, names_prompt: bool) -> str:
+        prompt = f"<h3>{escape(row['prompt'])}</h3>" if names_prompt else ""
+        measures = (
+            f"{name} {round(value, 2) + 0:g}" for name, value in self.measures_of(row).items() if value is not None
+        )
+        notes, kind = [", ".join(measures)], _FINISH_CLASSES.get(row.get("finish") or "")
+        if (original := row.get(self.name_of("model_caption"))) is not None:
+            notes, kind = [f"Edited. The model wrote: {original}"], "edited"
+        if made_with := row.get(self.name_of("made_with")):
+            notes.append(f"Redone by {json.loads(made_with)['model']}")
+        marked = f' class="{kind}"' if kind else ""
+        text = f'<p dir="auto"{marked}>{escape(row.get("error") or row["caption"])}</p>'
+        return prompt + text + "".join(f"<small>{escape(note)}</small>" for note in notes if note)
 
 
 class Report(Page):
-    title, verb, side = "Captions", "captioned", 240
-    worst = MappingProxyType({"probability": min, "coverage": min, "logprob": min, "repetition": max, "tokens": max})
-    name_of: Callable[[str], str] = str
-    """Maps a standard column name to its name in this table."""
-    has_choices = False
+    title, verb, side, worst = "Captions", "captioned", 240, WORST
+    cards = Cards()
+
+    @classmethod
+    def of_table(cls, path: AnyPath, overwrite: bool, table: Snapshot) -> "Report":
+        report = cls(path, overwrite)
+        report.model, report.cards = table.footer["model"], Cards.of(table)
+        return report
 
     def add(self, item: Item, rows: list[Row]) -> None:
-        names = [name for name in self.worst if self.has_choices or name not in ("probability", "coverage")]
-        measures: list[Measures] = [{name: row.get(self.name_of(name)) for name in names} for row in rows]
-        names_prompts = len(rows) > 1 or bool(item.variant)
-        body = "".join(
-            _answer(row, row_measures, names_prompts) + self._redo_note(row)
-            for row, row_measures in zip(rows, measures, strict=True)
+        body, measures = (
+            self.cards.body(rows, item.clip, names_prompts=bool(item.variant)),
+            list(map(self.cards.measures_of, rows)),
         )
-        body = f"<h3>{item.clip.start:g} to {item.clip.end:g} s</h3>{body}" if item.clip else body
         failed, start = any(row.get("error") is not None for row in rows), item.clip.start if item.clip else 0
-        picture, content = partial(self._picture, item), rows[0].get("sha256") or ""
+        picture, content = partial(picture_of, item, self.side), rows[0].get("sha256") or ""
         self.add_card(item.path, picture, body, measures, failed=failed, content=content, start=start)
 
-    def _redo_note(self, row: Row) -> str:
-        made_with = row.get(self.name_of("made_with"))
-        return f"<small>Redone by {escape(json.loads(made_with)['model'])}</small>" if made_with else ""
 
-    def _picture(self, item: Item) -> Image.Image | None:
-        try:
-            image = registry.as_images(decode(item, DecodeOptions(1, self.side)).inputs)[0]
-        except Exception:  # the card's error row gives the reason
-            return None
-        return image if isinstance(image, Image.Image) else None
-
-
-def _answer(row: Row, measures: Measures, names_prompt: bool) -> str:
-    prompt = f"<h3>{escape(row['prompt'])}</h3>" if names_prompt else ""
-    summary = ", ".join(f"{name} {round(value, 2) + 0:g}" for name, value in measures.items() if value is not None)
-    text, marked = escape(row.get("error") or row["caption"]), _FINISH_CLASSES.get(row.get("finish") or "", "")
-    return f'{prompt}<p dir="auto"{marked}>{text}</p>' + (f"<small>{summary}</small>" if summary else "")
+def picture_of(item: Item, side: int) -> Image.Image | None:
+    """The image, or a video's frame. It may be reduced, but its shorter side not below `side`."""
+    try:
+        image = registry.as_images(decode(item, DecodeOptions(1, side)).inputs)[0]
+    except Exception:  # the card's error row gives the reason
+        return None
+    return image if isinstance(image, Image.Image) else None

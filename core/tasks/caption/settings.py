@@ -12,6 +12,7 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import require
 from mmtool.core.flags.caption import CaptionFlags, SamplingFlags
+from mmtool.core.flags.declaration import several
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.sources.datasets.features import StoredFeatures
 from mmtool.core.sources.guard import OutputGuard
@@ -50,6 +51,8 @@ def caption_flags(keywords: Mapping[str, Any], footer: Footer | None = None) -> 
         stored["stop_on_loop"] = False
     if keywords.get("redo") and stored.get("kv_cache") and not keywords.get("kv_cache"):
         log.warning("The table does not say where its --kv-cache is, so these rows are made without one.")
+    if keywords.get("keep") and not keywords.get("redo"):
+        keywords = {**keywords, "keep": (*(stored.get("keep") or ()), *several(keywords["keep"]))}
     return CaptionFlags.from_keywords(keywords, stored)
 
 
@@ -66,7 +69,7 @@ class CaptionSettings:
     server: Server | None
 
     @classmethod
-    def of(cls, flags: CaptionFlags, sidecars: Sidecars | None = None) -> CaptionSettings:
+    def of(cls, flags: CaptionFlags, sidecars: Sidecars | None = None, *, adds_exif: bool = False) -> CaptionSettings:
         request_fields = parse_server_options(flags.server_option)
         require(flags.server or not request_fields, "--server-option needs --server.")
         choices = () if flags.choices == () else parse_choices(flags.choices)
@@ -74,7 +77,7 @@ class CaptionSettings:
             ModelChoice(flags.model, flags.revision, flags.trust_remote_code),
             Hardware.parse(flags),
             GenerationOptions.within(flags, system=flags.system or None, choices=choices),
-            InputSettings.within(flags, placeholders=tuple(placeholders(flags.prompt))),
+            InputSettings.within(flags, placeholders=tuple(placeholders(flags.prompt)), adds_exif=adds_exif),
             None if flags.schema is None else AnswerSchema(flags.schema),
             open_kv_cache(flags.kv_cache),
             flags.save_features is not None,

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 from mmtool.core.compute.hardware import Hardware
@@ -15,6 +15,7 @@ from mmtool.core.errors import require
 from mmtool.core.flags.caption import CaptionFlags
 from mmtool.core.flags.common import InputFlags
 from mmtool.core.loading.checkpoint import Checkpoint, model_aliases, model_settings, revisions_of
+from mmtool.core.media import exif
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.decoding import decode
 from mmtool.core.registry.modalities import DecodeOptions
@@ -31,12 +32,15 @@ from mmtool.core.storage.names import digest
 from mmtool.core.table.index import question_of
 from mmtool.core.table.spec import Evolution, Footer, Row, TableSpec
 from mmtool.core.tasks.caption import columns
+from mmtool.core.tasks.caption.curation import Curation
 from mmtool.core.tasks.caption.labels import LOW_COVERAGE, warn_of_low_coverage
 from mmtool.core.tasks.caption.loader import LocalBackend
-from mmtool.core.tasks.caption.report import Report
+from mmtool.core.tasks.caption.report import Cards, Report
 from mmtool.core.tasks.caption.results import RowMaker
 from mmtool.core.tasks.caption.server.backend import ServerBackend
 from mmtool.core.tasks.caption.settings import CaptionSettings, stored_features
+from mmtool.core.tasks.caption.sidecar_edits import SidecarMoves
+from mmtool.core.tasks.inputs import EXIF_ADDED
 
 _PIXEL_SETTINGS = ("detail", "frames", "pad", "max_pixels", "video")
 
@@ -81,12 +85,12 @@ class CaptionTask(Task):
         self._placeholders = prompts.placeholders(options.prompt)
         self._unread_facts = {name: f"{{{name}}}" for name in [*settings.inputs.hints, *settings.inputs.columns]}
         self._made_with = self._columns.name_of("made_with")
+        self._curation, self._moves = Curation(self._columns.name_of), SidecarMoves()
         self.tables = self._tables(stored)
         self.decoder = partial(decode, options=DecodeOptions(options.frames))
         self.has_report = report is not None
         if report:
-            report.model, report.name_of = self._checkpoint.name, self._columns.name_of
-            report.has_choices = bool(options.choices)
+            report.model, report.cards = self._checkpoint.name, Cards(self._columns.name_of, bool(options.choices))
 
     def __getstate__(self) -> dict[str, object]:
         """The report stays with the driver."""
@@ -114,10 +118,10 @@ class CaptionTask(Task):
 
     def reuse(self, job: Job, earlier: StoredRows, same_work: Callable[[], Results]) -> Results | None:
         """Redone rows are reused only by their own item. A copy of the image gets the job's settings."""
-        if (copied := super().reuse(job, earlier, same_work)) and not self._is_redone(copied[0]):
-            return copied
-        redone = self._redone(job, earlier) if job.stored_key and len(self.tables) == 1 else []
-        return [redone] if redone else None
+        if len(self.tables) == 1 and (unchanged := self._unchanged(job, earlier)):
+            return [unchanged]
+        copied = super().reuse(job, earlier, same_work)
+        return copied if copied and not self._is_redone(copied[0]) else None
 
     def check(self, item: Item) -> None:
         decode(item, DecodeOptions(self._options.frames, useful_side=64))
@@ -128,7 +132,13 @@ class CaptionTask(Task):
         return [rows, [{"error": message}]] if self._settings.saves_features else [rows]
 
     def finish(self, job: Job, results: Results, summary: Summary, earlier: StoredRows) -> Results:
-        results = [(self._redone(job, earlier) if job.stored_key else []) or results[0], *results[1:]]
+        earlier, curation = cache(earlier), self._curation
+        has_failed = any(row.get("error") is not None for row in results[0])
+        job.keeps_stored_rows = has_failed and any(curation.read(row).is_edited for row in earlier())
+        redone = unchanged if self._is_redone(unchanged := self._unchanged(job, earlier)) else []
+        results = [curation.carried(redone or results[0], earlier()), *results[1:]]
+        if job.moved_from and job.content:
+            self._moves.follow(job.moved_from, job.item, job.content, curation.read(results[0][0]))
         self._tally(results[0], summary.counts)
         facts = {name: job.item.facts.get(name) for name in self._settings.inputs.columns}
         about_item = {"sha256": job.content, **facts, **self._columns.kept(job.item)}
@@ -157,10 +167,11 @@ class CaptionTask(Task):
     def _is_redone(self, rows: list[Row]) -> bool:
         return any(row.get(self._made_with) for row in rows)
 
-    def _redone(self, job: Job, earlier: StoredRows) -> list[Row]:
-        """The rows that a redo gave this item, as long as its content and its prompts are the same."""
+    def _unchanged(self, job: Job, earlier: StoredRows) -> list[Row]:
+        """The item's own rows, redone or not, as long as its content and its prompts are the same."""
         rows = [row for row in earlier() if row["work_id"] == job.work] if job.work else []
-        return rows if self._is_redone(rows) else []
+        is_one_item = len({row["item_id"] for row in rows}) == 1
+        return rows if is_one_item and all(row["error"] is None for row in rows) else []
 
     def _tally(self, rows: list[Row], counts: Counter[str]) -> None:
         for row in rows:
@@ -176,8 +187,10 @@ class CaptionTask(Task):
 
     def _write_beside(self, item: Item, rows: list[Row], summary: Summary, earlier: StoredRows = list) -> None:
         """Write the outputs other than the table."""
-        if self._settings.sidecars and rows[0].get("error") is None:
-            self._settings.sidecars.write(item, rows[0], earlier, summary.counts, self._settings.inputs.leaves_out)
+        if self._curation.is_hidden(rows[0]):
+            return
+        if (sidecars := self._settings.sidecars) and rows[0].get("error") is None:
+            sidecars.write(item, rows[0], self._curation, earlier, summary.counts, self._settings.inputs.leaves_out)
         if self._report:
             self._report.add(item, rows)
 
@@ -192,15 +205,31 @@ class CaptionTask(Task):
             "kv_cache": settings.kv_cache and settings.kv_cache.setting,
             **self.backend.footer(),
         }
-        defaults, aliases = CaptionFlags.recorded_defaults(), model_aliases(self._checkpoint)
-        evolution = Evolution(extra.added_types, defaults, aliases, extra.kept_types)
+        defaults, aliases = CaptionFlags.recorded_defaults(), dict[str, Any](model_aliases(self._checkpoint))
+        added = dict(extra.added_types)
+        if stored and (grown := _grown(stored, footer)):
+            aliases, added = aliases | grown, added | extra.kept_types | extra.optional_types
+        footer |= {"exif": EXIF_ADDED} if settings.inputs.adds_exif else {}
+        evolution = Evolution(added, defaults, aliases, extra.kept_types)
         types = columns.CAPTIONS | extra.added_types | extra.optional_types | extra.answer_types | extra.kept_types
-        tables = [TableSpec(types, footer, evolution=evolution, question_column="prompt")]
+        tables = [TableSpec(types, footer, evolution=evolution, question_column="prompt", marks=self._curation.marks)]
         if settings.saves_features:
             names = ["command", "model", "revision", *self.backend.footer(), "image_column", "keep", *_PIXEL_SETTINGS]
             feature_footer = {name: footer[name] for name in names} | {"table": "features"}
             tables.append(TableSpec(features.COLUMNS | extra.kept_types, feature_footer, evolution=evolution))
         return tables
+
+
+def _grown(stored: Footer, footer: Footer) -> dict[str, list[object]]:
+    """The stored `keep` and `exif`, where this run only adds to them. No stored column may change its name."""
+    before, fields = set(stored.get("keep") or ()), (stored.get("schema") or {}).get("properties") or ()
+    grown, new = {}, set(footer["keep"] or ()) - before
+    if new and before <= set(footer["keep"]):
+        grown["keep"] = [stored.get("keep")]
+    if footer["exif"] and not stored.get("exif"):
+        grown["exif"], new = [stored.get("exif", False)], new | set(exif.COLUMNS)
+    taken = {name.casefold() for name in (*before, *fields, *columns.ADDED_COLUMNS)}
+    return grown if taken.isdisjoint(name.casefold() for name in new) else {}
 
 
 def work_of(item: Item, content: str, texts: Iterable[str]) -> str:

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,14 @@ from mmtool.core.table import query
 from mmtool.core.table.identity import Stamp, source_id
 from mmtool.core.table.places import Places, container_of
 from mmtool.core.table.snapshot import Snapshot, kind_of, own_column, snapshot
+from mmtool.core.tasks.caption.curation import Curation
 from mmtool.core.tasks.caption.report import Report
+from mmtool.core.tasks.caption.selection import selected_captions
 from mmtool.core.tasks.caption.sidecars import Sidecars, Wording
+from mmtool.core.tasks.export.copies import Copier
 from mmtool.core.tasks.export.drafts import held
 from mmtool.core.tasks.export.exporter import Exported, Exporter
+from mmtool.core.tasks.export.folder import TrainingFolder
 from mmtool.core.tasks.export.metadata import Metadata
 from mmtool.core.tasks.export.rows import chosen_prompt, stored_items, with_images
 from mmtool.core.tasks.export.tokens import token_limit
@@ -47,12 +52,16 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
     An earlier export stays if this one would lack any caption, and that raises `MmtoolError`.
     """
     flags = ExportFlags.from_keywords(keywords)
-    is_for_training = bool(flags.sidecar or flags.metadata or flags.webdataset or flags.tokenizer or flags.max_tokens)
+    flags.check_values()
+    has_copies = flags.webdataset is not None or flags.folder is not None
+    is_for_training = bool(flags.sidecar or flags.metadata or has_copies or flags.tokenizer or flags.max_tokens)
     require(
-        is_for_training or flags.report, "Say what to export: --sidecar .txt, --metadata, --webdataset or --report."
+        is_for_training or flags.report,
+        "Say what to export: --sidecar .txt, --folder, --metadata, --webdataset or --report.",
     )
+    require(has_copies or not flags.max_side, "--max-side needs --webdataset or --folder.")
     require(flags.sidecar or not flags.overwrite_sidecars, "--overwrite-sidecars needs --sidecar.")
-    require(flags.webdataset or not flags.keep_metadata, "--keep-metadata needs --webdataset.")
+    require(has_copies or not flags.keep_metadata, "--keep-metadata needs --webdataset or --folder.")
     require(flags.fetch_urls or not flags.allow_private_urls, "--allow-private-urls needs --fetch-urls.")
     wording = Wording(flags.prefix, flags.suffix, flags.single_line, flags.strip_opening)
     with ExitStack() as stack:
@@ -60,32 +69,45 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
         kind = kind_of(stored.footer)
         require(kind == "captions", f"`export` is for a table of captions, and this one holds {kind}.")
         prompts = _prompts(stored)
-        rows = stack.enter_context(query.selected(stored, flags.where))
+        is_other_text = flags.text != "caption"
+        rows = stack.enter_context(
+            selected_captions(
+                stored,
+                flags.where,
+                join=flags.join,
+                match=flags.match,
+                columns=[flags.text, *flags.keep],
+                is_by_image=is_other_text and flags.prompt is None,
+                edits={} if flags.overwrite_sidecars else None,
+            )
+        )
         chosen = None if flags.prompt is None else chosen_prompt(flags.prompt, prompts)
-        has_several = len(stored.footer["prompt"]) > 1 and chosen is None
+        has_several = len(stored.footer["prompt"]) > 1 and chosen is None and not is_other_text
         ledger, sidecars = Ledger(str(stored.output.path)), None
         if flags.sidecar is not None:
-            sidecars = Sidecars(
-                flags.sidecar, wording, ledger, overwrite=flags.overwrite, overwrite_sidecars=flags.overwrite_sidecars
-            )
+            replacing = {"overwrite": flags.overwrite, "overwrite_sidecars": flags.overwrite_sidecars}
+            sidecars = Sidecars(flags.sidecar, wording, ledger, **replacing, column=flags.text)
             sidecars.check_hints(InputSettings(placeholders=tuple(placeholders(prompts))).hints)
+        if has_several and not flags.where and (sidecars or flags.folder is not None):
             listed = "".join(f"\n  {prompt}" for prompt in stored.footer["prompt"])
-            require(
-                not has_several or flags.where, f"A sidecar holds one caption. Choose a prompt with --prompt:{listed}"
-            )
-        shards = None
+            raise UsageError(f"A sidecar holds one caption. Choose a prompt with --prompt:{listed}")
+        shards, copier = None, partial(Copier, flags.keep_metadata, flags.max_side)
         if flags.webdataset is not None:
             sql = r"SELECT DISTINCT lower(regexp_extract(path, '\.\w+$')) AS ending FROM t WHERE error IS NULL"
             endings = {row["ending"] for row in rows.all(sql)}
-            shards = WebDataset(flags.webdataset, endings, stored.folder, flags.keep_metadata, ledger, stack)
+            shards = WebDataset(flags.webdataset, endings, stored.folder, copier(), ledger, stack)
+        names_prompt = has_several or (chosen is None and not is_other_text and _has_questions(stored, rows))
         exporter = Exporter(
             wording,
-            _columns(stored, flags.keep, names_prompt=has_several or (chosen is None and _has_questions(stored, rows))),
+            Curation.of(stored),
+            flags.text,
+            _columns(stored, flags.keep, names_prompt),
             None,
             sidecars,
             None if flags.metadata is None else Metadata(flags.metadata, ledger, stack),
             shards,
-            None if flags.report is None else _report(flags.report, flags.overwrite, stored),
+            None if flags.folder is None else TrainingFolder(flags.folder, copier(), ledger, stack),
+            None if flags.report is None else Report.of_table(flags.report, flags.overwrite, stored),
         )
         _check_not_sources([flags.metadata, flags.report, *(shards.drafts.earlier if shards else ())], stored)
         for output in exporter.files:
@@ -93,7 +115,7 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
         if flags.report is not None:
             stack.enter_context(held(page := Path(flags.report).expanduser(), page.parent))
         exporter.limit = token_limit(flags.tokenizer, flags.max_tokens) if is_for_training else None
-        if sidecars and flags.where:
+        if sidecars and flags.sidecar != ".xmp":
             _warn_of_other_sidecars(stored, rows, sidecars)
         columns, links = (
             tuple(stored.footer.get("image_column") or ()),
@@ -108,7 +130,9 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
             exporter.add([(item, stored_item.rows) for stored_item, item in group])
             if on_progress:
                 on_progress(min(done, total), total)
-        return exporter.publish(may_shrink=bool(flags.overwrite or flags.where or flags.prompt))
+        return exporter.publish(
+            may_shrink=bool(flags.overwrite or flags.where or flags.prompt), left_out=_hidden(stored, rows)
+        )
 
 
 def _prompts(table: Snapshot) -> list[str]:
@@ -126,15 +150,22 @@ def _has_questions(table: Snapshot, rows: query.SelectedRows) -> bool:
     return bool(rows.all(f"SELECT 1 FROM whole GROUP BY path{times} HAVING count(DISTINCT prompt) > 1 LIMIT 1"))
 
 
+def _hidden(table: Snapshot, rows: query.SelectedRows) -> int:
+    """How many rows are gone or rejected."""
+    return int(rows.one(f"SELECT count(*) FROM whole WHERE {' OR '.join(map(query.quoted, Curation.of(table).marks))}"))
+
+
 def _warn_of_other_sidecars(table: Snapshot, rows: query.SelectedRows, sidecars: Sidecars) -> None:
-    others, places = (
-        rows.stream("SELECT path, min(item_stamp) FROM whole ANTI JOIN t USING (path) GROUP BY 1"),
-        Places(table.folder),
+    gone, places = query.quoted(Curation.of(table).marks.gone), Places(table.folder)
+    others = rows.stream(
+        f"SELECT path, min(item_stamp) FROM whole ANTI JOIN t USING (path) WHERE NOT {gone} GROUP BY 1"
     )
     paths = (places.from_here(*row.values()) for row in others)
     if count := sum(sidecars.has_one(path) for path in paths if not container_of(path)):
         log.warning(
-            "--where leaves out images that have sidecars already (%s). A trainer still reads those.", f"{count:,}"
+            "Images that are rejected, or that --where leaves out, have sidecars already (%s). A trainer still reads "
+            "those; --folder writes a clean set.",
+            f"{count:,}",
         )
 
 
@@ -144,19 +175,7 @@ def _columns(table: Snapshot, keep: Iterable[str], names_prompt: bool) -> dict[s
         *(["start", "end"] if table.footer.get("clip_seconds") else []),
         *keep,
     ]
-    for name in names:
-        require(
-            name in table.schema.names, f"The table has no column {name!r}. It has: {', '.join(table.schema.names)}."
-        )
     return {f"source_{name}" if name in _TAKEN else name: name for name in names}
-
-
-def _report(path: AnyPath, overwrite: bool, table: Snapshot) -> Report:
-    report = Report(path, overwrite)
-    names = {name: own_column(table, name) or "" for name in (*report.worst, "made_with")}
-    report.model, report.name_of = table.footer["model"], names.__getitem__
-    report.has_choices = bool(table.footer.get("choices"))
-    return report
 
 
 def _check_not_sources(outputs: list[AnyPath | None], table: Snapshot) -> None:

@@ -57,13 +57,13 @@ class Drafts:
     def earlier_captions(self) -> int:
         return max((self._ledger.entry(path).get("captions", 0) for path in self.earlier), default=0)
 
-    def publish(self, captions: int) -> None:
+    def publish(self, captions: int, **notes: object) -> None:
         for path, file in self._files.items():
             file.close()
             fs.sync(hidden_beside(path, "tmp"))
         for path in self._files:
             draft = hidden_beside(path, "tmp")
-            with self._ledger.writing(path, {"stamp": stamp_of(fs.status(draft)), "captions": captions}):
+            with self._ledger.writing(path, {"stamp": stamp_of(fs.status(draft)), "captions": captions, **notes}):
                 fs.rename(draft, path)
         for folder in {path.parent for path in self._files}:
             fs.sync(folder)

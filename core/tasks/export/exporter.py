@@ -2,18 +2,23 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mmtool.core.errors import ItemError, MmtoolError
 from mmtool.core.run.summary import MAX_LISTED_ERRORS
 from mmtool.core.sources.items import Item
 from mmtool.core.table.spec import Row
+from mmtool.core.table.values import as_text
+from mmtool.core.tasks.caption.curation import Curation
 from mmtool.core.tasks.caption.report import Report
 from mmtool.core.tasks.caption.sidecars import Sidecars, Wording
 from mmtool.core.tasks.export.drafts import writing
+from mmtool.core.tasks.export.folder import TrainingFolder
 from mmtool.core.tasks.export.metadata import Metadata
 from mmtool.core.tasks.export.tokens import TokenLimit
 from mmtool.core.tasks.export.webdataset import WebDataset
+
+Files = Metadata | WebDataset | TrainingFolder
 
 
 @dataclass
@@ -30,8 +35,9 @@ class Exported:
     """The path and message of the first few failed captions."""
     metadata_rows: int = 0
     samples: int = 0
+    folder_images: int = 0
     converted: int = 0
-    """Samples whose image was encoded again, to be upright or in the WebDataset's format."""
+    """Images that were encoded again, to be upright, smaller or in another format."""
     counts: Counter[str] = field(default_factory=Counter)
     """Counts of sidecar files, as in `Summary.counts`."""
     tokenizer: str | None = None
@@ -43,35 +49,47 @@ class Exported:
 @dataclass
 class Exporter:
     wording: Wording
+    curation: Curation
+    text_column: str
     columns: Mapping[str, str]
     """The columns exported with the text, as a map from exported name to the table's column name."""
     limit: TokenLimit | None
     sidecars: Sidecars | None
     metadata: Metadata | None
     webdataset: WebDataset | None
+    folder: TrainingFolder | None
     report: Report | None
     result: Exported = field(default_factory=Exported)
     _items: Counter[bool] = field(default_factory=Counter)
     """Item counts, keyed by whether the item failed."""
-    _first_problems: dict[Metadata | WebDataset, str] = field(default_factory=dict)
+    _first_problems: dict[Files, str] = field(default_factory=dict)
 
     @property
-    def files(self) -> list[Metadata | WebDataset]:
-        return [output for output in (self.metadata, self.webdataset) if output]
+    def files(self) -> list[Files]:
+        return [output for output in (self.metadata, self.webdataset, self.folder) if output]
 
     def add(self, pairs: Sequence[tuple[Item, list[Row]]]) -> None:
         """Export all the items that share one path."""
         captioned = [(item, row) for item, rows in pairs for row in rows if row["error"] is None]
         self.result.error_rows += sum(len(rows) for _, rows in pairs) - len(captioned)
+        if self.text_column != "caption":  # several questions about an image give one sample
+            values = ((item, row, row[self.text_column]) for item, row in captioned)
+            texts = (
+                (item, row | {"caption": value if value is None else as_text(value)}) for item, row, value in values
+            )
+            captioned = list({(item.clip, row["caption"]): (item, row) for item, row in texts}.values())
         for item, row in captioned:
+            if row["caption"] is None:
+                problem = f'it has no {self.text_column}; select with --where "{self.text_column} IS NOT NULL"'
+                item, row = replace(item, problem=problem), row | {"caption": ""}
             self._add_caption(item, row, is_alone=len({other_row["caption"] for _, other_row in captioned}) == 1)
         for item, rows in pairs if self.report else ():
             self._items[any(row["error"] is not None for row in rows)] += 1
             assert self.report
             self.report.add(Item(item.path, "", clip=item.clip, variant=item.variant) if item.problem else item, rows)
 
-    def publish(self, *, may_shrink: bool) -> Exported:
-        """Publish the outputs.
+    def publish(self, *, may_shrink: bool, left_out: int) -> Exported:
+        """Publish the outputs. They may shrink by the table's `left_out` rows, which are gone or rejected.
 
         If one lacks captions and would replace an earlier export, the earlier export is kept, and an error is raised
         after the other outputs are written.
@@ -80,7 +98,7 @@ class Exporter:
         for output in self.files:
             if output.drafts.earlier and (output in self._first_problems or not output.written):
                 refusals.append(self._why_kept(output))
-            elif not may_shrink and output.written < (count := output.drafts.earlier_captions()):
+            elif not may_shrink and output.written + left_out < (count := output.drafts.earlier_captions()):
                 refusals.append(
                     f"{output.drafts.target} is left as it was: it has {count:,} captions, and the table now has "
                     f"{output.written:,}.\nFinish the table, or replace the export with --overwrite."
@@ -94,9 +112,9 @@ class Exporter:
             raise MmtoolError("\n".join(refusals))
         result = self.result
         result.metadata_rows = self.metadata.written if self.metadata else 0
-        result.samples, result.converted = (
-            (self.webdataset.written, self.webdataset.converted) if self.webdataset else (0, 0)
-        )
+        result.samples = self.webdataset.written if self.webdataset else 0
+        result.folder_images = self.folder.written if self.folder else 0
+        result.converted = max(output.copier.converted if output else 0 for output in (self.webdataset, self.folder))
         if self.limit:
             result.tokenizer, result.max_tokens, result.too_long = (
                 self.limit.name,
@@ -105,7 +123,7 @@ class Exporter:
             )
         return result
 
-    def _why_kept(self, output: Metadata | WebDataset) -> str:
+    def _why_kept(self, output: Files) -> str:
         kept, total = f"{output.drafts.target} is left as it was", self.result.captions
         if not total:
             return f"No caption is selected, so {kept}."
@@ -122,7 +140,7 @@ class Exporter:
             result.too_long = (result.too_long or 0) + 1
         columns = {name: row[table_column] for name, table_column in self.columns.items()}
         problems = [item.problem] if item.problem else []
-        outputs: list[Metadata | WebDataset | Sidecars] = [*self.files, *([self.sidecars] if self.sidecars else [])]
+        outputs: list[Files | Sidecars] = [*self.files, *([self.sidecars] if self.sidecars else [])]
         for output in outputs:
             try:
                 if item.problem:
@@ -145,4 +163,4 @@ class Exporter:
             raise ItemError("only an image that is a single local file can have a sidecar; use --webdataset")
         if not is_alone:
             raise ItemError("it has several captions, and a sidecar holds one; choose with --where")
-        sidecars.write(item, row, lambda: [row], self.result.counts)
+        sidecars.write(item, row, self.curation, lambda: [row], self.result.counts)

@@ -5,25 +5,22 @@ import json
 import os
 import tarfile
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from mmtool.core.errors import ItemError, describe, require
-from mmtool.core.media.stripping import IMAGE_FORMATS, copied_image, copied_video, encoded_image
+from mmtool.core.errors import require
 from mmtool.core.sources.items import Item
 from mmtool.core.storage import fs
-from mmtool.core.storage.content import File, open_content
 from mmtool.core.storage.fs import AnyPath
-from mmtool.core.storage.kinds import SIGNATURE_BYTES, VIDEOS, extension_of
 from mmtool.core.storage.urls import is_url
 from mmtool.core.table.places import container_of
+from mmtool.core.tasks.export.copies import Copier, common_ending, ending_for
 from mmtool.core.tasks.export.drafts import Drafts, held
 from mmtool.core.tasks.ledger import Ledger
 
 SHARD_SAMPLES, SHARD_BYTES = 10_000, 1 << 30
 _SHARD_NAME = "[0-9]" * 5 + ".tar"
-_SIGNATURES = {".jpg": b"\xff\xd8\xff", ".png": b"\x89PNG", ".webp": b"RIFF"}
 
 
 class WebDataset:
@@ -38,7 +35,7 @@ class WebDataset:
         folder: AnyPath,
         endings: set[str],
         table_folder: str,
-        keep_metadata: bool,
+        copier: Copier,
         ledger: Ledger,
         stack: ExitStack,
     ) -> None:
@@ -54,16 +51,16 @@ class WebDataset:
             fs.remove(leftover)
         self.drafts = Drafts(self.folder, ledger, fs.matching(self.folder, _SHARD_NAME))
         stack.callback(self.drafts.discard)
-        self._table_folder, self._keeps_metadata = table_folder, keep_metadata
-        self._ending = "" if endings == {""} else _common_ending(endings)
+        self._table_folder, self.copier = table_folder, copier
+        self._ending = "" if endings == {""} else common_ending(endings)
         """The samples' file extension. A dataset's paths have none, so its first sample decides."""
         self._tar: tarfile.TarFile | None = None
-        self.written = self.converted = self._shards = self._in_shard = 0
+        self.written = self._shards = self._in_shard = 0
 
     def add(self, item: Item, text: str, columns: Mapping[str, Any]) -> None:
-        self._ending = self._ending or _common_ending({extension_of(item.name) or _sniffed(item)})
+        self._ending = self._ending or ending_for(item)
         members = {
-            self._ending: self._content(item),
+            self._ending: self.copier.copy(item, self._ending),
             ".txt": text.encode(errors="replace"),
             ".json": json.dumps(
                 {"path": self._shown_path(item.path), **columns}, ensure_ascii=False, default=str
@@ -85,7 +82,7 @@ class WebDataset:
 
     def _shown_path(self, path: str) -> str:
         """The path to record. A path outside the project may reveal a user's name, so only its file name is kept."""
-        if self._keeps_metadata or not (os.path.isabs(path) or path.startswith(os.pardir + os.sep)):
+        if self.copier.keeps_metadata or not (os.path.isabs(path) or path.startswith(os.pardir + os.sep)):
             return path
         file, project = container_of(path) or path, self._table_folder
         is_in_project = project != "/" and Path(file).is_relative_to(project)
@@ -96,33 +93,3 @@ class WebDataset:
             self._tar.close()
             self._file.close()
         self._tar, self._in_shard = None, 0
-
-    def _content(self, item: Item) -> bytes:
-        if len(item.parts) != 1 or not isinstance(item.parts[0], File | bytes) or item.clip:
-            raise ItemError("a WebDataset sample holds one whole image or video")
-        try:
-            with open_content(item.parts[0]) as file:
-                data = file.read()
-        except OSError as error:
-            raise ItemError(f"cannot read the file: {describe(error)}") from error
-        if self._ending not in IMAGE_FORMATS:
-            return copied_video(data, self._ending, keep_metadata=self._keeps_metadata)
-        if VIDEOS.matches(data[:SIGNATURE_BYTES]):
-            raise ItemError(
-                "a WebDataset holds one kind of file; export each apart, as with --where \"path LIKE '%.mov'\""
-            )
-        with suppress(ItemError):  # Pillow cannot open some TIFFs that `encoded_image` reads
-            if copy := copied_image(data, self._ending, keep_metadata=self._keeps_metadata):
-                return copy
-        data = encoded_image(data, self._ending, keep_metadata=self._keeps_metadata)
-        self.converted += 1
-        return data
-
-
-def _common_ending(endings: set[str]) -> str:
-    return min(endings) if len(endings) == 1 and endings <= {*IMAGE_FORMATS, *VIDEOS.extensions} else ".jpg"
-
-
-def _sniffed(item: Item) -> str:
-    data = item.parts[0] if isinstance(item.parts[0], bytes) else b""
-    return next((ending for ending, start in _SIGNATURES.items() if data.startswith(start)), "")

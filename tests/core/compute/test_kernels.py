@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mmtool.core import Runtime
 from mmtool.core.compute.backends import cpu, cpu_ops
 from mmtool.core.compute.backends.compiled_ops import CompiledOps, CompiledProjection
-from mmtool.core.compute.backends.cpu import CpuBackend, cpu_limits
+from mmtool.core.compute.backends.cpu import cpu_limits
 from mmtool.core.compute.backends.jit.targets import AVX2, AVX512_VNNI, supported_targets
 from mmtool.core.compute.backends.ops import Prologue
 from mmtool.core.compute.hardware import Hardware, PrecisionTraits, resolve_precision
@@ -184,9 +184,7 @@ def test_prithvis_mask_in_int8_is_nearly_that_of_float32():
 
 
 def test_only_families_that_ask_for_it_get_bfloat16_with_avx_512(tiny_model, swatch, monkeypatch):
-    monkeypatch.setattr(
-        CpuBackend, "float_precision", lambda _, prefers_bfloat16: "bfloat16" if prefers_bfloat16 else "float32"
-    )
+    monkeypatch.setattr("mmtool.core.compute.backends.cpu.bfloat16_unit", lambda: "AVX-512")
     for model, precision in (tiny_model("llava"), "bfloat16"), (swatch.folder, "float32"):
         cli("caption", SAMPLES, "-m", model, "--limit", 1, "--max-new-tokens", 1, "--overwrite")
         assert footer()["precision"] == precision

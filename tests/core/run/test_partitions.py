@@ -45,7 +45,7 @@ def test_a_shard_indexes_only_its_own_parts_until_the_deal_changes(swatch, monke
     for index in range(2):
         cli(*swatch.command("shards", "-o", "out/", "--shard", f"{index}/2", "--keep", "txt"))
     moved = {path.replace("007.tar", "-.tar"): text for path, text in expected.items()}
-    assert captions("out") == expected | moved
+    assert captions("out") == moved
     assert all(row["txt"] == f"text {row['path'].partition('#')[2]}" for row in rows("out"))
 
 

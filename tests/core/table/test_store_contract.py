@@ -130,7 +130,7 @@ def stored_value(table, name):
 
 def make(table, change):
     if change.value is None:
-        table.remove(digest(change.name))
+        table.revise(digest(change.name), [])
         return
     item = Identity(change.name, digest(change.name), Stamp("stamp"), change.former_name and digest(change.former_name))
     error = "it failed" if change.value == FAILED else None

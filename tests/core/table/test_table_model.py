@@ -5,12 +5,13 @@ import os
 import shutil
 import tempfile
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from mmtool import core
 from mmtool.core.table.store import DiskStore
@@ -113,3 +114,119 @@ class Project(RuleBasedStateMachine):
 
 TestProject = Project.TestCase
 TestProject.settings = settings(max_examples=25, stateful_step_count=14)
+
+
+@dataclass
+class Photo:
+    name: str | None
+    """None while it is in the bin."""
+    is_stored: bool = False
+    edit: str | None = None
+    is_rejected: bool = False
+
+
+photos = st.integers(1, 4)
+places = st.sampled_from(["a.png", "b.png", "c.png", "sub/a.png", "sub/d.png"])
+
+
+class Archive(RuleBasedStateMachine):
+    """Photos, each of its own colour, are moved, binned, edited and rejected between runs over their folder."""
+
+    @initialize(output=st.sampled_from(["out.parquet", "out/"]))
+    def begin(self, output):
+        self.output, self.before, self.root = output, os.getcwd(), Path(tempfile.mkdtemp())
+        (self.root / "config.json").write_text('{"model_type": "swatch"}')
+        os.chdir(self.root)
+        self.folder, self.is_up_to_date = "photos", False
+        self.photos = {number: Photo(None) for number in range(5)}
+        for number in self.photos:
+            paint(f"bin/{number}", number)
+            os.utime(f"bin/{number}", (number, number))
+        self.move(0, "always.png"), self.move(1, "a.png"), self.move(2, "b.png")
+        self.run()
+
+    def teardown(self):
+        if hasattr(self, "root"):
+            os.chdir(self.before)
+            shutil.rmtree(self.root)
+
+    def path(self, number):
+        name = self.photos[number].name
+        return Path(self.folder, name) if name else Path(f"bin/{number}")
+
+    @rule(number=photos, name=st.none() | places)
+    def move(self, number, name):
+        """A stored photo may take another's name, which goes into the bin. A new one would count as a new version."""
+        other = next((other for other, photo in self.photos.items() if name and photo.name == name), None)
+        if not self.photos[number].is_stored and name in getattr(self, "stored_names", ()):
+            return
+        if other is not None:
+            self.move(other, None)
+        old, self.photos[number].name, self.is_up_to_date = self.path(number), name, False
+        self.path(number).parent.mkdir(parents=True, exist_ok=True)
+        old.rename(self.path(number))
+
+    @rule()
+    def rename_the_folder(self):
+        self.run()
+        os.rename(self.folder, new := f"{self.folder}x")
+        self.folder, self.is_up_to_date = new, False
+        self.run()
+
+    @precondition(lambda self: self.is_up_to_date)
+    @rule(
+        number=photos,
+        action=st.sampled_from(["set", "sidecar", "reject", "restore", "redo"]),
+        text=st.sampled_from("XYZ"),
+    )
+    def curate(self, number, action, text):
+        photo, path = self.photos[number], self.path(number)
+        if not photo.name:
+            return
+        if action == "set":
+            core.edit(self.output, path, set=text)
+            photo.edit = text
+        elif action == "sidecar" and not photo.is_rejected:
+            core.export(self.output, sidecar=".txt", prefix="ohwx, ")
+            path.with_suffix(".txt").write_text(f"ohwx, {(edit := f'{text} {os.urandom(4).hex()}')}\n")
+            photo.edit = edit
+            self.run()
+            for sidecar in Path(self.folder).rglob("*.txt"):
+                sidecar.unlink()
+        elif action == "reject":
+            core.edit(self.output, path, reject=True)
+            photo.is_rejected = True
+        elif action == "restore":
+            core.edit(self.output, path, restore=True)
+            photo.edit, photo.is_rejected = photo.edit if photo.is_rejected else None, False
+        elif action == "redo":
+            core.caption(path, self.output, redo=True)
+            photo.edit = photo.edit if photo.is_rejected else None
+
+    @rule()
+    def run(self):
+        new = sum(bool(photo.name) and not photo.is_stored for photo in self.photos.values())
+        assert core.caption(self.folder, self.output, model=self.root).processed == new
+        expected = {}
+        for number, photo in self.photos.items():
+            photo.is_stored |= bool(photo.name)
+            if photo.is_stored:
+                path = str(self.path(number)) if photo.name else None
+                expected[f"#{number:06x}"] = path, photo.edit or f"#{number:06x}", photo.is_rejected
+        table = rows(self.output)
+        found = {
+            row["model_caption"] or row["caption"]: (
+                None if row["gone"] else row["path"],
+                row["caption"],
+                bool(row["rejected"]),
+            )
+            for row in table
+        }
+        assert (found, len(table)) == (expected, len(expected))
+        kept = sorted(path for path, _, is_rejected in expected.values() if path and not is_rejected)
+        assert list(core.selected_paths(self.output)) == kept
+        self.is_up_to_date, self.stored_names = True, {row["path"].partition("/")[2] for row in table}
+
+
+TestArchive = Archive.TestCase
+TestArchive.settings = settings(max_examples=25, stateful_step_count=14)

@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs C
 @pytest.fixture
 def browser():
     with sync_playwright() as playwright:
-        flags = [*OFFLINE, "--host-resolver-rules=MAP * ~NOTFOUND"]
+        flags = [*OFFLINE, "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         page = playwright.chromium.launch(
             executable_path=CHROMIUM, args=flags, chromium_sandbox=os.geteuid() != 0
         ).new_page()

@@ -63,7 +63,7 @@ def test_members_and_mixed_formats_make_one_webdataset(swatch):
     pack(2, 2)
     Image.new("RGB", (8, 8), "white").save("white.jpg")
     swatch.caption("shards", "white.jpg")
-    assert "4 converted" in export("--webdataset", "wds")
+    assert "4 encoded again" in export("--webdataset", "wds")
     found = loaded("webdataset", "wds")
     assert [row["txt"] for row in found] == ["#000000", "#000001", "#000002", "#000003", "#ffffff"]
     assert {row["jpg"].size for row in found} == {(8, 6), (8, 8)}

@@ -17,7 +17,7 @@ from mmtool import core
 from mmtool.core.media.video import read_video
 from mmtool.core.tasks.export import api
 from tests.core.media.test_video import film
-from tests.helpers import cli, paint, paint_folder
+from tests.helpers import captions, cli, paint, paint_folder
 
 OUTPUTS = pytest.mark.parametrize("output", [("--webdataset", "train"), ("--metadata", "metadata.jsonl")])
 FETCH = "--fetch-urls", "--allow-private-urls"
@@ -148,7 +148,7 @@ def private_photo(path, orientation):
 def test_an_image_is_upright_and_bare_and_encoded_again_only_to_turn_it(swatch, ending, orientation):
     private_photo(path := Path(f"a{ending}").absolute(), orientation)
     swatch.caption(path)
-    assert ("converted" in export("--webdataset", "train")) == (orientation != 1)
+    assert ("encoded again" in export("--webdataset", "train")) == (orientation != 1)
     shard, image = Path("train/00000.tar").read_bytes(), Image.open(io.BytesIO(members(ending)[0]))
     assert (b"secret" in shard, dict(image.getexif())) == (False, {})
     assert json.loads(members(".json")[0]) == {"path": path.name}
@@ -216,7 +216,8 @@ def test_only_overwrite_sidecars_replaces_a_persons_text_even_in_a_copied_folder
     job = "photos", "--sidecar", ".txt", "-p", "say !"
     assert "Kept 2 sidecars" in swatch.caption(*job, "--overwrite").stderr
     assert sidecars() == ["x #000000!", "mine", "#000002"]
-    swatch.caption(*job, "--overwrite-sidecars")
+    assert sorted(captions().values()) == ["#000000!", "#000002", "mine"]
+    swatch.caption(*job, "--overwrite", "--overwrite-sidecars")
     assert sidecars() == ["x #000000!", "x #000001!", "x #000002!"]
 
 

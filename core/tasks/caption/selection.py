@@ -1,0 +1,155 @@
+"""The rows of a captions table that `show`, `export`, `edit` and `review` work on.
+
+They include the edits that sidecars hold, and the columns of joined tables. Gone and rejected rows are left out, unless
+`--where` names that column.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import PurePath
+
+import duckdb
+import pyarrow as pa
+
+from mmtool.core.errors import UsageError, require
+from mmtool.core.storage.fs import AnyPath
+from mmtool.core.table.query import SelectedRows, connected, keep_where, quoted
+from mmtool.core.table.snapshot import Snapshot, kind_of, snapshot
+from mmtool.core.tasks.caption.curation import Curation
+from mmtool.core.tasks.caption.sidecar_edits import Edits, sidecar_edits
+
+_EDITS = pa.schema((name, pa.string()) for name in ("item_id", "prompt", "caption", "model_caption", "sidecars_read"))
+
+
+@contextmanager
+def selected_captions(
+    table: Snapshot,
+    where: str | None,
+    *,
+    join: Sequence[AnyPath] = (),
+    match: str | None = None,
+    columns: Sequence[str] = (),
+    is_by_image: bool = False,
+    with_hidden: bool = False,
+    edits: Edits | None = None,
+) -> Iterator[SelectedRows]:
+    """`columns` are wanted in `t`, and may be joined ones. `edits` saves looking for those in sidecars.
+
+    With `is_by_image`, the caller takes an image once, however many of its rows are selected.
+    """
+    require(match in (None, "any", "all"), f"--match must be any or all, not {match!r}.")
+    require(where or not match, "--match needs --where.")
+    with ExitStack() as stack:
+        others = {_alias(path, table): stack.enter_context(snapshot(path)) for path in join}
+        require(len(others) == len(join), "Two tables for --join have one name. Rename one of them.")
+        database = stack.enter_context(connected([table, *others.values()], where))
+        _curated_view(database, "whole", "stored0", table, sidecar_edits(table) if edits is None else edits)
+        hidden = [name for name in Curation.of(table).marks if not (with_hidden or _mentions(where, name))]
+        shown = " AND ".join(f"NOT own.{quoted(name)}" for name in hidden) or "true"
+        sources, fields, several = "whole own", "own.*", []
+        for number, (alias, other) in enumerate(others.items(), 1):
+            keys = _joinable_view(database, number, other, table)
+            same = " AND ".join(f"own.{key} IS NOT DISTINCT FROM other{number}.{key}" for key in keys)
+            sources += f" LEFT JOIN other{number} ON {same}"
+            fields += f", other{number} AS {quoted(alias)}"
+            several += [alias] if _mentions(where, alias) and _has_several(database, f"other{number}", keys) else []
+        database.execute(f"CREATE VIEW joined AS SELECT {fields} FROM {sources} WHERE {shown}")
+        image = ["path", "sha256", *(["start"] if table.footer.get("clip_seconds") else [])]
+        several += [str(table.output.shown)] if is_by_image and where and _has_several(database, "whole", image) else []
+        require(
+            match or not several,
+            f"An image has several answers in {''.join(several[:1])}. Add --match all if --where must hold for "
+            "every one, or --match any if one will do.",
+        )
+        _select(database, where, image if match == "all" else None)
+        _one_row_each(database, table, others, columns)
+        yield SelectedRows(database)
+
+
+def _alias(path: AnyPath, table: Snapshot) -> str:
+    alias = PurePath(path).name.removesuffix(".parquet")
+    is_free = alias.casefold() not in map(str.casefold, table.schema.names)
+    require(is_free, f"--join would give {path} the name {alias!r}, which is a column's. Rename that table.")
+    return alias
+
+
+def _mentions(where: str | None, name: str) -> bool:
+    without_strings = re.sub(r"'[^']*'", "", where or "")
+    return re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", without_strings, re.IGNORECASE) is not None
+
+
+def _curated_view(database: duckdb.DuckDBPyConnection, name: str, stored: str, table: Snapshot, edits: Edits) -> None:
+    """A table from before these columns gains them, and its marks are false where they are null."""
+    curation = Curation.of(table)
+    rows = [{"item_id": key, "prompt": prompt, **vars(curated)} for (key, prompt), curated in edits.items()]
+    database.from_arrow(pa.Table.from_pylist(rows, _EDITS)).to_table(f"{name}_edits")
+    absent = "".join(
+        f", NULL::{'BOOLEAN' if kind == pa.bool_() else 'VARCHAR'} AS {quoted(column)}"
+        for column, kind in curation.types.items()
+        if column not in table.schema.names
+    )
+    columns = {field: quoted(curation.names.get(field, field)) for field in _EDITS.names[2:]}
+    replaced = [f"if(e.item_id IS NULL, s.{column}, e.{field}) AS {column}" for field, column in columns.items()]
+    replaced += [f"coalesce(s.{column}, false) AS {column}" for column in map(quoted, curation.marks)]
+    database.execute(
+        f"CREATE VIEW {name} AS SELECT s.* REPLACE ({', '.join(replaced)}) FROM (SELECT *{absent} FROM {stored}) s "
+        f"LEFT JOIN {name}_edits e ON s.item_id = e.item_id AND s.prompt = e.prompt"
+    )
+
+
+def _joinable_view(database: duckdb.DuckDBPyConnection, number: int, other: Snapshot, table: Snapshot) -> list[str]:
+    """A view with each answer about an image once. Returns the columns that identify the image."""
+    kind, has_clips = kind_of(other.footer), bool(other.footer.get("clip_seconds"))
+    require(kind == "captions", f"--join takes captions or labels, and {other.output.shown} holds {kind}.")
+    is_alike = not has_clips or other.footer["clip_seconds"] == table.footer.get("clip_seconds")
+    require(is_alike, f"{other.output.shown} has other clips than this table, so --join cannot match them.")
+    keys, names = ["sha256", *(["start"] if has_clips else [])], Curation.of(other).names
+    _curated_view(database, f"curated{number}", f"stored{number}", other, sidecar_edits(other))
+    database.execute(
+        f"CREATE VIEW other{number} AS SELECT DISTINCT ON ({', '.join(keys)}, prompt) * FROM curated{number} "
+        f"WHERE sha256 IS NOT NULL ORDER BY {quoted(names['gone'])}, {quoted(names['model_caption'])} IS NULL, path"
+    )
+    return keys
+
+
+def _has_several(database: duckdb.DuckDBPyConnection, view: str, keys: list[str]) -> bool:
+    query = f"SELECT 1 FROM {view} GROUP BY {', '.join(keys)} HAVING count(DISTINCT prompt) > 1 LIMIT 1"
+    return bool(database.execute(query).fetchall())
+
+
+def _select(database: duckdb.DuckDBPyConnection, where: str | None, for_all_of: list[str] | None) -> None:
+    """`for_all_of` are the columns of a group, whose rows are selected only together."""
+    if where is None or for_all_of is None:
+        return keep_where(database.sql("FROM joined"), where, "chosen")
+    holds = duckdb.SQLExpression(where).alias("mmtool_holds")
+    database.sql("FROM joined").project(duckdb.StarExpression(), holds).to_table("judged")
+    database.execute(
+        "CREATE VIEW chosen AS SELECT * EXCLUDE (mmtool_holds) FROM judged "
+        f"QUALIFY bool_and(coalesce(mmtool_holds, false)) OVER (PARTITION BY {', '.join(for_all_of)})"
+    )
+    return None
+
+
+def _one_row_each(
+    database: duckdb.DuckDBPyConnection, table: Snapshot, others: dict[str, Snapshot], columns: Sequence[str]
+) -> None:
+    """A join may have repeated a row. `t` has it once, with the joined `columns` under their dotted names."""
+    known = {
+        f"{alias}.{column}": f"{quoted(alias)}.{quoted(column)}"
+        for alias, other in others.items()
+        for column in other.schema.names
+    }
+    wanted = {name: known.get(name) for name in columns if name not in table.schema.names}
+    for name, value in wanted.items():
+        if value is None:
+            raise UsageError(f"The table has no column {name!r}. It has: {', '.join([*table.schema.names, *known])}.")
+        query = f"SELECT 1 FROM chosen GROUP BY item_id, prompt HAVING count(DISTINCT {value}) > 1 LIMIT 1"
+        require(
+            not database.execute(query).fetchall(),
+            f"An image has several values of {name}. Choose one question with --match any and --where, "
+            f"as in \"{name.partition('.')[0]}.prompt LIKE '%word%'\".",
+        )
+    fields = "*" + f" EXCLUDE ({', '.join(map(quoted, others))})" * bool(others)
+    fields += "".join(f", {value} AS {quoted(name)}" for name, value in wanted.items())
+    database.execute(f"CREATE VIEW t AS SELECT {'DISTINCT ON (item_id, prompt)' * bool(others)} {fields} FROM chosen")

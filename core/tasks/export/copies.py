@@ -1,0 +1,48 @@
+"""An item's image or video as an export holds it."""
+
+from dataclasses import dataclass
+
+from mmtool.core.errors import ItemError, describe
+from mmtool.core.media.stripping import IMAGE_FORMATS, copied_video, shared_image
+from mmtool.core.sources.items import Item
+from mmtool.core.storage.content import File, open_content
+from mmtool.core.storage.kinds import SIGNATURE_BYTES, VIDEOS, extension_of
+
+_SIGNATURES = {".jpg": b"\xff\xd8\xff", ".png": b"\x89PNG", ".webp": b"RIFF"}
+
+
+@dataclass
+class Copier:
+    keeps_metadata: bool
+    max_side: int | None
+    converted: int = 0
+    """How many images it has encoded again."""
+
+    def copy(self, item: Item, ending: str) -> bytes:
+        if len(item.parts) != 1 or not isinstance(item.parts[0], File | bytes) or item.clip:
+            raise ItemError("a sample holds one whole image or video")
+        try:
+            with open_content(item.parts[0]) as file:
+                data = file.read()
+        except OSError as error:
+            raise ItemError(f"cannot read the file: {describe(error)}") from error
+        if ending not in IMAGE_FORMATS:
+            return copied_video(data, ending, keep_metadata=self.keeps_metadata)
+        if VIDEOS.matches(data[:SIGNATURE_BYTES]):
+            raise ItemError(
+                "a WebDataset holds one kind of file; export each apart, as with --where \"path LIKE '%.mov'\""
+            )
+        copy, is_converted = shared_image(data, ending, keep_metadata=self.keeps_metadata, max_side=self.max_side)
+        self.converted += is_converted
+        return copy
+
+
+def ending_for(item: Item) -> str:
+    data = item.parts[0] if item.parts and isinstance(item.parts[0], bytes) else b""
+    sniffed = next((ending for ending, start in _SIGNATURES.items() if data.startswith(start)), "")
+    return common_ending({extension_of(item.name) or sniffed})
+
+
+def common_ending(endings: set[str]) -> str:
+    """One that trainers read: that of all the files, if they share one, and else JPEG's."""
+    return min(endings) if len(endings) == 1 and endings <= {*IMAGE_FORMATS, *VIDEOS.extensions} else ".jpg"

@@ -1,0 +1,1 @@
+"""`mmtool review`: a local page for looking through a table of captions, and correcting it."""
