@@ -94,7 +94,7 @@ def long():
 def qwen():
     job = {"model": qwen_model(), "prompt": "Describe.", "tokens": 64, "photos": photos[:16]}
     best = "bfloat16" if has_bfloat16() else "float32"
-    compare("Qwen3-VL 2B", job, {"auto": 2}, [best], {"OpenVINO": [], "transformers": [16]})
+    compare("Qwen3-VL 2B", job, {"auto": 4, "int8": 2}, [best], {"OpenVINO": [], "transformers": [16]})
 
 
 print_machine()

@@ -37,6 +37,8 @@ def _save():
     _, processor = tiny.qwen3_vl()
     # What --detail low allows, so that every contender sees the same pixels.
     processor.image_processor.size = type(processor.image_processor.size)(shortest_edge=256**2, longest_edge=512**2)
+    # An id past the tokenizer's own would decode to nothing, and an empty answer is an error.
+    processor.tokenizer.add_tokens([f" w{number}" for number in range(len(processor.tokenizer), text["vocab_size"])])
     processor.save_pretrained(FOLDER)
 
 

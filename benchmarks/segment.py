@@ -49,20 +49,20 @@ def tile(_):
     job = {"model": full_size_model(), "tiles": TILES}
     entries = {
         f"mmtool, {precision}": (command_of("segment_mmtool.py", **job, precision=precision), turn)
-        for precision, turn in [("auto", 2), ("float32", 4), ("bfloat16", 3)][: 2 + has_bfloat16()]
+        for precision, turn in [("auto", 4), ("int8", 2)]
     }
     for precision in ["float32", "bfloat16"][: 1 + has_bfloat16()]:
         for batch in arguments.batches:
             own = command_of("segment_terratorch.py", python_of("terratorch"), **job, precision=precision, batch=batch)
             entries[f"TerraTorch, {precision}, batch {batch}"] = own, 5
     runs = in_turns(entries)
-    print_header("A tile", "Contender", "Precision", "KL of int8", "s/tile", "Lead of mmtool, auto", "Peak GB")
+    own = {name: run for name, run in runs.items() if name.startswith("mmtool")}
+    leads = (f"Lead of {name}" for name in own)
+    print_header("A tile", "Contender", "Precision", "KL of int8", "s/tile", *leads, "Peak GB")
     for name, run in runs.items():
-        chosen, lead = (
-            (run.result.get(key, "") for key in ("precision", "int8_kl")),
-            run.seconds / runs["mmtool, auto"].seconds,
-        )
-        print_row(name, *chosen, f"{run.seconds / TILES:.2f}", f"{lead:.2f}x", run.gigabytes)
+        chosen = (run.result.get(key, "") for key in ("precision", "int8_kl"))
+        leads = (f"{run.seconds / one.seconds:.2f}x" for one in own.values())
+        print_row(name, *chosen, f"{run.seconds / TILES:.2f}", *leads, run.gigabytes)
 
 
 def chips(folder):
