@@ -55,7 +55,7 @@ def _summarise(
     for path, written, noun, note in (
         (metadata, done.metadata_rows, "row", ""),
         (webdataset, done.samples, "sample", converted),
-        (folder, done.folder_images, "image", converted),
+        (folder, done.folder_images, "sample", converted),
     ):
         if path:
             say(

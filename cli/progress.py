@@ -27,7 +27,7 @@ SIDECAR_NOTES = {
     Tally.SIDECARS_WRITTEN: "Wrote {}.",
     Tally.SIDECARS_KEPT: "Kept {} that already held other text. Replace such files with --overwrite-sidecars.",
     Tally.SIDECARS_OF_OTHERS: "Kept {} from another table. Choose another ending, or use `mmtool export --overwrite`.",
-    Tally.SIDECARS_CLASHING: "Left out {} whose name is taken or too long. Rename those images.",
+    Tally.SIDECARS_CLASHING: "Left out {} whose name is taken or cannot be written, as the warnings say.",
     Tally.SIDECARS_IMPOSSIBLE: "Left out {} for items that are not a single file.",
 }
 

@@ -21,7 +21,7 @@ EXAMPLES = """Examples:
 
 `mmtool show captions.parquet`
 
-`mmtool show t.parquet --where "finish = 'length'" --paths | mmtool caption - --redo --max-new-tokens 512 -o t.parquet`
+`mmtool show captions.parquet --where "caption ILIKE '%watermark%'" --paths | mmtool edit captions.parquet - --reject`
 """
 _LONGEST_TEXT = 160
 _INTERNAL = ("format_version", "command", "dealing")

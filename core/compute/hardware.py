@@ -57,8 +57,8 @@ class Hardware:
         runtime = Runtime(first, precision, tuple(others), kernels)
         require(
             precision != "int8" or runtime.backend.int8_kernels(kernels),
-            f"The output was begun in int8, on the {kernels or 'x86'} kernels, which {runtime.device_names} here "
-            "cannot run.\nGo on with --device cpu on a machine that can, or write the rest to another output.",
+            f"The output was begun in int8, on the {kernels or 'x86'} kernels, which this {first.type.upper()} "
+            "cannot run.\nGo on with --device cpu on a machine that has them, or write the rest to another output.",
         )
         return runtime
 

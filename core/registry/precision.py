@@ -55,6 +55,11 @@ class ResolvedModel(Generic[F]):
         entries = {"precision": self.precision, "kernels": self.kernels, INT8_KL: self.int8_kl}
         return {name: value for name, value in entries.items() if value is not None}
 
+    def announce(self, runtime: Runtime) -> None:
+        has_failed = self.precision != "int8" and (self.int8_kl or 0) > (self.family_type.kl_limit or math.inf)
+        reason = f", as int8 failed its proof with a KL of {self.int8_kl:g}" if has_failed else ""
+        log.info("Loading %s (%s on %s%s).", self.checkpoint.name, runtime.precision, runtime.device_names, reason)
+
     @property
     def family_type(self) -> type[F]:
         return registry.family_for(self.checkpoint, self.base)
@@ -100,7 +105,7 @@ def _divergence(family: type[Family], checkpoint: Checkpoint, hardware: Hardware
         log.info("This assumes that the model is accurate in %s, which its first run will measure.", precision)
         return None
     budget.check_weights(weights, "a smaller model")
-    log.info("Measuring %s in %s against float32. This is done once.", checkpoint.name, precision)
+    log.info("Measuring %s in %s against float32. This is done once, and may take minutes.", checkpoint.name, precision)
     kl = float(f"{measure_divergence(family, checkpoint, runtime):.2g}")
     if kl < math.inf:
         verdict = "within" if kl <= (family.kl_limit or 0) else "not used, being over"

@@ -151,7 +151,7 @@ class _Run:
         """Wait for a job in flight that does the same work, or take stored rows. None if the model must run."""
         job.work = work = self._task.work(job.item, content)
         if self._matcher.follower and not self._matcher.follower.match(job):
-            return self._leave_rejected
+            return partial(self._leave_rejected, job)
         with self._duplicates_lock:
             if work in self._duplicates:
                 self._duplicates[work].append(job)
@@ -163,7 +163,8 @@ class _Run:
     def _skip(self) -> None:
         self._summary.counts[Tally.TOO_SMALL] += 1
 
-    def _leave_rejected(self) -> None:
+    def _leave_rejected(self, job: Job) -> None:
+        log.warning("%r has changed, and stays rejected. To take it in again, use `edit --restore`.", job.item.path)
         self._summary.already_done += 1
 
     def _hand_over(self, job: Job, prepared: P) -> tuple[Job, P]:

@@ -10,7 +10,7 @@ from mmtool.core.errors import describe
 from mmtool.core.sources.items import Item, file_item, object_item
 from mmtool.core.storage import fs, remote
 from mmtool.core.storage.kinds import FileKind, extension_of
-from mmtool.core.storage.names import LEDGER, digest, printable
+from mmtool.core.storage.names import EXPORTED, LEDGER, digest, printable
 from mmtool.core.storage.objects import Object
 from mmtool.core.storage.urls import is_remote
 
@@ -49,6 +49,8 @@ class Walker:
             entry = next(stack[-1], None)
             if entry is None:
                 stack.pop()
+            elif isinstance(entry, str) and fs.is_file(os.path.join(entry, EXPORTED)):
+                self.skipped["exported folder"] += 1
             elif isinstance(entry, str):
                 stack.append(self._entries(entry))
             else:
@@ -88,7 +90,7 @@ class Walker:
             return
         prefix, real_prefix = ("" if folder == "." else os.path.join(folder, "")), os.path.join(real, "")
         visible = [name for name in names if not is_hidden(name)]
-        if hidden := len(names) - len(visible) - (LEDGER in names):
+        if hidden := len(names) - len(visible) - (LEDGER in names) - (EXPORTED in names):
             self.skipped["hidden"] += hidden
         for start in range(0, len(visible), _BLOCK_FILES):
             block = visible[start : start + _BLOCK_FILES]

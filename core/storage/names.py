@@ -4,6 +4,8 @@ import hashlib
 
 LEDGER = ".mmtool-written"
 """The name of the file that lists what mmtool wrote into a folder."""
+EXPORTED = ".mmtool-export"
+"""An empty file that marks a folder of exported copies. Those are listed only if the user names that folder."""
 
 
 def digest(*fields: str) -> str:

@@ -58,6 +58,7 @@ class Places:
         scores = {
             start: 2 * origin.startswith(relative) + origin.endswith(absolute)
             for start, (relative, absolute) in halves.items()
+            if origin.startswith(relative) or start in above  # or a project's copy would reach into the original
         }
         likely = [start for start in sorted(scores, key=lambda start: -scores[start]) if scores[start]]
         ordered = dict.fromkeys(above if origin == FIRST_RELEASE else [*likely, self._here, self._folder])

@@ -77,8 +77,8 @@ def caption(
         listing = settings.open(named, guard, null=flags.null, lazily=bool(flags.shard or flags.ray))
         settings.extra_columns(listing.sources)  # a wrong --keep is refused before the output is touched
         summary = run(partial(CaptionTask, settings, report), settings.hardware, listing, options)
-        has_new_names = summary.counts[Tally.MOVED] or (summary.succeeded and not footer)
-        edits += take_sidecar_edits(output) if output and takes_edits and has_new_names else 0
+        has_new_rows = summary.processed or summary.reused
+        edits += take_sidecar_edits(output) if output and takes_edits and has_new_rows else 0
     summary.counts.update([Tally.EDITS_TAKEN] * edits)
     return summary
 

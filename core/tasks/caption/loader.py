@@ -77,7 +77,7 @@ class LocalBackend:
         return family
 
     def load(self, family: CaptionFamily, runtime: Runtime) -> None:
-        log.info("Loading %s (%s on %s).", self.model.checkpoint.name, runtime.precision, runtime.device_names)
+        self.model.announce(runtime)
         family.load(runtime)
         if reason := fallback_reason(family):
             require(

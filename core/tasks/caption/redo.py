@@ -230,6 +230,9 @@ class RedoTask(CaptionTask):
         _, kept = self._prompts.split_redo_and_kept(self._stored[job.item.key], job.content)
         kept = [row for row in kept if row["prompt"] not in job.item.prompts]
         no_edit = {self._curation.names["model_caption"]: None} if job.item.key in self._named_singly else {}
+        for row in earlier() if no_edit else ():
+            if self._curation.read(row).is_edited and row["prompt"] not in (other["prompt"] for other in kept):
+                log.warning("The redo replaces the edit of %r, which was %r.", job.item.path, row["caption"])
         rows = super().finish(job, [rows], summary, lambda: [row | no_edit for row in earlier()])[0]
         self._identify_as_first_command(job)
         return [rows + kept]

@@ -56,7 +56,8 @@ def selected_captions(
             several += [alias] if _mentions(where, alias) and _has_several(database, f"other{number}", keys) else []
         database.execute(f"CREATE VIEW joined AS SELECT {fields} FROM {sources} WHERE {shown}")
         image = ["path", "sha256", *(["start"] if table.footer.get("clip_seconds") else [])]
-        several += [str(table.output.shown)] if is_by_image and where and _has_several(database, "whole", image) else []
+        if is_by_image and where and not _mentions(where, "prompt") and _has_several(database, "whole", image):
+            several.append(str(table.output.shown))
         require(
             match or not several,
             f"An image has several answers in {''.join(several[:1])}. Add --match all if --where must hold for "

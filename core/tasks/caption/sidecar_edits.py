@@ -1,10 +1,11 @@
 """Taking a person's corrections from sidecars into their rows.
 
 A folder's ledger says what mmtool wrote into each sidecar, and a row which edit it has taken in already. So an old
-correction never undoes a later redo or `edit`, and neither a file's time nor its attributes matter.
+correction never undoes a later redo or `edit`, and no file's time or attributes decide what is an edit.
 """
 
 import json
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -15,6 +16,8 @@ from pathlib import Path
 
 from mmtool.core.errors import MmtoolError
 from mmtool.core.sources.items import Item
+from mmtool.core.storage import fs
+from mmtool.core.storage.content import file_sha256, stamp_of
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import digest, printable
 from mmtool.core.storage.urls import is_url
@@ -25,6 +28,8 @@ from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.curation import Curated, Curation
 from mmtool.core.tasks.caption.sidecars import Wording, edit_mark, is_from, mark_of, sidecar_of, text_in
 from mmtool.core.tasks.ledger import Entry, Ledger, entries_in
+
+log = logging.getLogger(__name__)
 
 Edits = dict[tuple[str, str], Curated]
 """By `item_id` and `prompt`."""
@@ -54,9 +59,18 @@ def sidecar_edits(table: Snapshot, only: Collection[str] | None = None) -> Edits
                 key = row["item_id"], row["prompt"]
                 curated = edits.get(key) or curation.read(row)
                 is_ours = is_from(curated, entry, ledger.table_id(Path(image)))
-                if is_ours and (edited := _taken_in(curated, entry, text)) != curated:
+                if is_ours and (edited := _taken_in(curated, entry, text)) != curated and not _is_other(image, row):
+                    if key in edits and edited.caption != curated.caption:
+                        log.warning("%r is the later edit, and wins over %r.", entry["name"], curated.caption)
                     edits[key] = edited
     return edits
+
+
+def _is_other(image: str, row: Row) -> bool:
+    """Whether another image has taken the row's path. The sidecar is then that one's, and waits for the next run."""
+    with suppress(OSError, ValueError):
+        return not row["item_stamp"].startswith(stamp_of(fs.status(image))) and file_sha256(image) != row["sha256"]
+    return False
 
 
 def _taken_in(curated: Curated, entry: Entry, text: bytes) -> Curated:
@@ -85,7 +99,8 @@ def _with_sidecars(
                 by_image[printable(entry["image"])].append(entry)
         return place, by_image
 
-    for group in table.row_groups(["path", "item_stamp", "item_id", "prompt", "caption", "error", *curation.types]):
+    wanted = ["path", "item_stamp", "item_id", "prompt", "caption", "sha256", "error", *curation.types]
+    for group in table.row_groups(wanted):
         read = group[read_column].to_pylist() if read_column in group.column_names else [None] * len(group)
         suspects: dict[str, tuple[list[tuple[Entry, bytes]], list[int]]] = {}
         columns = (group[name].to_pylist() for name in ("path", "item_stamp", "item_id"))
@@ -100,6 +115,7 @@ def _with_sidecars(
                     suspects.setdefault(os.path.join(place, name), (sidecars, []))[1].append(number)
         for image, (sidecars, numbers) in suspects.items():
             rows = (row for number in numbers for row in group.slice(number, 1).to_pylist())
+            sidecars.sort(key=lambda pair: fs.status(Path(image).with_name(pair[0]["name"])).st_mtime)
             yield image, sidecars, [row for row in rows if row["error"] is None and not row.get(curation.marks.gone)]
 
 

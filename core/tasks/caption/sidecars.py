@@ -137,6 +137,9 @@ class Sidecars:
             counts[Tally.SIDECARS_IMPOSSIBLE] += 1
             return
         path = sidecar_of(item.name, self._extension)
+        owner = path.with_name(self._ledger.entry(path).get("image") or os.path.basename(item.name))
+        if _is_xmp(path) and owner.name != os.path.basename(item.name) and fs.is_file(owner):
+            path = Path(item.name + self._extension)
         try:
             if self._wins_name(item, path, counts, is_left_out):
                 self._write(item, path, row, curation.read(row), earlier, counts)

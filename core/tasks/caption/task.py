@@ -1,6 +1,7 @@
 """Captioning as a task of the run loop. Nothing here imports torch."""
 
 import json
+import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -41,6 +42,8 @@ from mmtool.core.tasks.caption.server.backend import ServerBackend
 from mmtool.core.tasks.caption.settings import CaptionSettings, stored_features
 from mmtool.core.tasks.caption.sidecar_edits import SidecarMoves
 from mmtool.core.tasks.inputs import EXIF_ADDED
+
+log = logging.getLogger(__name__)
 
 _PIXEL_SETTINGS = ("detail", "frames", "pad", "max_pixels", "video")
 
@@ -134,7 +137,10 @@ class CaptionTask(Task):
     def finish(self, job: Job, results: Results, summary: Summary, earlier: StoredRows) -> Results:
         earlier, curation = cache(earlier), self._curation
         has_failed = any(row.get("error") is not None for row in results[0])
-        job.keeps_stored_rows = has_failed and any(curation.read(row).is_edited for row in earlier())
+        edited = [row for row in earlier() if curation.read(row).is_edited]
+        job.keeps_stored_rows = has_failed and bool(edited)
+        if edited and not has_failed and edited[0]["sha256"] != job.content:
+            log.warning("%r has changed, and keeps its edit. For the model's words, use `edit --restore`.", job.item.path)
         redone = unchanged if self._is_redone(unchanged := self._unchanged(job, earlier)) else []
         results = [curation.carried(redone or results[0], earlier()), *results[1:]]
         if job.moved_from and job.content:

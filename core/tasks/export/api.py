@@ -70,6 +70,7 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
         require(kind == "captions", f"`export` is for a table of captions, and this one holds {kind}.")
         prompts = _prompts(stored)
         is_other_text = flags.text != "caption"
+        is_by_image = is_other_text or flags.match or (is_for_training and stored.footer.get("choices"))
         rows = stack.enter_context(
             selected_captions(
                 stored,
@@ -77,7 +78,7 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
                 join=flags.join,
                 match=flags.match,
                 columns=[flags.text, *flags.keep],
-                is_by_image=is_other_text and flags.prompt is None,
+                is_by_image=bool(is_by_image) and flags.prompt is None,
                 edits={} if flags.overwrite_sidecars else None,
             )
         )
@@ -101,6 +102,7 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
             wording,
             Curation.of(stored),
             flags.text,
+            is_other_text or flags.match is not None,
             _columns(stored, flags.keep, names_prompt),
             None,
             sidecars,

@@ -51,6 +51,8 @@ class Exporter:
     wording: Wording
     curation: Curation
     text_column: str
+    is_by_image: bool
+    """Whether an image's rows that have the same text give one sample."""
     columns: Mapping[str, str]
     """The columns exported with the text, as a map from exported name to the table's column name."""
     limit: TokenLimit | None
@@ -72,16 +74,14 @@ class Exporter:
         """Export all the items that share one path."""
         captioned = [(item, row) for item, rows in pairs for row in rows if row["error"] is None]
         self.result.error_rows += sum(len(rows) for _, rows in pairs) - len(captioned)
-        if self.text_column != "caption":  # several questions about an image give one sample
-            values = ((item, row, row[self.text_column]) for item, row in captioned)
-            texts = (
-                (item, row | {"caption": value if value is None else as_text(value)}) for item, row, value in values
-            )
-            captioned = list({(item.clip, row["caption"]): (item, row) for item, row in texts}.values())
+        values = ((item, row, row[self.text_column]) for item, row in captioned)
+        captioned = [(item, row | {"caption": "" if value is None else as_text(value)}) for item, row, value in values]
+        if self.is_by_image:
+            captioned = list({(item.clip, row["caption"]): (item, row) for item, row in captioned}.values())
         for item, row in captioned:
-            if row["caption"] is None:
-                problem = f'it has no {self.text_column}; select with --where "{self.text_column} IS NOT NULL"'
-                item, row = replace(item, problem=problem), row | {"caption": ""}
+            if not row["caption"] and self.text_column != "caption":
+                problem = f"it has no {self.text_column}; select with --where \"{self.text_column} != ''\""
+                item = replace(item, problem=problem)
             self._add_caption(item, row, is_alone=len({other_row["caption"] for _, other_row in captioned}) == 1)
         for item, rows in pairs if self.report else ():
             self._items[any(row["error"] is not None for row in rows)] += 1

@@ -14,6 +14,7 @@ from mmtool.core.sources.items import Item
 from mmtool.core.storage import fs
 from mmtool.core.storage.content import File
 from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.names import EXPORTED
 from mmtool.core.storage.urls import is_url
 from mmtool.core.tasks.export.copies import Copier, ending_for
 from mmtool.core.tasks.export.drafts import Drafts, held
@@ -37,6 +38,7 @@ class TrainingFolder:
         stack.callback(self.drafts.discard)
         self._stems = {_comparable(os.path.splitext(name)[0]) for name in names - earlier}
         """Those in use. A trainer pairs files by stem, so nothing else in the folder may share one."""
+        self._is_own = all(name.startswith(".") for name in names - earlier)
         self._repeats: Counter[str] = Counter()
         self._real_folder, self.written = fs.real_path(self.folder), 0
 
@@ -53,6 +55,8 @@ class TrainingFolder:
 
     def publish(self) -> None:
         self.drafts.publish(self.written, is_sample=True)
+        if self.written and self._is_own:
+            fs.write_bytes(self.folder / EXPORTED, b"")
 
     def _free_stem(self, item: Item) -> str:
         name = os.path.basename(item.name.partition("?")[0] if is_url(item.name) else item.name)

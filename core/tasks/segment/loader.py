@@ -27,8 +27,6 @@ from mmtool.core.tasks.segment.writing import SceneResults
 if TYPE_CHECKING:
     from mmtool.core.compute.runtime import Runtime
 
-log = logging.getLogger(__name__)
-
 REMEDY = "a smaller --tile or a lower --precision"
 LARGE_SCENE = (10980, 10980)
 _MAX_RETAINED = 224 * MIB
@@ -109,7 +107,7 @@ class SegmentLoader:
             worker = PhotoWorker(family, runtime.backend, Extras(settings, family), self.mask_key)
         settings.outputs.create_folder()
         if not family.per_pixel:
-            log.info("Loading %s (%s on %s).", checkpoint.name, runtime.precision, runtime.device)
+            self.model.announce(runtime)
         family.load(runtime)
         return nullcontext(worker)
 

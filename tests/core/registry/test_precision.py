@@ -63,7 +63,9 @@ def test_the_verdict_is_measured_once_printed_once_and_recorded(tiny_model, proo
 def test_real_weights_pass_and_the_same_function_with_planted_outliers_fails():
     job = "caption", SAMPLES / "chelsea.png", "--max-new-tokens", 8, "--device", "cpu"
     cli(*job, "-m", SMOLVLM, "-o", "plain.parquet")
-    assert "int8 is not used" in cli(*job, "-m", with_outliers(SMOLVLM, 4096)).stderr
+    messages = cli(*job, "-m", with_outliers(SMOLVLM, 4096)).stderr
+    assert "int8 is not used" in messages
+    assert "float32 on cpu, as int8 failed its proof" in messages
     assert footer("plain.parquet")["int8_kl"] < Tuned.kl_limit < footer()["int8_kl"]
     assert (footer("plain.parquet")["precision"], footer()["precision"]) == ("int8", "float32")
     assert "cat" in rows()[0]["caption"].lower()

@@ -148,3 +148,44 @@ def test_a_video_has_a_date_a_camera_and_a_position(swatch, flags):
         (7, None, None),
         (9, "iPhone 15", 52.52),
     ]
+
+
+def test_a_sidecar_that_moves_with_its_image_onto_anothers_name_is_no_edit_of_that_one(swatch):
+    paint_folder(2), os.utime("photos/0000.png", (0, 0)), swatch.caption("photos", "--sidecar", ".txt")
+    cli("edit", "captions.parquet", "photos/0000.png", "--set", "Mine")
+    os.rename("photos/0000.png", "held.png")
+    for ending in ".png", ".txt":
+        os.rename(f"photos/0001{ending}", f"photos/0000{ending}")
+    assert "edited sidecars" not in swatch.caption("photos").stderr
+    os.rename("held.png", "photos/back.png"), swatch.caption("photos")
+    assert captions() == {"photos/0000.png": "#000001", "photos/back.png": "Mine"}
+
+
+def test_a_projects_copy_never_reaches_into_the_original(swatch, monkeypatch):
+    Path("original").mkdir(), monkeypatch.chdir("original")
+    paint_folder(3), swatch.caption("photos", "--sidecar", ".txt")
+    monkeypatch.chdir(shutil.copytree(".", "../copy"))
+    os.remove("photos/0001.png"), os.rename("photos/0002.png", "photos/new.png"), swatch.caption("photos")
+    assert (shown(), len(rows())) == (["photos/0000.png", "photos/new.png"], 3)
+    core.edit("captions.parquet", where="true", set="Mine"), core.export("captions.parquet", sidecar=".txt")
+    assert [path.read_text() for path in sorted(Path("../original/photos").glob("*.txt"))] == [
+        f"#00000{number}" for number in range(3)
+    ]
+
+
+def test_a_run_says_when_an_edit_or_a_rejection_outlives_its_image_and_when_a_redo_replaces_one(swatch):
+    paint_folder(2), swatch.caption("photos")
+    core.edit("captions.parquet", "photos/0000.png", set="Mine")
+    core.edit("captions.parquet", "photos/0001.png", reject=True)
+    paint("photos/0000.png", 8, (9, 9)), paint("photos/0001.png", 9, (9, 9))
+    messages = " ".join(swatch.caption("photos").stderr.split())
+    assert "0000.png' has changed, and keeps its edit" in messages
+    assert "0001.png' has changed, and stays rejected" in messages
+    assert "which was 'Mine'" in " ".join(swatch.caption("photos/0000.png", "--redo").stderr.split())
+
+
+def test_copies_exported_into_the_source_are_no_new_photos(swatch):
+    paint_folder(2), swatch.caption("photos"), core.export("captions.parquet", folder="photos/train")
+    assert ("exported folder" in swatch.caption("photos").stderr, len(rows())) == (True, 2)
+    swatch.caption("photos/train", "-o", "train.parquet")
+    assert len(rows("train.parquet")) == 2

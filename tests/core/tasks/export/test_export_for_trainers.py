@@ -145,3 +145,21 @@ def test_xmp_has_the_description_and_keeps_all_else(swatch):
     exiftool("-Rating=1", "photos/0000.xmp"), exiftool("-Description=Corrected", "photos/0001.png.xmp")
     swatch.caption("photos")
     assert list(map(captions().get, ["photos/0000.png", "photos/0001.png"])) == ['<a> & "é"\n猫', "Corrected"]
+
+
+def test_labels_as_the_text_need_match_too_and_an_image_is_exported_once(swatch, tiny_model):
+    paint_folder(2)
+    cli("caption", "photos", "-m", tiny_model("llava"), "--choices", "yes,no", "-p", "Unsafe?", "-p", "Blurred?")
+    core.edit("captions.parquet", where="prompt = 'Unsafe?'", set="no")
+    core.edit("captions.parquet", where="prompt = 'Blurred?'", set="no")
+    assert "--match all" in export("--where", "caption = 'no'", "--webdataset", "shards", status=2)
+    assert "Wrote 2 samples" in export("--where", "caption = 'no'", "--match", "all", "--webdataset", "shards")
+
+
+def test_images_that_share_a_stem_each_get_an_xmp_and_the_later_of_two_edits_wins(swatch):
+    paint("photos/a.png", 1), paint("photos/a.webp", 2), swatch.caption("photos")
+    export("--sidecar", ".xmp"), export("--sidecar", ".txt")
+    assert "#000002" in Path("photos/a.webp.xmp").read_text()
+    Path("photos/a.xmp").write_text(Path("photos/a.xmp").read_text().replace("#000001", "Earlier"))
+    os.utime("photos/a.xmp", (0, 0)), Path("photos/a.txt").write_text("Later")
+    assert ("'Earlier'" in swatch.caption("photos").stderr, captions()["photos/a.png"]) == (True, "Later")
