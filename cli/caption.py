@@ -9,7 +9,7 @@ from rich.text import Text
 
 from mmtool.cli.console import console, count, plain, print_json, say
 from mmtool.cli.options import Debug, Output, Quiet, with_flags
-from mmtool.cli.progress import exit_if_errors, note_sidecars, progress, summarise
+from mmtool.cli.progress import exit_if_errors, note_following, note_sidecars, progress, summarise
 from mmtool.cli.session import command
 from mmtool.core.flags.caption import CaptionFlags
 from mmtool.core.run.summary import Tally
@@ -23,11 +23,6 @@ EXAMPLES = """Examples:
 `mmtool caption photos/ -p 'Is there a person?' --choices yes,no -o people.parquet`
 """
 SHOWN_CAPTIONS = 5
-_FOLLOWING = {
-    Tally.MOVED: "Followed {} to a new name.",
-    Tally.GONE: "Marked {} as gone. Each comes back with its results if its file does.",
-    Tally.EDITS_TAKEN: "Took in the edited sidecars of {}.",
-}
 
 
 @with_flags(CaptionFlags)
@@ -64,9 +59,7 @@ def caption(
         if not quiet:
             _show(first_rows)
             summarise(summary, "Captioned", unit, output)
-            for tally, note in _FOLLOWING.items():
-                if summary.counts[tally]:
-                    say(note.format(count(summary.counts[tally], unit)))
+            note_following(summary, unit)
             if full := summary.counts[Tally.CUT_BY_CONTEXT]:
                 say(f"{count(full, 'caption')} filled the model's context. Use a shorter prompt, or smaller images.")
             if cut := summary.counts[Tally.CUT] - full:

@@ -4,12 +4,16 @@ import base64
 import json
 import logging
 import math
+import os
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
+
+from mmtool.core.storage.names import one_line, printable
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 
@@ -52,3 +56,16 @@ class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         say(("Warning: " if warning else "") + self.format(record), "yellow" if warning else "dim")
+
+
+def print_paths(paths: Iterable[str], null: bool) -> None:
+    is_terminal = sys.stdout.isatty()
+    for path in paths:
+        text = plain(printable(path)) if is_terminal else path if null else one_line(path)
+        sys.stdout.buffer.write(os.fsencode(text) + (b"\0" if null else b"\n"))
+    sys.stdout.buffer.flush()
+
+
+def print_line(text: str) -> None:
+    """A line of results on stdout, in which a user's text can do no harm."""
+    print(plain(one_line(printable(text))))  # noqa: T201

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from mmtool.cli import calibrate_kv, caption, edit, export, profile, review, segment, show
+from mmtool.cli import calibrate_kv, caption, dedupe, edit, embed, export, profile, review, search, segment, show
 
 
 class _Commands(TyperGroup):
@@ -33,6 +33,9 @@ app.command(epilog=show.EXAMPLES)(show.show)
 app.command(epilog=review.EXAMPLES)(review.review)
 app.command(epilog=edit.EXAMPLES)(edit.edit)
 app.command(epilog=export.EXAMPLES)(export.export)
+app.command(epilog=embed.EXAMPLES)(embed.embed)
+app.command(epilog=search.EXAMPLES)(search.search)
+app.command(epilog=dedupe.EXAMPLES)(dedupe.dedupe)
 app.command(epilog=segment.EXAMPLES)(segment.segment)
 app.command(epilog=calibrate_kv.EXAMPLES)(calibrate_kv.calibrate_kv)
 app.command(epilog=profile.EXAMPLES)(profile.profile)

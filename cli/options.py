@@ -27,6 +27,12 @@ Where = Annotated[
 ]
 Join = Annotated[list[str] | None, option("--join", group="Input", metavar="TABLE", help=JOIN_HELP)]
 Match = Annotated[str | None, option("--match", group="Input", metavar="any|all", help=MATCH_HELP)]
+Paths = Annotated[bool, option("--paths", group="Common", help="Print only paths, for a pipe.")]
+NullEnded = Annotated[bool, option("-0", "--null", group="Common", help="End each path with NUL, for xargs -0.")]
+ReportFile = Annotated[str | None, option("--report", group="Output", metavar="FILE", help="Write an HTML page.")]
+TrustRemoteCode = Annotated[
+    bool, option("--trust-remote-code", group="Model", help="Let the table's model run its own code.")
+]
 Quiet = Annotated[bool, option("-q", "--quiet", group="Messages", help="Show only warnings and errors.")]
 Debug = Annotated[bool, option("--debug", group="Messages", help="Show tracebacks and the libraries' own messages.")]
 

@@ -23,6 +23,11 @@ View = tuple[int, int | None, str]
 """Steps done, their total, and the words beside the bar."""
 
 SHOWN_ERRORS = 5
+_FOLLOWING = {
+    Tally.MOVED: "Followed {} to a new name.",
+    Tally.GONE: "Marked {} as gone. Each comes back with its results if its file does.",
+    Tally.EDITS_TAKEN: "Took in the edited sidecars of {}.",
+}
 SIDECAR_NOTES = {
     Tally.SIDECARS_WRITTEN: "Wrote {}.",
     Tally.SIDECARS_KEPT: "Kept {} that already held other text. Replace such files with --overwrite-sidecars.",
@@ -148,6 +153,12 @@ def summarise(
         say(f"Left out {count(summary.repeated, 'repeat')} of a file that was already listed.")
     if summary.skipped:
         say(f"Skipped {count(summary.skipped.total(), 'file')}: {plain(tally(summary.skipped))}.")
+
+
+def note_following(summary: Summary, unit: str) -> None:
+    for tally, note in _FOLLOWING.items():
+        if summary.counts[tally]:
+            say(note.format(count(summary.counts[tally], unit)))
 
 
 def note_sidecars(counts: Counter[str], quiet: bool, remedy: str) -> None:

@@ -1,9 +1,7 @@
 """`mmtool show`."""
 
 import json
-import os
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from rich.console import Console
@@ -11,11 +9,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from mmtool.cli.console import count, plain, print_json
-from mmtool.cli.options import Debug, Join, Match, TableName, Where, option
+from mmtool.cli.console import count, plain, print_json, print_paths
+from mmtool.cli.options import Debug, Join, Match, NullEnded, Paths, TableName, Where, option
 from mmtool.cli.session import command
 from mmtool.core.errors import require
-from mmtool.core.storage.names import one_line, printable
+from mmtool.core.storage.names import printable
 
 EXAMPLES = """Examples:
 
@@ -31,8 +29,8 @@ def show(
     table: TableName,
     where: Where = None,
     as_json: Annotated[bool, option("--json", group="Common", help="Print one JSON object.")] = False,
-    paths: Annotated[bool, option("--paths", group="Common", help="Print only the rows' paths, for a pipe.")] = False,
-    null: Annotated[bool, option("-0", "--null", group="Common", help="End each path with NUL, for xargs -0.")] = False,
+    paths: Paths = False,
+    null: NullEnded = False,
     join: Join = None,
     match: Match = None,
     debug: Debug = False,
@@ -44,19 +42,11 @@ def show(
         require(not (paths and as_json), "Choose --paths or --json.")
         require(paths or not null, "-0 applies to --paths.")
         if paths:
-            _print_paths(core.selected_paths(table, where=where, join=join or (), match=match), null)
+            print_paths(core.selected_paths(table, where=where, join=join or (), match=match), null)
         elif as_json:
             print_json(core.show(table, where=where, join=join or (), match=match))
         else:
             _print_overview(core.show(table, where=where, join=join or (), match=match))
-
-
-def _print_paths(paths: Iterable[str], null: bool) -> None:
-    is_terminal = sys.stdout.isatty()
-    for path in paths:
-        text = plain(printable(path)) if is_terminal else path if null else one_line(path)
-        sys.stdout.buffer.write(os.fsencode(text) + (b"\0" if null else b"\n"))
-    sys.stdout.buffer.flush()
 
 
 def _print_overview(overview: Mapping[str, Any]) -> None:
@@ -70,9 +60,7 @@ def _print_overview(overview: Mapping[str, Any]) -> None:
         soft_wrap=True,
     )
     if curated := [f"{rows:,} {state}" for state, rows in overview.get("curated", {}).items() if rows]:
-        out.print(
-            f"Of all rows: {', '.join(curated)}. Rejected and gone ones are shown only by --where rejected, or gone."
-        )
+        out.print(f"Of all rows: {', '.join(curated)}. To see hidden ones, add --where rejected or --where gone.")
     if overview["unfinished"]:
         out.print("Its run is still going, or was killed. Its rows so far are included.")
     settings = [

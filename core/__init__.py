@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from mmtool.core.tasks.caption.api import caption
     from mmtool.core.tasks.caption.captioner import Captioner
     from mmtool.core.tasks.edit import Edited, edit
+    from mmtool.core.tasks.embed.api import embed
+    from mmtool.core.tasks.embed.dedupe import dedupe
+    from mmtool.core.tasks.embed.matches import Match
+    from mmtool.core.tasks.embed.search import search
     from mmtool.core.tasks.export.api import export
     from mmtool.core.tasks.export.exporter import Exported
     from mmtool.core.tasks.profile.api import profile
@@ -43,6 +47,7 @@ __all__ = [
     "ImageFeatures",
     "ItemError",
     "KVCache",
+    "Match",
     "MmtoolError",
     "Modality",
     "Prefilled",
@@ -60,11 +65,14 @@ __all__ = [
     "Visual",
     "WeightBytes",
     "caption",
+    "dedupe",
     "edit",
+    "embed",
     "export",
     "profile",
     "register_family",
     "register_modality",
+    "search",
     "segment",
     "selected_paths",
     "show",
@@ -88,6 +96,10 @@ _MODULES = {
     "tasks.caption.api": ["caption"],
     "tasks.caption.captioner": ["Captioner"],
     "tasks.edit": ["Edited", "edit"],
+    "tasks.embed.api": ["embed"],
+    "tasks.embed.dedupe": ["dedupe"],
+    "tasks.embed.matches": ["Match"],
+    "tasks.embed.search": ["search"],
     "tasks.export.api": ["export"],
     "tasks.export.exporter": ["Exported"],
     "tasks.profile.api": ["profile"],

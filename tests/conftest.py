@@ -116,10 +116,11 @@ def swatch(tmp_path_factory, installed_plugin, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny_model(shared_folder):
     """Gives the folder of a tiny random checkpoint, by family."""
-    from tests import tiny
+    from tests import embedding, tiny
 
     def folder(name):
         save = tiny.save_language_model if name in tiny.LANGUAGE else tiny.save
+        save = embedding.save_encoder if name in embedding.ENCODERS else save
         return shared_folder(f"tiny-{name}", lambda path: save(name, path))
 
     return folder

@@ -4,7 +4,9 @@ import errno
 import gc
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 TOO_LARGE = "the device ran out of memory on this item alone"
@@ -35,6 +38,25 @@ def attempt(backend: "Backend", work: Callable[[], T]) -> T | None:
 def halved(batch: int) -> int:
     log.warning("The device ran out of memory with a batch of %d. Going on with %d.", batch, batch // 2)
     return batch // 2
+
+
+@dataclass
+class Batcher:
+    """When memory runs out, the batch size is halved and stays so."""
+
+    backend: "Backend"
+    size: int
+
+    def map(self, work: Callable[[Sequence[S]], list[T]], inputs: Sequence[S]) -> Iterator[T | None]:
+        """The result for each input, or None for one that does not fit alone."""
+        while inputs:
+            batch = inputs[: self.size]
+            outputs = attempt(self.backend, partial(work, batch))
+            if outputs is None and len(batch) > 1:
+                self.size = halved(len(batch))
+                continue
+            yield from [None] if outputs is None else outputs
+            inputs = inputs[len(batch) :]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -136,6 +136,8 @@ class ExportFlags(UrlFlags, SidecarFlags):
     prompt: str | None = flag(None, "Input", "Only this prompt's rows. A part of its text will do.", alias="-p")
     join: tuple[Path, ...] = flag((), "Input", JOIN_HELP, "TABLE", repeats=True)
     match: str | None = flag(None, "Input", MATCH_HELP, "any|all")
+    top: int | str | None = flag(None, "Input", "Only the rows that are highest in --by.", "N|P%")
+    by: str | None = flag(None, "Input", "The column for --top, such as score.", "COLUMN")
     text: str = flag("caption", "Text", "The column to export as the text.", "COLUMN")
     single_line: bool | None = flag(None, "Text", "Join a caption's lines, as kohya's scripts need.", negatable=True)
     strip_opening: bool | None = flag(None, "Text", "Drop 'The image shows' and the like.", negatable=True)

@@ -23,7 +23,9 @@ class ModelFlags(Flags):
 @dataclass(frozen=True, kw_only=True)
 class HardwareFlags(Flags):
     device: str = flag("auto", "Hardware", "auto, cpu, mps, cuda or cuda:N. cuda:0,1 splits a captioner.")
-    precision: str = flag("auto", "Hardware", "auto (int8 if measured to be accurate), float32, bfloat16, float16, int8.")
+    precision: str = flag(
+        "auto", "Hardware", "auto (int8 if measured to be accurate), float32, bfloat16, float16, int8."
+    )
     batch_size: int | str = flag("auto", "Hardware", "How many to work on at once.", "N|auto")
     memory: int | str | None = flag(None, "Hardware", "A budget such as 8GiB. Default: what is free.", "SIZE")
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 GROUPS = (
     *("Common", "Model", "Captions", "Mask", "Quantization", "Evaluation", "Deployment"),
-    *("Input", "Text", "Output", "Hardware", "Scale"),
+    *("Input", "Scenes", "Text", "Output", "Hardware", "Scale"),
 )
 """The sections of `--help`, in their order."""
 

@@ -27,6 +27,7 @@ class ProfilingFlags(Flags):
 
 @dataclass(frozen=True, kw_only=True)
 class ProfileFlags(ProfilingFlags, ServingFlags, ListingFlags, MappingFlags, LocalCaptionFlags):
+    score: str | None = flag(None, "Input", "For an encoder: as in `embed`.", "COLUMN")
     model: Path = flag(
-        DEFAULT_CAPTION_MODEL, "Common", "A captioner, a segmenter or a language model.", "NAME", alias="-m"
+        DEFAULT_CAPTION_MODEL, "Common", "A captioner, segmenter, encoder or language model.", "NAME", alias="-m"
     )

@@ -27,8 +27,8 @@ class ReadingFlags(Flags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MappingFlags(PrivateUrlFlags, ReadingFlags):
-    """All that decides a mask, besides the model. `profile` has these too. A footer holds only a digest of a file."""
+class SceneFlags(PrivateUrlFlags, ReadingFlags):
+    """All that decides which pixels a model sees. `embed` has these too."""
 
     config: Path | None = flag(None, "Model", "The config of a .pt or .ckpt.", "FILE")
     aoi: Path | Sequence[float] | None = flag(
@@ -39,9 +39,6 @@ class MappingFlags(PrivateUrlFlags, ReadingFlags):
         recorded=True,
         from_footer=lambda stored: stored if isinstance(stored, list) else None,
     )
-    baseline: tuple[Path, ...] = flag(
-        (), "Common", "A mask of usual water, to tell new water by. Repeat it for several.", "RASTER", repeats=True
-    )
     cloud_mask: Path | bool | None = flag(
         None,
         "Mask",
@@ -51,11 +48,20 @@ class MappingFlags(PrivateUrlFlags, ReadingFlags):
         recorded=True,
         from_footer={"none": False}.get,
     )
+    allow_remote_vrt: bool = flag(False, "Input", "Let a VRT name more than local files.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MappingFlags(SceneFlags):
+    """All that decides a mask, besides the model. `profile` has these too. A footer holds only a digest of a file."""
+
+    baseline: tuple[Path, ...] = flag(
+        (), "Common", "A mask of usual water, to tell new water by. Repeat it for several.", "RASTER", repeats=True
+    )
     threshold: str | float | None = flag(
         None, "Mask", "For an index or a probability; or CLASS=X.", "X|otsu", recorded=True
     )
     min_area: float | None = flag(None, "Mask", "Remove regions under this many m2.", "M2", recorded=True)
-    allow_remote_vrt: bool = flag(False, "Input", "Let a VRT name more than local files.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -72,15 +72,17 @@ class _Unread:
         return self.weights.mapped(self.name)
 
 
-def load_model(loader: Any, checkpoint: Checkpoint, config: Any, runtime: Runtime) -> Any:
-    """Load the model, with quantized weights dequantized and any adapter merged."""
-    folder, options = checkpoint.with_weights(), {"config": config, "dtype": runtime.dtype, "output_loading_info": True}
+def load_model(loader: Any, checkpoint: Checkpoint, config: Any, runtime: Runtime, **options: Any) -> Any:
+    """Load the model, with quantized weights dequantized and any adapter merged. `options` go to its constructor."""
+    folder = checkpoint.with_weights()
+    options |= {"config": config, "dtype": runtime.dtype, "output_loading_info": True}
     options["use_kernels"] = False  # or transformers may fetch code from the hub, and run it
     with _explained(checkpoint):
         weights = StoredWeights(checkpoint)
         # Given the folder, transformers would apply its own quantizers and any adapter stored there.
         if weights.names and (weights.is_quantized or fs.exists(folder / ADAPTER_CONFIG)):
-            kind = type(empty_model(loader, checkpoint, config, runtime.dtype))
+            is_auto = hasattr(loader, "from_config")
+            kind = type(empty_model(loader, checkpoint, config, runtime.dtype)) if is_auto else loader
             unread = {name: _Unread(weights, name) for name in weights.names}
             model, report = kind.from_pretrained(None, state_dict=unread, **options)
         elif weights.is_quantized:

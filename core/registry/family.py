@@ -31,6 +31,8 @@ class Family(ABC):
     """Whether `load` honours the precision int8."""
     kl_limit: ClassVar[float | None] = None
     """The KL from float32 on `predict_samples` up to which `auto` takes a reduced precision. None: it never does."""
+    divergence_name: ClassVar[str] = "KL"
+    """What `divergences` measures."""
     prefers_bfloat16: ClassVar[bool] = False
     """Whether `auto` should choose bfloat16 on any CPU that is faster in it, and not only with AMX."""
     splits_by_layers: ClassVar[bool] = False
@@ -73,3 +75,9 @@ class Family(ABC):
         Where a prediction depends on those before it, they are the likeliest of `followed`, an earlier result.
         """
         return []
+
+    @classmethod
+    def divergences(cls, exact: Tensor, tested: Tensor) -> Tensor:
+        """How far each prediction of `predict_samples` is from the exact one."""
+        p, q = exact.log_softmax(-1), tested.log_softmax(-1)
+        return (p.exp() * (p - q)).sum(-1)

@@ -57,7 +57,7 @@ class ResolvedModel(Generic[F]):
 
     def announce(self, runtime: Runtime) -> None:
         has_failed = self.precision != "int8" and (self.int8_kl or 0) > (self.family_type.kl_limit or math.inf)
-        reason = f", as int8 failed its proof with a KL of {self.int8_kl:g}" if has_failed else ""
+        reason = ", as int8 failed its proof" if has_failed else ""
         log.info("Loading %s (%s on %s%s).", self.checkpoint.name, runtime.precision, runtime.device_names, reason)
 
     @property
@@ -109,7 +109,9 @@ def _divergence(family: type[Family], checkpoint: Checkpoint, hardware: Hardware
     kl = float(f"{measure_divergence(family, checkpoint, runtime):.2g}")
     if kl < math.inf:
         verdict = "within" if kl <= (family.kl_limit or 0) else "not used, being over"
-        log.info("Its KL is %g: %s is %s the limit of %g.", kl, precision, verdict, family.kl_limit)
+        log.info(
+            "Its %s is %g: %s is %s the limit of %g.", family.divergence_name, kl, precision, verdict, family.kl_limit
+        )
     write_cached("proofs", key, kl)
     return kl
 
@@ -123,8 +125,7 @@ def measure_divergence(family: type[Family], checkpoint: Checkpoint, runtime: Ru
     if not (tested := _predicted(family, checkpoint, runtime, None)):
         return math.inf
     exact = _predicted(family, checkpoint, replace(runtime, precision="float32", kernels=STREAMED), tested)
-    pairs = ((p.float().log_softmax(-1), q.float().log_softmax(-1)) for p, q in zip(exact, tested, strict=True))
-    kl = torch.cat([(p.exp() * (p - q)).sum(-1) for p, q in pairs]).mean()
+    kl = torch.cat([family.divergences(p.float(), q.float()) for p, q in zip(exact, tested, strict=True)]).mean()
     runtime.backend.reset_peak_memory()
     return float(kl.clamp(min=0)) if kl.isfinite() else math.inf
 

@@ -46,7 +46,6 @@ class Segmenter(Family):
 
     class_names: tuple[str, ...]
     per_pixel = False
-    """Whether a pixel's class depends on that pixel alone, so that tiles need no overlap."""
     assumed_version: str | None = None
     """The TerraTorch version that it runs as, where that matters and the user names none."""
 
@@ -71,8 +70,8 @@ class PhotoFamily(Segmenter):
         """Each pixel's class, for a photo of this height and width."""
 
 
-class SegmentFamily(Segmenter):
-    """For scenes. The constructor sets `bands` and `class_names`, and whichever other attributes differ."""
+class SceneReader(Family):
+    """How a model takes in a scene. The constructor sets `bands`, and whichever other attributes differ."""
 
     bands: tuple[str, ...]
     """Common names, such as GREEN and SWIR_1, in the order that the model reads them."""
@@ -90,14 +89,12 @@ class SegmentFamily(Segmenter):
     """For such a model: a band whose median is lower is on another scale."""
     is_index = False
     """Whether its logits are 0 and an index from -1 to 1, which `--threshold` then applies to."""
+    per_pixel = False
+    """Whether a pixel's result depends on that pixel alone, so that tiles need no overlap."""
     takes_coords = False
     trained_with_coords = False
     tile = DEFAULT_TILE
     """Set before `load`."""
-
-    @abstractmethod
-    def predict(self, tiles: Sequence[TileInput]) -> Tensor:
-        """Tiles of one `form` -> (tiles, classes, height, width) logits."""
 
     def process_raster(self, raster: Raster) -> TileInput:
         import torch
@@ -113,6 +110,14 @@ class SegmentFamily(Segmenter):
 
     def positions(self, processed: TileInput) -> int:
         return processed.pixels[0].numel()
+
+
+class SegmentFamily(SceneReader, Segmenter):
+    """For scenes. The constructor also sets `class_names`."""
+
+    @abstractmethod
+    def predict(self, tiles: Sequence[TileInput]) -> Tensor:
+        """Tiles of one `form` -> (tiles, classes, height, width) logits."""
 
 
 class PixelRule(SegmentFamily):

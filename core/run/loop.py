@@ -162,6 +162,7 @@ class _Run:
 
     def _skip(self) -> None:
         self._summary.counts[Tally.TOO_SMALL] += 1
+        self._summary.skipped[Tally.TOO_SMALL.value] += 1
 
     def _leave_rejected(self, job: Job) -> None:
         log.warning("%r has changed, and stays rejected. To take it in again, use `edit --restore`.", job.item.path)

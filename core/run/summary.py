@@ -18,7 +18,7 @@ class Tally(StrEnum):
     DOUBTFUL_LABELS = "doubtful labels"
     """Rows whose choices together hold little of the model's probability."""
     TOO_SMALL = "too small"
-    """These count in `Summary.skipped` too, once the run has ended."""
+    """These count in `Summary.skipped` too."""
     MOVED = "moved"
     """These count in `Summary.reused` too."""
     GONE = "gone"

@@ -51,7 +51,7 @@ class StoredItem:
         if any(row["error"] is None for row in self.rows):
             is_untouched = item.stamp == self.stamp.content and not item.stamp.startswith("url-")
             if not is_untouched and content_hash(item) != self.rows[0]["sha256"]:
-                raise ItemError("the image has changed since it was captioned; run the first `mmtool caption` again")
+                raise ItemError("the image has changed since its row was made; run the table's first command again")
 
 
 def clip_of(row: Row, has_clips: bool) -> Clip | None:

@@ -16,7 +16,7 @@ from mmtool.core.table.spec import RESUME_COLUMNS, Evolution, Row, TableSpec
 from mmtool.core.table.store import Store
 
 Changes = Mapping[tuple[str, str], Row]
-"""New values, by the `item_id` and the `prompt` of their row."""
+"""New values, by the `item_id` and the `prompt` of their row. That is empty in a table without prompts."""
 
 
 class Editor:
@@ -52,7 +52,7 @@ class Editor:
         """Every row of the items that change, since an item's rows are replaced together."""
         items = defaultdict(list)
         for row in self.table.rows_of({key for key, _ in changes} - removed):
-            items[row["item_id"]].append(row | changes.get((row["item_id"], row["prompt"]), {}))
+            items[row["item_id"]].append(row | changes.get((row["item_id"], row.get("prompt", "")), {}))
         return list(items.values())
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +19,15 @@ from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import replacing
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.journal import ORDER, REPLACES, Journal
-from mmtool.core.table.spec import read_footer
+from mmtool.core.table.spec import EMBEDDING, read_footer
 from mmtool.core.table.values import common_type, promoted
 
 GROUP_ROWS = 8192
 GROUP_BYTES = 32 << 20
 UNREADABLE = (OSError, pa.ArrowException, UnicodeError)
 """What pyarrow raises for a file that is damaged, or that the system cannot read. See `raise_unless_damage`."""
+
+_ODD_FACTORS = np.array([pow(0x9E3779B97F4A7C15, power, 1 << 64) for power in range(1, 5)], np.uint64)
 
 Ids = NDArray[np.bytes_]
 
@@ -41,6 +44,13 @@ def raise_unless_damage(error: Exception, path: AnyPath) -> None:
 def open_parquet(path: AnyPath) -> Iterator[pq.ParquetFile]:
     with fs.open_file(path) as file:
         yield pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20)
+
+
+@contextmanager
+def map_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+    """As `open_parquet`, with no copy of the file's pages. For reading many in several threads."""
+    with fs.utf8_local_path(path) as name, pa.memory_map(name) as file:
+        yield pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False)
 
 
 def row_groups(path: AnyPath, columns: list[str] | None = None) -> Iterator[pa.Table]:
@@ -66,10 +76,18 @@ def write_groups(path: Path, schema: pa.Schema, chunks: Iterable[pa.Table], temp
     with (
         replacing(path, temporary) as target,
         fs.open_file(target, "wb") as file,
-        pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer,
+        pq.ParquetWriter(file, schema, write_page_checksum=True, **_encoding(schema)) as writer,
     ):
         for group in _joined(_conformed(chunk, schema) for chunk in chunks):
             writer.write_table(group, row_group_size=len(group))
+
+
+def _encoding(schema: pa.Schema) -> dict[str, Any]:
+    """Vectors hardly compress, and a search reads them in half the time when they are stored plainly."""
+    if EMBEDDING not in schema.names or not pa.types.is_fixed_size_list(schema.field(EMBEDDING).type):
+        return {"compression": "zstd"}
+    flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
+    return {"compression": dict.fromkeys(flat, "zstd"), "use_dictionary": flat, "write_statistics": flat}
 
 
 def journal_rows(journal: Journal, schema: pa.Schema) -> Iterator[pa.Table]:
@@ -118,6 +136,16 @@ def replaced_ids(journal: Journal, columns: Sequence[str] = ("item_id", REPLACES
     ids = np.concatenate(arrays) if arrays else np.empty(0, "S32")
     ids.sort()
     return ids
+
+
+def may_overlap(paths: Iterable[Path]) -> bool:
+    """Whether two of the files may hold one item. It compares 64-bit hashes, and is far quicker than making sure."""
+    hashes = [np.empty(0, np.uint64)]
+    for rows in (rows for path in paths for rows in row_groups(path, ["item_id"]) if len(rows)):
+        ids = rows["item_id"].unique().cast(pa.binary(32))
+        hashes.append(np.frombuffer(ids.buffers()[1], np.uint64, 4 * len(ids)).reshape(-1, 4) @ _ODD_FACTORS)
+    everything = np.sort(np.concatenate(hashes))
+    return bool((everything[1:] == everything[:-1]).any())
 
 
 def ids_seen_before(path: Path, seen: sqlite3.Connection) -> Ids:

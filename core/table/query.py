@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 
 from mmtool.core.errors import UsageError
 from mmtool.core.storage import fs
 from mmtool.core.table.snapshot import Snapshot
-from mmtool.core.table.spec import Row
+from mmtool.core.table.spec import EMBEDDING, Row
 
 _BATCH_ROWS = 2048
 
@@ -25,8 +26,14 @@ class SelectedRows:
     def __init__(self, database: duckdb.DuckDBPyConnection) -> None:
         self._database = database
 
+    def put(self, name: str, rows: pa.Table) -> None:
+        self._database.from_arrow(rows).create_view(name)
+
     def all(self, sql: str, *values: object) -> list[Row]:
         return list(self.stream(sql, *values))
+
+    def arrow(self, sql: str) -> pa.Table:
+        return self._database.sql(sql).to_arrow_table()
 
     def one(self, sql: str) -> Any:
         """The first column of the first row."""
@@ -61,6 +68,8 @@ def connected(tables: Sequence[Snapshot], where: str | None) -> Iterator[duckdb.
         try:
             for number, table in enumerate(tables):
                 rows = database.read_parquet([links[path] for path in table.files], hive_partitioning=False)
+                if "dimensions" in table.footer:  # a filter would copy every vector
+                    rows = rows.project(duckdb.StarExpression(exclude=[EMBEDDING]))
                 rows.create_view(f"stored{number}")
             yield database
         except duckdb.Error as error:

@@ -38,7 +38,7 @@ class Snapshot:
         return str(self.output.path.parent) if isinstance(self.output, Layout) else "/"
 
     def row_groups(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
-        with _reading(self.output.shown):
+        with reading(self.output.shown):
             for path in self.files:
                 yield from parquet.row_groups(path, columns)
 
@@ -46,7 +46,7 @@ class Snapshot:
         """These items' rows, each item's together. Only the row groups that hold any are read whole."""
         keys = pa.array(ids, pa.string())
         for path in self.files if ids else ():
-            with _reading(self.output.shown), parquet.open_parquet(path) as file:
+            with reading(self.output.shown), parquet.open_parquet(path) as file:
                 for number in range(file.num_row_groups):
                     mask = pc.is_in(file.read_row_group(number, ["item_id"])["item_id"], keys)
                     if pc.any(mask).as_py():
@@ -54,7 +54,7 @@ class Snapshot:
 
 
 def kind_of(footer: Footer) -> str:
-    usual = {"caption": "captions", "segment": "segments"}
+    usual = {"caption": "captions", "segment": "segments", "embed": "embeddings"}
     return str(footer.get("table") or usual.get(footer["command"], footer["command"]))
 
 
@@ -103,13 +103,13 @@ def snapshot(table: AnyPath) -> Iterator[Snapshot]:
     require(is_named, f"There is no table at {name}. A table is a .parquet file, or a folder of parts.")
     output = layout_of(table)
     with tempfile.TemporaryDirectory(prefix="mmtool-") as scratch:
-        with _reading(output.shown):
+        with reading(output.shown):
             stored = _read(output, Path(scratch))
         yield stored
 
 
 @contextmanager
-def _reading(name: AnyPath) -> Iterator[None]:
+def reading(name: AnyPath) -> Iterator[None]:
     try:
         yield
     except parquet.UNREADABLE as error:
@@ -142,7 +142,7 @@ def _check_parts(parts: Mapping[str, Path], output: Output) -> None:
     """Check that mmtool wrote all the parts, with the same settings."""
     first: tuple[str, Footer] | None = None
     for name, path in parts.items():
-        with _reading(name if len(parts) > 1 else output.shown):
+        with reading(name if len(parts) > 1 else output.shown):
             footer = read_footer(parquet.read_schema(path), output.shown)
         if footer is None:
             raise UsageError(f"mmtool did not write {output.shown}.")
@@ -157,13 +157,14 @@ def _check_parts(parts: Mapping[str, Path], output: Output) -> None:
 
 def _without_overlap(parts: Mapping[str, Path], names: Iterator[Path]) -> list[Path]:
     """Drop duplicates across parts. The last part that holds an item wins, as it does in a run."""
-    if len(parts) < 2:
-        return list(parts.values())
+    with suppress(*parquet.UNREADABLE):  # a damaged part is named below
+        if len(parts) < 2 or not parquet.may_overlap(parts.values()):
+            return list(parts.values())
     files = []
     with closing(scratch_database()) as seen:
         seen.execute("CREATE TABLE seen (key PRIMARY KEY) WITHOUT ROWID")
         for name, path in reversed(list(parts.items())):
-            with _reading(name):
+            with reading(name):
                 files.append(_without(path, parquet.ids_seen_before(path, seen), names))
     return files[::-1]
 

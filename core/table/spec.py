@@ -16,6 +16,7 @@ Footer = Mapping[str, Any]
 
 FOOTER_KEY = b"mmtool"
 RESUME_COLUMNS = ("item_id", "item_stamp", "work_id")
+EMBEDDING = "embedding"
 INT8_KL = "int8_kl"
 """The one entry of a footer that is a measurement and no setting. It may differ between a job's parts."""
 _WAY_OUT = "Use the same settings, another output, or --overwrite to start again."

@@ -16,7 +16,7 @@ from mmtool.core.table.query import quoted
 from mmtool.core.table.snapshot import Snapshot, kind_of, snapshot
 from mmtool.core.tasks.caption.curation import Curated, Curation
 from mmtool.core.tasks.caption.naming import find_named
-from mmtool.core.tasks.caption.selection import selected_captions
+from mmtool.core.tasks.caption.selection import check_kind, selected_rows
 from mmtool.core.tasks.caption.sidecar_edits import Edits, sidecar_edits
 from mmtool.core.tasks.inputs import InputSettings
 
@@ -103,8 +103,7 @@ def apply(
     """The changes are on disk when this returns, together with any new edits in those items' sidecars."""
     with ExitStack() as stack:
         table = stack.enter_context(snapshot(name))  # a wrong name is refused before a lock makes its folder
-        kind = kind_of(table.footer)
-        require(kind == "captions", f"`edit` is for a table of captions, and this one holds {kind}.")
+        check_kind(table, "`edit`")
         editor = None if dry_run else stack.enter_context(editing(name))
         table = editor.table if editor else table
         ids = ids if paths is None else _ids_named(paths, table)
@@ -120,16 +119,21 @@ def apply(
             result.old_values |= {target.key: target.curated for target, _ in changed}
             result.new_values |= {target.key: curated for target, curated in changed}
         is_rewritten = any(
-            new.is_edited and new.caption != result.old_values[key].caption for key, new in result.new_values.items()
+            (new.is_edited or result.old_values[key].caption is None) and new.caption != result.old_values[key].caption
+            for key, new in result.new_values.items()
         )
         require(
             not (is_rewritten and table.footer.get("schema")),
             "These answers follow a schema, and their fields' columns would not agree with an edit. Use --redo.",
         )
+        require(
+            not is_rewritten or kind_of(table.footer) == "captions",
+            "A table of embeddings has no captions to change. Change the text in its dataset, and embed that again.",
+        )
         if editor:
             curation = Curation.of(table)
             changes = {key: curation.values(curated) for key, curated in (from_sidecars | result.new_values).items()}
-            editor.save(changes, curation.types, removed)
+            editor.save(changes, curation.stored_types, removed)
     return result
 
 
@@ -214,7 +218,7 @@ def _targets(
         f"SELECT {columns}, t.item_id IS NOT NULL AS is_selected FROM whole w LEFT JOIN t USING (item_id, prompt) "
         f"WHERE w.item_id IN (SELECT item_id FROM t WHERE {is_named}) ORDER BY w.path, w.item_id, w.prompt"
     )
-    with selected_captions(table, where, join=join, match=match, with_hidden=with_hidden, edits=from_sidecars) as rows:
+    with selected_rows(table, where, join=join, match=match, with_hidden=with_hidden, edits=from_sidecars) as rows:
         for key, group in groupby(rows.stream(query, *values), lambda row: row["item_id"]):
             yield [
                 Target(

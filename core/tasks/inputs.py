@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +19,7 @@ from mmtool.core.media.clips import Clip
 from mmtool.core.registry.decoding import open_part
 from mmtool.core.registry.modalities import DecodeOptions
 from mmtool.core.registry.registry import registry
+from mmtool.core.run.task import Job
 from mmtool.core.sources import filters
 from mmtool.core.sources.datasets.features import StoredFeatures
 from mmtool.core.sources.datasets.hugging_face import HuggingFaceImages
@@ -35,10 +36,11 @@ from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.kinds import IMAGES, extension_of
 from mmtool.core.storage.names import digest, printable
 from mmtool.core.storage.urls import is_url
+from mmtool.core.table.spec import Footer, Row
 
 _CLIP_COLUMNS = {"start": pa.float64(), "end": pa.float64()}
 _SHORTEST_CLIP = 0.1
-EXIF_ADDED = "added"
+_EXIF_ADDED = "added"
 """The `exif` in the footer of a table that was begun without it."""
 
 
@@ -138,6 +140,21 @@ class InputSettings(InputFlags):
     def is_too_small(self, item: Item) -> bool:
         return self.min_size is not None and filters.is_smaller(item, self.min_size)
 
+    def admit(self, job: Job) -> bool:
+        """The first half of `Task.admit`."""
+        if self.is_too_small(job.item):
+            return False
+        job.item = self.with_facts(job.item)
+        return True
+
+    def facts_of(self, item: Item) -> Row:
+        return {name: item.facts.get(name) for name in self.columns}
+
+    def settings(self) -> Footer:
+        """For the table's footer."""
+        settings = InputFlags.within(self, keep=tuple(sorted(self.keep))).footer()
+        return settings | ({"exif": _EXIF_ADDED} if self.adds_exif else {})
+
     def with_facts(self, item: Item) -> Item:
         """Read the item's hints and EXIF tags. This is done only for an item that needs work."""
         if not (self.placeholders or self.exif or self.clip_seconds):
@@ -173,6 +190,16 @@ class InputSettings(InputFlags):
         for number, clip in enumerate(clips):
             key = digest(whole.key, f"clip {number}") if number else whole.key
             yield replace(whole, key=key, variant=digest(whole.variant, str(number))[:16], clip=clip)
+
+
+def with_stored_keep(keywords: Mapping[str, Any], footer: Footer | None) -> Mapping[str, Any]:
+    """--keep adds to the columns that the table keeps already."""
+    kept = (*((footer or {}).get("keep") or ()), *several(keywords.get("keep") or ()))
+    return {**keywords, "keep": kept} if kept else keywords
+
+
+def adds_exif(flags: InputFlags, footer: Footer | None) -> bool:
+    return bool(footer and flags.exif and footer.get("exif") is not True)
 
 
 def check_columns(wanted: Iterable[str], sources: Sequence[Source], asker: str, advice: str = "") -> None:

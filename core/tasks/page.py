@@ -67,7 +67,7 @@ class Page:
         nearest = fs.nearest_existing(self._path.absolute().parent)
         require(fs.is_folder(nearest) and fs.is_writable(nearest), f"Cannot write the report in {nearest}.")
         self.model = ""
-        self._cards: dict[tuple[str, str, float], _Card] = {}
+        self._cards: dict[tuple[int, str, str, float], _Card] = {}
         self._shown = {False: 0, True: 0}
         """How many items are shown, keyed by whether they failed."""
         self._thumbnails = Thumbnails(self._path, self.side)
@@ -87,15 +87,19 @@ class Page:
         failed: bool,
         content: str = "",
         start: float = 0,
+        rank: int = 0,
     ) -> None:
-        """`body` is HTML. Items with one path and `content` share a card, unless they `start` at different times."""
+        """`body` is HTML. Items with one path and `content` share a card, unless they `start` at different times.
+
+        Cards are in the order of their `rank`, and then of their path.
+        """
         with self._lock:
             if self._shown[failed] >= (MAX_ERRORS if failed else MAX_ITEMS):
                 return
             self._shown[failed] += 1
-            if (card := self._cards.get((path, content, start))) is None:
+            if (card := self._cards.get(key := (rank, path, content, start))) is None:
                 head = f"{self._thumbnails.element(picture())}<h2>{escape(path)}</h2>"
-                card = self._cards[path, content, start] = _Card(head)
+                card = self._cards[key] = _Card(head)
             card.body.append(body)
             card.failed |= failed
             for name, value in (pair for row in measures for pair in row.items()):

@@ -18,7 +18,7 @@ from mmtool.core.table.query import SelectedRows, quoted, selected
 from mmtool.core.table.snapshot import Snapshot, kind_of, own_column, snapshot
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.curation import Curation
-from mmtool.core.tasks.caption.selection import selected_captions
+from mmtool.core.tasks.caption.selection import CURATED_KINDS, selected_rows
 
 _SCALES = "scales.parquet"
 
@@ -27,7 +27,10 @@ _OPENING_WORDS = 3
 _MAX_SHAPES = 50_000
 _PARTICULARS = r"\S*\w\.[A-Za-z]\w{1,7}\b|\b\d+[,.]\d[\d,.]*|\b\d{4,}\b|\b\d{1,2}\b|0x[0-9a-f]+"
 """File names and numbers, other than HTTP's statuses. Errors that differ only in these have one cause."""
-_SPREAD = "struct_pack(min := min({0}), median := median({0}), mean := avg({0}), p95 := quantile_disc({0}, 0.95), "
+_SPREAD = (
+    "struct_pack(min := min({0}), median := median({0}), mean := avg({0}), p95 := quantile_disc({0}, 0.95), "
+    "max := max({0}))"
+)
 
 
 def show(
@@ -64,9 +67,9 @@ def selected_paths(
 def _selected(
     table: Snapshot, where: str | None, join: Sequence[AnyPath], match: str | None
 ) -> AbstractContextManager[SelectedRows]:
-    if (kind := kind_of(table.footer)) == "captions":
-        return selected_captions(table, where, join=join, match=match)
-    require(not (join or match), f"--join and --match are for a table of captions, and this one holds {kind}.")
+    if (kind := kind_of(table.footer)) in CURATED_KINDS:
+        return selected_rows(table, where, join=join, match=match)
+    require(not (join or match), f"--join and --match are for captions and embeddings, and this table holds {kind}.")
     return selected(table, where)
 
 
@@ -76,7 +79,6 @@ def _table_at(name: AnyPath) -> AnyPath:
     return scales if not is_url(name) and fs.is_file(scales) else name
 
 
-_SPREAD += "max := max({0}))"
 _LARGEST = "list_max(list_transform({}, lambda value: abs(value)))"
 _SORTED_BY = {
     "segments": {"iou": "iou", "warnings": "-len(warnings)", "nodata_pixels": "-nodata_pixels"},
@@ -102,6 +104,7 @@ class Overview:
 
     def all(self) -> dict[str, Any]:
         overview: dict[str, Any] = {"counts": self._counts(), "errors": self._errors(), "lengths": {}, "openings": []}
+        overview |= {"curated": self._curated()} if self._kind in CURATED_KINDS else {}
         if self._kind == "captions":
             overview |= self._captions()
         elif "classes" in self._columns or self._kind == "polygons":
@@ -140,7 +143,6 @@ class Overview:
             "prompts": self._tally("prompt"),
             "redone": self._redone(),
         }
-        summary["curated"] = self._curated()
         if self._has_choices:
             return summary | {"labels": self._labels()}
         opening = rf"regexp_replace(regexp_extract(caption, '^\S+(\s+\S+){{0,{_OPENING_WORDS - 1}}}'), '\s+', ' ', 'g')"
@@ -216,6 +218,8 @@ class Overview:
             orders = {
                 name: sign + quoted(column) for name, sign in signs.items() if (column := own_column(self._table, name))
             }
+        elif self._table.footer.get("score"):
+            orders, names = {"score": "score"}, ["path", "caption"]
         worst_rows, is_unedited = {}, "true"
         if self._kind == "captions":  # the measures are of the model's words
             is_unedited = f"{quoted(Curation.of(self._table).names['model_caption'])} IS NULL"

@@ -20,7 +20,7 @@ CALIBRATION_ANSWER = (
     ' Two children in red coats feed ducks beside a frozen pond. Behind them, a wooden sign reads "Park closes at 6",'
     " and an old man walks his dog past the bare trees.\n\nThe light is soft, so it is probably late afternoon."
 )
-_PROOF_PHOTOS = ("coffee.png", "chelsea.png", "rocket.jpg")
+PROOF_PHOTOS = ("coffee.png", "chelsea.png", "rocket.jpg")
 _PROOF_PROMPTS = (DEFAULT_PROMPT, "Describe this image in detail.")
 _PROOF_TOKENS = 32
 
@@ -32,7 +32,7 @@ def sample_photo(name: str) -> Image.Image:
 def answer_logits(family: TunedFamily, backend: Backend, followed: Sequence[Tensor] | None) -> list[Tensor]:
     """The logits along each answer about the proof's photos: a greedy answer, or else that of `followed`."""
     logits: list[Tensor] = []
-    for name in _PROOF_PHOTOS:
+    for name in PROOF_PHOTOS:
         family.encode([visual := family.process_images([sample_photo(name)])])
         for prompt in (family.prompt(visual, text, None) for text in _PROOF_PROMPTS):
             answer = followed[len(logits)].argmax(-1).tolist() if followed else None

@@ -1,4 +1,4 @@
-"""A pre-norm transformer block for vision towers: SigLIP's, CLIP's, Qwen-VL's and Prithvi's."""
+"""A pre-norm transformer block for vision towers: SigLIP's, CLIP's, DINOv2's, Qwen-VL's and Prithvi's."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmtool.core.compute.backends.ops import ACTIVATIONS, Heads, Ops, Prologue
+from mmtool.core.compute.backends.ops import ACTIVATIONS, Heads, Ops, Prologue, plain_linear
 from mmtool.models.layers.norms import prologue_of
 
 _CLIP_LIKE = ("CLIPEncoderLayer", "SiglipEncoderLayer", "Idefics3EncoderLayer", "SmolVLMEncoderLayer")
 _QWEN = ("Qwen2VLVisionBlock", "Qwen2_5_VLVisionBlock", "Qwen3VLVisionBlock", "Qwen3VLMoeVisionBlock")
+_DINO = "Dinov2Layer"
 
 
 @dataclass(frozen=True)
@@ -74,12 +75,12 @@ class FusedBlock(nn.Module):
 
 def fuse_tower(model: nn.Module, config: Any, ops: Ops, patches: int) -> bool:
     """Returns whether any block was fused. In int8, the tower's next input is its calibration data."""
-    layers = [module for module in model.modules() if type(module).__name__ in (*_CLIP_LIKE, *_QWEN)]
+    layers = [module for module in model.modules() if type(module).__name__ in (*_CLIP_LIKE, *_QWEN, _DINO)]
     if not layers or config.hidden_act not in ACTIVATIONS:
         return False
     for layer in layers:
-        is_qwen = type(layer).__name__ in _QWEN
-        parts = (_qwen_parts if is_qwen else _clip_parts)(layer, config.hidden_act)
+        is_qwen, is_dino = type(layer).__name__ in _QWEN, type(layer).__name__ == _DINO
+        parts = (_qwen_parts if is_qwen else _dino_parts if is_dino else _clip_parts)(layer, config.hidden_act)
         for name in [name for name, _ in layer.named_children()]:  # so that no weight is held twice
             delattr(layer, name)
         # The module itself stays, because transformers collects hidden states by hooks on its class.
@@ -108,6 +109,26 @@ def _clip_forward(
 ) -> Tensor:
     result: Tensor = block(hidden_states, mask=attention_mask)
     return result
+
+
+def _dino_parts(layer: Any, activation: str) -> BlockParts:
+    """Each LayerScale is folded into the projection before it."""
+
+    def scaled(linear: nn.Linear, scale: Any) -> nn.Linear:
+        weight, bias = linear.weight * scale.lambda1[:, None], linear.bias * scale.lambda1
+        return plain_linear(weight, bias, weight.dtype)
+
+    attention, (*up, down) = layer.attention, (child for child in layer.mlp.children() if isinstance(child, nn.Linear))
+    return BlockParts(
+        layer.norm1,
+        [attention.q_proj, attention.k_proj, attention.v_proj],
+        scaled(attention.o_proj, layer.layer_scale1),
+        layer.norm2,
+        up,
+        scaled(down, layer.layer_scale2),
+        "silu" if len(up) == 2 else activation,
+        attention.num_attention_heads,
+    )
 
 
 def _qwen_parts(layer: Any, activation: str) -> BlockParts:

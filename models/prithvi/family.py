@@ -15,12 +15,13 @@ from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.flags.common import DEFAULT_SEGMENT_MODEL
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.rasters.band_names import SIX_BANDS
-from mmtool.core.registry.segment_family import TileInput
+from mmtool.core.registry.segment_family import SceneReader, TileInput
 from mmtool.core.storage import fs
 from mmtool.models.prithvi.config import TaskConfig
 from mmtool.models.prithvi.decoders import UNet
+from mmtool.models.prithvi.encoder import Encoder
 from mmtool.models.prithvi.network import Network, VersionQuirks, unsupported
-from mmtool.models.prithvi.trained import BURN_SCARS, TerraTorchTrained, fill, is_published_unet, read_weights
+from mmtool.models.prithvi.trained import BURN_SCARS, TerraTorchTrained, batched, fill, is_published_unet, read_weights
 
 _SAMPLE_SIDE = 320
 
@@ -57,16 +58,8 @@ class Prithvi(TerraTorchTrained):
         # Auxiliary heads serve only the training loss.
         fill(self.network, {k: v for k, v in state.items() if not k.startswith("aux_heads.")}, self.checkpoint.name)
         del state
-        encoder = self.network.requires_grad_(False).eval().encoder
-        blocks, encoder.blocks = encoder.blocks, nn.ModuleList()  # these are converted as they are fused
-        for module in self.network.modules():
-            for name, weight in list(module.named_parameters(recurse=False)):
-                layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
-                converted = weight.to(runtime.device, runtime.dtype, copy=True, memory_format=layout)
-                host.release_pages(weight)
-                setattr(module, name, nn.Parameter(converted, requires_grad=False))
-        self.network.to(runtime.device, runtime.dtype)  # the buffers
-        encoder.blocks = blocks
+        encoder = self.network.encoder
+        move_all_but_blocks(self.network, encoder, runtime)
         if runtime.precision == "int8":
             self.network.quantize_convolutions(runtime.ops)
             host.release_freed_memory()
@@ -75,18 +68,10 @@ class Prithvi(TerraTorchTrained):
     def predict(self, tiles: Sequence[TileInput]) -> Tensor:
         # A float32 convolution's last bit depends on its batch, and in int8 that can move a rounding.
         groups = [[tile] for tile in tiles] if self.runtime.precision == "int8" else [tiles]
-        return torch.cat([self.network(*self.batched(group)) for group in groups])
+        return torch.cat([self.network(*batched(group, self.runtime)) for group in groups])
 
     def predict_samples(self, followed: Sequence[Tensor] | None) -> list[Tensor]:
-        """The sample scene's coast, town and forest. Standardised, its bands are on the scale of any model's input."""
-        import rasterio  # every command imports every family
-
-        with rasterio.open(fs.local_path(str(files("mmtool.samples") / "scenes/L7_ETMs.tif"))) as scene:
-            counts = torch.from_numpy(scene.read()[:, -_SAMPLE_SIDE:, -_SAMPLE_SIDE:]).float()
-        deviations, means = torch.std_mean(counts, (1, 2), keepdim=True)
-        order = [SIX_BANDS.index(name) if name in SIX_BANDS else n % len(counts) for n, name in enumerate(self.bands)]
-        pixels = ((counts - means) / deviations)[order, None].expand(-1, self.frames, -1, -1)
-        return [self.predict([TileInput(pixels)])[0].flatten(1).T]
+        return [self.predict([sample_tile(self)])[0].flatten(1).T]
 
     def positions(self, processed: TileInput) -> int:
         _, frames, height, width = processed.pixels.shape
@@ -117,3 +102,28 @@ class Prithvi(TerraTorchTrained):
                 return Network(self.config, self._quirks)
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise MmtoolError(f"The config of {self.checkpoint.name} builds no network: {describe(error)}.") from error
+
+
+def move_all_but_blocks(network: nn.Module, encoder: Encoder, runtime: Runtime) -> None:
+    """Give the network its device and type. The encoder's blocks get theirs as they are fused."""
+    network.requires_grad_(False).eval()
+    blocks, encoder.blocks = encoder.blocks, nn.ModuleList()
+    for module in network.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
+            converted = weight.to(runtime.device, runtime.dtype, copy=True, memory_format=layout)
+            host.release_pages(weight)
+            setattr(module, name, nn.Parameter(converted, requires_grad=False))
+    network.to(runtime.device, runtime.dtype)  # the buffers
+    encoder.blocks = blocks
+
+
+def sample_tile(reader: SceneReader) -> TileInput:
+    """The sample scene's coast, town and forest. Standardised, its bands are on the scale of any model's input."""
+    import rasterio  # every command imports every family
+
+    with rasterio.open(fs.local_path(str(files("mmtool.samples") / "scenes/L7_ETMs.tif"))) as scene:
+        counts = torch.from_numpy(scene.read()[:, -_SAMPLE_SIDE:, -_SAMPLE_SIDE:]).float()
+    deviations, means = torch.std_mean(counts, (1, 2), keepdim=True)
+    order = [SIX_BANDS.index(name) if name in SIX_BANDS else n % len(counts) for n, name in enumerate(reader.bands)]
+    return TileInput(((counts - means) / deviations)[order, None].expand(-1, reader.frames, -1, -1))

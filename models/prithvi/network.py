@@ -108,8 +108,9 @@ class Network(nn.Module):
     def forward(self, pixels: Tensor, dates: Tensor | None = None, location: Tensor | None = None) -> Tensor:
         """(batch, bands, frames, height, width) -> (batch, classes, height, width)."""
         height, width = pixels.shape[-2:]
-        pixels, top = self._padded(pixels, -2)
-        pixels, left = self._padded(pixels, -1)
+        padding = 2 * self.encoder.sizes.patch_size, self.quirks.pads_both_sides
+        pixels, top = padded(pixels, -2, *padding)
+        pixels, left = padded(pixels, -1, *padding)
         maps = self.encoder(pixels, dates, location, self.kept)
         maps = [feature_map.contiguous(memory_format=torch.channels_last) for feature_map in maps]
         for neck in self.neck.values():
@@ -127,11 +128,12 @@ class Network(nn.Module):
         for part in self.neck, *parts, self.head.get_submodule("head.0"):
             replace_convolutions(part, ops)
 
-    def _padded(self, pixels: Tensor, axis: int) -> tuple[Tensor, int]:
-        """Pad by reflection. Unlike torch's padding, this also works for a scene smaller than the padding."""
-        size = pixels.shape[axis]
-        if not (extra := -size % (2 * self.encoder.sizes.patch_size)):
-            return pixels, 0
-        before = extra // 2 if self.quirks.pads_both_sides else 0
-        order = np.pad(np.arange(size), (before, extra - before), "reflect")
-        return pixels.index_select(axis, torch.from_numpy(order).to(pixels.device)), before
+
+def padded(pixels: Tensor, axis: int, multiple: int, on_both_sides: bool) -> tuple[Tensor, int]:
+    """Pad by reflection. Unlike torch's padding, this also works for a scene smaller than the padding."""
+    size = pixels.shape[axis]
+    if not (extra := -size % multiple):
+        return pixels, 0
+    before = extra // 2 if on_both_sides else 0
+    order = np.pad(np.arange(size), (before, extra - before), "reflect")
+    return pixels.index_select(axis, torch.from_numpy(order).to(pixels.device)), before

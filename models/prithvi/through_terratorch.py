@@ -13,7 +13,7 @@ from mmtool.core.errors import MmtoolError, describe, missing_extra, require
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.segment_family import TileInput
 from mmtool.models.prithvi.network import unsupported
-from mmtool.models.prithvi.trained import TerraTorchTrained, fill, read_weights
+from mmtool.models.prithvi.trained import TerraTorchTrained, batched, fill, read_weights
 
 _FETCHES = re.compile(r"(backbone_)?(pretrained|ckpt_path|pretrained_cfg_overlay|weights)")
 
@@ -58,7 +58,7 @@ class ThroughTerraTorch(TerraTorchTrained):
         self.runtime = runtime
 
     def predict(self, tiles: Sequence[TileInput]) -> Tensor:
-        pixels, dates, location = self.batched(tiles)
+        pixels, dates, location = batched(tiles, self.runtime)
         coords = {"temporal_coords": dates, "location_coords": location}
         logits: Tensor = self.network(pixels.squeeze(2), **{k: v for k, v in coords.items() if v is not None}).output
         if logits.shape[2:] != pixels.shape[3:]:

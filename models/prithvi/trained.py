@@ -63,15 +63,16 @@ class TerraTorchTrained(SegmentFamily):
             self.raw_scale, self.least_value = scale / unit, 0.5
         self.means, self.stds = [mean / unit for mean in means], [std / unit for std in stds]
 
-    def batched(self, tiles: Sequence[TileInput]) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Pixels, dates and locations on the device."""
-        dates = [tile.dates for tile in tiles if tile.dates is not None]
-        locations = [tile.location for tile in tiles if tile.location is not None]
-        return (
-            self.runtime.send(torch.stack([tile.pixels for tile in tiles])).to(self.runtime.dtype),
-            self.runtime.send(torch.stack(dates)) if dates else None,
-            self.runtime.send(torch.stack(locations)) if locations else None,
-        )
+
+def batched(tiles: Sequence[TileInput], runtime: Runtime) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Pixels, dates and locations on the device."""
+    dates = [tile.dates for tile in tiles if tile.dates is not None]
+    locations = [tile.location for tile in tiles if tile.location is not None]
+    return (
+        runtime.send(torch.stack([tile.pixels for tile in tiles])).to(runtime.dtype),
+        runtime.send(torch.stack(dates)) if dates else None,
+        runtime.send(torch.stack(locations)) if locations else None,
+    )
 
 
 def _with_data_section(checkpoint: Checkpoint) -> TaskConfig:

@@ -53,7 +53,8 @@ def test_the_public_api_and_the_flags_are_pinned():
 
 
 @pytest.mark.parametrize(
-    "command", ["caption", "show", "review", "edit", "export", "segment", "calibrate-kv", "profile"]
+    "command",
+    ["caption", "show", "review", "edit", "export", "embed", "search", "dedupe", "segment", "calibrate-kv", "profile"],
 )
 def test_help_has_an_example(command):
     assert f"mmtool {command}" in cli(command, "--help").stdout.split("Examples:")[1]

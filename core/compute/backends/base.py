@@ -28,6 +28,8 @@ class Limits:
     """The most decoded items that wait for the model."""
     tiles: int
     calibration_tokens: int
+    views: int
+    """The most images in one pass of an encoder."""
 
 
 class Backend(ABC):

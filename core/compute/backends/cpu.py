@@ -111,4 +111,5 @@ def cpu_limits(threads: int) -> Limits:
         prefetch=max(8, 2 * threads),
         tiles=max(1, threads // 8),  # a tile has about 1,000 positions
         calibration_tokens=scaled(1024, 128, 16384),
+        views=4 * threads,
     )

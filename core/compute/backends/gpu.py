@@ -15,7 +15,13 @@ class CudaBackend(Backend):
     """With several devices, each memory figure is that of the worst device."""
 
     limits = Limits(
-        decode_batch=256, generate_batch=32, prefill_tokens=4096, prefetch=64, tiles=16, calibration_tokens=16384
+        decode_batch=256,
+        generate_batch=32,
+        prefill_tokens=4096,
+        prefetch=64,
+        tiles=16,
+        calibration_tokens=16384,
+        views=128,
     )
     uses_host_memory = False
 

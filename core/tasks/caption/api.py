@@ -23,6 +23,7 @@ from mmtool.core.tasks.caption.settings import CaptionSettings, caption_flags
 from mmtool.core.tasks.caption.sidecar_edits import take_sidecar_edits
 from mmtool.core.tasks.caption.sidecars import Sidecars, Wording
 from mmtool.core.tasks.caption.task import CaptionTask
+from mmtool.core.tasks.inputs import adds_exif
 from mmtool.core.tasks.ledger import Ledger
 
 
@@ -61,8 +62,7 @@ def caption(
         sidecars = Sidecars(
             flags.sidecar, wording, ledger, overwrite=flags.overwrite, overwrite_sidecars=flags.overwrite_sidecars
         )
-    adds_exif = bool(footer and flags.exif and footer.get("exif") is not True and not flags.redo)
-    settings = CaptionSettings.of(flags, sidecars, adds_exif=adds_exif)
+    settings = CaptionSettings.of(flags, sidecars, adds_exif=adds_exif(flags, footer) and not flags.redo)
     report = None if flags.report is None else Report(flags.report, flags.overwrite)
     guard = OutputGuard([*outputs, flags.report])
     guard.check(schema_file(flags.schema), choices_file(flags.choices))

@@ -1,14 +1,16 @@
-"""The columns that a run adds to the captions table: its flags', a dataset's and a schema's."""
+"""The columns that a run adds to a table of captions or embeddings: its flags', a dataset's and a schema's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
+from mmtool.core.media import exif
 from mmtool.core.sources.datasets import features
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Source
-from mmtool.core.table.spec import RESUME_COLUMNS
+from mmtool.core.table.snapshot import Snapshot, kind_of
+from mmtool.core.table.spec import RESUME_COLUMNS, Evolution, Footer
 from mmtool.core.table.values import as_text, widest
 from mmtool.core.tasks.caption import curation
 from mmtool.core.tasks.inputs import check_columns
@@ -75,11 +77,42 @@ class ExtraColumns:
     def answers(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         return {name: fields[field] for field, name in self._answers.items()}
 
+    def evolution(
+        self, stored: Footer | None, footer: Footer, defaults: Footer, aliases: Mapping[str, Collection[object]]
+    ) -> Evolution:
+        """A table may lack the added columns, and those that this run's --keep or --exif add."""
+        grown = _grown(stored, footer) if stored else {}
+        added = self.added_types | (self.kept_types | self.optional_types if grown else {})
+        return Evolution(added, defaults, {**aliases, **grown}, self.kept_types)
+
     def _free_name(self, name: str, prefix: str) -> str:
         while name.casefold() in self._taken:  # DuckDB ignores case
             name = prefix + name
         self._taken.add(name.casefold())
         return name
+
+
+def kept_columns(table: Snapshot) -> dict[str, str]:
+    """The table's name for each column that was kept from a dataset."""
+    renamed = {field: f"source_{field}" for field in table.footer.get("keep") or ()}
+    return {field: name if name in table.schema.names else field for field, name in renamed.items()}
+
+
+def text_column(table: Snapshot) -> str | None:
+    """The column with each row's text. A table of embeddings has one only if it was scored."""
+    return "caption" if kind_of(table.footer) == "captions" else kept_columns(table).get(table.footer["score"])
+
+
+def _grown(stored: Footer, footer: Footer) -> dict[str, list[object]]:
+    """The stored `keep` and `exif`, where this run only adds to them. No stored column may change its name."""
+    before, fields = set(stored.get("keep") or ()), (stored.get("schema") or {}).get("properties") or ()
+    grown, new = {}, set(footer["keep"] or ()) - before
+    if new and before <= set(footer["keep"]):
+        grown["keep"] = [stored.get("keep")]
+    if footer["exif"] and not stored.get("exif"):
+        grown["exif"], new = [stored.get("exif", False)], new | set(exif.COLUMNS)
+    taken = {name.casefold() for name in (*before, *fields, *ADDED_COLUMNS)}
+    return grown if taken.isdisjoint(name.casefold() for name in new) else {}
 
 
 def _common_type(field: str, sources: Sequence[Source]) -> pa.DataType:

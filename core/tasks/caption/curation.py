@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from mmtool.core.table.snapshot import Snapshot, own_column
+from mmtool.core.table.snapshot import Snapshot, kind_of, own_column
 from mmtool.core.table.spec import Marks, Row
 
 COLUMNS = {"model_caption": pa.string(), "rejected": pa.bool_(), "gone": pa.bool_(), "sidecars_read": pa.string()}
@@ -42,15 +42,19 @@ class Curated:
 class Curation:
     """Reads and writes those parts under the names that one table has for them."""
 
-    def __init__(self, name_of: Callable[[str], str]) -> None:
+    def __init__(self, name_of: Callable[[str], str], *, has_captions: bool = True) -> None:
         self.names = {name: name_of(name) for name in COLUMNS}
         self.types = {self.names[name]: kind for name, kind in COLUMNS.items()}
         self.marks = Marks(self.names["gone"], self.names["rejected"])
+        self.stored_types = self.types if has_captions else {name: self.types[name] for name in self.marks}
 
     @classmethod
     def of(cls, table: Snapshot) -> "Curation":
         taken = {name.casefold() for name in table.schema.names}
-        return cls(lambda name: own_column(table, name) or "mmtool_" * (name in taken) + name)
+        return cls(
+            lambda name: own_column(table, name) or "mmtool_" * (name in taken) + name,
+            has_captions=kind_of(table.footer) == "captions",
+        )
 
     def read(self, row: Row) -> Curated:
         model_caption, rejected, _, sidecars_read = map(row.get, self.names.values())

@@ -66,9 +66,9 @@ def find_stored(named: Named, table: Snapshot, where: str | None) -> list[Stored
 
 
 def _chosen(table: Snapshot, where: str, ids: set[str]) -> set[tuple[str, str]]:
-    from mmtool.core.tasks.caption.selection import selected_captions  # no other run needs DuckDB
+    from mmtool.core.tasks.caption.selection import selected_rows  # no other run needs DuckDB
 
-    with selected_captions(table, where) as rows:
+    with selected_rows(table, where) as rows:
         pairs = ((row["item_id"], row["prompt"]) for row in rows.stream("SELECT item_id, prompt FROM t"))
         return {pair for pair in pairs if pair[0] in ids}
 

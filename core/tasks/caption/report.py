@@ -1,7 +1,7 @@
-"""The report's cards for `caption`: a thumbnail, with every prompt and answer for the image."""
+"""Cards for captions and embeddings: a thumbnail, with every prompt and answer for the image."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from html import escape
@@ -14,14 +14,22 @@ from mmtool.core.registry.decoding import decode
 from mmtool.core.registry.modalities import DecodeOptions
 from mmtool.core.registry.registry import registry
 from mmtool.core.sources.items import Item
+from mmtool.core.sources.stored import StoredItem, located
 from mmtool.core.storage.fs import AnyPath
-from mmtool.core.table.snapshot import Snapshot, own_column
-from mmtool.core.table.spec import Row
+from mmtool.core.table.snapshot import Snapshot, kind_of, own_column
+from mmtool.core.table.spec import Footer, Row
+from mmtool.core.table.values import as_text
+from mmtool.core.tasks.caption.columns import ExtraColumns, kept_columns, text_column
 from mmtool.core.tasks.caption.curation import Curation
+from mmtool.core.tasks.inputs import InputSettings
 from mmtool.core.tasks.page import Measures, Page
 
-WORST = MappingProxyType({"probability": min, "coverage": min, "logprob": min, "repetition": max, "tokens": max})
+WORST = MappingProxyType(
+    {"probability": min, "coverage": min, "logprob": min, "repetition": max, "tokens": max, "score": min}
+)
+_OF_ANSWERS, _OF_CHOICES = ("logprob", "repetition", "tokens"), ("probability", "coverage")
 _FINISH_CLASSES = {"length": "cut", "loop": "loop"}
+_LONGEST_VALUE = 300
 
 
 @dataclass(frozen=True)
@@ -30,16 +38,21 @@ class Cards:
 
     name_of: Callable[[str], str] = str
     """Maps a standard column name to its name in this table."""
-    has_choices: bool = False
+    measures: Sequence[str] = ()
+    kept: Sequence[str] = ()
+    """A dataset's columns."""
+
+    @classmethod
+    def for_run(cls, columns: ExtraColumns, has_choices: bool) -> "Cards":
+        return cls(columns.name_of, _OF_CHOICES * has_choices + _OF_ANSWERS, list(columns.kept_types))
 
     @classmethod
     def of(cls, table: Snapshot) -> "Cards":
         names = {name: own_column(table, name) or "" for name in (*WORST, "made_with")} | Curation.of(table).names
-        return cls(names.__getitem__, bool(table.footer.get("choices")))
-
-    @property
-    def measures(self) -> list[str]:
-        return [name for name in WORST if self.has_choices or name not in ("probability", "coverage")]
+        measures = _OF_CHOICES * bool(table.footer.get("choices")) + _OF_ANSWERS
+        measures += ("score",) * bool(table.footer.get("score"))
+        kept = [name for name in kept_columns(table).values() if name != text_column(table)]
+        return cls(names.__getitem__, [name for name in measures if names[name]], kept)
 
     def measures_of(self, row: Row) -> Measures:
         """They describe the model's words, so an edited row has none."""
@@ -48,21 +61,27 @@ class Cards:
 
     def body(self, rows: list[Row], clip: Clip | None, *, names_prompts: bool) -> str:
         times = f"<h3>{clip.start:g} to {clip.end:g} s</h3>" if clip else ""
-        return times + "".join(self._answer(row, names_prompts or len(rows) > 1) for row in rows)
+        values = ((name, rows[0].get(name)) for name in self.kept)
+        kept = (f"{name}: {as_text(value)[:_LONGEST_VALUE]}" for name, value in values if value is not None)
+        return times + "".join(self._answer(row, names_prompts or len(rows) > 1) for row in rows) + notes(kept)
 
     def _answer(self, row: Row, names_prompt: bool) -> str:
-        prompt = f"<h3>{escape(row['prompt'])}</h3>" if names_prompt else ""
+        prompt = f"<h3>{escape(row['prompt'])}</h3>" if names_prompt and row["prompt"] else ""
         measures = (
             f"{name} {round(value, 2) + 0:g}" for name, value in self.measures_of(row).items() if value is not None
         )
-        notes, kind = [", ".join(measures)], _FINISH_CLASSES.get(row.get("finish") or "")
+        remarks, kind = [", ".join(measures)], _FINISH_CLASSES.get(row.get("finish") or "")
         if (original := row.get(self.name_of("model_caption"))) is not None:
-            notes, kind = [f"Edited. The model wrote: {original}"], "edited"
+            remarks, kind = [f"Edited. The model wrote: {original}"], "edited"
         if made_with := row.get(self.name_of("made_with")):
-            notes.append(f"Redone by {json.loads(made_with)['model']}")
+            remarks.append(f"Redone by {json.loads(made_with)['model']}")
         marked = f' class="{kind}"' if kind else ""
-        text = f'<p dir="auto"{marked}>{escape(row.get("error") or row["caption"])}</p>'
-        return prompt + text + "".join(f"<small>{escape(note)}</small>" for note in notes if note)
+        text = f'<p dir="auto"{marked}>{escape(row.get("error") or row["caption"] or "")}</p>'
+        return prompt + text + notes(remarks)
+
+
+def notes(texts: Iterable[str]) -> str:
+    return "".join(f"<small>{escape(text)}</small>" for text in texts if text)
 
 
 class Report(Page):
@@ -73,6 +92,8 @@ class Report(Page):
     def of_table(cls, path: AnyPath, overwrite: bool, table: Snapshot) -> "Report":
         report = cls(path, overwrite)
         report.model, report.cards = table.footer["model"], Cards.of(table)
+        if kind_of(table.footer) == "embeddings":
+            report.title, report.verb = "Embeddings", "embedded"
         return report
 
     def add(self, item: Item, rows: list[Row]) -> None:
@@ -92,3 +113,11 @@ def picture_of(item: Item, side: int) -> Image.Image | None:
     except Exception:  # the card's error row gives the reason
         return None
     return image if isinstance(image, Image.Image) else None
+
+
+def stored_picture(stored: StoredItem, footer: Footer, side: int) -> Image.Image | None:
+    """No URL is fetched, since a table's rows may name any."""
+    if "://" in stored.place:
+        return None
+    _, item = next(located([stored], InputSettings(image_column=tuple(footer.get("image_column") or ())).selection()))
+    return None if item.problem else picture_of(item, side)

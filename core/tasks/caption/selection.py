@@ -1,12 +1,14 @@
-"""The rows of a captions table that `show`, `export`, `edit` and `review` work on.
+"""The rows of a table of captions or embeddings, as the commands that run no loop see them.
 
 They include the edits that sidecars hold, and the columns of joined tables. Gone and rejected rows are left out, unless
-`--where` names that column.
+`--where` names that column. A row of embeddings has an empty prompt, and its scored text as its caption.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from fractions import Fraction
 from pathlib import PurePath
 
 import duckdb
@@ -16,14 +18,21 @@ from mmtool.core.errors import UsageError, require
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.query import SelectedRows, connected, keep_where, quoted
 from mmtool.core.table.snapshot import Snapshot, kind_of, snapshot
+from mmtool.core.tasks.caption.columns import text_column
 from mmtool.core.tasks.caption.curation import Curation
 from mmtool.core.tasks.caption.sidecar_edits import Edits, sidecar_edits
 
 _EDITS = pa.schema((name, pa.string()) for name in ("item_id", "prompt", "caption", "model_caption", "sidecars_read"))
+CURATED_KINDS = ("captions", "embeddings")
+
+
+def check_kind(table: Snapshot, asker: str) -> None:
+    kind = kind_of(table.footer)
+    require(kind in CURATED_KINDS, f"{asker} takes captions or embeddings, and {table.output.shown} holds {kind}.")
 
 
 @contextmanager
-def selected_captions(
+def selected_rows(
     table: Snapshot,
     where: str | None,
     *,
@@ -33,15 +42,17 @@ def selected_captions(
     is_by_image: bool = False,
     with_hidden: bool = False,
     edits: Edits | None = None,
+    top: tuple[str, int | str] | None = None,
 ) -> Iterator[SelectedRows]:
     """`columns` are wanted in `t`, and may be joined ones. `edits` saves looking for those in sidecars.
 
-    With `is_by_image`, the caller takes an image once, however many of its rows are selected.
+    With `is_by_image`, the caller takes an image once, however many of its rows are selected. `top` is a column, and
+    how many of the rows to keep that are highest in it.
     """
     require(match in (None, "any", "all"), f"--match must be any or all, not {match!r}.")
     require(where or not match, "--match needs --where.")
     with ExitStack() as stack:
-        others = {_alias(path, table): stack.enter_context(snapshot(path)) for path in join}
+        others = {_free_alias(path, table): stack.enter_context(snapshot(path)) for path in join}
         require(len(others) == len(join), "Two tables for --join have one name. Rename one of them.")
         database = stack.enter_context(connected([table, *others.values()], where))
         _curated_view(database, "whole", "stored0", table, sidecar_edits(table) if edits is None else edits)
@@ -64,12 +75,18 @@ def selected_captions(
             "every one, or --match any if one will do.",
         )
         _select(database, where, image if match == "all" else None)
-        _one_row_each(database, table, others, columns)
+        _one_row_each(database, table, others, [*columns, *(top[:1] if top else ())])
+        database.execute(f"CREATE VIEW t AS FROM single {_highest(database, *top) if top else ''}")
         yield SelectedRows(database)
 
 
-def _alias(path: AnyPath, table: Snapshot) -> str:
-    alias = PurePath(path).name.removesuffix(".parquet")
+def alias_of(path: AnyPath) -> str:
+    """The name of a joined table's columns, which are a struct in the view `joined`."""
+    return PurePath(path).name.removesuffix(".parquet")
+
+
+def _free_alias(path: AnyPath, table: Snapshot) -> str:
+    alias = alias_of(path)
     is_free = alias.casefold() not in map(str.casefold, table.schema.names)
     require(is_free, f"--join would give {path} the name {alias!r}, which is a column's. Rename that table.")
     return alias
@@ -90,6 +107,8 @@ def _curated_view(database: duckdb.DuckDBPyConnection, name: str, stored: str, t
         for column, kind in curation.types.items()
         if column not in table.schema.names
     )
+    if kind_of(table.footer) == "embeddings":
+        absent += f", '' AS prompt, {quoted(text) if (text := text_column(table)) else 'NULL'}::VARCHAR AS caption"
     columns = {field: quoted(curation.names.get(field, field)) for field in _EDITS.names[2:]}
     replaced = [f"if(e.item_id IS NULL, s.{column}, e.{field}) AS {column}" for field, column in columns.items()]
     replaced += [f"coalesce(s.{column}, false) AS {column}" for column in map(quoted, curation.marks)]
@@ -101,14 +120,16 @@ def _curated_view(database: duckdb.DuckDBPyConnection, name: str, stored: str, t
 
 def _joinable_view(database: duckdb.DuckDBPyConnection, number: int, other: Snapshot, table: Snapshot) -> list[str]:
     """A view with each answer about an image once. Returns the columns that identify the image."""
-    kind, has_clips = kind_of(other.footer), bool(other.footer.get("clip_seconds"))
-    require(kind == "captions", f"--join takes captions or labels, and {other.output.shown} holds {kind}.")
+    check_kind(other, "--join")
+    has_clips = bool(other.footer.get("clip_seconds"))
     is_alike = not has_clips or other.footer["clip_seconds"] == table.footer.get("clip_seconds")
     require(is_alike, f"{other.output.shown} has other clips than this table, so --join cannot match them.")
     keys, names = ["sha256", *(["start"] if has_clips else [])], Curation.of(other).names
     _curated_view(database, f"curated{number}", f"stored{number}", other, sidecar_edits(other))
+    question = "caption" if kind_of(other.footer) == "embeddings" else "prompt"  # an image may have several texts
     database.execute(
-        f"CREATE VIEW other{number} AS SELECT DISTINCT ON ({', '.join(keys)}, prompt) * FROM curated{number} "
+        f"CREATE VIEW other{number} AS SELECT DISTINCT ON ({', '.join(keys)}, prompt) * "
+        f"FROM (SELECT * REPLACE ({question} AS prompt) FROM curated{number}) "
         f"WHERE sha256 IS NOT NULL ORDER BY {quoted(names['gone'])}, {quoted(names['model_caption'])} IS NULL, path"
     )
     return keys
@@ -135,7 +156,7 @@ def _select(database: duckdb.DuckDBPyConnection, where: str | None, for_all_of: 
 def _one_row_each(
     database: duckdb.DuckDBPyConnection, table: Snapshot, others: dict[str, Snapshot], columns: Sequence[str]
 ) -> None:
-    """A join may have repeated a row. `t` has it once, with the joined `columns` under their dotted names."""
+    """A join may have repeated a row. `single` has it once, with the joined `columns` under their dotted names."""
     known = {
         f"{alias}.{column}": f"{quoted(alias)}.{quoted(column)}"
         for alias, other in others.items()
@@ -153,4 +174,19 @@ def _one_row_each(
         )
     fields = "*" + f" EXCLUDE ({', '.join(map(quoted, others))})" * bool(others)
     fields += "".join(f", {value} AS {quoted(name)}" for name, value in wanted.items())
-    database.execute(f"CREATE VIEW t AS SELECT {'DISTINCT ON (item_id, prompt)' * bool(others)} {fields} FROM chosen")
+    database.execute(
+        f"CREATE VIEW single AS SELECT {'DISTINCT ON (item_id, prompt)' * bool(others)} {fields} FROM chosen"
+    )
+
+
+def _highest(database: duckdb.DuckDBPyConnection, column: str, amount: int | str) -> str:
+    """The clauses that keep a number of rows, or a percentage of those that have a value."""
+    given = re.fullmatch(r"([1-9]\d*)|(\d+(?:\.\d+)?)%", str(amount))
+    if not given or not 0 < float(given[2] or 1) <= 100:
+        raise UsageError(f"--top takes a number of rows, or a share such as 30%, not {amount!r}.")
+    values = database.sql(f"SELECT {quoted(column)} FROM single").limit(0).to_arrow_table().schema[0].type
+    require(not pa.types.is_string(values), f"--by takes a column of numbers, and {column} holds text.")
+    known = f"WHERE isfinite({quoted(column)})"
+    ((total,),) = database.execute(f"SELECT count(*) FROM single {known}").fetchall()
+    count = int(given[1] or math.ceil(total * Fraction(given[2]) / 100))
+    return f"{known} ORDER BY {quoted(column)} DESC, path, item_id, prompt LIMIT {count}"

@@ -12,7 +12,6 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import require
 from mmtool.core.flags.caption import CaptionFlags, SamplingFlags
-from mmtool.core.flags.declaration import several
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.sources.datasets.features import StoredFeatures
 from mmtool.core.sources.guard import OutputGuard
@@ -31,7 +30,7 @@ from mmtool.core.tasks.caption.server.backend import ON_A_SERVER, UNCONFIRMED
 from mmtool.core.tasks.caption.server.client import Server
 from mmtool.core.tasks.caption.server.dialect import parse_server_options
 from mmtool.core.tasks.caption.sidecars import Sidecars
-from mmtool.core.tasks.inputs import InputSettings
+from mmtool.core.tasks.inputs import InputSettings, with_stored_keep
 
 if TYPE_CHECKING:
     from mmtool.core.engine.quantized_cache import CacheFormat
@@ -51,9 +50,7 @@ def caption_flags(keywords: Mapping[str, Any], footer: Footer | None = None) -> 
         stored["stop_on_loop"] = False
     if keywords.get("redo") and stored.get("kv_cache") and not keywords.get("kv_cache"):
         log.warning("The table does not say where its --kv-cache is, so these rows are made without one.")
-    if keywords.get("keep") and not keywords.get("redo"):
-        keywords = {**keywords, "keep": (*(stored.get("keep") or ()), *several(keywords["keep"]))}
-    return CaptionFlags.from_keywords(keywords, stored)
+    return CaptionFlags.from_keywords(keywords if keywords.get("redo") else with_stored_keep(keywords, stored), stored)
 
 
 @dataclass(frozen=True)

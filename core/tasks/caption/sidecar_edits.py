@@ -23,7 +23,7 @@ from mmtool.core.storage.names import digest, printable
 from mmtool.core.storage.urls import is_url
 from mmtool.core.table.editing import editing
 from mmtool.core.table.places import Places
-from mmtool.core.table.snapshot import Snapshot, snapshot
+from mmtool.core.table.snapshot import Snapshot, kind_of, snapshot
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.curation import Curated, Curation
 from mmtool.core.tasks.caption.sidecars import Wording, edit_mark, is_from, mark_of, sidecar_of, text_in
@@ -49,7 +49,7 @@ def take_sidecar_edits(name: AnyPath) -> int:
 
 def sidecar_edits(table: Snapshot, only: Collection[str] | None = None) -> Edits:
     """The edits that the table has not taken in, for all items or `only` some. It reads no image."""
-    if table.footer.get("schema"):  # the fields' columns would no longer agree with the text
+    if kind_of(table.footer) != "captions" or table.footer.get("schema"):  # a schema's columns would disagree
         return {}
     curation, ledger, edits = Curation.of(table), Ledger(str(table.output.path)), Edits()
     for image, sidecars, rows in _with_sidecars(table, curation, only):

@@ -14,9 +14,7 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import require
 from mmtool.core.flags.caption import CaptionFlags
-from mmtool.core.flags.common import InputFlags
 from mmtool.core.loading.checkpoint import Checkpoint, model_aliases, model_settings, revisions_of
-from mmtool.core.media import exif
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.decoding import decode
 from mmtool.core.registry.modalities import DecodeOptions
@@ -31,7 +29,7 @@ from mmtool.core.sources.listing import Listing
 from mmtool.core.sources.source import Source
 from mmtool.core.storage.names import digest
 from mmtool.core.table.index import question_of
-from mmtool.core.table.spec import Evolution, Footer, Row, TableSpec
+from mmtool.core.table.spec import Footer, Row, TableSpec
 from mmtool.core.tasks.caption import columns
 from mmtool.core.tasks.caption.curation import Curation
 from mmtool.core.tasks.caption.labels import LOW_COVERAGE, warn_of_low_coverage
@@ -41,7 +39,6 @@ from mmtool.core.tasks.caption.results import RowMaker
 from mmtool.core.tasks.caption.server.backend import ServerBackend
 from mmtool.core.tasks.caption.settings import CaptionSettings, stored_features
 from mmtool.core.tasks.caption.sidecar_edits import SidecarMoves
-from mmtool.core.tasks.inputs import EXIF_ADDED
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +90,7 @@ class CaptionTask(Task):
         self.decoder = partial(decode, options=DecodeOptions(options.frames))
         self.has_report = report is not None
         if report:
-            report.model, report.cards = self._checkpoint.name, Cards(self._columns.name_of, bool(options.choices))
+            report.model, report.cards = self._checkpoint.name, Cards.for_run(self._columns, bool(options.choices))
 
     def __getstate__(self) -> dict[str, object]:
         """The report stays with the driver."""
@@ -111,10 +108,7 @@ class CaptionTask(Task):
         return Question(digest(item.key, asked) if uses_columns else item.key, asked)
 
     def admit(self, job: Job, earlier: StoredRows) -> bool:
-        if self._settings.inputs.is_too_small(job.item):
-            return False
-        job.item = self._settings.inputs.with_facts(job.item)
-        return super().admit(job, earlier)
+        return self._settings.inputs.admit(job) and super().admit(job, earlier)
 
     def work(self, item: Item, content: str) -> str:
         return work_of(item, content, prompts.asked(self._options.prompt, item))
@@ -140,14 +134,15 @@ class CaptionTask(Task):
         edited = [row for row in earlier() if curation.read(row).is_edited]
         job.keeps_stored_rows = has_failed and bool(edited)
         if edited and not has_failed and edited[0]["sha256"] != job.content:
-            log.warning("%r has changed, and keeps its edit. For the model's words, use `edit --restore`.", job.item.path)
+            log.warning(
+                "%r has changed, and keeps its edit. For the model's words, use `edit --restore`.", job.item.path
+            )
         redone = unchanged if self._is_redone(unchanged := self._unchanged(job, earlier)) else []
         results = [curation.carried(redone or results[0], earlier()), *results[1:]]
         if job.moved_from and job.content:
             self._moves.follow(job.moved_from, job.item, job.content, curation.read(results[0][0]))
         self._tally(results[0], summary.counts)
-        facts = {name: job.item.facts.get(name) for name in self._settings.inputs.columns}
-        about_item = {"sha256": job.content, **facts, **self._columns.kept(job.item)}
+        about_item = {"sha256": job.content, **self._settings.inputs.facts_of(job.item), **self._columns.kept(job.item)}
         results = [[row | about_item for row in rows] for rows in results]
         self._write_beside(job.item, results[0], summary, earlier)
         return results
@@ -164,8 +159,6 @@ class CaptionTask(Task):
     def finalize(self, summary: Summary) -> None:
         for hint in self._settings.inputs.hints:
             summary.skipped.pop(f".{hint.lower()}", None)
-        if small := summary.counts[Tally.TOO_SMALL]:
-            summary.skipped[Tally.TOO_SMALL.value] = small
         warn_of_low_coverage(summary.counts[Tally.DOUBTFUL_LABELS])
         if self._report and not summary.counts[Tally.OLD_TABLE_KEPT]:
             self._report.write(summary.succeeded, summary.failed)
@@ -206,17 +199,12 @@ class CaptionTask(Task):
             "command": "caption",
             **model_settings(self._checkpoint, stored),
             **self._options.settings(),
-            **InputFlags.within(settings.inputs, keep=tuple(sorted(settings.inputs.keep))).footer(),
+            **settings.inputs.settings(),
             "schema": settings.schema and settings.schema.document,
             "kv_cache": settings.kv_cache and settings.kv_cache.setting,
             **self.backend.footer(),
         }
-        defaults, aliases = CaptionFlags.recorded_defaults(), dict[str, Any](model_aliases(self._checkpoint))
-        added = dict(extra.added_types)
-        if stored and (grown := _grown(stored, footer)):
-            aliases, added = aliases | grown, added | extra.kept_types | extra.optional_types
-        footer |= {"exif": EXIF_ADDED} if settings.inputs.adds_exif else {}
-        evolution = Evolution(added, defaults, aliases, extra.kept_types)
+        evolution = extra.evolution(stored, footer, CaptionFlags.recorded_defaults(), model_aliases(self._checkpoint))
         types = columns.CAPTIONS | extra.added_types | extra.optional_types | extra.answer_types | extra.kept_types
         tables = [TableSpec(types, footer, evolution=evolution, question_column="prompt", marks=self._curation.marks)]
         if settings.saves_features:
@@ -224,18 +212,6 @@ class CaptionTask(Task):
             feature_footer = {name: footer[name] for name in names} | {"table": "features"}
             tables.append(TableSpec(features.COLUMNS | extra.kept_types, feature_footer, evolution=evolution))
         return tables
-
-
-def _grown(stored: Footer, footer: Footer) -> dict[str, list[object]]:
-    """The stored `keep` and `exif`, where this run only adds to them. No stored column may change its name."""
-    before, fields = set(stored.get("keep") or ()), (stored.get("schema") or {}).get("properties") or ()
-    grown, new = {}, set(footer["keep"] or ()) - before
-    if new and before <= set(footer["keep"]):
-        grown["keep"] = [stored.get("keep")]
-    if footer["exif"] and not stored.get("exif"):
-        grown["exif"], new = [stored.get("exif", False)], new | set(exif.COLUMNS)
-    taken = {name.casefold() for name in (*before, *fields, *columns.ADDED_COLUMNS)}
-    return grown if taken.isdisjoint(name.casefold() for name in new) else {}
 
 
 def work_of(item: Item, content: str, texts: Iterable[str]) -> str:

@@ -22,10 +22,11 @@ from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table import query
 from mmtool.core.table.identity import Stamp, source_id
 from mmtool.core.table.places import Places, container_of
-from mmtool.core.table.snapshot import Snapshot, kind_of, own_column, snapshot
+from mmtool.core.table.snapshot import Snapshot, own_column, snapshot
+from mmtool.core.tasks.caption.columns import text_column
 from mmtool.core.tasks.caption.curation import Curation
 from mmtool.core.tasks.caption.report import Report
-from mmtool.core.tasks.caption.selection import selected_captions
+from mmtool.core.tasks.caption.selection import check_kind, selected_rows
 from mmtool.core.tasks.caption.sidecars import Sidecars, Wording
 from mmtool.core.tasks.export.copies import Copier
 from mmtool.core.tasks.export.drafts import held
@@ -63,31 +64,34 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
     require(flags.sidecar or not flags.overwrite_sidecars, "--overwrite-sidecars needs --sidecar.")
     require(has_copies or not flags.keep_metadata, "--keep-metadata needs --webdataset or --folder.")
     require(flags.fetch_urls or not flags.allow_private_urls, "--allow-private-urls needs --fetch-urls.")
+    require((flags.top is None) == (flags.by is None), "--top and --by go together, as in --top 30% --by score.")
     wording = Wording(flags.prefix, flags.suffix, flags.single_line, flags.strip_opening)
     with ExitStack() as stack:
         stored = stack.enter_context(snapshot(table))
-        kind = kind_of(stored.footer)
-        require(kind == "captions", f"`export` is for a table of captions, and this one holds {kind}.")
-        prompts = _prompts(stored)
-        is_other_text = flags.text != "caption"
+        check_kind(stored, "`export`")
+        prompts, text = _prompts(stored), flags.text if flags.text != "caption" else text_column(stored)
+        require(text or not is_for_training, "These embeddings have no text. Name a kept or a joined one with --text.")
+        text = text or "caption"
+        is_other_text = text != "caption"
         is_by_image = is_other_text or flags.match or (is_for_training and stored.footer.get("choices"))
         rows = stack.enter_context(
-            selected_captions(
+            selected_rows(
                 stored,
                 flags.where,
                 join=flags.join,
                 match=flags.match,
-                columns=[flags.text, *flags.keep],
+                columns=[*[text] * is_other_text, *flags.keep],
                 is_by_image=bool(is_by_image) and flags.prompt is None,
+                top=(flags.by, flags.top) if flags.by and flags.top is not None else None,
                 edits={} if flags.overwrite_sidecars else None,
             )
         )
         chosen = None if flags.prompt is None else chosen_prompt(flags.prompt, prompts)
-        has_several = len(stored.footer["prompt"]) > 1 and chosen is None and not is_other_text
+        has_several = len(stored.footer.get("prompt", ())) > 1 and chosen is None and not is_other_text
         ledger, sidecars = Ledger(str(stored.output.path)), None
         if flags.sidecar is not None:
             replacing = {"overwrite": flags.overwrite, "overwrite_sidecars": flags.overwrite_sidecars}
-            sidecars = Sidecars(flags.sidecar, wording, ledger, **replacing, column=flags.text)
+            sidecars = Sidecars(flags.sidecar, wording, ledger, **replacing, column=text)
             sidecars.check_hints(InputSettings(placeholders=tuple(placeholders(prompts))).hints)
         if has_several and not flags.where and (sidecars or flags.folder is not None):
             listed = "".join(f"\n  {prompt}" for prompt in stored.footer["prompt"])
@@ -101,7 +105,7 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
         exporter = Exporter(
             wording,
             Curation.of(stored),
-            flags.text,
+            text,
             is_other_text or flags.match is not None,
             _columns(stored, flags.keep, names_prompt),
             None,
@@ -133,13 +137,13 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
             if on_progress:
                 on_progress(min(done, total), total)
         return exporter.publish(
-            may_shrink=bool(flags.overwrite or flags.where or flags.prompt), left_out=_hidden(stored, rows)
+            may_shrink=bool(flags.overwrite or flags.where or flags.prompt or flags.by), left_out=_hidden(stored, rows)
         )
 
 
 def _prompts(table: Snapshot) -> list[str]:
     """The table's prompts, and the prompts of its redone rows."""
-    prompts = list(table.footer["prompt"])
+    prompts = list(table.footer.get("prompt", ()))
     if column := own_column(table, "made_with"):
         used = {text for rows in table.row_groups([column]) for text in rows[column].drop_null().unique().to_pylist()}
         prompts += [prompt for text in sorted(used) for prompt in json.loads(text)["prompt"]]

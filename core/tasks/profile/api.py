@@ -15,13 +15,15 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import Budget
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import flag_of, require
-from mmtool.core.flags.caption import CaptionFlags, LocalCaptionFlags
+from mmtool.core.flags.caption import LocalCaptionFlags
 from mmtool.core.flags.common import HardwareFlags, ListingFlags, ModelFlags
 from mmtool.core.flags.declaration import Flags
+from mmtool.core.flags.embed import EmbedFlags, ImageFlags
 from mmtool.core.flags.profile import ProfileFlags, ProfilingFlags, ServingFlags
 from mmtool.core.flags.segment import MappingFlags, SegmentFlags
 from mmtool.core.loading.checkpoint import Checkpoint, ModelChoice
 from mmtool.core.registry.caption_family import CaptionFamily
+from mmtool.core.registry.embed_family import EmbedFamily
 from mmtool.core.registry.family import Family
 from mmtool.core.registry.registry import registry
 from mmtool.core.registry.segment_family import Segmenter
@@ -33,6 +35,7 @@ from mmtool.core.table.layout import layout_of
 from mmtool.core.table.spec import Evolution
 from mmtool.core.tasks.caption.settings import CaptionSettings, caption_flags
 from mmtool.core.tasks.profile.captioner import CaptionProfiler
+from mmtool.core.tasks.profile.encoder import EmbedProfiler
 from mmtool.core.tasks.profile.meters import Stopwatch
 from mmtool.core.tasks.profile.result import Profile, check_replaceable, claimed, write_profile
 from mmtool.core.tasks.profile.segmenter import SegmentProfiler
@@ -43,6 +46,7 @@ from mmtool.core.tasks.segment.settings import SegmentSettings
 _APPLICABLE: dict[str, tuple[type[Flags], ...]] = {
     "caption": (LocalCaptionFlags, ListingFlags),
     "segment": (ModelFlags, HardwareFlags, MappingFlags, ListingFlags),
+    "embed": (ModelFlags, HardwareFlags, ImageFlags, ListingFlags),
     "serve": (ModelFlags, HardwareFlags, ServingFlags),
 }
 
@@ -82,7 +86,7 @@ def profile(
             require(hardware.memory, "To estimate for a GPU that is not here, give its size with --memory.")
             require(hardware.precision != "int8", "--precision int8 is for CPUs.")
             hardware = replace(hardware, on_remote_gpus=True)
-        profiler: CaptionProfiler | SegmentProfiler | ServingProfiler
+        profiler: CaptionProfiler | SegmentProfiler | EmbedProfiler | ServingProfiler
         if command == "serve":
             require(not named, "A deployment is sized by --context and --concurrency, and takes no sources.")
             options = ServingOptions(flags.context, flags.concurrency, flags.tensor_parallel, flags.kv_cache)
@@ -92,6 +96,8 @@ def profile(
             if command == "caption":
                 captioning = replace(CaptionSettings.of(caption_flags(job_keywords)), hardware=hardware)
                 profiler = CaptionProfiler(captioning, named, flags.null, keywords.get("frames", 1), guard)
+            elif command == "embed":
+                profiler = EmbedProfiler(EmbedFlags.from_keywords(job_keywords), hardware, named, guard)
             else:
                 segmenting = replace(SegmentSettings.of(SegmentFlags.from_keywords(job_keywords)), hardware=hardware)
                 profiler = SegmentProfiler(segmenting, named, flags.null, guard)
@@ -120,7 +126,7 @@ def profile(
                 ["mmtool", command, *(named or ["SOURCE"])],
                 job_keywords | {"batch_size": result.recommended},
             )
-            result.command = (CaptionFlags if command == "caption" else SegmentFlags).command_line(words, advised)
+            result.command = ProfileFlags.command_line(words, advised)
         if trace is not None:
             watch.write_trace(Path(trace).expanduser())
         if layout:
@@ -143,6 +149,8 @@ def _command_for(checkpoint: Checkpoint, flags: ProfileFlags) -> str:
 
     if is_for(Segmenter):  # type: ignore[type-abstract]
         return "segment"
+    if is_for(EmbedFamily) and not is_for(CaptionFamily):  # type: ignore[type-abstract]
+        return "embed"
     is_asked = {flags.context, flags.concurrency, flags.tensor_parallel} != {None} or is_format_name(flags.kv_cache)
     is_text_only = not is_for(CaptionFamily) and is_language_model(checkpoint.config)  # type: ignore[type-abstract]
     return "serve" if is_asked or is_text_only else "caption"

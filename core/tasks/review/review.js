@@ -5,6 +5,7 @@ const byId = id => document.getElementById(id);
 const [main, large, editor, replacer] = ["main", "#large", "#editor", "#replacer"].map(name => document.querySelector(name));
 let cards = [], current = 0, total = 0, pages = 1, readOnly = false, unsaved = 0;
 let requests = Promise.resolve(), latestLoad = 0, typing;
+let like = "";  // the id of the card that the others are ordered by
 let loaded = null;  // the filter that the cards on the page came from
 
 const picture = (card, size) => `picture/${size}/${card.id}`;
@@ -58,7 +59,10 @@ function update(card, described) {
 }
 
 async function load(page = 1, place = 0) {
-  const number = ++latestLoad, filter = Object.fromEntries(["words", "where", "state", "order"].map(id => [id, byId(id).value]));
+  const number = ++latestLoad, filter = {like};
+  for (const id of ["words", "search", "where", "state", "order"]) filter[id] = byId(id).value;
+  byId("like").ariaPressed = Boolean(like);
+  if (filter.search || like) tell("Searching...");
   try {
     const result = await ask("cards", {...filter, page});
     if (number !== latestLoad) return;
@@ -115,7 +119,7 @@ async function change(path, body) {
     const result = await ask(path, {...body, shown: cards.map(card => card.id)});
     for (const described of result.cards) cards.filter(card => card.id === described.id).forEach(card => update(card, described));
     moveTo(current, false);
-    if (unsaved === 1) tell(result.changed ? `Saved: ${counted(result.changed, "row")} changed.` : "Nothing changed.");
+    if (unsaved === 1) tell(result.changed ? `Saved: ${counted(result.changed, "row")} ${path === "undo" ? "changed back" : "changed"}.` : "Nothing changed.");
     return true;
   } catch (error) {
     tell(`Not saved: ${error.message}`, true);
@@ -184,6 +188,14 @@ function replaceAll() {
   change("change/replace", {...scope, old: byId("old").value, new: byId("new").value});
 }
 
+// On the card that is the example already, it goes back to the usual order.
+function moreLikeThis() {
+  if (byId("like").hidden || !cards.length) return;
+  like = like === cards[current].id ? "" : cards[current].id;
+  byId("search").value = "";
+  load();
+}
+
 const columns = () => (large.open ? 1 : getComputedStyle(main).gridTemplateColumns.split(" ").length);
 const undo = () => change("undo", {});
 const selectPage = () => select(cards, selected().length < cards.length);
@@ -202,6 +214,8 @@ const KEYS = {
   r: () => mark("restore"),
   f: openReplacer,
   u: undo,
+  m: moreLikeThis,
+  s: () => byId("search").select(),
   "/": () => byId("words").select(),
   "[": () => turn(-1),
   "]": () => turn(1),
@@ -224,6 +238,7 @@ addEventListener("beforeunload", event => { if (unsaved) event.preventDefault();
 
 const BUTTONS = {
   "select-all": selectPage, edit: openEditor, reject: KEYS.x, restore: KEYS.r, replace: openReplacer, undo,
+  like: moreLikeThis,
   previous: KEYS["["], next: KEYS["]"], save, cancel: () => editor.close(),
   "replace-all": replaceAll, "replace-cancel": () => replacer.close(),
   "large-previous": () => step(-1), "large-next": () => step(1), "large-close": () => large.close(),
@@ -239,8 +254,10 @@ byId("words").addEventListener("input", () => {
   clearTimeout(typing);
   typing = setTimeout(load, 200);
 });
-for (const id of ["where", "state", "order"]) {
+for (const id of ["search", "where", "state", "order"]) {
   byId(id).addEventListener("change", ({target}) => {
+    if (id === "search" || id === "order") like = "";
+    if (id === "order") byId("search").value = "";
     target.blur();
     load();
   });

@@ -17,7 +17,6 @@ from flask import Blueprint, Flask, Response, abort, request
 from werkzeug.serving import make_server
 
 from mmtool.core.errors import MmtoolError, UsageError, describe
-from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import printable
 from mmtool.core.tasks import edit
 from mmtool.core.tasks.caption.report import WORST, Report
@@ -43,9 +42,9 @@ _ACTIONS: dict[str, Callable[[dict[str, Any]], edit.Action]] = {
 
 
 @contextmanager
-def serving(table: AnyPath, port: int) -> Iterator[tuple[str, Callable[[], None]]]:
+def serving(session: Session, port: int) -> Iterator[tuple[str, Callable[[], None]]]:
     """Yields the page's URL, and a function that serves until it is interrupted."""
-    session, token = Session(table), secrets.token_urlsafe(24)
+    token = secrets.token_urlsafe(24)
     try:
         listener = socket.create_server((_LOOPBACK, port))
     except OSError as error:
@@ -84,6 +83,7 @@ def application(session: Session, token: str) -> Flask:
         session.take_sidecar_edits()
         return Template(asset("review/review.html")).substitute(
             title=escape(printable(str(session.name))),
+            hidden="" if session.ranking else "hidden",
             orders="".join(sort_option(name, WORST[name] is min) for name in session.measures),
         )
 

@@ -2,28 +2,30 @@
 
 import threading
 from collections import OrderedDict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from html import escape
 from itertools import groupby
 from typing import Any
 
 from mmtool.core.errors import require
-from mmtool.core.sources.stored import StoredItem, clip_of, located
+from mmtool.core.sources.stored import StoredItem, clip_of
 from mmtool.core.storage.atomic import is_locked
 from mmtool.core.storage.fs import AnyPath
-from mmtool.core.table.layout import Layout
+from mmtool.core.table.layout import Layout, layout_of
 from mmtool.core.table.places import Places
-from mmtool.core.table.query import quoted
-from mmtool.core.table.snapshot import Snapshot, kind_of, snapshot
+from mmtool.core.table.query import SelectedRows, quoted
+from mmtool.core.table.snapshot import Snapshot, resumed_footer, snapshot
 from mmtool.core.table.spec import Row
 from mmtool.core.table.writers import Writers
 from mmtool.core.tasks import edit
 from mmtool.core.tasks.caption.curation import Curation
-from mmtool.core.tasks.caption.report import WORST, Cards, picture_of
-from mmtool.core.tasks.caption.selection import selected_captions
+from mmtool.core.tasks.caption.report import WORST, Cards, notes, stored_picture
+from mmtool.core.tasks.caption.selection import alias_of, check_kind, selected_rows
 from mmtool.core.tasks.caption.sidecar_edits import take_sidecar_edits
-from mmtool.core.tasks.inputs import InputSettings
 from mmtool.core.tasks.page import thumbnail
+from mmtool.core.tasks.review.ranking import SIMILARITY, Ranking
 
 PAGE_CARDS = 120
 _REMEMBERED_CARDS, _UNDO_STEPS = 20 * PAGE_CARDS, 200
@@ -45,19 +47,24 @@ class Filter:
     state: str = "kept"
     order: str = ""
     """A measure, whose worst rows come first."""
+    search: str = ""
+    like: str = ""
+    """Words, or an item's id. The images that are most like it come first."""
     page: int = 1
 
 
 class Session:
     """It holds no rows and no lock, so a run may write the table at any time."""
 
-    def __init__(self, name: AnyPath) -> None:
-        with snapshot(name) as table:
-            kind = kind_of(table.footer)
-            require(kind == "captions", f"`review` is for a table of captions, and this one holds {kind}.")
+    def __init__(
+        self, name: AnyPath, join: Sequence[AnyPath] = (), match: str | None = None, trust_remote_code: bool = False
+    ) -> None:
+        self.name, self._join, self._match = name, join, match
+        with self._selected(Filter()) as (table, _):
             require(isinstance(table.output, Layout), "`review` needs a table on a disk. Download it, or use `edit`.")
-            self.name, self.model, self.measures = name, table.footer["model"], _measures(table)
-            self._selection = InputSettings(image_column=tuple(table.footer.get("image_column") or ())).selection()
+            self.measures, self._footer = Cards.of(table).measures, table.footer
+        footers = ((path, resumed_footer(layout_of(path), "embeddings")) for path in (name, *join))
+        self.ranking = next((Ranking(path, footer, trust_remote_code) for path, footer in footers if footer), None)
         self._shown: OrderedDict[str, StoredItem] = OrderedDict()
         """The items of the latest cards. No other picture is served."""
         self._done: deque[edit.Edited] = deque(maxlen=_UNDO_STEPS)
@@ -69,17 +76,20 @@ class Session:
 
     def page(self, chosen: Filter) -> dict[str, Any]:
         require(chosen.order in ("", *self.measures), f"There is no measure {chosen.order!r}.")
-        with self._lock, snapshot(self.name) as table:
-            with selected_captions(table, chosen.where or None, with_hidden=True, edits={}) as rows:
-                query, values = _matching(table, chosen)
-                total = rows.all(f"SELECT count(*) AS items FROM ({query})", *values)[0]["items"]
-                number = max(1, min(chosen.page, -(-total // PAGE_CARDS)))
-                limits = f"LIMIT {PAGE_CARDS} OFFSET {(number - 1) * PAGE_CARDS}"
-                ids = [
-                    row["item_id"] for row in rows.all(f"{query} ORDER BY {_order(table, chosen)} {limits}", *values)
-                ]
-            facts = {"total": total, "page": number, "pages": max(1, -(-total // PAGE_CARDS))}
-            return facts | {"cards": self._cards(table, ids), **self._abilities(table)}
+        with self._lock, self._selected(chosen) as (table, rows):
+            condition, values = _matching(table, chosen)
+            source, order = "t", _order(table, chosen)
+            if self.ranking and (chosen.search.strip() or chosen.like):
+                examples = rows.all("FROM whole WHERE item_id = ?", chosen.like)
+                source = f"t LEFT JOIN {self.ranking.add_to(rows, chosen.search, next(iter(examples), None))}"
+                order = f"max({SIMILARITY}) DESC, {order}"
+            total = rows.all(f"SELECT count(DISTINCT item_id) AS items FROM t WHERE {condition}", *values)[0]["items"]
+            pages = max(1, -(-total // PAGE_CARDS))
+            number = max(1, min(chosen.page, pages))
+            limits = f"LIMIT {PAGE_CARDS} OFFSET {(number - 1) * PAGE_CARDS}"
+            query = f"SELECT item_id FROM {source} WHERE {condition} GROUP BY item_id ORDER BY {order} {limits}"
+            cards = self._cards(table, rows, [row["item_id"] for row in rows.all(query, *values)])
+            return {"total": total, "page": number, "pages": pages, "cards": cards, **self._abilities(table)}
 
     def change(self, action: edit.Action, items: list[str] | Filter, shown: list[str]) -> dict[str, Any]:
         """Change these items, or all that match a filter. Returns the new cards of those that are `shown`."""
@@ -98,25 +108,26 @@ class Session:
             return self._outcome(done, shown)
 
     def picture(self, key: str, side: int) -> tuple[bytes, str] | None:
-        """No URL is fetched, since a table's rows may name any."""
-        if (stored := self._shown.get(key)) is None or "://" in stored.place:
-            return None
-        _, item = next(located([stored], self._selection))
-        image = None if item.problem else picture_of(item, side)
+        image = stored_picture(stored, self._footer, side) if (stored := self._shown.get(key)) else None
         return None if image is None else thumbnail(image, side)
 
+    @contextmanager
+    def _selected(self, chosen: Filter) -> Iterator[tuple[Snapshot, SelectedRows]]:
+        where, match = (chosen.where, self._match) if chosen.where else (None, None)
+        with snapshot(self.name) as table:
+            check_kind(table, "`review`")
+            with selected_rows(table, where, join=self._join, match=match, with_hidden=True, edits={}) as rows:
+                yield table, rows
+
     def _ids(self, chosen: Filter) -> list[str]:
-        with (
-            snapshot(self.name) as table,
-            selected_captions(table, chosen.where or None, with_hidden=True, edits={}) as rows,
-        ):
-            query, values = _matching(table, chosen)
-            return [row["item_id"] for row in rows.stream(query, *values)]
+        with self._selected(chosen) as (table, rows):
+            condition, values = _matching(table, chosen)
+            return [row["item_id"] for row in rows.stream(f"SELECT DISTINCT item_id FROM t WHERE {condition}", *values)]
 
     def _outcome(self, done: edit.Edited, shown: list[str]) -> dict[str, Any]:
         changed = {key for key, _ in done.new_values}
-        with snapshot(self.name) as table:
-            cards = self._cards(table, [key for key in shown if key in changed])
+        with self._selected(Filter()) as (table, rows):
+            cards = self._cards(table, rows, [key for key in shown if key in changed])
             return {"changed": done.changed, "cards": cards, **self._abilities(table)}
 
     def _abilities(self, table: Snapshot) -> dict[str, bool]:
@@ -124,42 +135,48 @@ class Session:
         is_busy = any(map(is_locked, Writers(table.output, "").side_files("lock")))
         return {"readOnly": is_busy, "canUndo": bool(self._done)}
 
-    def _cards(self, table: Snapshot, ids: list[str]) -> list[dict[str, Any]]:
+    def _cards(self, table: Snapshot, selected: SelectedRows, ids: list[str]) -> list[dict[str, Any]]:
         places, cards, curation = Places(table.folder), Cards.of(table), Curation.of(table)
-        by_id = {key: list(rows) for key, rows in groupby(table.rows_of(ids), lambda row: row["item_id"])}
-        is_one_prompt = len(table.footer["prompt"]) == 1
+        joined = selected.all(
+            "FROM joined WHERE item_id IN (SELECT unnest(?::VARCHAR[])) ORDER BY item_id, prompt", ids
+        )
+        by_id = {key: list(rows) for key, rows in groupby(joined, lambda row: row["item_id"])}
         described = []
-        for key, rows in ((key, by_id[key]) for key in ids if key in by_id):
+        for key in filter(by_id.__contains__, ids):
+            rows = list({row["prompt"]: row for row in by_id[key]}.values())
             first = rows[0]
             clip = clip_of(first, bool(table.footer.get("clip_seconds")))
             self._shown[key] = StoredItem(places.from_here(first["path"], first["item_stamp"]), rows, clip)
             self._shown.move_to_end(key)
             states = [state for state, column in curation.marks._asdict().items() if first.get(column)]
             states += ["failed"] if any(row["error"] is not None for row in rows) else []
-            is_usual = is_one_prompt and first["prompt"] == table.footer["prompt"][0]
+            is_usual = table.footer.get("prompt") == [first["prompt"]]
             body = f"<h2>{escape(first['path'])}</h2>{cards.body(rows, clip, names_prompts=not is_usual)}"
+            body += notes(sorted({_label(row[alias]) for row in by_id[key] for alias in map(alias_of, self._join)}))
             described.append({"id": key, "states": states, "html": body, "answers": list(map(_answer, rows))})
         while len(self._shown) > _REMEMBERED_CARDS:
             self._shown.popitem(last=False)
         return described
 
 
+def _label(joined: Row | None) -> str:
+    """A joined table's answer, after its question."""
+    if not joined or not joined["caption"]:
+        return ""
+    return " ".join(dict.fromkeys([joined["prompt"], joined["caption"]]))
+
+
 def _answer(row: Row) -> Row:
     return {"prompt": row["prompt"], "caption": row["caption"]}
 
 
-def _measures(table: Snapshot) -> list[str]:
-    cards = Cards.of(table)
-    return [name for name in cards.measures if cards.name_of(name)]
-
-
 def _matching(table: Snapshot, chosen: Filter) -> tuple[str, list[str]]:
-    """A query of the ids of the items that have a matching row, and its parameters."""
+    """A condition on the rows of `t`, and its parameters."""
     require(chosen.state in _STATES, f"There is no state {chosen.state!r}.")
     columns = {name: quoted(column) for name, column in Curation.of(table).names.items()}
     words, text = chosen.words.lower().split(), "lower(concat_ws(' ', path, caption, error))"
     conditions = [_STATES[chosen.state].format(**columns), *(f"contains({text}, ?)" for _ in words)]
-    return f"SELECT item_id FROM t WHERE {' AND '.join(conditions)} GROUP BY item_id", words
+    return " AND ".join(conditions), words
 
 
 def _order(table: Snapshot, chosen: Filter) -> str:

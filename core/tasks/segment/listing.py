@@ -10,7 +10,7 @@ from mmtool.core.errors import ItemError
 from mmtool.core.rasters.dates import dates_of
 from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.rasters.scene import Scene
-from mmtool.core.registry.segment_family import SegmentFamily
+from mmtool.core.registry.segment_family import SceneReader
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.scenes import SceneFinder, acquisitions_of
 from mmtool.core.storage import fs
@@ -45,7 +45,7 @@ def photos(settings: SegmentSettings, items: Iterator[Item], skipped: Counter[st
 @dataclass(frozen=True)
 class SceneLister:
     settings: SegmentSettings
-    family: SegmentFamily
+    family: SceneReader
     named: Collection[str]
     tracks_clouds: bool = True
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ from mmtool.core.rasters.gdal import CACHE_BYTES
 from mmtool.core.rasters.reflectance import LARGEST_REFLECTANCE
 from mmtool.core.registry.precision import ResolvedModel
 from mmtool.core.registry.registry import registry
-from mmtool.core.registry.segment_family import PhotoFamily, PixelRule, Segmenter, SegmentFamily
+from mmtool.core.registry.segment_family import PhotoFamily, PixelRule, SceneReader, Segmenter, SegmentFamily
 from mmtool.core.run.task import Worker
 from mmtool.core.tasks.segment.extras import Extras
 from mmtool.core.tasks.segment.options import NODATA, SegmentOptions
@@ -45,8 +44,7 @@ def segment_family(checkpoint: Checkpoint, settings: SegmentSettings) -> Segment
     return family
 
 
-def _check_for_scenes(family: SegmentFamily, settings: SegmentSettings) -> None:
-    options, refinements, name = settings.options, settings.refinements, family.checkpoint.name
+def check_reading(family: SceneReader, options: SegmentOptions, name: str) -> None:
     require(family.takes_coords or not options.coords, f"--coords: {name} takes no time or location.")
     if family.raw_scale is None:
         require((options.scale or 1) <= 100, "--scale multiplies the values. For 0..10000, write --scale 0.0001.")
@@ -59,7 +57,11 @@ def _check_for_scenes(family: SegmentFamily, settings: SegmentSettings) -> None:
             len(options.bands) in (len(family.bands), len(family.bands) * family.frames),
             f"--bands has {len(options.bands)} numbers, and the model needs {', '.join(family.bands)}.",
         )
-    count = len(family.class_names)
+
+
+def _check_for_scenes(family: SegmentFamily, settings: SegmentSettings) -> None:
+    refinements, name, count = settings.refinements, family.checkpoint.name, len(family.class_names)
+    check_reading(family, settings.options, name)
     require(count == 2 or not refinements.baseline, f"--baseline needs a model of two classes, and {name} has {count}.")
     if refinements.threshold:
         refinements.threshold.bound(family.class_names, family.is_index)

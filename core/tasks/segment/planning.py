@@ -20,7 +20,7 @@ from mmtool.core.rasters.placing import box_around
 from mmtool.core.rasters.reflectance import UNKNOWN_SCALE, Evidence, Scaling, to_reflectance
 from mmtool.core.rasters.scene import ALPHA, Acquisition, Scene, sample_of
 from mmtool.core.rasters.tiling import Tiling
-from mmtool.core.registry.segment_family import PixelRule, SegmentFamily
+from mmtool.core.registry.segment_family import PixelRule, SceneReader
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.scenes import acquisitions_of
 from mmtool.core.table.spec import Row
@@ -71,7 +71,7 @@ class _DatePlan:
     clouds: list[CloudLayer]
 
 
-def needs_of(family: SegmentFamily) -> BandNeeds:
+def needs_of(family: SceneReader) -> BandNeeds:
     return BandNeeds(family.bands, family.frames, family.layout, family.band_major)
 
 
@@ -97,7 +97,7 @@ def area_on(grid: Grid, refinements: Refinements) -> Any:
     return area if box_around(area, grid) else None
 
 
-def plan_scene(item: Item, family: SegmentFamily, options: SegmentOptions, refinements: Refinements) -> ScenePlan:
+def plan_scene(item: Item, family: SceneReader, options: SegmentOptions, refinements: Refinements) -> ScenePlan:
     acquisitions = acquisitions_of(item)
     needs = needs_of(family) if len(acquisitions) == 1 else replace(needs_of(family), frames=1)
     with gdal_settings():
@@ -146,7 +146,7 @@ def plan_scene(item: Item, family: SegmentFamily, options: SegmentOptions, refin
     return ScenePlan(item, grid, tiling, indexes, scaling, known_dates, located, clouds, area, levels, facts)
 
 
-def _cloud_levels(family: SegmentFamily, plan: _DatePlan) -> list[tuple[list[int], float]]:
+def _cloud_levels(family: SceneReader, plan: _DatePlan) -> list[tuple[list[int], float]]:
     if not (visible := [n for n, name in enumerate(family.bands) if name in VISIBLE]):
         return []
     if UNKNOWN_SCALE not in plan.scaling.how:
@@ -192,7 +192,7 @@ def _grid_of(item: Item, needs: BandNeeds, options: SegmentOptions) -> Grid:
 def _plan_date(
     acquisition: Acquisition,
     needs: BandNeeds,
-    family: SegmentFamily,
+    family: SceneReader,
     options: SegmentOptions,
     refinements: Refinements,
     grid: Grid,
@@ -245,7 +245,7 @@ def _check_refinements(grid: Grid, box: Box, refinements: Refinements) -> None:
 
 
 def scaling_for(
-    evidence: Evidence, family: SegmentFamily, options: SegmentOptions, threshold: Threshold | None
+    evidence: Evidence, family: SceneReader, options: SegmentOptions, threshold: Threshold | None
 ) -> Scaling:
     ratios_only = family.means is None
     if family.raw_scale is None:
@@ -265,7 +265,7 @@ def scaling_for(
     return scaling
 
 
-def far_from_training(sample: NDArray[np.float32], family: SegmentFamily) -> list[str]:
+def far_from_training(sample: NDArray[np.float32], family: SceneReader) -> list[str]:
     """A warning if the scene is far from the training data, as a desert or a glacier may be."""
     if family.means is None or family.stds is None or sample.size == 0:
         return []
@@ -277,7 +277,7 @@ def far_from_training(sample: NDArray[np.float32], family: SegmentFamily) -> lis
     return [f"{name} is {deviations[worst]:+.0f} standard deviations from what the model was trained on"]
 
 
-def _check_against_training(sample: NDArray[np.float32], family: SegmentFamily, *, is_given: bool) -> None:
+def _check_against_training(sample: NDArray[np.float32], family: SceneReader, *, is_given: bool) -> None:
     (means, stds), medians = _statistics(family, len(sample)), np.median(sample, axis=1)
     in_decibels = means < -2
     if (in_decibels & (medians >= 0)).any():
@@ -297,6 +297,6 @@ def _check_against_training(sample: NDArray[np.float32], family: SegmentFamily, 
         )
 
 
-def _statistics(family: SegmentFamily, count: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _statistics(family: SceneReader, count: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """The training means and standard deviations, repeated over dates to cover `count` bands."""
     return np.resize(np.array(family.means), count), np.resize(np.array(family.stds), count)

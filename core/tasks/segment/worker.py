@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 from PIL import Image
 
-from mmtool.core.compute.out_of_memory import TOO_LARGE, attempt, halved
+from mmtool.core.compute.out_of_memory import TOO_LARGE, Batcher, attempt
 from mmtool.core.compute.threads import single_core_threads
 from mmtool.core.errors import ItemError, describe
 from mmtool.core.rasters.gdal import gdal_settings
@@ -45,29 +45,21 @@ Prepared = tuple[Any, tuple[int, int]]
 
 class Predictor:
     def __init__(self, family: SegmentFamily, backend: Backend, batch: int) -> None:
-        self._family = family
-        self._backend = backend
-        self.batch = batch
+        self._family, self._batcher = family, Batcher(backend, batch)
+
+    @property
+    def batch(self) -> int:
+        return self._batcher.size
 
     def processed(self, raster: Raster) -> TileInput:
         tile: TileInput = registry.process(self._family, [raster])
         return tile
 
     def logits(self, tiles: Sequence[TileInput]) -> Iterator[Floats | ItemError]:
-        """When memory runs out, the batch size is halved and stays so.
+        for logits in self._batcher.map(self._predict, tiles):
+            yield ItemError(f"{TOO_LARGE}; use a smaller --tile") if logits is None else logits
 
-        A tile that does not fit alone yields an error.
-        """
-        while tiles:
-            batch = tiles[: self.batch]
-            outputs = attempt(self._backend, partial(self._predict, batch))
-            if outputs is None and len(batch) > 1:
-                self.batch = halved(len(batch))
-                continue
-            yield from outputs or [ItemError(f"{TOO_LARGE}; use a smaller --tile")]
-            tiles = tiles[len(batch) :]
-
-    def _predict(self, tiles: Sequence[TileInput]) -> list[Floats | ItemError]:
+    def _predict(self, tiles: Sequence[TileInput]) -> list[Floats]:
         import torch
 
         with torch.inference_mode():

@@ -1,5 +1,6 @@
 """The review page, through the real command on loopback."""
 
+import shutil
 import signal
 import socket
 from pathlib import Path
@@ -12,7 +13,7 @@ from mmtool import core
 from mmtool.core.table.layout import layout_of
 from mmtool.core.table.opening import open_store
 from tests.core.tasks.test_report_in_a_browser import CHROMIUM, NAME, browser  # noqa: F401
-from tests.helpers import captions, finish, paint, paint_folder, rows, start
+from tests.helpers import SAMPLES, captions, finish, paint, paint_folder, rows, start
 
 in_chromium = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")
 pytestmark = pytest.mark.slow
@@ -58,7 +59,7 @@ def test_a_table_is_reviewed_by_keyboard_and_each_change_is_on_disk_when_the_pag
         browser.evaluate("tell('')")
         for key in keys:
             browser.keyboard.type(key[1:]) if key.startswith("=") else browser.keyboard.press(key)
-        expect(browser.locator("#status")).to_have_text(f"Saved: {saved} changed.", timeout=60_000)
+        expect(browser.locator("#status")).to_contain_text(f"Saved: {saved} changed", timeout=60_000)
 
     browser.goto(url)
     expect(browser.locator("#count")).to_have_text("126 items")
@@ -101,3 +102,24 @@ def test_it_filters_sorts_fits_a_tablet_and_is_read_only_during_a_run(url, brows
         browser.reload()
         expect(browser.locator("#read-only")).to_be_visible()
         expect(browser.locator("#reject")).to_be_disabled()
+
+
+@in_chromium
+def test_joined_embeddings_order_it_by_words_or_by_example_and_joined_labels_show(swatch, tiny_model, browser):  # noqa: F811
+    shutil.copytree(SAMPLES, "photos"), swatch.caption("photos"), core.embed("photos", model=tiny_model("clip"))
+    swatch.caption("photos", "-p", "Blurred?", "-o", "labels.parquet")
+    core.edit("labels.parquet", where="true", set="no")
+    process = start(
+        "review", "captions.parquet", "--no-open", "--join", "embeddings.parquet", "--join", "labels.parquet"
+    )
+    try:
+        browser.goto(process.stdout.readline().decode().strip())
+        names = browser.locator("article h2")
+        expect(browser.locator("article").first).to_contain_text("Blurred? no")
+        browser.keyboard.press("s"), browser.keyboard.type("a cup"), browser.keyboard.press("Enter")
+        ranked = [one.path for one in core.search("embeddings.parquet", "a cup")]
+        expect(names).to_have_text(ranked, timeout=60_000)
+        browser.keyboard.press("ArrowRight"), browser.keyboard.press("m")
+        expect(names).to_have_text([one.path for one in core.search("embeddings.parquet", image=ranked[1])])
+    finally:
+        process.send_signal(signal.SIGINT), finish(process)

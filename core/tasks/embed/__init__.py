@@ -1,0 +1,1 @@
+"""`mmtool embed`, and the commands over its tables: `search` and `dedupe`."""
