@@ -1,9 +1,10 @@
-"""`show` and a redo's search on a large table, and clips of a long video. The model is trivial."""
+"""`show`, `review` and a redo's search on a large table, and clips of a long video. The model is trivial."""
 
 import os
 import random
 import sys
 import tempfile
+import timeit
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,6 +15,8 @@ sys.path.insert(0, str(HERE.parent))
 
 from mmtool.core import caption, register_family
 from mmtool.core.storage.names import digest
+from mmtool.core.tasks import edit
+from mmtool.core.tasks.review.session import Filter, Session
 from tests.helpers import paint
 from tests.plugin.mmtool_swatch import Swatch
 
@@ -48,6 +51,15 @@ def large_table():
         seconds = sorted(measure(MMTOOL, "show", "t.parquet", *flags).seconds for _ in range(5))[2]
         print_row(" ".join(["show", *flags]), f"{seconds:.2f}")
     print_row("caption a.png --redo", f"{with_swatch('a.png', '--redo', '-o', 't.parquet').seconds:.1f}")
+
+    session = Session("t.parquet")
+    shown = [card["id"] for card in session.page(Filter())["cards"]]
+    for name, work in {
+        "a page, filtered and sorted": lambda: session.page(Filter(words="a1", where="tokens > 50", order="logprob")),
+        "rejecting an item": lambda: session.change(edit.rejecting, [shown.pop()], shown),
+        "replacing in every caption": lambda: session.change(edit.replacing("a", "aa"), Filter(), shown),
+    }.items():
+        print_row(f"review: {name}", f"{sorted(timeit.repeat(work, number=1, repeat=5))[2]:.2f}")
 
 
 def clips():

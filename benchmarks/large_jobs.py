@@ -34,5 +34,5 @@ with tempfile.TemporaryDirectory() as scratch:
         write_images(folder / "images", range(count, written))
         assert [one.result["processed"] for one in (first, idle, run(folder, output))] == [count, 0, 10]
         kept = sum(path.exists() and path.stat().st_mtime_ns == time for path, time in parts.items())
-        timing = (f"{first.seconds:.0f}", f"{first.result['first']:.1f}", first.gigabytes, f"{idle.seconds:.0f}")
+        timing = (f"{first.seconds:.0f}", f"{first.result['first']:.1f}", first.gigabytes, f"{idle.seconds:.1f}")
         print_row(f"{count:,}", *timing, len(parts), kept)

@@ -30,14 +30,11 @@ class _SideBySide(torch.nn.Module):
     def __init__(self, blocks: torch.nn.ModuleList, runtime: Runtime) -> None:
         super().__init__()
         self.blocks, self._backend = blocks, runtime.backend
-        self._trims_heap = runtime.precision != "int8"  # int8's buffers are small, and trimming would cost it 3%
 
     def forward(self, hidden: torch.Tensor, attention_mask: torch.Tensor | None = None, **_: object) -> torch.Tensor:
-        return (
-            self._backend.map_views(self._through, hidden, trims_heap=self._trims_heap)
-            if attention_mask is None
-            else self._through(hidden, attention_mask)
-        )
+        if attention_mask is None:
+            return self._backend.map_views(self._through, hidden)
+        return self._through(hidden, attention_mask)
 
     def _through(self, hidden: torch.Tensor, attention_mask: torch.Tensor | None = None) -> torch.Tensor:
         for block in self.blocks:

@@ -170,7 +170,7 @@ class FusedEncoder(TransformersEncoder):
         def through(pixels: Tensor) -> Tensor:
             return self._pooled(self._image_tower(pixel_values=pixels))
 
-        return self.runtime.backend.map_views(through, batch["pixel_values"], trims_heap=False)
+        return self.runtime.backend.map_views(through, batch["pixel_values"])
 
     def _tower(self, number: int, config: Any, runtime: Runtime) -> Any:
         import transformers

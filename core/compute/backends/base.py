@@ -73,8 +73,8 @@ class Backend(ABC):
     def ops(self, precision: str, kernels: str | None = None) -> Ops:
         return Ops(getattr(torch, precision))
 
-    def map_views(self, work: Callable[[Tensor], Tensor], views: Tensor, *, trims_heap: bool) -> Tensor:
-        """Apply a network to a batch whose entries are independent. `trims_heap` gives freed memory back after it."""
+    def map_views(self, work: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:
+        """Apply a network to a batch whose entries are independent."""
         return work(views)
 
     def attend_in_codes(self, mixed: Tensor, heads: Heads, layer: CodedLayer, columns: Tensor) -> Tensor | None:

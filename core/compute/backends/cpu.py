@@ -57,7 +57,7 @@ class CpuBackend(Backend):
             return Bfloat16Ops(target)  # with AMX, torch's attention is kept because it uses AMX
         return Float32Ops() if precision == "float32" else PackedOps(getattr(torch, precision))
 
-    def map_views(self, work: Callable[[Tensor], Tensor], views: Tensor, *, trims_heap: bool) -> Tensor:
+    def map_views(self, work: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:
         """Data parallelism: with one view per core, cores neither wait for one another nor fetch each other's results.
 
         Leftover views, too few to occupy every core, run one at a time with all cores on each operation.
@@ -71,8 +71,7 @@ class CpuBackend(Backend):
                 outputs += pool.map(lambda piece: torch.inference_mode()(work)(piece), pieces[:parallel_count])
         features = torch.cat(outputs + [work(piece) for piece in pieces[parallel_count:]])
         # glibc seldom reuses a freed aligned block for one of the same size, so the heap's holes grow with each pass.
-        if trims_heap:
-            host.release_freed_memory()
+        host.release_freed_memory()
         return features
 
     def attend_in_codes(self, mixed: Tensor, heads: Heads, layer: CodedLayer, columns: Tensor) -> Tensor | None:

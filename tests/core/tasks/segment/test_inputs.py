@@ -180,7 +180,9 @@ def test_the_shared_forms(path):
     assert "--bands" in segment_one(path, status=3)["error"]
     with rasterio.open(path) as scene:
         last = min(scene.count, 2)
-        row = segment_one(path, "--bands", f"1,{last}", "--preview", "--polygons", "polygons.parquet")
+        row = segment_one(
+            path, "--bands", f"1,{last}", "--no-cloud-mask", "--preview", "--polygons", "polygons.parquet"
+        )
         values = scene.read([1, last], masked=True).astype(float)
         hidden = (np.ma.getmaskarray(values) | np.isnan(values.data)).any(axis=0) | ~values.data.any(axis=0)
         green, other = (values.data[n] * scene.scales[i] + scene.offsets[i] for n, i in enumerate([0, last - 1]))

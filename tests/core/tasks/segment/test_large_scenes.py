@@ -13,7 +13,7 @@ from mmtool.core.sources import items
 from mmtool.core.table.journal import Journal
 from mmtool.core.tasks.segment import mask, task, writing
 from mmtool.core.tasks.segment.extras import Extras
-from mmtool.core.tasks.segment.worker import Predictor
+from mmtool.core.tasks.segment.worker import RulePredictor
 from tests.helpers import cli, finish, needs_shared, rows, start
 from tests.scenes import FLOOD, ground, lakes, read, segment, segment_one, write
 
@@ -76,11 +76,11 @@ def test_a_checkpoint_serves_only_the_same_scene(change, monkeypatch):
 
 
 def test_a_large_scene_is_hashed_after_its_tiles(monkeypatch):
-    events, hash_file, predict = [], items.file_sha256, Predictor.logits
+    events, hash_file, predict = [], items.file_sha256, RulePredictor.logits
     monkeypatch.setattr(task, "HASHED_FIRST_BYTES", 1000)
     monkeypatch.setattr(items, "file_sha256", lambda path: events.append("hash") or hash_file(path))
     monkeypatch.setattr(
-        Predictor, "logits", lambda self, tiles: events.extend(["tile"] * len(tiles)) or predict(self, tiles)
+        RulePredictor, "logits", lambda self, tiles: events.extend(["tile"] * len(tiles)) or predict(self, tiles)
     )
     row = segment_one(write("a.tif", ground(lakes())))
     assert (events, row["sha256"]) == (["tile", "hash"], hashlib.sha256(Path("a.tif").read_bytes()).hexdigest())

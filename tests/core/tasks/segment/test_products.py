@@ -148,7 +148,10 @@ ORDERS = {
 def test_the_order_of_unnamed_bands_is_read_from_real_values(order):
     for chip in SPAIN.parent.glob("*S2Hand.tif"):
         bands = dict(zip(BANDS, read(chip)[:, :128, :128], strict=True))
-        row = segment_one(write("a.tif", np.array([bands[name] for name in ORDERS[order]])), model=FLOOD)
+        path, flags = write("a.tif", np.array([bands[name] for name in ORDERS[order]])), []
+        if order == "without B8A":
+            flags = segment_one(path, "--overwrite", model=FLOOD, status=3)["error"].split()[-2:]
+        row = segment_one(path, *flags, "--overwrite", model=FLOOD)
         assert [ORDERS[order][int(number) - 1] for number in row["bands"]] == [
             "B08" if name not in ORDERS[order] else name for name in SIX
         ]
