@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Column, Table
 
-from mmtool.cli.console import console, count, plain, print_json, say
+from mmtool.cli.console import console, count, plain, print_json, print_line, say
 from mmtool.cli.options import Debug, Output, Quiet, with_flags
 from mmtool.cli.progress import duration
 from mmtool.cli.session import command
@@ -52,6 +52,9 @@ def profile(
 
         table = None if output == "-" else output
         result = core.profile(sources or (), table, **keywords)
+        if result.engine_command:
+            print_line(result.engine_command)
+            return
         for row in result.rows if table is None else []:
             print_json(row)
         if not quiet:

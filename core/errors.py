@@ -1,5 +1,7 @@
 """The errors that users see. Each message names the cause and, where there is one, the way out."""
 
+import shlex
+
 
 class MmtoolError(Exception):
     """The run cannot go on."""
@@ -44,3 +46,7 @@ def missing_extra(purpose: str, extra: str) -> str:
 def flag_of(keyword: str) -> str:
     """Messages name a setting as the command line does."""
     return "--" + keyword.replace("_", "-")
+
+
+def engine_command(model: str, engine: str, *more: str) -> str:
+    return shlex.join(["mmtool", "caption", "SOURCE", "-m", model, "--engine", engine, *more])

@@ -101,7 +101,20 @@ class LocalCaptionFlags(HardwareFlags, InputFlags, GenerationFlags, ModelFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CaptionerFlags(LocalCaptionFlags):
+class EngineFlags(Flags):
+    engine: str | None = flag(
+        None,
+        "Model",
+        "Run the model in vllm or llama.cpp, and not in mmtool.",
+        "NAME",
+        valid=(lambda name: name in ("mmtool", "vllm", "llama.cpp"), "mmtool, vllm or llama.cpp"),
+        recorded=True,
+    )
+    engine_args: str | Sequence[str] = flag("", "Model", "More flags for the engine. Give them each time.", "WORDS")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaptionerFlags(EngineFlags, LocalCaptionFlags):
     """The keywords of a `Captioner`."""
 
     server: str | None = flag(None, "Scale", "Send the work to an OpenAI-compatible server.", "URL")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mmtool.core.flags.caption import LocalCaptionFlags
+from mmtool.core.flags.caption import EngineFlags, LocalCaptionFlags
 from mmtool.core.flags.common import DEFAULT_CAPTION_MODEL, ListingFlags, Path
 from mmtool.core.flags.declaration import Flags, flag
 from mmtool.core.flags.segment import MappingFlags
@@ -26,7 +26,7 @@ class ProfilingFlags(Flags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProfileFlags(ProfilingFlags, ServingFlags, ListingFlags, MappingFlags, LocalCaptionFlags):
+class ProfileFlags(ProfilingFlags, ServingFlags, ListingFlags, MappingFlags, EngineFlags, LocalCaptionFlags):
     score: str | None = flag(None, "Input", "For an encoder: as in `embed`.", "COLUMN")
     model: Path = flag(
         DEFAULT_CAPTION_MODEL, "Common", "A captioner, segmenter, encoder or language model.", "NAME", alias="-m"

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mmtool.core.errors import MmtoolError, UsageError, describe, require
+from mmtool.core.errors import MmtoolError, UsageError, describe, engine_command, require
 from mmtool.core.loading.config_files import read_config
 from mmtool.core.loading.fingerprint import fingerprint, sampled_fingerprint
 from mmtool.core.storage import fs
@@ -21,6 +21,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _CONFIGS = ("config.json", ADAPTER_CONFIG)
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.yaml", "*.yml"]
+_GGUF = re.compile(r"[-_.]gguf(:\w+)?$", re.IGNORECASE)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -166,6 +167,11 @@ class ModelChoice:
     def _locate(self, stored: Mapping[str, Any] | None) -> Checkpoint:
         name, stored = os.fspath(self.model), stored or {}
         path = Path(name).expanduser()
+        is_gguf = (
+            bool(fs.matching(path, "*.gguf")) and not fs.exists(path / "config.json") if fs.is_folder(path) else None
+        )
+        if is_gguf or (is_gguf is None and _GGUF.search(name)):
+            raise MmtoolError(f"{name} is in GGUF, which llama.cpp runs: {engine_command(name, 'llama.cpp')}")
         if name and fs.exists(path):
             require(self.revision is None, f"--revision applies to hub models, and {name} is on disk.")
             return Checkpoint(fs.real_path(path), fingerprint(path), self.trust_remote_code)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mmtool.core.errors import MmtoolError
+from mmtool.core.errors import MmtoolError, engine_command
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.loading.config_files import read_config
 from mmtool.core.storage import fs
@@ -49,8 +49,9 @@ def refusal(checkpoint: Checkpoint, scheme: str) -> MmtoolError:
     where = "base_model_name_or_path in adapter_config.json" if checkpoint.adapter else "-m"
     return MmtoolError(
         f"The weights of {checkpoint.base.name} are quantized with {scheme}, which mmtool does not read.\n"
-        f"Name the unquantized model, or an FP8, W8A8 or W4A16 one, with {where}. "
-        "`caption` can also use these weights through --server, as vLLM serves them."
+        f"Name the unquantized model, or an FP8, W8A8 or W4A16 one, with {where}."
+        + f" Or run these as they are: {engine_command(checkpoint.name, 'vllm')}"
+        * (scheme != "MLX")
     )
 
 

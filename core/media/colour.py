@@ -118,3 +118,11 @@ def _hlg_light(signal: Floats) -> Floats:
     scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
     light: Floats = _HLG_PEAK * scene * (scene @ _LUMINANCE)[..., None] ** 0.2
     return light
+
+
+@lru_cache(16)
+def keeps_colours(mode: str, profile: bytes | None) -> bool:
+    """Whether `to_srgb` moves no value by more than one, as with the many variants of sRGB's own profile."""
+    levels = np.linspace(0, 255, 16, dtype=np.uint8)
+    colours = Image.fromarray(np.stack(np.meshgrid(levels, levels, levels), -1).reshape(64, 64, 3)).convert(mode)
+    return bool(np.abs(np.asarray(to_srgb(colours, profile), int) - np.asarray(colours.convert("RGB"))).max() <= 1)

@@ -122,6 +122,13 @@ def _up_to_the_last_scan(data: bytes) -> bytes:
     return data.removesuffix(b"\xff") + END_OF_IMAGE
 
 
+def decodes_cleanly(data: bytes, *, like: bytes) -> bool:
+    """Whether libjpeg finds no fault, and the same size and colour coding as in the other file's header."""
+    return not _warning(data) and simplejpeg.decode_jpeg_header(data) == simplejpeg.decode_jpeg_header(
+        like, strict=False
+    )
+
+
 def _warning(data: bytes) -> str:
     """libjpeg's first warning when decoding at an eighth of the size, or an empty string."""
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -133,6 +133,11 @@ class CaptionFamily(Family):
         if self.useful_side is None:
             raise ItemError("this model's input varies with the image, so a bare tensor does not say enough")
         return self.process_images([self.dummy_input()] * images)
+
+    @property
+    def image_options(self) -> Mapping[str, Any]:
+        """What transformers' image processor is told for the detail and the pixel limit. vLLM is told the same."""
+        return {}
 
     def dummy_input(self) -> Image.Image:
         side = self.useful_side or 4096

@@ -3,6 +3,7 @@
 import logging
 import operator
 import os
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from functools import reduce
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
-from mmtool.core.errors import ItemError, MmtoolError, describe
+from mmtool.core.errors import ItemError, MmtoolError, describe, engine_command
 from mmtool.core.loading.checkpoint import Checkpoint, ModelChoice
 from mmtool.core.registry.family import Family
 from mmtool.core.registry.modalities import BUILT_IN, IMAGE, Modality, TorchTensor
@@ -75,10 +76,15 @@ class Registry:
         for family in self._candidates(checkpoint.name if is_preset else "", base):
             if family.accepts(config):
                 return family
-        raise MmtoolError(
-            f"`mmtool {base.command}` cannot run {checkpoint.name}: {_what_it_is(config)}.\n"
-            f"Supported families: {', '.join(sorted(self.families(base)))}."
-        )
+        advice = f"Supported families: {', '.join(sorted(self.families(base)))}."
+        if base.command == "caption" and (_sees_images(config) or config.get("auto_map")):
+            trust = ["--trust-remote-code"] * bool(config.get("auto_map"))
+            advice += (
+                " Look for a build of it whose name ends in -hf, or run it in vLLM"
+                + ", if you trust its code" * len(trust)
+            )
+            advice += f": {engine_command(checkpoint.name, 'vllm', *trust)}"
+        raise MmtoolError(f"`mmtool {base.command}` cannot run {checkpoint.name}: {_what_it_is(config)}.\n{advice}")
 
     def modalities(self) -> list[Modality]:
         """In the order of registration. Where two claim a type or a file, the later one gets it."""
@@ -174,14 +180,18 @@ def _put(known: dict[str, Any], name: str, value: object, what: str) -> None:
     known[name] = value
 
 
+def _sees_images(config: Mapping[str, Any]) -> bool:
+    return any(re.search("vision|visual|image|img|thinker", key) for key in config)
+
+
 def _what_it_is(config: Mapping[str, Any]) -> str:
     kind = config.get("model_type", "unknown")
     if "pretrained_cfg" in config or isinstance(config.get("model"), Mapping):
         return "it is a geospatial model; `mmtool segment` runs those with a segmentation head"
     architectures = " ".join(map(str, config.get("architectures") or []))
-    if not any("vision" in key or "image" in key or "visual" in key for key in config) and (
-        "vocab_size" in config or "ForCausalLM" in architectures
-    ):
+    if config.get("auto_map"):
+        return f"its type, {kind}, needs code of its own"
+    if not _sees_images(config) and ("vocab_size" in config or "ForCausalLM" in architectures):
         return f"it is a text-only model ({kind}), which cannot see images"
     return f"no family accepts its type, {kind}"
 

@@ -138,7 +138,11 @@ def _store(url: str) -> Iterator[tuple[Any, str]]:
 
     scheme, _, location = url.partition("://")
     try:
-        store = fsspec.filesystem(scheme := scheme.lower(), **({} if scheme == "hf" else {"use_listings_cache": False}))
+        kind = fsspec.get_filesystem_class(scheme := scheme.lower())
+        options = (
+            kind._get_kwargs_from_urls(f"{scheme}://{location}") if _EXTRAS.get(scheme) == "azure" else {}
+        )  # the account
+        store = fsspec.filesystem(scheme, **options, **({} if scheme == "hf" else {"use_listings_cache": False}))
         store.invalidate_cache()
         yield store, store._strip_protocol(f"{scheme}://{location}").rstrip("/")
     except ImportError as error:

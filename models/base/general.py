@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
+from itertools import chain
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,7 +23,7 @@ from mmtool.core.compute.split import plan_split
 from mmtool.core.errors import MmtoolError, UsageError, describe, missing_extra, require
 from mmtool.core.loading.chat_template import ChatTemplate, awaited_marker, user_turn
 from mmtool.core.loading.checkpoint import Checkpoint
-from mmtool.core.loading.pretrained import empty_model, load_config, load_model, load_part
+from mmtool.core.loading.pretrained import empty_model, load_config, load_model, load_part, plain_config
 from mmtool.core.loading.quantization import quantization_of
 from mmtool.core.loading.text_codec import BREAK, TextCodec
 from mmtool.core.loading.weights import StoredWeights
@@ -64,7 +65,7 @@ class General(TransformersFamily):
         super().__init__(checkpoint, detail)
         if _needs_timm(checkpoint.config) and not find_spec("timm"):
             raise MmtoolError(missing_extra(f"The vision tower of {checkpoint.name}", "timm"))
-        self.config = load_config(checkpoint)
+        self.config = plain_config(checkpoint)  # an engine may run weights that `load` refuses
         self.text_config = self.config.get_text_config(decoder=True)
         self.context = getattr(self.text_config, "max_position_embeddings", None)
         self.text_sizes = text_sizes(self.text_config)
@@ -86,6 +87,10 @@ class General(TransformersFamily):
     def size_for_detail(self) -> ImageSize:
         return ImageSize.for_detail(self.processor.image_processor, self.detail)
 
+    @property
+    def image_options(self) -> Mapping[str, Any]:
+        return self.image_size.options
+
     def limit_pixels(self, max_pixels: int) -> bool:
         capped = self.image_size.capped(self.processor.image_processor, max_pixels)
         self.image_size = capped or self.image_size
@@ -101,9 +106,12 @@ class General(TransformersFamily):
         return is_opened or self.template.has_thinking_switch
 
     def load_processor(self) -> Any:
-        from transformers import AutoProcessor
+        from transformers import AutoImageProcessor, AutoProcessor, AutoTokenizer, TrOCRProcessor
 
-        return load_part(AutoProcessor, self.checkpoint)
+        if hasattr(processor := load_part(AutoProcessor, self.checkpoint), "image_processor"):
+            return processor
+        # ViT-GPT2 and its kin have the two parts, and nothing that joins them.
+        return TrOCRProcessor(*(load_part(part, self.checkpoint) for part in (AutoImageProcessor, AutoTokenizer)))
 
     def network_config(self) -> Any:
         return self._config_to_build()
@@ -116,6 +124,7 @@ class General(TransformersFamily):
         return config
 
     def weight_bytes(self, runtime: Runtime) -> WeightBytes:
+        load_config(self.checkpoint)  # it refuses those before they are fetched
         if shares := self.device_shares(runtime):
             return WeightBytes(*[max(share.weights for share in shares)] * 2)
         is_derived = bool(self.checkpoint.adapter or quantization_of(self.checkpoint))
@@ -290,7 +299,8 @@ class General(TransformersFamily):
         if videos := [video for prompt in prompts for video in prompt.visual.pixels.get("videos", ())]:
             options |= video_arguments(self.processor, videos, self.image_size)
         elif images := [prompt.visual.pixels["images"] for prompt in prompts if prompt.visual.pixels]:
-            options |= {"images": images, **self.image_size.options}
+            is_flat = self.config.model_type == "got_ocr2"
+            options |= {"images": list(chain(*images)) if is_flat else images, **self.image_size.options}
         if not self.lacks_start_token(texts[0]):
             options["add_special_tokens"] = False
         if len(prompts) > 1:  # an encoder counts its positions from the left

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
@@ -10,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.engine.options import GenerationOptions
-from mmtool.core.errors import require
-from mmtool.core.flags.caption import CaptionFlags, SamplingFlags
+from mmtool.core.errors import UsageError, require
+from mmtool.core.flags.caption import CaptionFlags, EngineFlags, SamplingFlags
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.sources.datasets.features import StoredFeatures
 from mmtool.core.sources.guard import OutputGuard
@@ -24,6 +25,8 @@ from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.urls import admit, is_url
 from mmtool.core.table.spec import Footer
 from mmtool.core.tasks.caption.columns import ExtraColumns
+from mmtool.core.tasks.caption.engines.backend import ENGINES
+from mmtool.core.tasks.caption.engines.engine import EngineChoice
 from mmtool.core.tasks.caption.labels import label_types, parse_choices
 from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.caption.server.backend import ON_A_SERVER, UNCONFIRMED
@@ -43,7 +46,12 @@ def caption_flags(keywords: Mapping[str, Any], footer: Footer | None = None) -> 
     stored = {**footer, **(footer.get(UNCONFIRMED) or {})} if footer else {}
     if stored.get("revision") == ON_A_SERVER and not keywords.get("server"):
         require("model" in keywords, "A server made this table. Add --server, or a model with -m.")
+    if keywords.get("server"):
+        stored["engine"] = None
+    elif keywords.get("engine", stored.get("engine")) not in ENGINES:
         stored["server_option"] = None
+    elif stored.get("engine") and stored["engine"] == keywords.get("engine", stored["engine"]):
+        keywords = {"precision": stored["precision"], **keywords}
     if keywords.get("temperature") == 0:
         stored |= dict.fromkeys(SamplingFlags.declared())
     if keywords.get("choices") or stored.get("choices"):
@@ -64,11 +72,18 @@ class CaptionSettings:
     saves_features: bool
     sidecars: Sidecars | None
     server: Server | None
+    engine: EngineChoice | None
 
     @classmethod
     def of(cls, flags: CaptionFlags, sidecars: Sidecars | None = None, *, adds_exif: bool = False) -> CaptionSettings:
         request_fields = parse_server_options(flags.server_option)
-        require(flags.server or not request_fields, "--server-option needs --server.")
+        EngineFlags.within(flags).check_values()
+        engine = None
+        if flags.engine and flags.engine in ENGINES:
+            words = _words(flags.engine_args)
+            engine = EngineChoice(flags.engine, words, flags.kv_cache, flags.server_timeout, request_fields)
+        require(engine or not flags.engine_args, "--engine-args needs --engine vllm or --engine llama.cpp.")
+        require(flags.server or engine or not request_fields, "--server-option needs --server or --engine.")
         choices = () if flags.choices == () else parse_choices(flags.choices)
         return cls(
             ModelChoice(flags.model, flags.revision, flags.trust_remote_code),
@@ -80,6 +95,7 @@ class CaptionSettings:
             flags.save_features is not None,
             sidecars,
             None if flags.server is None else Server(flags.server, flags.server_timeout, request_fields),
+            engine,
         )
 
     def __post_init__(self) -> None:
@@ -91,6 +107,9 @@ class CaptionSettings:
         if self.inputs.clip_seconds:
             outputs = {"--sidecar": self.sidecars, "--save-features": self.saves_features}
             _refuse_with("--clip-seconds", {**outputs, "--fetch-urls": self.inputs.fetch_urls})
+        if self.engine:
+            others = {"--server": self.server, "--save-features": self.saves_features, "--memory": self.hardware.memory}
+            _refuse_with("--engine", others)
         if self.server:
             local_only = {"--save-features": self.saves_features, "--kv-cache": self.kv_cache}
             _refuse_with(
@@ -128,6 +147,14 @@ def open_kv_cache(folder: AnyPath | None) -> CacheFormat | None:
         folder = fetched(url if url.endswith(".parquet") else f"{url}/scales.parquet")
         require(fs.is_file(folder), f"There is no calibration at {url}.")
     return None if folder is None else entry_points(group="mmtool.kv_caches")["calibrated"].load()(folder)
+
+
+def _words(arguments: str | Sequence[str]) -> tuple[str, ...]:
+    """A text is split as a shell would, and nothing in it is expanded or run."""
+    try:
+        return tuple(shlex.split(arguments) if isinstance(arguments, str) else map(str, arguments))
+    except ValueError as error:
+        raise UsageError(f"Cannot split --engine-args into words: {error}.") from error
 
 
 def _refuse_with(flag: str, others: Mapping[str, object]) -> None:

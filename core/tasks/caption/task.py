@@ -15,6 +15,7 @@ from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import require
 from mmtool.core.flags.caption import CaptionFlags
 from mmtool.core.loading.checkpoint import Checkpoint, model_aliases, model_settings, revisions_of
+from mmtool.core.loading.quantization import quantization_of
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.decoding import decode
 from mmtool.core.registry.modalities import DecodeOptions
@@ -32,6 +33,7 @@ from mmtool.core.table.index import question_of
 from mmtool.core.table.spec import Footer, Row, TableSpec
 from mmtool.core.tasks.caption import columns
 from mmtool.core.tasks.caption.curation import Curation
+from mmtool.core.tasks.caption.engines.backend import ENGINES, EngineBackend, plain_paths
 from mmtool.core.tasks.caption.labels import LOW_COVERAGE, warn_of_low_coverage
 from mmtool.core.tasks.caption.loader import LocalBackend
 from mmtool.core.tasks.caption.report import Cards, Report
@@ -46,7 +48,7 @@ _PIXEL_SETTINGS = ("detail", "frames", "pad", "max_pixels", "video")
 
 
 class CaptionBackend(Protocol):
-    """What answers the prompts: a model in this process, or a server."""
+    """What answers the prompts: a model in this process, an engine or a server."""
 
     @property
     def checkpoint(self) -> Checkpoint: ...
@@ -78,6 +80,12 @@ class CaptionTask(Task):
         if settings.server:
             name = os.fspath(settings.model.model)
             self.backend = ServerBackend(settings.server, name, options, rows, hardware.batch_size, stored)
+        elif choice := settings.engine:
+            require(not stored_features(sources), "An engine takes images, and no stored features.")
+            engine = ENGINES[choice.name](choice, settings.model, hardware, options, stored)
+            if settings.kv_cache:
+                settings.kv_cache.check(engine.checkpoint)
+            self.backend = EngineBackend(engine, rows, settings.inputs, plain_paths(sources), stored)
         else:
             model = _resolved_model(settings, sources, hardware, stored)
             self.backend = LocalBackend(model, hardware, options, rows, settings.kv_cache, needs_tower)
@@ -225,7 +233,13 @@ def _generation_options(
     if feature_sources:
         made_with = stored_features(feature_sources)[0].footer
         return replace(settings.generation, **{name: made_with[name] for name in _PIXEL_SETTINGS})
-    video = stored["video"] if stored and "video" in stored else "frames" if settings.server else "native"
+    video = (
+        stored["video"]
+        if stored and "video" in stored
+        else "frames"
+        if settings.server or settings.engine
+        else "native"
+    )
     return replace(settings.generation, video=video)
 
 
@@ -250,4 +264,7 @@ def _resolved_model(
     if settings.kv_cache:
         settings.kv_cache.check(checkpoint)
     check_features(sources, checkpoint)
+    if stored is None:
+        quantization_of(checkpoint)  # a scheme that cannot be read is refused before anything is written
+    earlier = None if earlier and earlier.get("engine") else earlier
     return resolve_model(checkpoint, CaptionFamily, hardware, earlier)  # type: ignore[type-abstract]

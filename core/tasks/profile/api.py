@@ -1,6 +1,7 @@
 """`mmtool.core.profile`."""
 
 import os
+import shlex
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -15,7 +16,7 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import Budget
 from mmtool.core.compute.runtime import Runtime
 from mmtool.core.errors import flag_of, require
-from mmtool.core.flags.caption import LocalCaptionFlags
+from mmtool.core.flags.caption import EngineFlags, LocalCaptionFlags
 from mmtool.core.flags.common import HardwareFlags, ListingFlags, ModelFlags
 from mmtool.core.flags.declaration import Flags
 from mmtool.core.flags.embed import EmbedFlags, ImageFlags
@@ -33,6 +34,7 @@ from mmtool.core.sources.source import Files
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import layout_of
 from mmtool.core.table.spec import Evolution
+from mmtool.core.tasks.caption.engines.backend import ENGINES, most_images, plain_paths
 from mmtool.core.tasks.caption.settings import CaptionSettings, caption_flags
 from mmtool.core.tasks.profile.captioner import CaptionProfiler
 from mmtool.core.tasks.profile.encoder import EmbedProfiler
@@ -44,7 +46,7 @@ from mmtool.core.tasks.profile.serving.profiler import ServingOptions, ServingPr
 from mmtool.core.tasks.segment.settings import SegmentSettings
 
 _APPLICABLE: dict[str, tuple[type[Flags], ...]] = {
-    "caption": (LocalCaptionFlags, ListingFlags),
+    "caption": (LocalCaptionFlags, EngineFlags, ListingFlags),
     "segment": (ModelFlags, HardwareFlags, MappingFlags, ListingFlags),
     "embed": (ModelFlags, HardwareFlags, ImageFlags, ListingFlags),
     "serve": (ModelFlags, HardwareFlags, ServingFlags),
@@ -74,6 +76,8 @@ def profile(
     layout = None if output is None else layout_of(output)
     guard = OutputGuard([layout, trace])
     guard.check(*map(os.path.expanduser, named))
+    if flags.engine in ENGINES:
+        return _for_engine(_applicable(job_keywords, "caption"), named, guard)
     with claimed(layout, flags.overwrite) as stored:
         choice, hardware = (
             ModelChoice(flags.model, flags.revision, flags.trust_remote_code, flags.config),
@@ -132,6 +136,16 @@ def profile(
         if layout:
             write_profile(layout, footer, result)
     return result
+
+
+def _for_engine(keywords: dict[str, Any], named: list[str], guard: OutputGuard) -> Profile:
+    """An engine sizes itself, so nothing is measured or stored. It need not be installed."""
+    settings = CaptionSettings.of(flags := caption_flags(keywords))
+    sources, choice = settings.open(named, guard, null=flags.null).sources if named else [], settings.engine
+    assert choice
+    engine = ENGINES[choice.name](choice, settings.model, settings.hardware, settings.generation, None)
+    command = shlex.join(engine.command(most_images(engine, settings.inputs, plain_paths(sources))))
+    return Profile(engine.checkpoint.name, flags.precision, flags.device, True, 0, engine_command=command)
 
 
 def _applicable(keywords: dict[str, Any], command: str) -> dict[str, Any]:

@@ -57,6 +57,8 @@ class Profile:
     """Seconds for all items of the sources, loading included."""
     command: str | None = None
     """The command to run, or None if nothing fits."""
+    engine_command: str | None = None
+    """With `engine`, the command that `caption` would start it with, less its address. Nothing is measured."""
     devices: list[dict[str, Any]] = field(default_factory=list)
     """For a split model, per device: `device`, `layers`, `weights`, `kv_bytes_per_token`, `predicted_peak_bytes`.
 

@@ -6,17 +6,21 @@ from functools import cached_property
 
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import require
+from mmtool.core.flags.caption import SamplingFlags
 from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.table.spec import Footer
 from mmtool.core.tasks.caption.results import RowMaker
 from mmtool.core.tasks.caption.server.client import Server
 from mmtool.core.tasks.caption.server.dialect import Dialect, negotiate
+from mmtool.core.tasks.caption.server.payload import Payloads
 from mmtool.core.tasks.caption.server.worker import ServerWorker
 
 ON_A_SERVER = "server"
 """Stands in the footer for the revision and the precision, which only the server knows."""
 UNCONFIRMED = "server_unconfirmed"
 """The footer's key for the settings that the server may ignore. It is null if the server was never asked."""
+_UNSTEADY = {"think", "seed", *SamplingFlags.declared()}
+"""Doubts that do not tell two servers apart. Whether a model thinks varies with the question, and each row shows it."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,7 @@ class ServerBackend:
         return Checkpoint(self.model, ON_A_SERVER)
 
     def start(self) -> AbstractContextManager[ServerWorker]:
-        # Whether a model thinks can vary with the question, and each row shows it.
-        changed = sorted((self._dialect.unconfirmed ^ set(self._unconfirmed)) - {"think"})
+        changed = sorted((self._dialect.unconfirmed ^ set(self._unconfirmed)) - _UNSTEADY)
         require(
             not changed or self._was_never_asked,
             f"This server and the one that began the output differ on {', '.join(changed)}. "
@@ -46,7 +49,7 @@ class ServerBackend:
             f"The output was begun by the server's model {self._served_model}, and {now} answers now. "
             "Serve the first again, or use another output.",
         )
-        return nullcontext(ServerWorker(self._dialect, self.rows, self.batch_size))
+        return nullcontext(ServerWorker(self._dialect, self.rows, self.batch_size, Payloads(self.options)))
 
     def footer(self) -> Footer:
         """The footer entries. Only a new table needs to contact the server for them."""

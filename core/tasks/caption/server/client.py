@@ -5,6 +5,7 @@ request, until they time out. So the number in flight grows by slow start, and i
 """
 
 import ipaddress
+import json
 import math
 import os
 import random
@@ -13,22 +14,25 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from mmtool.core.errors import ItemError, MmtoolError, UsageError, describe, require
 from mmtool.core.storage.web import retry_after
 
 if TYPE_CHECKING:
+    import ssl
+
     import httpx2
-    import openai
 
 OWN_KEY, OPENAI_KEY = "MMTOOL_API_KEY", "OPENAI_API_KEY"
 ATTEMPTS = 5
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 600.0
 _BUSY = (429, 503)
+_AZURES_VERSION = "api-version"
+_OPENAI_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 
 _FIRST_WINDOW = 8
 """The largest window after the first answer, which is to a short probe and says little about real requests."""
@@ -43,19 +47,22 @@ class Refusal(ItemError):
         """The request field that the server blames, or "" if it names none."""
 
 
-class Forbidden(ItemError):
-    """HTTP 403, which hosts return both for a wrong key and for an image that their moderation blocks."""
+class Forbidden(Refusal):
+    """HTTP 403, which hosts return for a wrong key, a field that the model lacks, and an image that they block."""
 
 
 class Server:
-    def __init__(self, url: str, timeout: float, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, timeout: float, options: Mapping[str, Any], key: str | None = None) -> None:
+        """Without a `key`, the environment's is used."""
         try:
             parts = urlsplit(url)
             usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         except ValueError as error:
             raise UsageError("--server must be a URL such as http://localhost:8000/v1.") from error
         require(usable, "--server must be a URL such as http://localhost:8000/v1.")
-        require("@" not in parts.netloc and not parts.query, f"--server takes a bare URL. Put a key in {OWN_KEY}.")
+        self._query = dict(parse_qsl(parts.query, keep_blank_values=True))
+        is_bare = "@" not in parts.netloc and self._query.keys() <= {_AZURES_VERSION}
+        require(is_bare, f"--server takes a bare URL, or one with ?{_AZURES_VERSION}=. Put a key in {OWN_KEY}.")
         require(0 < timeout < math.inf, "--server-timeout must be above 0.")
         path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self.url, self._host = f"{parts.scheme}://{parts.netloc}{path}", parts.hostname or ""
@@ -63,7 +70,7 @@ class Server:
         """Extra request fields, from `--server-option`."""
         self._timeout, self._window = timeout, Window(timeout)
         mmtool_key, openai_key = (os.environ.get(name, "").strip() for name in (OWN_KEY, OPENAI_KEY))
-        self._key, self._quiet_until = mmtool_key or (openai_key if self._is_openai else ""), 0.0
+        self._key, self._quiet_until = key or mmtool_key or (openai_key if self._is_openai else ""), 0.0
         require(self._key.isascii() and self._key.isprintable(), "The API key holds characters that HTTP cannot carry.")
         self._key_advice = f"Set {OWN_KEY}" + (
             f": {OPENAI_KEY} goes only to OpenAI" * bool(openai_key and not self._key)
@@ -71,22 +78,24 @@ class Server:
 
     def complete(self, request: Mapping[str, Any]) -> Mapping[str, Any]:
         """Send a request. Raises `ItemError` if it may be at fault, and `MmtoolError` if the server is."""
-        import openai
+        import httpx2
 
         for attempt in range(ATTEMPTS):
             pause, status = FIRST_PAUSE * 2**attempt * random.uniform(0.5, 1), None
             try:
-                return self._body(self._post(request))
-            except openai.APITimeoutError:
+                response = self._post(request)
+            except httpx2.TimeoutException:
                 problem = f"no answer came in {self._timeout:g} s"
-            except openai.APIConnectionError as error:
-                problem = self._said(describe(error.__cause__ or error))
-            except openai.APIStatusError as error:
-                status, problem = error.status_code, f"HTTP {error.status_code}: {self._said(error.response.text)}"
-                self._check_status(status, problem, str(error.param or ""))
-                if (asked_pause := retry_after(error.response.headers.get("Retry-After"))) > LONGEST_PAUSE:
+            except httpx2.HTTPError as error:
+                problem = self._said(describe(error))
+            else:
+                if response.is_success:
+                    return self._body(response)
+                status, problem = response.status_code, f"HTTP {response.status_code}: {self._said(response.text)}"
+                self._check_status(status, problem, _error_of(response))
+                if (asked_pause := retry_after(response.headers.get("Retry-After"))) > LONGEST_PAUSE:
                     message = f"The server at {self.url} asks for a pause of {asked_pause:.0f} s. Run again later."
-                    raise MmtoolError(message) from None
+                    raise MmtoolError(message)
                 self._quiet_until = max(self._quiet_until, time.monotonic() + asked_pause)  # every thread waits
             if attempt + 1 < ATTEMPTS:
                 time.sleep(pause)
@@ -101,70 +110,76 @@ class Server:
 
     def owners(self) -> set[str]:
         """The `owned_by` values in the server's model list, which is where most servers identify themselves."""
-        import openai
+        import httpx2
 
-        with suppress(openai.OpenAIError, AttributeError, TypeError, ValueError):
-            return {str(model.owned_by) for model in self._client.models.list(extra_headers=self._headers).data}
+        with suppress(httpx2.HTTPError, LookupError, TypeError, ValueError), self._connection() as client:
+            return {str(model["owned_by"]) for model in client.get(f"{self.url}/models").json()["data"]}
         return set()
 
     def _post(self, request: Mapping[str, Any]) -> "httpx2.Response":
-        import openai
+        import httpx2
 
-        with self._window.place() as sent:
-            time.sleep(max(0.0, self._quiet_until - time.monotonic()))
+        with self._window.place() as sent, self._connection() as client:
+            if (pause := self._quiet_until - time.monotonic()) > 0:
+                time.sleep(pause)
             start = time.monotonic()
             try:
-                response = self._client.chat.completions.with_raw_response.create(
-                    model=request["model"],
-                    messages=request["messages"],
-                    extra_body=request,
-                    extra_headers=self._headers,
-                )
-            except (openai.APITimeoutError, openai.RateLimitError):
+                response = client.post(f"{self.url}/chat/completions", content=json.dumps(request))
+            except httpx2.TimeoutException:
                 self._window.overloaded(sent)
                 raise
-            self._window.answered(sent, time.monotonic() - start)
-        return response.http_response
+            if response.status_code == 429:
+                self._window.overloaded(sent)
+            elif response.is_success:
+                self._window.answered(sent, time.monotonic() - start)
+        return response
+
+    @contextmanager
+    def _connection(self) -> Iterator["httpx2.Client"]:
+        """A client for one request at a time. A shared one scans its whole pool for each request."""
+        import httpx2
+
+        try:
+            client = self._idle_clients.pop()
+        except IndexError:
+            client = httpx2.Client(
+                headers=self._headers,
+                params=self._query,
+                timeout=httpx2.Timeout(self._timeout, connect=min(10, self._timeout)),
+                verify=_certificates(),
+                trust_env=not _is_loopback(self._host),
+            )
+        try:
+            yield client
+        finally:
+            self._idle_clients.append(client)
 
     @cached_property
-    def _client(self) -> "openai.OpenAI":
-        import httpx2
-        import openai
-
-        return openai.OpenAI(
-            base_url=self.url,
-            api_key=self._key or "none",
-            max_retries=0,  # a retry must wait for a place in the window, and obey the shared Retry-After
-            timeout=httpx2.Timeout(self._timeout, connect=min(10, self._timeout)),
-            http_client=openai.DefaultHttpxClient(follow_redirects=False, trust_env=not _is_loopback(self._host)),
-        )
+    def _idle_clients(self) -> list["httpx2.Client"]:
+        return []
 
     @property
-    def _headers(self) -> dict[str, Any]:
-        """Header overrides that keep values from OpenAI's environment variables away from other servers."""
-        import openai
-
-        if self._is_openai:
-            return {} if self._key else {"Authorization": openai.omit}
-        custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()]
-        unsent = [name for name in custom if name and name.lower() != "authorization"]
-        headers: dict[str, Any] = dict.fromkeys([*unsent, "OpenAI-Organization", "OpenAI-Project"], openai.omit)
-        return headers | {"Authorization": f"Bearer {self._key}" if self._key else openai.omit}
+    def _headers(self) -> dict[str, str]:
+        headers = {name: os.environ.get(variable, "") * self._is_openai for name, variable in _OPENAI_HEADERS.items()}
+        headers |= {"Authorization": self._key and f"Bearer {self._key}", "api-key": self._key * bool(self._query)}
+        return {"Content-Type": "application/json"} | {name: value for name, value in headers.items() if value}
 
     @property
     def _is_openai(self) -> bool:
         return self.url.startswith("https://") and f".{self._host}".endswith(".openai.com")
 
-    def _check_status(self, status: int, problem: str, field: str) -> None:
+    def _check_status(self, status: int, problem: str, error: Mapping[str, Any]) -> None:
+        field = str(error.get("param") or "")
         if status == 401:
-            raise self.wrong_key(problem) from None
+            raise self.wrong_key(problem)
         if status == 403:
-            raise Forbidden(problem) from None
+            raise Forbidden(problem, field)
+        if status == 402 or "insufficient_quota" in (error.get("code"), error.get("type")):
+            raise MmtoolError(f"The account at {self.url} has no credit left ({problem}). Add some, and run again.")
         if status < 400 or status in (404, 405):
-            advice = "Check the URL, and the model's name in -m."
-            raise MmtoolError(f"The server at {self.url} answers {problem}. {advice}") from None
+            raise MmtoolError(f"The server at {self.url} answers {problem}. Check the URL, and the model's name in -m.")
         if status < 500 and status not in (408, 409, 429):
-            raise Refusal(problem, field) from None  # the library's error could show the key in a traceback
+            raise Refusal(problem, field)
 
     def _body(self, response: "httpx2.Response") -> Mapping[str, Any]:
         try:
@@ -174,6 +189,19 @@ class Server:
 
     def _said(self, text: str) -> str:
         return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:300]
+
+
+def _error_of(response: "httpx2.Response") -> Mapping[str, Any]:
+    with suppress(LookupError, TypeError, ValueError):
+        return dict(response.json()["error"])
+    return {}
+
+
+@cache
+def _certificates() -> "ssl.SSLContext":
+    import httpx2
+
+    return httpx2.create_ssl_context()
 
 
 def _is_loopback(host: str) -> bool:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from PIL import Image
 
@@ -14,13 +15,11 @@ from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import ItemError, MmtoolError, UsageError, flag_of, require
 from mmtool.core.flags.caption import SamplingFlags
 from mmtool.core.flags.declaration import several
-from mmtool.core.loading.chat_template import MARKERS, Reply, is_marker, split_reply
-from mmtool.core.storage.names import printable
 from mmtool.core.tasks.caption.schema import AnswerSchema
+from mmtool.core.tasks.caption.server.choices import holds, named_choice
 from mmtool.core.tasks.caption.server.client import Forbidden, Refusal, Server
 from mmtool.core.tasks.caption.server.payload import image_part, lossless
-
-_BROKEN_OFF = ("content_filter", "abort", "error", "server_interrupted", "tool_calls", "function_call")
+from mmtool.core.tasks.caption.server.replies import Completion, parse_completion
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +27,8 @@ _LIMITS = ("max_completion_tokens", "max_tokens")
 """OpenAI's reasoning models take only the first, and Ollama reads only the second."""
 _PENALTIES = {"repetition_penalty": {"vllm", "sglang"}, "repeat_penalty": {"llamacpp", "organization_owner"}}
 """The servers that read each field name, by `owned_by`. `organization_owner` is LM Studio."""
+_FAITHFUL = {"vllm", "sglang", "llamacpp", "library", "openai"}
+"""The servers that are known to apply a seed and any temperature. `library` is Ollama."""
 _THINKING = "chat_template_kwargs"
 _DO_SAMPLE = "generation_config"
 """Without it, `transformers serve` decodes greedily at any temperature."""
@@ -42,74 +43,6 @@ _HAS_A_FLAG = {
     "model": "-m",
     "messages": "-p",
 }
-
-
-class Step(NamedTuple):
-    token: str
-    logprob: float
-    others: list[tuple[str, float]]
-    """The likeliest tokens that were not chosen."""
-
-
-@dataclass(frozen=True)
-class Completion:
-    reply: Reply
-    finish: str | None
-    """The server's `finish_reason`."""
-    tokens: int | None
-    has_thought: bool
-    awaited_marker: str
-    """A closing marker that had no opening one in the reply: the server's template opens every reply's reasoning."""
-    problem: str | None
-    steps: list[Step]
-    """Empty where the server gives no log-probabilities."""
-    model: str | None
-
-
-def parse_completion(body: Mapping[str, Any], awaited: str = "") -> Completion:
-    try:
-        choice, usage = body["choices"][0], body.get("usage") or {}
-        message, finish, tokens = choice["message"], choice.get("finish_reason"), usage.get("completion_tokens")
-        text, thought = _texts(message.get("content"))
-        thought = thought or message.get("reasoning_content") or message.get("reasoning") or ""
-        is_hidden = bool((usage.get("completion_tokens_details") or {}).get("reasoning_tokens"))
-        text, thought, finish = printable(text), printable(thought).strip(), finish and printable(finish)[:40]
-    except (LookupError, TypeError, AttributeError) as error:
-        raise ItemError("its answer is not a chat completion") from error
-    closing = next((end for start, end in MARKERS.items() if is_marker(end, text) and start not in text), "")
-    reply = split_reply(text, closing or (awaited if finish == "length" or awaited in text else ""))
-    if thought or is_hidden:
-        reply = replace(reply, reasoning=thought or None, is_thinking=finish == "length" and not reply.answer.strip())
-    problem = f"the server gave no whole answer ({finish})" if finish in _BROKEN_OFF else None
-    if refusal := message.get("refusal"):
-        problem = f"the model refused: {printable(str(refusal))[:300]}"
-    has_thought = bool(reply.reasoning or reply.is_thinking or is_hidden)
-    tokens = tokens if type(tokens) is int else None
-    model = printable(body["model"]) if isinstance(body.get("model"), str) else None
-    return Completion(reply, finish or None, tokens, has_thought, closing, problem, _steps(choice), model or None)
-
-
-def _steps(choice: Mapping[str, Any]) -> list[Step]:
-    try:
-        listed = [(chosen, chosen.get("top_logprobs") or []) for chosen in choice["logprobs"]["content"]]
-        return [
-            Step(
-                str(chosen["token"]),
-                float(chosen["logprob"]),
-                [(str(other["token"]), float(other["logprob"])) for other in top if other["token"] != chosen["token"]],
-            )
-            for chosen, top in listed
-        ]
-    except (LookupError, TypeError, ValueError, AttributeError):
-        return []
-
-
-def _texts(content: Any) -> tuple[str, str]:
-    """The answer and the reasoning in a message's content, which Mistral returns as a list of parts."""
-    if content is None or isinstance(content, str):
-        return content or "", ""
-    thoughts = (_texts(part["thinking"])[0] for part in content if "thinking" in part)
-    return "".join(part.get("text", "") for part in content), "".join(thoughts)
 
 
 def parse_server_options(source: Mapping[str, Any] | str | Iterable[str]) -> dict[str, Any]:
@@ -141,6 +74,16 @@ class Dialect:
     awaited_marker: str = ""
     model: str | None = None
     """The model that the server reports as answering."""
+    hold: Mapping[str, Any] | None = None
+    """The request fields that hold it to `--choices`, if it has any."""
+
+    def with_fields(self, fields: Mapping[str, Any], limit: int) -> "Dialect":
+        return replace(self, fields={**fields, **dict.fromkeys(fields.keys() & set(_LIMITS), limit)})
+
+    def held_by(self, hold: Mapping[str, Any]) -> "Dialect":
+        """Log-probabilities would then be those after the constraint, which say nothing of the model."""
+        plain = {name: value for name, value in self.fields.items() if not name.endswith("logprobs")}
+        return self.with_fields(plain | dict(hold), self.options.max_new_tokens)
 
     def ask(self, images: list[object], text: str, seed: int) -> Completion:
         system = [{"role": "system", "content": self.options.system}] if self.options.system else []
@@ -155,8 +98,9 @@ class Dialect:
         """Whether the server names two colours differently. A text-only server may silently drop images."""
         fields = {name: value for name, value in self.fields.items() if name != "response_format"}
         fields |= {"temperature": 0} if "temperature" in fields else {}
-        fields |= dict.fromkeys(fields.keys() & set(_LIMITS), self.options.max_new_tokens)
-        plain = replace(self, fields=fields, options=replace(self.options, system=None))
+        plain = replace(
+            self.with_fields(fields, self.options.max_new_tokens), options=replace(self.options, system=None)
+        )
         with suppress(ItemError):
             return plain.probe("red").reply != plain.probe("blue").reply
         return True
@@ -165,9 +109,8 @@ class Dialect:
         picture = image_part(lossless(Image.new("RGB", (64, 64), colour)), self.options.detail)
         answer = self.ask([picture], _PROBE, 0)
         if answer.finish == "length" and not answer.has_thought and self.options.max_new_tokens < _PATIENT_TOKENS:
-            limits = dict.fromkeys(self.fields.keys() & set(_LIMITS), _PATIENT_TOKENS)
             with suppress(ItemError):  # if the template opens the reasoning, only its closing marker reveals it
-                return replace(self, fields={**self.fields, **limits}).ask([picture], _PROBE, 0)
+                return self.with_fields(self.fields, _PATIENT_TOKENS).ask([picture], _PROBE, 0)
         return answer
 
     def failure(self, error: ItemError) -> MmtoolError:
@@ -186,16 +129,17 @@ def negotiate(server: Server, model: str, options: GenerationOptions, schema: An
     """Start with every field that might help, and drop those that the server refuses."""
     both = options.repetition_penalty and server.options.keys() & _PENALTIES
     require(not both, "Give the repetition penalty once: with --repetition-penalty, or with --server-option.")
-    owners = server.owners() if options.repetition_penalty else set()
+    owners = server.owners() if options.repetition_penalty or options.temperature else set()
     penalties = [name for name, readers in _PENALTIES.items() if owners & readers] or list(_PENALTIES)
     wanted = _wanted_fields(model, options, schema, penalties)
-    dialect, tried = Dialect(server, options, wanted), [wanted]
+    dialect = Dialect(server, options, wanted)
+    tried = [dialect.fields]
     while True:
         try:
             answer = dialect.probe()
             break
         except ItemError as error:
-            remedies = _remedies(error, dialect.fields) if isinstance(error, Refusal) else []
+            remedies = _remedies(error, dialect) if isinstance(error, Refusal) else []
             if (fields := next((remedy for remedy in remedies if remedy not in tried), None)) is None:
                 raise dialect.failure(error) from error
             log.debug("The server refuses a field (%s).", error)
@@ -207,6 +151,9 @@ def negotiate(server: Server, model: str, options: GenerationOptions, schema: An
             quieter = replace(dialect, fields={**dialect.fields, "reasoning_effort": "none"})
             answer, dialect = quieter.probe(), quieter
     doubts = {name: "refuses" for name in _SAMPLING if name in wanted and name not in dialect.fields}
+    doubts = {name: verb for name, verb in doubts.items() if not _is_unasked(name, wanted)}
+    if options.temperature and not owners & _FAITHFUL:  # Claude ignores a seed, and caps the temperature at 1
+        doubts = dict.fromkeys(["seed", *["temperature"] * (options.temperature > 1)], "may ignore") | doubts
     # A server that refuses one penalty name validates its fields, so it does read the name that it accepts.
     taken = [name for name in penalties if name in dialect.fields]
     if options.repetition_penalty not in (None, 1) and len(taken) != 1:
@@ -220,13 +167,11 @@ def negotiate(server: Server, model: str, options: GenerationOptions, schema: An
             log.warning(
                 "The server's model %s.", "shows no reasoning" if options.think else "thinks, and has no switch"
             )
+    if options.choices:
+        dialect = replace(dialect, hold=next(filter(partial(_holds, dialect), holds(options.choices)), None))
     if options.choices and (answer.has_thought or not any(step.others for step in answer.steps)):
-        log.warning(
-            "The server gives no log-probabilities to score --choices with. Each caption is the choice that its "
-            "plain answer names, and `probability` is null."
-        )
-        plain = {name: value for name, value in dialect.fields.items() if not name.endswith("logprobs")}
-        dialect = replace(dialect, fields=plain | dict.fromkeys(plain.keys() & set(_LIMITS), options.max_new_tokens))
+        log.warning("The server gives no log-probabilities to score --choices with, so `probability` is null.")
+        dialect = replace(dialect.held_by(dialect.hold or {}), hold=None)
     return replace(dialect, unconfirmed=frozenset(doubts), awaited_marker=answer.awaited_marker, model=answer.model)
 
 
@@ -250,13 +195,27 @@ def _wanted_fields(
     return fields
 
 
-def _remedies(refusal: Refusal, fields: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Sets of fields to try next: without the field that the refusal names first, or else without an optional one."""
-    names = "|".join(
-        [*_LIMITS, *_SAMPLING, *_PENALTIES, _THINKING, _DO_SAMPLE, "response_format", "top_logprobs", "logprobs"]
-    )
-    blamed = [name for name in re.findall(rf"\b({names})\b", f"{refusal.field} {refusal}") if name in fields]
-    remedies = []
+def _holds(dialect: Dialect, hold: Mapping[str, Any]) -> bool:
+    """Asked for a colour, a model answers with one of the choices only if it is made to."""
+    with suppress(ItemError):
+        return named_choice(dialect.held_by(hold).probe(), dialect.options.choices) is not None
+    return False
+
+
+def _is_unasked(name: str, fields: Mapping[str, Any]) -> bool:
+    """Whether a sampling field is sent only to overrule the server's own default."""
+    return name in SamplingFlags.declared() and fields[name] == SamplingFlags.recorded_defaults()[name]
+
+
+def _remedies(refusal: Refusal, dialect: Dialect) -> list[Mapping[str, Any]]:
+    """Sets of fields to try next: without a field that the refusal names, or else without an optional one."""
+    fields, names = dialect.fields, "|".join(dialect.fields.keys() - {"model"})
+    blamed = re.findall(rf"\b({names})\b", f"{refusal.field} {refusal}")
+    blamed.sort(key=lambda name: not _is_unasked(name, fields))
+    if isinstance(refusal, Forbidden) and not blamed:
+        return []
+    roomier = dialect.with_fields(fields, dialect.options.max_new_tokens).fields  # a reasoning model needs some room
+    remedies: list[Mapping[str, Any]] = [roomier] if not blamed else []
     hints = _DO_SAMPLE, _THINKING, _LIMITS[0], "logprobs", "response_format"
     for name in blamed[:1] or [hint for hint in hints if hint in fields]:
         rest = {key: value for key, value in fields.items() if key != name}
@@ -269,4 +228,4 @@ def _remedies(refusal: Refusal, fields: Mapping[str, Any]) -> list[dict[str, Any
         elif name == "response_format":  # OpenAI's strict mode takes only some schemas
             rest[name] = {**fields[name], "json_schema": {**fields[name]["json_schema"], "strict": False}}
         remedies.append(rest)
-    return remedies
+    return [*remedies, roomier]

@@ -3,80 +3,88 @@
 import base64
 import io
 from contextlib import suppress
+from dataclasses import dataclass, replace
 
-from PIL import Image, ImageChops
+from PIL import Image
 
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import ItemError
-from mmtool.core.media.images import padded, within_area
-from mmtool.core.media.jpeg import START_OF_IMAGE, without_metadata
-from mmtool.core.registry.decoding import Decoded
+from mmtool.core.media import jpeg
+from mmtool.core.media.colour import keeps_colours
+from mmtool.core.media.images import open_image, orientation_of, padded, within_area
+from mmtool.core.registry.decoding import Decoded, decode, open_part
+from mmtool.core.registry.modalities import DecodeOptions
 from mmtool.core.registry.registry import registry
-from mmtool.core.sources.items import Item
-from mmtool.core.storage.content import File, open_content
+from mmtool.core.sources.items import MAX_IMAGES, Item
+from mmtool.core.storage.content import File
 
 MAX_SIDE = 2048
-USEFUL_SIDE = {"low": 768, "high": MAX_SIDE}
+_USEFUL_SIDE = {"low": 768, "high": MAX_SIDE}
+_MAX_BYTES = 3 << 20
+"""In base64 that is 4 MiB, and Claude takes 5 MB."""
 _LOSSLESS = (b"\x89PNG", b"GIF8", b"BM", b"II*\0", b"MM\0*", b"P")
 _QUALITY = 90
 
 
-def image_parts(item: Item, decoded: Decoded, options: GenerationOptions) -> list[object]:
-    parts = []
-    for part, value in zip(item.parts, decoded.inputs, strict=True):
-        original = _original(part) if isinstance(value, Image.Image) else None
-        for image in registry.as_images([value]):
-            if not isinstance(image, Image.Image):
-                raise ItemError("a server takes images, not features or tensors")
-            parts.append(image_part(_encoded(_fitted(image, options), original), options.detail))
-    return parts
+@dataclass(frozen=True)
+class Payloads:
+    options: GenerationOptions
+    is_local: bool = False
+    """Whether size hardly matters, so that a photo whose pixels must change is not compressed a second time."""
+
+    def of(self, item: Item) -> Decoded:
+        """Its inputs are the parts of a message."""
+        each = [self._of_part(item, part) for part in item.parts]
+        if (count := sum(one.images for one in each)) > MAX_IMAGES:
+            raise ItemError(f"the item has more images and frames than the limit of {MAX_IMAGES}")
+        return replace(each[0], inputs=[part for one in each for part in one.inputs], images=count)
+
+    def _of_part(self, item: Item, part: object) -> Decoded:
+        start, detail = _LOSSLESS[0], self.options.detail
+        if isinstance(part, File | bytes):
+            with open_part(item, part) as (file, _):
+                start = file.read(4)
+                data = start + file.read(_MAX_BYTES) if start.startswith(jpeg.START_OF_IMAGE) else b""
+            if data and (unchanged := self._unchanged(data)):
+                return unchanged
+        alone = replace(item, parts=(part,), name=part.path if isinstance(part, File) and item.parts[1:] else item.name)
+        decoded = decode(alone, DecodeOptions(self.options.frames, _USEFUL_SIDE[detail]))
+        is_exact = self.is_local or start.startswith(_LOSSLESS)
+        images = (self._encoded(image, is_exact) for image in registry.as_images(decoded.inputs))
+        return replace(decoded, inputs=[image_part(image, detail) for image in images])
+
+    def _unchanged(self, data: bytes) -> Decoded | None:
+        """A whole JPEG that any decoder shows as a viewer would goes as it is, less its metadata."""
+        with suppress(OSError, ItemError, Image.DecompressionBombError):
+            header = open_image(io.BytesIO(data))
+            width, height = header.size
+            fits = max(header.size) <= MAX_SIDE and width * height <= (self.options.max_pixels or MAX_SIDE**2)
+            is_plain = header.mode in ("RGB", "L") and orientation_of(header) == 1 and not self.options.pad
+            if fits and is_plain and keeps_colours(header.mode, header.info.get("icc_profile")):
+                bare = jpeg.without_metadata(jpeg.without_zero_fill(data))
+                if bare and jpeg.decodes_cleanly(bare, like=data):
+                    return Decoded([image_part(bare, self.options.detail)], 1, width, height)
+        return None
+
+    def _encoded(self, image: object, is_exact: bool) -> bytes:
+        if not isinstance(image, Image.Image):
+            raise ItemError("a server takes images, not features or tensors")
+        fitted = padded(image, (127, 127, 127)) if self.options.pad else image.copy()
+        fitted.thumbnail((MAX_SIDE, MAX_SIDE))
+        fitted = within_area(fitted, self.options.max_pixels) if self.options.max_pixels else fitted
+        if is_exact and max(fitted.size) < MAX_SIDE and len(exact := lossless(fitted)) <= _MAX_BYTES:
+            return exact
+        return _saved(fitted, "JPEG", quality=_QUALITY)
 
 
 def image_part(data: bytes, detail: str) -> object:
-    url = f"data:image/{'jpeg' if data.startswith(START_OF_IMAGE) else 'png'};base64,{base64.b64encode(data).decode()}"
+    kind = "jpeg" if data.startswith(jpeg.START_OF_IMAGE) else "png"
+    url = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
 def lossless(image: Image.Image) -> bytes:
-    return _saved(image, "PNG")
-
-
-def _original(part: object) -> bytes:
-    """A JPEG's whole content, or any other file's first four bytes. An image in memory counts as lossless."""
-    if not isinstance(part, File | bytes):
-        return _LOSSLESS[0]
-    with open_content(part) as file:
-        start = file.read(4)
-        return start + file.read() if start.startswith(START_OF_IMAGE) else start
-
-
-def _fitted(image: Image.Image, options: GenerationOptions) -> Image.Image:
-    image = padded(image, (127, 127, 127)) if options.pad else image.copy()
-    image.thumbnail((MAX_SIDE, MAX_SIDE))
-    return within_area(image, options.max_pixels) if options.max_pixels else image
-
-
-def _encoded(image: Image.Image, original: bytes | None) -> bytes:
-    """`original` is None for a video's frame."""
-    if original and original.startswith(START_OF_IMAGE) and (bare := _unchanged(original, image)):
-        return bare
-    if original and original.startswith(_LOSSLESS) and max(image.size) < MAX_SIDE:
-        return lossless(image)
-    return _saved(image, "JPEG", quality=_QUALITY)
-
-
-def _unchanged(jpeg: bytes, image: Image.Image) -> bytes | None:
-    """The JPEG without metadata, if it still decodes to `image`. An sRGB profile may shift a value by one."""
-    with suppress(OSError):
-        if (bare := without_metadata(jpeg)) and (shown := Image.open(io.BytesIO(bare), formats=["JPEG"])):
-            is_alike = shown.mode in ("RGB", "L") and shown.size == image.size
-            if is_alike and not ImageChops.difference(shown.convert("RGB"), image).point(_past_one).getbbox():
-                return bare
-    return None
-
-
-def _past_one(difference: int) -> int:
-    return int(difference > 1)
+    return _saved(image, "PNG", compress_level=1)
 
 
 def _saved(image: Image.Image, kind: str, **options: int) -> bytes:

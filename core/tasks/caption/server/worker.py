@@ -2,27 +2,24 @@
 
 import json
 import logging
-import math
 import queue
-import re
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from mmtool.core.errors import ItemError, MmtoolError
-from mmtool.core.registry.decoding import Decoded, decode
-from mmtool.core.registry.modalities import DecodeOptions
+from mmtool.core.registry.decoding import Decoded
 from mmtool.core.run.task import Job, Jobs, Outcome, Worker
 from mmtool.core.sources.prompts import asked
 from mmtool.core.storage.names import printable
 from mmtool.core.table.spec import Row
-from mmtool.core.tasks.caption.labels import label_values
 from mmtool.core.tasks.caption.results import RowMaker, Tokens
-from mmtool.core.tasks.caption.server.dialect import Completion, Dialect, Step
-from mmtool.core.tasks.caption.server.payload import USEFUL_SIDE, image_parts
+from mmtool.core.tasks.caption.server.choices import measured_label, named_choice
+from mmtool.core.tasks.caption.server.dialect import Dialect
+from mmtool.core.tasks.caption.server.payload import Payloads
 
 CONCURRENCY = 32
 
@@ -30,22 +27,18 @@ log = logging.getLogger(__name__)
 
 SAME_ANSWERS = 50
 
-_TELLING = 3
-"""The fewest characters for a prefix to count towards a choice. A shorter one begins too many other words."""
-
 
 class ServerWorker(Worker[Decoded]):
-    def __init__(self, dialect: Dialect, rows: RowMaker, batch: int | None) -> None:
+    def __init__(self, dialect: Dialect, rows: RowMaker, batch: int | None, payloads: Payloads) -> None:
         self._dialect, self._options = dialect, dialect.options
-        self._rows = rows
+        self._rows, self._payloads = rows, payloads
         self._concurrency = batch or CONCURRENCY
         self.prefetch = max(4, self._concurrency // 2)
         is_free = not (rows.schema or self._options.choices)
         self._sight = SightCheck(dialect.server.url, dialect.sees_images, has_free_answers=is_free)
 
     def prepare(self, job: Job) -> Decoded:
-        decoded = decode(job.item, DecodeOptions(self._options.frames, USEFUL_SIDE[self._options.detail]))
-        return replace(decoded, inputs=image_parts(job.item, decoded, self._options))
+        return self._payloads.of(job.item)
 
     def run(self, jobs: Jobs[Decoded], counts: Counter[str]) -> Iterator[Outcome]:
         for outcome in self._outcomes(jobs):
@@ -73,8 +66,15 @@ class ServerWorker(Worker[Decoded]):
             finished.put(error)
 
     def _row(self, job: Job, decoded: Decoded, text: str) -> Row:
+        question, choices = (
+            (decoded.inputs, text, self._options.seed_for(job.content or "", text)),
+            self._options.choices,
+        )
         try:
-            answer = self._dialect.ask(decoded.inputs, text, self._options.seed_for(job.content or "", text))
+            answer = self._dialect.ask(*question)
+            label = measured_label(answer, choices) if choices else None
+            if (hold := self._dialect.hold) and not (label or answer.problem):
+                answer = self._dialect.held_by(hold).ask(*question)
         except ItemError as error:
             self._check_server()
             return {"error": f"the server failed on this item: {printable(str(error))}"}
@@ -88,9 +88,12 @@ class ServerWorker(Worker[Decoded]):
         if answer.problem:
             return {"error": answer.problem}
         size = decoded.width, decoded.height
-        if self._options.choices:
-            values = label_of(answer, self._options.choices)
-            return values if "error" in values else self._rows.label(values, size)
+        if choices and not label and (choice := named_choice(answer, choices)):
+            label = {"caption": choice}
+        if label:
+            return self._rows.label(label, size)
+        if choices:
+            return {"error": f"the server's answer is none of the choices: {answer.reply.answer.strip()[:80]!r}"}
         schema, answer_text = self._rows.schema, answer.reply.answer
         if schema and answer_text.strip() and answer.finish != "length" and not _is_valid(answer_text, schema.document):
             return {"error": "the server's answer does not follow the schema; it may not support `response_format`"}
@@ -154,47 +157,3 @@ class SightCheck:
     def release(self) -> list[Outcome]:
         held, self._held = self._held, []
         return held
-
-
-def label_of(answer: Completion, choices: Sequence[str]) -> Row:
-    words = [_folded(choice) for choice in choices]
-    if (
-        any(step.others for step in answer.steps)
-        and not answer.has_thought
-        and any(masses := _masses(answer.steps, words))
-    ):
-        return label_values(choices, [math.log(mass) if mass else -math.inf for mass in masses])
-    if (named := _named(_folded(answer.reply.answer).lstrip("*\"'`"), words)) is None:
-        return {"error": f"the server's answer is none of the choices: {answer.reply.answer.strip()[:80]!r}"}
-    return {"caption": choices[named]}
-
-
-def _masses(steps: Sequence[Step], words: list[str]) -> list[float]:
-    """Each choice's probability. An alternative token counts only if it spells or begins exactly one choice."""
-    masses, text, logprob = [0.0] * len(words), "", 0.0
-
-    def credit(written: str, logprob: float) -> None:
-        begun = [number for number, word in enumerate(words) if len(written) >= _TELLING and word.startswith(written)]
-        if (number := _named(written, words)) is not None or len(begun) == 1:
-            masses[begun[0] if number is None else number] += math.exp(logprob)
-
-    for step in steps:
-        for token, token_logprob in step.others:
-            credit(_folded(text + token), logprob + token_logprob)
-        text, logprob = text + step.token, logprob + step.logprob
-        written = _folded(text)
-        if not any(word.startswith(written) and word != written for word in words):
-            break
-    if (number := _named(_folded(text), words)) is not None:
-        masses[number] += math.exp(logprob)
-    return masses
-
-
-def _named(text: str, words: list[str]) -> int | None:
-    """The index of the longest choice that the text begins with, as whole words."""
-    fitting = [word for word in words if text.startswith(word) and not re.match(r"\w", text[len(word) :])]
-    return words.index(max(fitting, key=len)) if fitting else None
-
-
-def _folded(text: str) -> str:
-    return text.lstrip().casefold().replace("_", " ")

@@ -1,0 +1,1 @@
+"""`--engine`: another program that mmtool starts, captions through as a server, and stops."""
