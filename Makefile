@@ -7,7 +7,7 @@ MISSING := $(if $(BROWSER),,chromium) $(if $(shell command -v exiftool),,libimag
 MISSING += $(if $(shell command -v qemu-aarch64-static),,qemu-user-static binutils binutils-aarch64-linux-gnu)
 MISSING := $(strip $(MISSING))
 
-.PHONY: programs demo docs quick test lint pytest bench
+.PHONY: programs demo docs quick test lint pytest engines bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -43,10 +43,19 @@ pytest: .venv/installed-dev
 	$(BIN)/python -m compileall -q cli core models quant
 	$(BIN)/pytest
 
+.peers/vllm/vllm: | .venv/installed-dev
+	tests/engines/build-vllm .peers/vllm
+
+.peers/llama.cpp/model/mmproj-SmolVLM-256M-f16.gguf: | .venv/installed-dev
+	tests/engines/build-llama-cpp $(CURDIR)/.peers/llama.cpp
+
+engines: .peers/vllm/vllm .peers/llama.cpp/model/mmproj-SmolVLM-256M-f16.gguf
+	$(BIN)/pytest -n0 -v -s tests/engines/real_engines.py
+
 docs: .venv/installed-dev
 	set -e; for way in wheel git; do $(BIN)/python -u -m tests.release.run_docs $$way; done
 
 bench: .venv/installed-dev
-	set -e; for name in rates caption precision startup quality schema_accuracy labels dataset_loop features embed segment calibrate kv_cache memory_model large_jobs large_datasets storage ray_driver faults; do \
+	set -e; for name in rates caption precision startup quality schema_accuracy labels dataset_loop features embed segment calibrate kv_cache memory_model large_jobs large_datasets storage server_client ray_driver faults; do \
 		$(BIN)/python benchmarks/$$name.py; \
 	done

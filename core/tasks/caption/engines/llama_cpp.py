@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import ClassVar
 
 from mmtool.core.errors import UsageError, require
 from mmtool.core.loading.checkpoint import Checkpoint, ModelChoice, hub_errors
@@ -26,6 +27,10 @@ class LlamaCpp(Engine):
     installing = "Install it with `brew install llama.cpp` or `conda install -c conda-forge llama.cpp`."
     key_variable = "LLAMA_API_KEY"
     usual_slots = 4
+    variables: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("LLAMA_ARG_UI", "LLAMA_ARG_WEBUI", "LLAMA_ARG_CACHE_RAM"), "0"
+    )
+    """No web page, and no 8 GiB of old prompts. A release that lacks such a flag would refuse it as an argument."""
     _local_files: tuple[Path, Path] | None = None
 
     def find(self, model: ModelChoice, stored: Footer | None) -> Checkpoint:
@@ -51,7 +56,7 @@ class LlamaCpp(Engine):
         context = rounded_context(images * max(image_tokens, _TILED_TOKENS) + self.text_tokens())
         words = ["--model", weights, "--mmproj", projector, "--alias", "model", "--parallel", self.slots]
         words += ["--ctx-size", context * self.slots, "--image-max-tokens", image_tokens]
-        words += ["--top-k", 0, "--min-p", 0, "--offline", "--no-webui"]
+        words += ["--top-k", 0, "--min-p", 0, "--offline"]
         words += ["--device", "none", "--no-mmproj-offload"] * (self.hardware.device == "cpu")
         return list(map(str, words))
 

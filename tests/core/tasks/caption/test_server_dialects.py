@@ -374,3 +374,49 @@ def test_choices_say_so_where_the_server_gives_no_log_probabilities(mock, refuse
     assert "gives no log-probabilities" in mock.caption("a.png", "--choices", "yes,no")
     assert (rows()[0]["caption"], rows()[0]["probability"]) == ("no", None)
     assert "none of the choices" in mock.caption("a.png", "--choices", "yes,not", "-o", "other.parquet", status=3)
+
+
+def test_a_choice_that_was_not_shown_has_no_share_and_a_doubtful_answer_is_asked_again_held(mock):
+    def showing(*shares):
+        top = [{"token": token, "logprob": np.log(p)} for token, p in shares]
+        mock.logprobs = {"content": [top[0] | {"top_logprobs": top}]}
+        mock.reply = lambda request: ({"content": " Drink" if "grammar" in request else shares[0][0]}, "stop")
+        mock.caption("a.png", "--choices", "animal,drink,vehicle", "--overwrite")
+        return rows()[0]["caption"], rows()[0]["probabilities"]
+
+    mock.refuse = refusing("structured_outputs")
+    assert showing(("The", 0.5), ("Animal", 0.3), ("drink", 0.1)) == (
+        "animal",
+        pytest.approx({"animal": 0.75, "drink": 0.25, "vehicle": None}),
+    )
+    assert showing(("The", 0.9), ("animal", 0.01)) == ("drink", None)
+
+
+@pytest.mark.parametrize(("owner", "recorded"), [("vllm", (1.5, 7)), ("anthropic", (None, None))])
+def test_a_seed_and_a_high_temperature_are_recorded_only_where_they_are_known_to_apply(mock, owner, recorded):
+    mock.owner = owner
+    mock.caption("a.png", "--temperature", 1.5, "--seed", 7)
+    assert (footer()["temperature"], footer()["seed"]) == recorded
+
+
+def test_azures_deployment_url_keeps_its_version_and_gets_the_key_as_azure_wants_it(mock, monkeypatch):
+    paths, post = [], Handler.do_POST
+    monkeypatch.setattr(Handler, "do_POST", lambda self: paths.append(self.path) or post(self))
+    monkeypatch.setenv("MMTOOL_API_KEY", "mine")
+    url = f"http://127.0.0.1:{mock.server_port}/openai/deployments/m/chat/completions?api-version=2024-10-21"
+    cli("caption", "a.png", "--server", url, "-m", "m")
+    assert (set(paths), mock.headers["api-key"]) == ({url[url.index("/openai") :]}, "mine")
+    assert "bare URL" in cli("caption", "a.png", "--server", f"{url}&key=secret", "-m", "m", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "ending", "message"),
+    [
+        (429, {"error": {"code": "insufficient_quota"}}, 1, "no credit left"),
+        (200, {"choices": [{"finish_reason": "content_filter: RECITATION"}]}, 3, "no whole answer"),
+    ],
+)
+def test_an_empty_account_and_a_filter_with_no_message_are_named(mock, monkeypatch, status, body, ending, message):
+    answer = Handler.answer
+    monkeypatch.setattr(Handler, "answer", lambda self, *_: answer(self, status, body))
+    assert message in mock.caption("a.png", status=ending)
