@@ -11,7 +11,7 @@ EXAMPLES = """Examples:
 
 `mmtool dedupe embeddings.parquet --report duplicates.html`
 
-`mmtool dedupe embeddings.parquet --paths | mmtool edit captions.parquet - --reject`
+`mmtool dedupe embeddings.parquet --join c.parquet --paths | mmtool edit c.parquet - --reject`
 """
 
 
@@ -49,6 +49,6 @@ def dedupe(
         for group in () if paths or report else groups:
             for one in group:
                 likeness = "best" if one is group[0] else f"{one.similarity:.3f}"
-                print_line(f"{likeness:>5}  {one.path}  ({one.row['width']} x {one.row['height']})")
+                print_line(f"{likeness:>5}  {one.path}  ({one.size})")
             print_line("")
         say(f"Found {count(len(groups), 'group')}, with {count(len(copies), 'near-duplicate')} besides their best.")

@@ -11,6 +11,10 @@ from mmtool.core.storage.objects import Object, RangeReader
 PAGE = 1000
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _VERSIONS = ("ETag", "etag", "blob_id", "xet_hash", "generation", "LastModified", "last_modified", "mtime")
+_LOST_THE_RACE = {
+    *("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"),  # S3's codes
+    *("GenerationMismatchError", "ResourceModifiedError"),  # the errors of gcsfs and adlfs
+}
 _ONE_REQUEST = 5 << 30
 """The largest object that S3 accepts in one request."""
 
@@ -55,28 +59,36 @@ def upload(local: str, url: str) -> None:
 
 
 def upload_if_unchanged(local: str, url: str, expected: Object | None) -> bool:
-    """Compare and swap. It is atomic only on S3; other stores check the version just before the upload."""
-    if not _is_s3(url):
-        current = None
-        with suppress(FileNotFoundError):
-            current = info(url)
-        if current == expected:
-            upload(local, url)
-        return current == expected
+    """Compare and swap, by the store's own condition. A store that has none has the version checked just before."""
     with _store(url) as (store, path):
-        condition = {"IfMatch": expected.version} if expected else {"mode": "create"}
+        if (condition := _condition(url, store, path, expected)) is None:
+            return False
         try:
-            store.put_file(local, path, chunksize=_ONE_REQUEST, **condition)
-        except OSError as error:
+            store.put_file(local, path, **condition)
+        except Exception as error:
             code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
-            if isinstance(error, FileExistsError) or code in (
-                "PreconditionFailed",
-                "ConditionalRequestConflict",
-                "NoSuchKey",
-            ):
+            if isinstance(error, FileExistsError) or {code, type(error).__name__} & _LOST_THE_RACE:
                 return False
             raise
     return True
+
+
+def _condition(url: str, store: Any, path: str, expected: Object | None) -> dict[str, Any] | None:
+    """The driver's keywords for an upload that needs the object to be as expected. None if it already is not."""
+    if _is_s3(url):
+        return {"chunksize": _ONE_REQUEST, **({"IfMatch": expected.version} if expected else {"mode": "create"})}
+    entry, kind = None, _EXTRAS.get(url.partition("://")[0].lower())
+    with suppress(FileNotFoundError):
+        entry = store.info(path)
+    if (entry and _described(url, entry)) != expected:
+        return None
+    if entry is None:
+        return {"mode": "create"} if kind else {}
+    if kind == "azure":
+        from azure.core import MatchConditions
+
+        return {"etag": entry["etag"], "match_condition": MatchConditions.IfNotModified}
+    return {"if_generation_match": int(entry["generation"])} if kind == "gcs" else {}
 
 
 def remove(url: str) -> None:

@@ -1,7 +1,9 @@
 """The rows of a table of captions or embeddings, as the commands that run no loop see them.
 
 They include the edits that sidecars hold, and the columns of joined tables. Gone and rejected rows are left out, unless
-`--where` names that column. A row of embeddings has an empty prompt, and its scored text as its caption.
+`--where` names that column; so are rows that a joined table rejects.
+
+A row of embeddings has an empty prompt, and its scored text as its caption.
 """
 
 import math
@@ -57,15 +59,23 @@ def selected_rows(
         database = stack.enter_context(connected([table, *others.values()], where))
         _curated_view(database, "whole", "stored0", table, sidecar_edits(table) if edits is None else edits)
         hidden = [name for name in Curation.of(table).marks if not (with_hidden or _mentions(where, name))]
-        shown = " AND ".join(f"NOT own.{quoted(name)}" for name in hidden) or "true"
+        shown = [f"NOT own.{quoted(name)}" for name in hidden]
         sources, fields, several = "whole own", "own.*", []
         for number, (alias, other) in enumerate(others.items(), 1):
             keys = _joinable_view(database, number, other, table)
             same = " AND ".join(f"own.{key} IS NOT DISTINCT FROM other{number}.{key}" for key in keys)
-            sources += f" LEFT JOIN other{number} ON {same}"
+            sources += (
+                f" LEFT JOIN (SELECT DISTINCT sha256 AS mmtool_sha256, mmtool_path FROM other{number}) twin{number}"
+                f" ON (own.sha256 = twin{number}.mmtool_sha256 AND own.path = twin{number}.mmtool_path)"
+                f" LEFT JOIN other{number} ON {same}"
+                f" AND other{number}.mmtool_path = coalesce(twin{number}.mmtool_path, '')"
+            )
+            rejected = Curation.of(other).marks.rejected
+            if not (with_hidden or rejected in (where or "").lower()):
+                shown.append(f"other{number}.{quoted(rejected)} IS NOT true")
             fields += f", other{number} AS {quoted(alias)}"
             several += [alias] if _mentions(where, alias) and _has_several(database, f"other{number}", keys) else []
-        database.execute(f"CREATE VIEW joined AS SELECT {fields} FROM {sources} WHERE {shown}")
+        database.execute(f"CREATE VIEW joined AS SELECT {fields} FROM {sources} WHERE {' AND '.join(shown) or 'true'}")
         image = ["path", "sha256", *(["start"] if table.footer.get("clip_seconds") else [])]
         if is_by_image and where and not _mentions(where, "prompt") and _has_several(database, "whole", image):
             several.append(str(table.output.shown))
@@ -119,7 +129,10 @@ def _curated_view(database: duckdb.DuckDBPyConnection, name: str, stored: str, t
 
 
 def _joinable_view(database: duckdb.DuckDBPyConnection, number: int, other: Snapshot, table: Snapshot) -> list[str]:
-    """A view with each answer about an image once. Returns the columns that identify the image."""
+    """A view with each answer once for each `mmtool_path`. Returns the columns that identify the image.
+
+    An empty path stands for any other: its rows come from whichever copy of the image is the best to go by.
+    """
     check_kind(other, "--join")
     has_clips = bool(other.footer.get("clip_seconds"))
     is_alike = not has_clips or other.footer["clip_seconds"] == table.footer.get("clip_seconds")
@@ -127,11 +140,14 @@ def _joinable_view(database: duckdb.DuckDBPyConnection, number: int, other: Snap
     keys, names = ["sha256", *(["start"] if has_clips else [])], Curation.of(other).names
     _curated_view(database, f"curated{number}", f"stored{number}", other, sidecar_edits(other))
     question = "caption" if kind_of(other.footer) == "embeddings" else "prompt"  # an image may have several texts
-    database.execute(
-        f"CREATE VIEW other{number} AS SELECT DISTINCT ON ({', '.join(keys)}, prompt) * "
-        f"FROM (SELECT * REPLACE ({question} AS prompt) FROM curated{number}) "
-        f"WHERE sha256 IS NOT NULL ORDER BY {quoted(names['gone'])}, {quoted(names['model_caption'])} IS NULL, path"
+    views = (
+        f"(SELECT DISTINCT ON ({', '.join(keys)}, prompt, mmtool_path) * "
+        f"FROM (SELECT * REPLACE ({question} AS prompt), {path} AS mmtool_path FROM curated{number}) "
+        f"WHERE sha256 IS NOT NULL ORDER BY {quoted(names['gone'])}, {quoted(names['rejected'])}, "
+        f"{quoted(names['model_caption'])} IS NULL, path)"
+        for path in ("path", "''")
     )
+    database.execute(f"CREATE VIEW other{number} AS {' UNION ALL '.join(views)}")
     return keys
 
 

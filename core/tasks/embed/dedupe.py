@@ -11,16 +11,20 @@ from typing import Any
 import faiss
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from mmtool.core.errors import require
 from mmtool.core.flags.declaration import several
+from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.kinds import VIDEOS, extension_of
+from mmtool.core.storage.urls import is_url
 from mmtool.core.table.places import Places
 from mmtool.core.table.snapshot import Snapshot, snapshot
 from mmtool.core.tasks.caption.selection import selected_rows
 from mmtool.core.tasks.embed.encoder import Vectors
-from mmtool.core.tasks.embed.layout import SIDE, are_alike
+from mmtool.core.tasks.embed.layout import LIKE, SAME, SIDE, correlations
 from mmtool.core.tasks.embed.matches import Match, MatchReport
 from mmtool.core.tasks.embed.vectors import check_embeddings, map_vectors
 
@@ -47,17 +51,18 @@ def dedupe(
     page = None if report is None else MatchReport(report, overwrite=False)
     with snapshot(table) as stored:
         check_embeddings(stored, "dedupe")
-        image, places = "path, start" if stored.footer["clip_seconds"] else "path", Places(stored.folder)
+        image = "path, start" if stored.footer["clip_seconds"] else "path"
         with selected_rows(stored, where, join=several(join), match=match) as rows:
             ranked = rows.arrow(
                 f"SELECT DISTINCT ON ({image}) * FROM t WHERE error IS NULL "
                 f"ORDER BY width::BIGINT * height DESC, file_size DESC, length(path), {image}"
             )
-        layouts = np.frombuffer(b"".join(ranked["layout"].fill_null(bytes(SIDE**2)).to_pylist()), np.uint8)
-        vectors, threshold = _vectors_of(stored, ranked["item_id"]), threshold or stored.footer["duplicate_cosine"]
-        found = list(near_groups(vectors, layouts.reshape(-1, SIDE**2), threshold))
-        members = iter(ranked.take(pa.array([n for group in found for n, _ in group], pa.int64())).to_pylist())
-        groups = [[Match.of(next(members), cosine, stored, places) for _, cosine in group] for group in found]
+        is_video = pa.array(
+            (extension_of(path) in VIDEOS.extensions for path in ranked["path"].to_pylist()), pa.bool_()
+        )
+        kinds = ranked.filter(is_video), ranked.filter(pc.invert(is_video))
+        threshold = threshold or stored.footer["duplicate_cosine"]
+        groups = [group for rows_of_kind in kinds for group in _groups(stored, rows_of_kind, threshold)]
         groups.sort(key=lambda group: group[0].path)
         if page:
             headed = ((one, f"Best of {len(group)}" * (one is group[0])) for group in groups for one in group)
@@ -65,20 +70,38 @@ def dedupe(
     return groups
 
 
+def _groups(table: Snapshot, ranked: pa.Table, threshold: float) -> Iterator[list[Match]]:
+    """A file that has been removed since the table was made is left out, or its last copy might go too."""
+    if len(ranked) < 2:
+        return
+    layouts = np.frombuffer(b"".join(ranked["layout"].fill_null(bytes(SIDE**2)).to_pylist()), np.uint8)
+    found = list(near_groups(_vectors_of(table, ranked["item_id"]), layouts.reshape(-1, SIDE**2), threshold))
+    rows = iter(ranked.take(pa.array([number for group in found for number, _ in group], pa.int64())).to_pylist())
+    places = Places(table.folder)
+    for group in found:
+        members = [Match.of(next(rows), cosine, table, places) for _, cosine in group]
+        present = [
+            one for one in members if is_url(one.stored.place) or one.stored.container or fs.exists(one.stored.place)
+        ]
+        if len(present) != 1:
+            yield present or members
+
+
 def near_groups(
     vectors: NDArray[np.float16], layouts: NDArray[np.uint8], threshold: float, *, is_exact: bool = False
 ) -> Iterator[Group]:
-    """`vectors` and `layouts` are in order of merit."""
+    """`vectors` and `layouts` are in order of merit. With the same layout, twice the distance counts as near."""
     index, is_claimed = _index_of(vectors, is_exact or len(vectors) <= MOST_FOR_EXACT), np.zeros(len(vectors), bool)
     for start in range(0, len(vectors), _QUERIES):
         unclaimed = start + np.flatnonzero(~is_claimed[start : start + _QUERIES])
-        ends, cosines, neighbours = index.range_search(vectors[unclaimed].astype(np.float32), threshold)
+        ends, cosines, neighbours = index.range_search(vectors[unclaimed].astype(np.float32), 2 * threshold - 1)
         for number, best in enumerate(unclaimed):
             found = slice(ends[number], ends[number + 1])
             is_new = (neighbours[found] > best) & ~is_claimed[neighbours[found]]
             if is_claimed[best] or not is_new.any():
                 continue
-            is_new[is_new] = are_alike(layouts[best], layouts[neighbours[found][is_new]])
+            needed = np.where(cosines[found][is_new] >= threshold, LIKE, SAME)
+            is_new[is_new] = correlations(layouts[best], layouts[neighbours[found][is_new]]) >= needed
             if members := neighbours[found][is_new].tolist():
                 is_claimed[members] = True
                 yield [

@@ -30,6 +30,10 @@ class Match:
         path = stretch_path(place, clip.start, clip.end) if clip else place
         return cls(path, similarity, row, StoredItem(place, [row], clip))
 
+    @property
+    def size(self) -> str:
+        return f"{self.row['width']} x {self.row['height']}, {self.row['file_size'] or 0:,} bytes"
+
 
 class MatchReport(Page):
     verb, side, worst = "shown", Report.side, Report.worst
@@ -38,10 +42,7 @@ class MatchReport(Page):
         """Each match comes with a heading. One that has any begins a row."""
         self.title, self.model, count = escape(title), table.footer["model"], 0
         for count, (match, heading) in enumerate(matches, 1):
-            row = match.row
-            facts = (
-                f"similarity {match.similarity:.3f}, {row['width']} x {row['height']}, {row['file_size'] or 0:,} bytes"
-            )
+            row, facts = match.row, f"similarity {match.similarity:.3f}, {match.size}"
             body = f'<h3 class="best">{escape(heading)}</h3>' * bool(heading)
             body += f'<p dir="auto">{escape(row["caption"] or "")}</p>{notes([facts])}'
             picture = partial(stored_picture, match.stored, table.footer, self.side)

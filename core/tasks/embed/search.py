@@ -34,7 +34,7 @@ def search(
     trust_remote_code: bool = False,
 ) -> list[Match]:
     """The images that are most like the text or the image, best first. Keywords are the flags of `mmtool search`."""
-    require((text is None) != (image is None), "Give some words to search for, or --image FILE, and not both.")
+    require((text is None) != (image is None), "Give either some words to search for, or --image FILE.")
     require(top >= 1, "--top must be at least 1.")
     page = None if report is None else MatchReport(report, overwrite=False)
     with snapshot(table) as stored:

@@ -25,7 +25,8 @@ def check_embeddings(table: Snapshot, command: str) -> None:
     kind = kind_of(table.footer)
     require(
         kind == "embeddings",
-        f"`{command}` takes a table of images that `mmtool embed` made, and {table.output.shown} holds {kind}.",
+        f"`{command}` takes a table of images that `mmtool embed` made, and {table.output.shown} holds {kind}. "
+        "Name that one, and add any other with --join.",
     )
 
 

@@ -168,3 +168,31 @@ def test_a_web_server_with_or_without_ranges_and_etags(web, swatch, is_plain):
         assert all(f"hush-{signature}" in path for _, path, *_ in web.log)
         assert "hush" not in result.output + json.dumps(rows()) + str(pq.read_schema("captions.parquet").metadata)
     assert {path.partition("?")[0] for method, path, *_ in web.log if method == "GET"} == {"/data.parquet"}
+
+
+def test_a_swap_on_gcs_is_conditional_on_the_generation(monkeypatch):
+    """On a stand-in for gcsfs, in which another writer comes between the check and the upload."""
+    import fsspec
+
+    from mmtool.core.storage import object_stores
+
+    class GenerationMismatchError(OSError):
+        pass
+
+    class Bucket(fsspec.AbstractFileSystem):
+        protocol, generation, is_raced = "gs", 7, True
+
+        def info(self, path):
+            return {"size": 1, "type": "file", "generation": str(Bucket.generation)}
+
+        def put_file(self, local, path, if_generation_match):
+            Bucket.generation += Bucket.is_raced
+            if if_generation_match != Bucket.generation:
+                raise GenerationMismatchError
+
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "gs", Bucket)
+    url = "gs://bucket/t.parquet"
+    assert not object_stores.upload_if_unchanged("t", url, stale := object_stores.info(url))
+    Bucket.is_raced = False
+    assert not object_stores.upload_if_unchanged("t", url, stale)
+    assert object_stores.upload_if_unchanged("t", url, object_stores.info(url))

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 PROGRESS_SECONDS = 10
 _LOOPBACK = "127.0.0.1"
 _TAIL_BYTES = 1 << 16
-_CAUSE = re.compile(r"\w*(?:Error|Exception): .+|(?i:\berror\b:? .+|\bfailed to .+)")
+_CAUSES = re.compile(r"\w*(?:Error|Exception): .+"), re.compile(r"(?i)\berror\b:? .+|\bfailed to .+")
+"""A Python exception says more than a line that only reports a failure."""
 _NO_CAUSE = re.compile(r"WARNING|root cause|exiting due to|^\s*raise | raise \w+\(|\^\^\^")
 _DECORATION = re.compile(r"\x1b\[[\d;]*[A-Za-z]|^\(\w+ pid=\d+\) *|\b[A-Z]+ \d\d-\d\d [\d:]+ \[\S+\] *")
 
@@ -60,7 +61,7 @@ class EngineProcess:
             if not self._is_running():
                 raise MmtoolError(f"{self.name} did not start: {self.cause()}\nIts log is {self.log_path}.")
             if time.monotonic() > due and (line := "".join(self._last_lines()[-1:])) != shown:
-                log.info("%s: %s", self.name, _DECORATION.sub("", line)[:160])
+                log.info("%s: %s", self.name, _DECORATION.sub("", line).strip()[:160])
                 shown, due = line, time.monotonic() + PROGRESS_SECONDS
             time.sleep(0.1)
 
@@ -74,7 +75,8 @@ class EngineProcess:
     def cause(self) -> str:
         """Why it ended, as far as its log says. The log is kept from then on."""
         self._has_failed, lines = True, self._last_lines()
-        found = (_CAUSE.search(_DECORATION.sub("", line)) for line in reversed(lines) if not _NO_CAUSE.search(line))
+        telling = [_DECORATION.sub("", line) for line in reversed(lines) if not _NO_CAUSE.search(line)]
+        found = (cause.search(line) for cause in _CAUSES for line in telling)
         return next((match[0][:500] for match in found if match), "".join(lines[-1:]))
 
     def stop(self) -> None:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from mmtool import core
 from mmtool.core.tasks.embed import dedupe
-from mmtool.core.tasks.embed.layout import are_alike, layout_of
+from mmtool.core.tasks.embed.layout import LIKE, SAME, correlations, layout_of
 from tests.helpers import SAMPLES, cli, paint_folder, rows
 
 TABLE = "embeddings.parquet"
@@ -100,7 +100,9 @@ def test_another_layout_is_no_copy_however_near_its_embedding():
     coffee, cat = (Image.open(SAMPLES / name).convert("RGB") for name in ("coffee.png", "chelsea.png"))
     images = coffee, coffee.reduce(3), cat, Image.new("RGB", (9, 9), "white"), Image.new("RGB", (9, 9), "black")
     first, *others = layouts = np.array([np.frombuffer(layout_of(image), np.uint8) for image in images])
-    assert are_alike(first, np.array(others)).tolist() == [True, False, False, False]
+    assert correlations(first, np.array(others))[0] > SAME > LIKE > correlations(first, np.array(others))[1:].max()
+    further = np.array([[1, 0], [0.85, 0.527], [0.85, -0.527]], np.float16)
+    assert [len(group) for group in dedupe.near_groups(further, layouts[:3], 0.9)] == [2]
     groups = dedupe.near_groups(np.full((5, 4), 0.5, np.float16), layouts, 0.9)
     assert [[number for number, _ in group] for group in groups] == [[0, 1], [3, 4]]
 
@@ -133,3 +135,19 @@ def test_the_index_finds_nearly_all_that_exact_search_does(monkeypatch):
         for is_exact in (True, False)
     )
     assert (len(exact), found <= exact, len(found) >= 490) == (500, True, True)
+
+
+def test_the_last_copy_of_a_photo_is_never_listed(tiny_model, swatch):
+    Path("photos").mkdir()
+    for name, factor in ("a", 1), ("b", 1), ("small", 2):
+        Image.open(SAMPLES / "coffee.png").reduce(factor).save(f"photos/{name}.png")
+    core.embed("photos", model=tiny_model("clip")), swatch.caption("photos")
+
+    def listed(**keywords):
+        return [one.path[7:-4] for group in core.dedupe(TABLE, **keywords) for one in group[1:]]
+
+    core.edit("captions.parquet", "photos/a.png", reject=True)
+    assert (listed(), listed(join="captions.parquet")) == (["b", "small"], ["small"])
+    assert list(core.selected_paths(TABLE, join="captions.parquet", where="captions.rejected")) == ["photos/a.png"]
+    Path("photos/a.png").unlink(), Path("photos/b.png").unlink()
+    assert listed() == []
