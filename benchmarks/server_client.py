@@ -1,6 +1,7 @@
 """How many images a second the client feeds a server that answers in 200 ms, with 256 at once. They share the cores."""
 
 import asyncio
+import gc
 import itertools
 import json
 import multiprocessing
@@ -40,14 +41,19 @@ def serve(listener):
 
 
 print_machine()
-print_header("The client", "Images", "Mean KB", "Images/s", "The client's CPU, ms an image")
+print_header("The client", "Images", "Mean KB", "Images/s", "After the first 1,000", "The client's CPU, ms an image")
 with tempfile.TemporaryDirectory() as scratch, socket.create_server(("127.0.0.1", 0)) as listener:
     multiprocessing.get_context("fork").Process(target=serve, args=(listener,), daemon=True).start()
     photos = [path.read_bytes() for path in sorted(PHOTOS.glob("*.jpg"))]
     for number in range(IMAGES):  # a trailing number makes each file's content its own
         Path(scratch, f"{number}.jpg").write_bytes(photos[number % len(photos)] + b"%d" % number)
     url, before = f"http://127.0.0.1:{listener.getsockname()[1]}", time.process_time()
-    summary = caption(scratch, f"{scratch}/t.parquet", server=url, model="m", batch_size=SLOTS)
+    times, job = [], {"server": url, "model": "m", "batch_size": SLOTS}
+    gc.set_threshold(100_000)  # as the command does
+    summary = caption(scratch, f"{scratch}/t.parquet", **job, on_row=lambda _: times.append(time.monotonic()))
+    sustained = (IMAGES - 1000) / (times[-1] - times[999])
     assert summary.processed == IMAGES
     spent, size = (time.process_time() - before) / IMAGES, sum(map(len, photos)) / len(photos)
-    print_row(IMAGES, f"{size / 1000:.0f}", f"{IMAGES / summary.seconds:.0f}", f"{1000 * spent:.1f}")
+    print_row(
+        IMAGES, f"{size / 1000:.0f}", f"{IMAGES / summary.seconds:.0f}", f"{sustained:.0f}", f"{1000 * spent:.1f}"
+    )

@@ -5,7 +5,6 @@ request, until they time out. So the number in flight grows by slow start, and i
 """
 
 import ipaddress
-import json
 import math
 import os
 import random
@@ -118,13 +117,14 @@ class Server:
 
     def _post(self, request: Mapping[str, Any]) -> "httpx2.Response":
         import httpx2
+        import orjson  # the standard library takes half a millisecond for each image, under the GIL
 
         with self._window.place() as sent, self._connection() as client:
             if (pause := self._quiet_until - time.monotonic()) > 0:
                 time.sleep(pause)
             start = time.monotonic()
             try:
-                response = client.post(f"{self.url}/chat/completions", content=json.dumps(request))
+                response = client.post(f"{self.url}/chat/completions", content=orjson.dumps(request))
             except httpx2.TimeoutException:
                 self._window.overloaded(sent)
                 raise

@@ -15,6 +15,7 @@ from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import ItemError, MmtoolError, UsageError, flag_of, require
 from mmtool.core.flags.caption import SamplingFlags
 from mmtool.core.flags.declaration import several
+from mmtool.core.storage.names import printable
 from mmtool.core.tasks.caption.schema import AnswerSchema
 from mmtool.core.tasks.caption.server.choices import holds, named_choice
 from mmtool.core.tasks.caption.server.client import Forbidden, Refusal, Server
@@ -87,7 +88,7 @@ class Dialect:
 
     def ask(self, images: list[object], text: str, seed: int) -> Completion:
         system = [{"role": "system", "content": self.options.system}] if self.options.system else []
-        turns = [*system, {"role": "user", "content": [*images, {"type": "text", "text": text}]}]
+        turns = [*system, {"role": "user", "content": [*images, {"type": "text", "text": printable(text)}]}]
         seeded = {"seed": seed % 2**31} if "seed" in self.fields else {}
         request = {**self.fields, **seeded, "messages": turns, **self.server.options}
         if _THINKING in self.fields and isinstance(request[_THINKING], dict):

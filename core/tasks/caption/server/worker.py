@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 
 SAME_ANSWERS = 50
 
+_Waiting = queue.SimpleQueue[tuple[Job, Decoded] | None]
+_Finished = queue.SimpleQueue[Outcome | Exception]
+
 
 class ServerWorker(Worker[Decoded]):
     def __init__(self, dialect: Dialect, rows: RowMaker, batch: int | None, payloads: Payloads) -> None:
@@ -46,24 +49,33 @@ class ServerWorker(Worker[Decoded]):
         yield from self._sight.release()
 
     def _outcomes(self, jobs: Jobs[Decoded]) -> Iterator[Outcome]:
-        finished: queue.Queue[Outcome | Exception] = queue.Queue()
-        busy = 0
-        while (taken := jobs.take(self._concurrency - busy, wait=not busy)) or busy:
-            for job, decoded in taken:  # daemons, so that Ctrl-C does not wait for the server
-                threading.Thread(target=self._work, args=(job, decoded, finished), daemon=True).start()
-            busy += len(taken)
-            with suppress(queue.Empty):
-                if isinstance(outcome := finished.get(timeout=0.02), Exception):
-                    raise outcome
-                busy -= 1
-                yield outcome
-
-    def _work(self, job: Job, decoded: Decoded, finished: queue.Queue[Outcome | Exception]) -> None:
+        """Its threads are kept, since starting one waits for the GIL. They are daemons, so that Ctrl-C never waits."""
+        waiting, finished = _Waiting(), _Finished()
+        busy = threads = 0
         try:
-            texts = asked(self._options.prompt, job.item)
-            finished.put((job, [[{"prompt": text, **self._row(job, decoded, text)} for text in texts]]))
-        except Exception as error:
-            finished.put(error)
+            while (taken := jobs.take(self._concurrency - busy, wait=not busy)) or busy:
+                for prepared in taken:
+                    waiting.put(prepared)
+                busy += len(taken)
+                while threads < busy:
+                    threading.Thread(target=self._work, args=(waiting, finished), daemon=True).start()
+                    threads += 1
+                with suppress(queue.Empty):
+                    if isinstance(outcome := finished.get(timeout=0.02), Exception):
+                        raise outcome
+                    busy -= 1
+                    yield outcome
+        finally:
+            for _ in range(threads):
+                waiting.put(None)
+
+    def _work(self, waiting: _Waiting, finished: _Finished) -> None:
+        for job, decoded in iter(waiting.get, None):
+            try:
+                texts = asked(self._options.prompt, job.item)
+                finished.put((job, [[{"prompt": text, **self._row(job, decoded, text)} for text in texts]]))
+            except Exception as error:
+                finished.put(error)
 
     def _row(self, job: Job, decoded: Decoded, text: str) -> Row:
         question, choices = (
