@@ -31,6 +31,7 @@ NOT_RUN = {
     "make demo": "it is for a clone",
     "--ray auto": "Ray needs a network namespace, as in tests/core/run/cluster",
     "mmtool review": "it serves until it is stopped, as in tests/core/tasks/test_review.py",
+    "--engine llama.cpp": "it needs the engines, as in `make engines`",
     "MMTOOL_FLOOD_MODEL": "it needs the published weights",
 }
 
