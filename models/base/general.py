@@ -52,6 +52,8 @@ class General(TransformersFamily):
     """See `TextCodec`."""
     escape_mark: ClassVar[str] = "\u200b"
     """The processor does the tokenizing here, so a control token in a prompt is broken by a zero-width space."""
+    nests_images: ClassVar[bool] = True
+    """Whether the processor takes a list of images for each prompt, and not one list for all."""
     maps_views: ClassVar[bool] = False
     """Whether the back end decides if the vision tower runs views as one batch or in parallel."""
 
@@ -299,8 +301,7 @@ class General(TransformersFamily):
         if videos := [video for prompt in prompts for video in prompt.visual.pixels.get("videos", ())]:
             options |= video_arguments(self.processor, videos, self.image_size)
         elif images := [prompt.visual.pixels["images"] for prompt in prompts if prompt.visual.pixels]:
-            is_flat = self.config.model_type == "got_ocr2"
-            options |= {"images": list(chain(*images)) if is_flat else images, **self.image_size.options}
+            options |= {"images": images if self.nests_images else list(chain(*images)), **self.image_size.options}
         if not self.lacks_start_token(texts[0]):
             options["add_special_tokens"] = False
         if len(prompts) > 1:  # an encoder counts its positions from the left

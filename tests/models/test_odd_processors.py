@@ -36,7 +36,8 @@ def got_ocr2():
 @pytest.mark.parametrize("build", [vit_gpt2, got_ocr2])
 def test_its_caption_equals_that_of_generate(build):
     config, parts, inputs_of = build()
-    model = tf.AutoModelForImageTextToText.from_config(config).eval()
+    model = tiny.random_model(tf.AutoModelForImageTextToText, config, 0).eval()
+    model.get_output_embeddings().weight.data[: len(tiny.CONTROLS)] = 0
     for part in model, *parts:
         part.save_pretrained("model")
     job = {"prompt": "", "max_new_tokens": 4, "precision": "float32", "stop_on_loop": False}

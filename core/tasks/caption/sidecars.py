@@ -78,7 +78,7 @@ class Wording:
 
     def caption_in(self, text: bytes) -> str:
         """What a person's editor saved, less the prefix and the suffix."""
-        caption = decode_text(text).replace("\r\n", "\n").lstrip("\ufeff").strip()
+        caption = re.sub(r"\r\n?", "\n", decode_text(text)).lstrip("\ufeff").strip()
         return caption.removeprefix((self.prefix or "").strip()).removesuffix((self.suffix or "").strip()).strip()
 
 
