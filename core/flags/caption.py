@@ -105,7 +105,7 @@ class EngineFlags(Flags):
     engine: str | None = flag(
         None,
         "Model",
-        "Run the model in vllm or llama.cpp, and not in mmtool.",
+        "What runs the model: mmtool, vllm or llama.cpp.",
         "NAME",
         valid=(lambda name: name in ("mmtool", "vllm", "llama.cpp"), "mmtool, vllm or llama.cpp"),
         recorded=True,

@@ -70,6 +70,11 @@ def _unless_absent() -> Iterator[None]:
             raise
 
 
+def is_program(name: str) -> bool:
+    """Whether the PATH has it."""
+    return shutil.which(name) is not None
+
+
 def is_link(path: AnyPath) -> bool:
     return os.path.islink(path)
 

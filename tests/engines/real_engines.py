@@ -30,7 +30,7 @@ ON_A_CPU = "--enforce-eager --kv-cache-memory-bytes 500000000 --gpu-memory-utili
 VLLM = "-m", SMOLVLM, "--engine", "vllm", "--engine-args", ON_A_CPU, "--batch-size", 4
 ENGINES = {
     "vllm": (*VLLM, "--precision", "float32"),
-    "llama.cpp": ("-m", PEERS / "llama.cpp/model", "--engine", "llama.cpp", "--batch-size", 2),
+    "llama.cpp": ("-m", PEERS / "llama.cpp/model", "--engine", "llama.cpp", "--batch-size", 2, "--device", "cpu"),
 }
 both = pytest.mark.parametrize("engine", ENGINES)
 

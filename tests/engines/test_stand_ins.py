@@ -70,7 +70,7 @@ def test_vllm_starts_only_when_needed_with_the_jobs_flags_and_profile_prints_the
     assert [environment[name] for name in ("CUDA_VISIBLE_DEVICES", "VLLM_NO_USAGE_STATS")] == ["2,3", "1"]
     assert environment["VLLM_API_KEY"] not in str([words, footer()])
     assert [footer()[name] for name in ("engine", "engine_version", "precision")] == ["vllm", "1.2.3", "float32"]
-    assert shlex.split(cli("profile", *job).stdout) == ["vllm", *words[:-4]]
+    assert shlex.split(cli("profile", *job).stdout) == ["CUDA_VISIBLE_DEVICES=2,3", "vllm", *words[:-4]]
     assert ("Nothing to do" in cli("caption", "photos").stderr, len(starts())) == (True, 1)
     paint("photos/new.png", 9), cli("caption", "photos")
     assert (value(starts()[1]["words"], "--dtype"), "--x" in starts()[1]["words"]) == ("float32", False)
@@ -137,9 +137,9 @@ def test_an_engine_that_is_absent_or_fails_says_why(monkeypatch):
 def test_a_dead_engine_is_started_again_and_only_its_killer_fails(poison, failed):
     expected = paint_folder(12)
     Path("poison").write_text(poison)
-    assert "died: RuntimeError: CUDA error" in cli(*LLAMA, status=3 * len(failed)).stderr
+    assert "died (RuntimeError: CUDA error" in cli(*LLAMA, status=3 * len(failed)).stderr
     assert (captions(), len(starts())) == (expected | dict.fromkeys(failed), 2 + len(failed))
-    assert all("killed llama.cpp twice" in row["error"] for row in rows() if row["error"])
+    assert all("llama.cpp died twice" in row["error"] for row in rows() if row["error"])
     wait_until(all_have_ended)
 
 

@@ -83,7 +83,8 @@ def test_a_step_never_waits_and_its_calls_do_not_grow_with_its_rows(tiny_model, 
     monkeypatch.setattr(Runner, "_decode", counted)
     for size in (2, 6):
         sampling = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.2}
-        caption(tiny_model("qwen3_vl"), pictures(2), batch_size=size, max_new_tokens=4, **sampling)
+        prompts = [f"Question {number}" for number in range(6)]  # of one image, so that all arrive at once
+        caption(tiny_model("qwen3_vl"), pictures(1), prompt=prompts, batch_size=size, max_new_tokens=4, **sampling)
     for counts in calls.values():
         counts["slice"] += counts.pop("alias", 0)  # which is what a slice of a whole tensor comes to
     assert calls[2] == calls[6]

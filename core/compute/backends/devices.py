@@ -33,6 +33,10 @@ def device_names(name: str) -> list[str]:
     return [f"cuda:{int(number)}" for number in re.findall(r"\d+", name)] or [name]
 
 
+def is_cpu(name: str) -> bool:
+    return name == "cpu"
+
+
 def is_absent_gpu(name: str) -> bool:
     import torch
 

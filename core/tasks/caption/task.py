@@ -264,7 +264,7 @@ def _resolved_model(
     if settings.kv_cache:
         settings.kv_cache.check(checkpoint)
     check_features(sources, checkpoint)
-    if stored is None:
+    if stored is None and checkpoint.given_config is None:
         quantization_of(checkpoint)  # a scheme that cannot be read is refused before anything is written
     earlier = None if earlier and earlier.get("engine") else earlier
     return resolve_model(checkpoint, CaptionFamily, hardware, earlier)  # type: ignore[type-abstract]

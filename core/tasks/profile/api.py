@@ -144,7 +144,8 @@ def _for_engine(keywords: dict[str, Any], named: list[str], guard: OutputGuard) 
     sources, choice = settings.open(named, guard, null=flags.null).sources if named else [], settings.engine
     assert choice
     engine = ENGINES[choice.name](choice, settings.model, settings.hardware, settings.generation, None)
-    command = shlex.join(engine.command(most_images(engine, settings.inputs, plain_paths(sources))))
+    images = most_images(engine, settings.inputs, plain_paths(sources))
+    command = shlex.join([*map("=".join, engine.devices().items()), *engine.command(images)])
     return Profile(engine.checkpoint.name, flags.precision, flags.device, True, 0, engine_command=command)
 
 

@@ -31,7 +31,9 @@ def test_specific_families_come_before_the_general_one(kind, family):
 
 
 def test_an_unknown_model_lists_the_families():
-    with pytest.raises(MmtoolError, match=r"its type, novel\.\nSupported families: florence2, gemma3, idefics3, llava"):
+    with pytest.raises(
+        MmtoolError, match=r"its type, novel\.\nSupported families: florence2, gemma3, got-ocr2, idefics3"
+    ):
         Registry().family_for(checkpoint(model_type="novel"), CaptionFamily)
 
 

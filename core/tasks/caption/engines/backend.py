@@ -64,6 +64,7 @@ class EngineBackend:
         with closing(EngineProcess(engine, engine.command(most_images(engine, self.inputs, self.paths)))) as process:
             log.info("Starting %s for %s.", engine.choice.name, engine.checkpoint.name)
             process.start()
+            log.info("It is up. Trying it on a few plain pictures.")
             server = ManagedServer(process, engine.choice.timeout, engine.choice.request_fields)
             dialect = negotiate(server, engine.served_name, engine.options, self.rows.schema)
             waiting = max(1, engine.slots // 4)  # so that a slot that frees up is filled at once
@@ -104,7 +105,7 @@ class ManagedServer(Server):
                 return response
             cause = self._process.cause()
             self._revive()
-        raise ItemError(f"it killed {self._process.name} twice ({cause})")
+        raise ItemError(f"{self._process.name} died twice while it worked on it ({cause})")
 
     def _unless_it_dies(self, request: Mapping[str, Any]) -> "httpx2.Response | None":
         import httpx2
@@ -126,7 +127,10 @@ class ManagedServer(Server):
             try:
                 if not process.is_closed:
                     log.warning(
-                        "%s died: %s Starting it again. Its log is %s.", process.name, process.cause(), process.log_path
+                        "%s died (%s). Starting it again. Its log is %s.",
+                        process.name,
+                        process.cause(),
+                        process.log_path,
                     )
                 process.start()
             except MmtoolError as error:

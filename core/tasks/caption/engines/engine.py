@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import MmtoolError, UsageError, require
 from mmtool.core.loading.checkpoint import Checkpoint, ModelChoice
 from mmtool.core.sources.prompts import placeholders
+from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.spec import Footer
 
@@ -50,6 +50,10 @@ class Engine(ABC):
         options: GenerationOptions,
         stored: Footer | None,
     ) -> None:
+        taken = {word.partition("=")[0] for word in choice.arguments} & {"--host", "--port", "--api-key"}
+        require(
+            not taken, f"--engine-args cannot set {', '.join(sorted(taken))}. For a server of your own, use --server."
+        )
         self.choice, self.hardware, self.options = choice, hardware, options
         self.slots = hardware.batch_size or self.usual_slots
         self.checkpoint = self.find(model, stored)
@@ -70,11 +74,15 @@ class Engine(ABC):
         return [self.program, *self.arguments(images), *self.choice.arguments]
 
     def environment(self) -> dict[str, str]:
+        return _PRIVATE | dict(self.variables) | self.devices()
+
+    def devices(self) -> dict[str, str]:
+        """The variable that shows the engine only the GPUs of --device, if that names any."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         numbers = [int(name[5:]) for name in device_names(self.hardware.device) if name.startswith("cuda:")]
         require(visible == [""] or max(numbers, default=0) < len(visible), "--device is not in CUDA_VISIBLE_DEVICES.")
         cards = ",".join(visible[number] if visible[0] else str(number) for number in numbers)
-        return _PRIVATE | dict(self.variables) | ({"CUDA_VISIBLE_DEVICES": cards} if cards else {})
+        return {"CUDA_VISIBLE_DEVICES": cards} if cards else {}
 
     def text_tokens(self) -> int:
         """The most that the prompt and the answer take. No token is shorter than a byte."""
@@ -83,7 +91,7 @@ class Engine(ABC):
         return longest + len((options.system or "").encode()) + filled_in + options.max_new_tokens
 
     def check_installed(self) -> None:
-        if not shutil.which(self.program):
+        if not fs.is_program(self.program):
             raise UsageError(f"--engine {self.choice.name} needs `{self.program}` on the PATH. {self.installing}")
 
     def version(self) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
+from mmtool.core.compute.backends.devices import is_cpu
 from mmtool.core.errors import UsageError, require
 from mmtool.core.loading.checkpoint import Checkpoint, ModelChoice, hub_errors
 from mmtool.core.loading.fingerprint import fingerprint
@@ -42,7 +43,8 @@ class LlamaCpp(Engine):
             self._local_files = _local_pair(Path(fs.real_path(path)) if fs.is_folder(path) else path.absolute())
             return Checkpoint(fs.real_path(path), f"local-{digest(*map(fingerprint, self._local_files))}")
         name = os.fspath(model.model)
-        require(not name.endswith(".gguf"), f"No such file: {name}.")
+        is_path = name.endswith(".gguf") or fs.exists(name.partition(":")[0])
+        require(not is_path, f"No such file: {name}. On a disk, choose a model by the path of its .gguf file.")
         if stored and stored.get("model") == name and model.revision in (None, stored["revision"]):
             return Checkpoint(name, stored["revision"])
         from huggingface_hub import model_info
@@ -57,7 +59,7 @@ class LlamaCpp(Engine):
         words = ["--model", weights, "--mmproj", projector, "--alias", "model", "--parallel", self.slots]
         words += ["--ctx-size", context * self.slots, "--image-max-tokens", image_tokens]
         words += ["--top-k", 0, "--min-p", 0, "--offline"]
-        words += ["--device", "none", "--no-mmproj-offload"] * (self.hardware.device == "cpu")
+        words += ["--device", "none", "--no-mmproj-offload"] * is_cpu(self.hardware.device)
         return list(map(str, words))
 
     def _downloaded(self) -> tuple[Path, Path]:
@@ -87,16 +89,8 @@ def _pair(names: Sequence[str], quant: str, place: str) -> tuple[str, str]:
     require(models, f"{place} has no GGUF model. llama.cpp runs only those; for other weights, use --engine vllm.")
     require(projectors, f"{place} has no mmproj file beside it, without which the model cannot see images.")
     for wanted in [quant] if quant else ["", *_USUAL_QUANTS]:
-        if (
-            len(
-                fitting := [
-                    name
-                    for name in models
-                    if name.lower().endswith(f"{wanted}.gguf".lower()) or f"{wanted}-00001-" in name
-                ]
-            )
-            == 1
-        ):
+        fitting = [name for name in models if re.search(rf"{re.escape(wanted)}(-00001-.*)?\.gguf$", name, re.I)]
+        if len(fitting) == 1:
             return fitting[0], _projector_for(fitting[0], projectors, place)
     raise UsageError(f"Choose one model of {place}, by its path or as in -m NAME:Q4_K_M: {', '.join(models[:12])}.")
 

@@ -59,7 +59,7 @@ class EngineProcess:
         shown, due = "", time.monotonic() + PROGRESS_SECONDS
         while not self.is_healthy(patience=1):
             if not self._is_running():
-                raise MmtoolError(f"{self.name} did not start: {self.cause()}\nIts log is {self.log_path}.")
+                raise MmtoolError(f"{self.name} did not start: {self.cause()}.\nIts log is {self.log_path}.")
             if time.monotonic() > due and (line := "".join(self._last_lines()[-1:])) != shown:
                 log.info("%s: %s", self.name, _DECORATION.sub("", line).strip()[:160])
                 shown, due = line, time.monotonic() + PROGRESS_SECONDS
@@ -77,7 +77,7 @@ class EngineProcess:
         self._has_failed, lines = True, self._last_lines()
         telling = [_DECORATION.sub("", line) for line in reversed(lines) if not _NO_CAUSE.search(line)]
         found = (cause.search(line) for cause in _CAUSES for line in telling)
-        return next((match[0][:500] for match in found if match), "".join(lines[-1:]))
+        return next((match[0][:500] for match in found if match), "".join(lines[-1:])).rstrip(".")
 
     def stop(self) -> None:
         with self._lock:

@@ -10,7 +10,7 @@ import sys
 import threading
 from contextlib import suppress
 
-GRACE_SECONDS = 5
+GRACE_SECONDS = 2
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(engine.pid, signal.SIGKILL)  # its workers too
     status = engine.wait()
-    sys.stderr.write(f"\nIt ended with {signal.Signals(-status).name if status < 0 else f'status {status}'}.\n")
+    sys.stderr.write(f"\nit ended with {signal.Signals(-status).name if status < 0 else f'status {status}'}.\n")
 
 
 def _set_when_stdin_closes(event: threading.Event) -> None:

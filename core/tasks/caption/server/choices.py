@@ -47,11 +47,15 @@ def measured_label(answer: Completion, choices: Sequence[str]) -> Row | None:
 
 
 def named_choice(answer: Completion, choices: Sequence[str]) -> str | None:
+    """The choice that the answer begins with, unless it goes on to name another."""
     text = answer.reply.answer
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         text = str(json.loads(text)["answer"])
-    number = _named(_folded(text).lstrip("*\"'`"), list(map(_folded, choices)))
-    return None if number is None else choices[number]
+    text, words = _folded(text).lstrip("*\"'`"), list(map(_folded, choices))
+    if (number := _named(text, words)) is None:
+        return None
+    rest, others = text.removeprefix(words[number]), set(words) - {words[number]}
+    return None if any(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", rest) for word in others) else choices[number]
 
 
 def _masses(steps: Sequence[Step], words: list[str]) -> list[float]:

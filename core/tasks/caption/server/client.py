@@ -88,10 +88,12 @@ class Server:
             except httpx2.HTTPError as error:
                 problem = self._said(describe(error))
             else:
-                if response.is_success:
-                    return self._body(response)
-                status, problem = response.status_code, f"HTTP {response.status_code}: {self._said(response.text)}"
-                self._check_status(status, problem, _error_of(response))
+                status, body = response.status_code, _json_of(response)
+                if response.is_success and body:
+                    return body
+                problem = f"HTTP {status}{', but not JSON' * response.is_success}: {self._said(response.text)}"
+                if not response.is_success:  # a server that dies can leave a success with half a body
+                    self._check_status(status, problem, body.get("error"))
                 if (asked_pause := retry_after(response.headers.get("Retry-After"))) > LONGEST_PAUSE:
                     message = f"The server at {self.url} asks for a pause of {asked_pause:.0f} s. Run again later."
                     raise MmtoolError(message)
@@ -168,7 +170,8 @@ class Server:
     def _is_openai(self) -> bool:
         return self.url.startswith("https://") and f".{self._host}".endswith(".openai.com")
 
-    def _check_status(self, status: int, problem: str, error: Mapping[str, Any]) -> None:
+    def _check_status(self, status: int, problem: str, stated: object) -> None:
+        error = stated if isinstance(stated, dict) else {}
         field = str(error.get("param") or "")
         if status == 401:
             raise self.wrong_key(problem)
@@ -181,19 +184,13 @@ class Server:
         if status < 500 and status not in (408, 409, 429):
             raise Refusal(problem, field)
 
-    def _body(self, response: "httpx2.Response") -> Mapping[str, Any]:
-        try:
-            return dict(response.json())
-        except (ValueError, TypeError) as error:
-            raise ItemError(f"the answer is not JSON: {self._said(response.text)}") from error
-
     def _said(self, text: str) -> str:
         return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:300]
 
 
-def _error_of(response: "httpx2.Response") -> Mapping[str, Any]:
-    with suppress(LookupError, TypeError, ValueError):
-        return dict(response.json()["error"])
+def _json_of(response: "httpx2.Response") -> Mapping[str, Any]:
+    with suppress(TypeError, ValueError):
+        return dict(response.json())
     return {}
 
 

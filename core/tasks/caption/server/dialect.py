@@ -170,6 +170,8 @@ def negotiate(server: Server, model: str, options: GenerationOptions, schema: An
             )
     if options.choices:
         dialect = replace(dialect, hold=next(filter(partial(_holds, dialect), holds(options.choices)), None))
+        if dialect.hold is None:
+            log.warning("The server cannot be held to --choices. An answer that names none, or several, is an error.")
     if options.choices and (answer.has_thought or not any(step.others for step in answer.steps)):
         log.warning("The server gives no log-probabilities to score --choices with, so `probability` is null.")
         dialect = replace(dialect.held_by(dialect.hold or {}), hold=None)
@@ -212,7 +214,7 @@ def _remedies(refusal: Refusal, dialect: Dialect) -> list[Mapping[str, Any]]:
     """Sets of fields to try next: without a field that the refusal names, or else without an optional one."""
     fields, names = dialect.fields, "|".join(dialect.fields.keys() - {"model"})
     blamed = re.findall(rf"\b({names})\b", f"{refusal.field} {refusal}")
-    blamed.sort(key=lambda name: not _is_unasked(name, fields))
+    blamed.sort(key=lambda name: name not in SamplingFlags.declared())  # of two that clash, the temperature stays
     if isinstance(refusal, Forbidden) and not blamed:
         return []
     roomier = dialect.with_fields(fields, dialect.options.max_new_tokens).fields  # a reasoning model needs some room

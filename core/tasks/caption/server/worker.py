@@ -104,7 +104,7 @@ class ServerWorker(Worker[Decoded]):
             label = {"caption": choice}
         if label:
             return self._rows.label(label, size)
-        if choices:
+        if choices and answer.reply.answer.strip():
             return {"error": f"the server's answer is none of the choices: {answer.reply.answer.strip()[:80]!r}"}
         schema, answer_text = self._rows.schema, answer.reply.answer
         if schema and answer_text.strip() and answer.finish != "length" and not _is_valid(answer_text, schema.document):

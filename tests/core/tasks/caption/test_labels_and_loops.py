@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from mmtool.core.engine.loops import is_looping, without_loop
 from mmtool.core.tasks.caption.labels import parse_choices
 from mmtool.core.tasks.caption.results import repetition
+from mmtool.core.tasks.caption.server.choices import measured_label
 from mmtool.core.tasks.caption.server.dialect import parse_completion
-from mmtool.core.tasks.caption.server.worker import label_of
 from tests.helpers import captions, footer, paint, paint_folder, rows
 
 
@@ -65,8 +65,8 @@ def test_a_servers_spellings_are_added_up_along_its_answer():
     answer = completion(
         {" Red": 0.5, "blue": 0.2, " Blu": 0.1, "None": 0.1, "N": 0.1}, {" car": 0.6, ".": 0.3, "dish": 0.1}
     )
-    row = label_of(answer, ["red", "red car", "Blue", "no"])
-    assert row["probabilities"] == pytest.approx({"red": 0.2, "red car": 0.4, "Blue": 0.4, "no": 0})
+    row = measured_label(answer, ["red", "red car", "Blue", "no"])
+    assert row["probabilities"] == pytest.approx({"red": 0.2, "red car": 0.4, "Blue": 0.4, "no": None})
     assert row["coverage"] == pytest.approx(0.75)
 
 

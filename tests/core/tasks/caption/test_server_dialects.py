@@ -420,3 +420,13 @@ def test_an_empty_account_and_a_filter_with_no_message_are_named(mock, monkeypat
     answer = Handler.answer
     monkeypatch.setattr(Handler, "answer", lambda self, *_: answer(self, status, body))
     assert message in mock.caption("a.png", status=ending)
+
+
+def test_the_temperature_outranks_a_top_p_and_an_unheld_answer_with_two_choices_is_an_error(mock):
+    mock.refuse = lambda asked: {"temperature", "top_p"} <= set(asked) and {"message": "`temperature` or `top_p`"}
+    assert "refuses --top-p 0.9" in mock.caption("a.png", "--temperature", 0.7, "--top-p", 0.9)
+    assert mock.requests[-1]["temperature"] == 0.7
+    mock.reply = lambda _: ({"content": "No doubt: yes."}, "stop")
+    assert "cannot be held" in mock.caption("a.png", "--choices", "yes,no", "--overwrite", status=3)
+    mock.reply = lambda _: ({"content": ""}, "length")
+    assert "raise --max-new-tokens" in mock.caption("a.png", "--choices", "yes,no", "--overwrite", status=3)
