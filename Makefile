@@ -46,16 +46,16 @@ pytest: .venv/installed-dev
 .peers/vllm/vllm: | .venv/installed-dev
 	tests/engines/build-vllm .peers/vllm
 
-.peers/llama.cpp/model/mmproj-SmolVLM-256M-f16.gguf: | .venv/installed-dev
+.peers/llama.cpp/model/mmproj-SmolVLM-256M-f32.gguf: | .venv/installed-dev
 	tests/engines/build-llama-cpp $(CURDIR)/.peers/llama.cpp
 
-engines: .peers/vllm/vllm .peers/llama.cpp/model/mmproj-SmolVLM-256M-f16.gguf
+engines: .peers/vllm/vllm .peers/llama.cpp/model/mmproj-SmolVLM-256M-f32.gguf
 	$(BIN)/pytest -n0 -v -s tests/engines/real_engines.py
 
 docs: .venv/installed-dev
 	set -e; for way in wheel git; do $(BIN)/python -u -m tests.release.run_docs $$way; done
 
 bench: .venv/installed-dev
-	set -e; for name in rates caption precision startup quality schema_accuracy labels dataset_loop features embed segment calibrate kv_cache memory_model large_jobs large_datasets storage server_client ray_driver faults; do \
+	set -e; for name in rates caption precision startup quality schema_accuracy labels dataset_loop features embed segment combine calibrate kv_cache memory_model large_jobs large_datasets storage server_client ray_driver faults; do \
 		$(BIN)/python benchmarks/$$name.py; \
 	done

@@ -24,7 +24,7 @@ EXAMPLES = """Examples:
 
 `mmtool segment samples/scenes -m mndwi --preview`
 
-`mmtool segment product.SAFE.zip --aoi valley.geojson --baseline usual.tif --zones districts.gpkg --report floods.html`
+`mmtool segment flood/ -m mndwi --before dry/ --zones districts.gpkg --summary districts.csv --report flood.html`
 """
 
 
@@ -55,6 +55,7 @@ class SceneTally:
             self._errors[score["name"]] += score["false_positives"] + score["false_negatives"]
 
     def show(self) -> None:
+        from mmtool.core.rasters.clouds import OF_RADAR
         from mmtool.core.tasks.segment.scoring import overlap
 
         table = Table(box=None, pad_edge=False, show_header=False)
@@ -67,7 +68,8 @@ class SceneTally:
         if self._pixels:
             layers = plain(", ".join(sorted(self._layers)))
             snow = f", and snow or ice {self._snow / self._pixels:.1%}" if self._snow else ""
-            say(f"Cloud and shadow hid {self._clouds / self._pixels:.1%} of the ground{snow} ({layers}).")
+            cause = "Layover" if self._layers <= set(OF_RADAR) else "Cloud"
+            say(f"{cause} and shadow hid {self._clouds / self._pixels:.1%} of the ground{snow} ({layers}).")
         for name, hits in self._hits.items():
             if (scores := overlap(hits, self._errors[name]))["iou"] is not None:
                 say(f"Against the labels, {plain(name)}: IoU {scores['iou']:.3f}, F1 {scores['f1']:.3f}")
@@ -105,7 +107,7 @@ def segment(
 ) -> None:
     """Map floods, burn scars or other classes in GeoTIFFs of any size. Run it again to finish a job, or to add scenes.
 
-    A setting that you leave out is taken from the existing table. Give input files, such as --baseline and --zones,
+    A setting that you leave out is taken from the existing table. Give input files, such as --before and --zones,
     and further outputs, such as --polygons, each time.
     """
     flags, streams, seen = SegmentFlags.from_keywords(keywords), output == "-", SceneTally()
@@ -129,18 +131,39 @@ def segment(
                 )
             if summary.settled > summary.failed:
                 zones = flags.zones and _zones_path(output)
-                _name_outputs({"Zones": zones, "Polygons": flags.polygons, "Report": flags.report})
+                mosaics = ", ".join(summary.mosaics[:SHOWN_SCENES]) + ", ..." * (len(summary.mosaics) > SHOWN_SCENES)
+                combined = {"Summary": flags.summary, "Mosaic": mosaics} if summary.totals else {"Zones": zones}
+                _name_outputs({**combined, "Polygons": flags.polygons, "Report": flags.report})
+                _show_totals(summary.totals)
             if warnings := summary.counts[Tally.WARNINGS]:
                 say(f"{count(warnings, 'warning')}; see the `warnings` column.", "yellow")
         names_flag = output != "-" and any(" --" in message for _, message in summary.errors)
         exit_if_errors(summary, seen.unit, advice=_ADDING_A_FLAG * names_flag)
 
 
+def _show_totals(totals: list[dict[str, Any]]) -> None:
+    """The whole area on each date, with each place counted once."""
+    from mmtool.core.tasks.segment.columns import has_background
+
+    if not totals:
+        return
+    names = list(dict.fromkeys(row["class"] for row in totals))
+    exposures, table = list(totals[0])[4:], Table(box=None, pad_edge=False)
+    for number, title in enumerate(["date", "class", "km2", *exposures, "seen"]):
+        table.add_column(Text(plain(title)), justify="left" if number < 2 else "right")
+    for row in totals:
+        if (place := names.index(row["class"])) >= has_background(names) and (place == 1 or row["area_km2"]):
+            amounts = [(row["area_km2"], ",.2f"), *((row[name], ",.0f") for name in exposures)]
+            cells = ["not known" if value is None else format(value, form) for value, form in amounts]
+            table.add_row(row["date"] or "none", Text(plain(row["class"])), *cells, f"{row['seen_share']:.0%}")
+    console.print(table)
+
+
 def _zones_path(output: str) -> str:
     from mmtool.core.table.layout import layout_of
-    from mmtool.core.tasks.segment.zones import zones_output
+    from mmtool.core.tasks.segment.zones import table_beside
 
-    return str(zones_output(layout_of(output), in_parts=False).shown)
+    return str(table_beside(layout_of(output), "zones", in_parts=False).shown)
 
 
 def _name_outputs(paths: dict[str, object]) -> None:

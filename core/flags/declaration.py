@@ -12,7 +12,7 @@ from mmtool.core.errors import flag_of, require
 T = TypeVar("T")
 
 GROUPS = (
-    *("Common", "Model", "Captions", "Mask", "Quantization", "Evaluation", "Deployment"),
+    *("Common", "Model", "Captions", "Mask", "Combining", "Quantization", "Evaluation", "Deployment"),
     *("Input", "Scenes", "Text", "Output", "Hardware", "Scale"),
 )
 """The sections of `--help`, in their order."""

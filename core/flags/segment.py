@@ -65,11 +65,30 @@ class MappingFlags(SceneFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SegmentFlags(RunFlags, HardwareFlags, MappingFlags, ModelFlags):
+class CombiningFlags(Flags):
+    """What is made from the masks of all scenes together."""
+
+    summary: Path | None = flag(None, "Combining", "Areas by zone and date, as .csv, .parquet or .gpkg.", "FILE")
+    mosaic: Path | None = flag(None, "Combining", "The scenes as one COG for each date.", "FILE")
+    before: tuple[Path, ...] = flag((), "Combining", "Dry scenes, to tell new water by.", "SOURCE", repeats=True)
+    exposure: tuple[str, ...] = flag(
+        (), "Combining", "Count a raster, or its class, under the water.", "NAME=RASTER[:CLASS]", repeats=True
+    )
+    combine: str | None = flag(
+        None,
+        "Combining",
+        "A clear view on each day (the default), or the largest extent.",
+        "day|max",
+        valid=(("day", "max").__contains__, "day or max"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SegmentFlags(RunFlags, HardwareFlags, CombiningFlags, MappingFlags, ModelFlags):
     model: Path = flag(
         DEFAULT_SEGMENT_MODEL,
         "Common",
-        "A hub id, folder or file; burn-scars, mndwi, ndwi.",
+        "A hub id, folder or file; burn-scars, mndwi, ndwi, sar.",
         "NAME",
         alias="-m",
         recorded=True,

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from mmtool.core.storage.urls import without_query
 
 _NUMBERED = r"(?:SR_)?B(?:0?[1-9]|1[0-2]|8A)"
-_WORDED = r"coastal|blue|green|red|rededge[1-3]|nir|nir0[89]|swir[12]|swir16|swir22"
-_CLOUDS = r"Fmask4?|SCL|QA_PIXEL|udm2|QA60|MSK_CLASSI(?:_B00)?"
+_WORDED = r"coastal|blue|green|red|rededge[1-3]|nir|nir0[89]|swir[12]|swir16|swir22|VV|VH"
+_CLOUDS = r"Fmask4?|SCL|QA_PIXEL|udm2|QA60|MSK_CLASSI(?:_B00)?|ls_map|layover_shadow_mask|(?<=_v\d\.\d_)mask"
 _OTHERS = (
     r"[SV][AZ]A|TCI|AOT|WVP|PVI|visual|QA_[A-Z]+|ATMOS_OPACITY|CLOUD_QA|VCID_[12]|ST_[A-Z0-9]+|MSK_[A-Z]{6}(?:_B..)?"
     r"|(?:True|False)_colou?r|Scene_classification_map|udm"
+    r"|(?<=_G_[a-z]{6}_[0-9A-F]{4}_)(?:dem|inc_map|area|rgb)|(?:local_)?incidence_angle"  # beside radar
 )
 _RESOLUTION_FOLDER = re.compile(r"R\d+m")
 
@@ -80,6 +81,12 @@ def label_of(text: str) -> str | None:
             if name := _WORDS.get("".join(words[start : start + length])):
                 return name
     return None
+
+
+def polarisation_of(text: str) -> str | None:
+    """VV or VH, from a description such as Gamma0_VV_db."""
+    found = set(re.findall(r"[A-Z]+", text.upper())) & {"VV", "VH"}
+    return found.pop() if len(found) == 1 else None
 
 
 def sensor_of(file_name: str) -> dict[str, str] | None:

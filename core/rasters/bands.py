@@ -22,6 +22,7 @@ from mmtool.core.rasters.band_names import (
     common_names,
     is_radar,
     label_of,
+    polarisation_of,
 )
 from mmtool.core.rasters.scene import ALPHA
 
@@ -193,7 +194,7 @@ def match_bands(
     if rest or not (readings := _readings(per_date, file_name, needs)):
         if len(descriptions) == 2 and set(needs.names) <= OPTICAL:
             raise ItemError(
-                "the scene has 2 unnamed bands, as radar does (VV and VH). For radar, name a model for radar with -m. "
+                "the scene has 2 unnamed bands, as radar does (VV and VH). For radar, use -m sar. "
                 f"Only if the bands are the optical {', '.join(needs.names)}, give their numbers with --bands"
             )
         raise _stop(f"the scene has {len(descriptions)} unnamed band{'s' * (len(descriptions) != 1)}", needs)
@@ -212,8 +213,7 @@ def _refuse_radar(descriptions: Sequence[str], file_name: str, needs: BandNeeds)
     texts = descriptions if any(descriptions) else [os.path.basename(file_name)]
     if set(needs.names) <= OPTICAL and any(map(is_radar, texts)):
         raise ItemError(
-            f"the scene is radar, and the model needs the optical bands {', '.join(needs.names)}. "
-            "Name a model for radar with -m"
+            f"the scene is radar, and the model needs the optical bands {', '.join(needs.names)}. Use -m sar"
         )
 
 
@@ -244,6 +244,8 @@ def _names(descriptions: Sequence[str], file_name: str, needs: BandNeeds) -> lis
     """Each band's common name. A description equal to one of the model's band names, such as VV, also matches."""
     model_names = {name.casefold(): name for name in needs.names}
     common = common_names(descriptions, file_name)
+    if "VV" in needs.names:
+        common = [polarisation_of(text) or name for text, name in zip(descriptions, common, strict=True)]
     return [model_names.get(text.strip().casefold(), name) for text, name in zip(descriptions, common, strict=True)]
 
 

@@ -69,14 +69,19 @@ KINDS = {
     "MSK_CLASSI_SNOW_ICE": QualityCodes((_IS_SNOW,), knows_snow=False),
     "MSK_CLASSI": QualityCodes((_OPAQUE_OR_FILL, _IS_CLOUD, _IS_SNOW)),
     "QA60": QualityCodes((_bits(1 << 12, snow=0, cloud=1 << 10 | 1 << 11, fill=[]),), knows_snow=False),
+    # Radar's layover and shadow hide the ground as cloud does. HyP3's bit 0 says only that a pixel was tested.
+    "ls_map": QualityCodes((_bits(256, snow=0, cloud=0b11110, fill=[0]),)),
+    "layover_shadow_mask": QualityCodes((_classes(256, snow=[], cloud=[1, 2, 3], fill=[255]),)),
     FMASK_PROGRAM: QualityCodes((_classes(256, snow=[3], cloud=[2, 4], fill=[255]),)),
     BINARY: QualityCodes((_IS_CLOUD,)),
 }
 """The codes of each kind of quality layer. A product's best layer comes first."""
 WITH_SHADOWS = ("SCL", "Fmask", "QA_PIXEL", "udm2")
+OF_RADAR = ("ls_map", "layover_shadow_mask")
 
 
 def kind_named(text: str) -> str | None:
+    text = re.sub(r"_v\d\.\d_mask", "_layover_shadow_mask", text)  # OPERA's name for it
     kinds = (kind for kind in KINDS if kind not in (BINARY, FMASK_PROGRAM))
     return next((kind for kind in kinds if re.search(rf"(?<![a-z]){kind}(?![a-z])", text, re.IGNORECASE)), None)
 
@@ -121,7 +126,7 @@ def layer_in(path: str, grid: Grid, allow_remote: bool) -> CloudLayer:
         needed = len(KINDS[kind or BINARY].bands)
         if count < needed or count > needed == 1:
             raise overlay.failure(f"it has {count} bands, and {kind or 'a mask'} has {needed}. {_REMEDY}")
-        if kind is None or (count == 1 and "MSK_CLASSI" not in kind and not _is_hls(path)):
+        if kind is None or (count == 1 and "MSK_CLASSI" not in kind and kind not in OF_RADAR and not _is_hls(path)):
             kind = _kind_by_values(overlay, kind)
         return CloudLayer(path, kind, 1, allow_remote)
 

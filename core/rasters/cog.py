@@ -13,7 +13,7 @@ from rasterio.windows import Window
 
 from mmtool.core.errors import WriteFailure
 from mmtool.core.rasters.gdal import gdal_reason, gdal_settings
-from mmtool.core.rasters.grid import Grid
+from mmtool.core.rasters.grid import Box, Grid
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import hidden_beside, replacing
 
@@ -42,7 +42,7 @@ class CogWriter:
             fs.remove(self._draft_path)
             self._draft = rasterio.open(
                 fs.local_path(self._draft_path),
-                "w",
+                "w+",
                 driver="GTiff",
                 count=len(descriptions),
                 dtype=dtype,
@@ -61,7 +61,12 @@ class CogWriter:
         with self._explained():
             self._draft.write(values, window=Window(left, top, values.shape[2], values.shape[1]))
 
-    def finish(self) -> None:
+    def read(self, box: Box) -> NDArray[Any]:
+        """The first band, as written so far."""
+        with self._explained():
+            return np.asarray(self._draft.read(1, window=box.window))
+
+    def finish(self, threads: int = 1) -> None:
         floats = {"resampling": "average", "predictor": "yes", "level": "1"}  # floats hardly compress at any level
         options = {"resampling": "mode"} if self._is_classes else floats
         with self._explained(), replacing(self._path) as target, gdal_settings(GDAL_PAM_ENABLED="NO"):
@@ -69,7 +74,13 @@ class CogWriter:
             fs.remove(target)
             source = fs.local_path(self._draft_path)
             rasterio.shutil.copy(
-                source, fs.local_path(target), "COG", compress="deflate", bigtiff="if_safer", **options
+                source,
+                fs.local_path(target),
+                "COG",
+                compress="deflate",
+                bigtiff="if_safer",
+                num_threads=threads,
+                **options,
             )
             # GDAL does not always report a failed write, so the pixels are read back.
             with rasterio.open(fs.local_path(target)) as written:

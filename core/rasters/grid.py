@@ -32,6 +32,26 @@ class Box(NamedTuple):
     def window(self) -> Window:
         return Window(self.left, self.top, self.width, self.height)
 
+    def grown(self, margin: int) -> "Box":
+        return Box(self.top - margin, self.left - margin, self.height + 2 * margin, self.width + 2 * margin)
+
+    def within(self, other: "Box") -> "Box":
+        """The part that lies in the other box. It may have no height or no width."""
+        top, left = max(self.top, other.top), max(self.left, other.left)
+        bottom = min(self.top + self.height, other.top + other.height)
+        right = min(self.left + self.width, other.left + other.width)
+        return Box(top, left, max(0, bottom - top), max(0, right - left))
+
+    def slices_in(self, outer: "Box") -> tuple[slice, slice]:
+        """Where the box lies in an array of the outer box."""
+        top, left = self.top - outer.top, self.left - outer.left
+        return slice(top, top + self.height), slice(left, left + self.width)
+
+    def blocks(self, side: int) -> Iterator["Box"]:
+        for top in range(self.top, self.top + self.height, side):
+            for left in range(self.left, self.left + self.width, side):
+                yield Box(top, left, side, side).within(self)
+
     def strips(self, multiple: int = 1) -> Iterator["Box"]:
         """Split the box into full-width strips of about STRIP_PIXELS pixels, in steps of `multiple` rows."""
         rows, bottom = multiple * max(1, STRIP_PIXELS // self.width // multiple), self.top + self.height

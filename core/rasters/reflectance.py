@@ -61,13 +61,16 @@ class Scaling:
     scale_doubt: str | None = None
     offset_doubt: str | None = None
     """Why the scale or offset is uncertain, and which flag sets it. It becomes an error if it changes the map."""
+    is_power: bool = False
+    """Whether the scaled values are a radar's linear power, which goes on into decibels."""
 
     def apply(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """The bands are the first axis."""
         shape = (-1, *[1] * (values.ndim - 1))
         with np.errstate(over="ignore", invalid="ignore"):  # fill values
             scaled = values.astype(np.float32) * np.array(self.scale, np.float32).reshape(shape)
-            return scaled + np.array(self.offset, np.float32).reshape(shape)
+            scaled += np.array(self.offset, np.float32).reshape(shape)
+            return 10 * np.log10(np.maximum(scaled, np.float32(1e-9))) if self.is_power else scaled
 
 
 def to_reflectance(evidence: Evidence, scale: float | None, offset: float | None, *, ratios_only: bool) -> Scaling:
@@ -91,7 +94,7 @@ def to_reflectance(evidence: Evidence, scale: float | None, offset: float | None
     if sample.size and (typical := np.median(scaling.apply(sample), axis=1).max()) < -0.5:
         raise ItemError(
             f"the values are around {typical:.3g}, as radar's decibels are, and the model needs reflectance. "
-            "Name a model for radar with -m, or mend --scale and --offset"
+            "Use -m sar, or mend --scale and --offset"
         )
     return scaling
 
@@ -99,7 +102,7 @@ def to_reflectance(evidence: Evidence, scale: float | None, offset: float | None
 def _stated(evidence: Evidence) -> Scaling | None:
     """The scaling that the tags or the file name state, unless the values show that it is already applied."""
     scene, sample = evidence.scene, evidence.sample
-    named = _from_tags(scene) or _from_landsat_name(scene, evidence.path) or _from_browser_name(evidence)
+    named = from_tags(scene) or _from_landsat_name(scene, evidence.path) or _from_browser_name(evidence)
     stated = named or _from_landsat_bands(scene)
     if stated is None or sample.size == 0:
         return stated
@@ -108,7 +111,7 @@ def _stated(evidence: Evidence) -> Scaling | None:
     return None if is_too_low or (are_fractions and max(stated.scale) <= 0.01) else stated
 
 
-def _from_tags(scene: Scene) -> Scaling | None:
+def from_tags(scene: Scene) -> Scaling | None:
     scales, offsets = ([float(band.own(name)) for band in scene.chosen] for name in ("scales", "offsets"))
     how = "the file's tags" if all(band.catalogued.scale is None for band in scene.chosen) else "the STAC item"
     return Scaling(scales, offsets, how) if set(scales) != {1} or any(offsets) else None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mmtool.core.errors import ItemError
-from mmtool.core.rasters.band_names import label_of
+from mmtool.core.rasters.band_names import label_of, polarisation_of
 from mmtool.core.rasters.clouds import KINDS, kind_named
 from mmtool.core.rasters.scene import Acquisition, Catalogued
 from mmtool.core.storage.kinds import RASTERS, extension_of
@@ -94,7 +94,7 @@ def _label(key: str, band: Json, is_sentinel: bool) -> str | None:
     """
     names = [name for name in (key, band.get("name"), band.get("common_name")) if name and label_of(name)]
     words = [name for name in names if not re.fullmatch(r"B\d+A?", label_of(name) or "")]
-    return next(iter(names if is_sentinel else words or names), None)
+    return next(iter(names if is_sentinel else words or names), polarisation_of(key))
 
 
 def _catalogued(band: Json, properties: Json) -> Catalogued:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -37,6 +37,18 @@ class TileInput:
     def form(self) -> tuple[object, ...]:
         """Tiles with the same form can share a batch."""
         return self.pixels.shape, self.dates is None, self.location is None
+
+
+@dataclass(frozen=True)
+class SceneFilter:
+    """What one radar scene's decibels go through before they reach the model."""
+
+    margin: int
+    """How far a pixel's result depends on its neighbours."""
+    apply: Callable[[NDArray[np.float32]], NDArray[np.float32]]
+    """(bands, height, width) with NaN for no data -> the model's (bands, height, width)."""
+    level: float
+    warnings: Sequence[str]
 
 
 class Segmenter(Family):
@@ -91,10 +103,16 @@ class SceneReader(Family):
     """Whether its logits are 0 and an index from -1 to 1, which `--threshold` then applies to."""
     per_pixel = False
     """Whether a pixel's result depends on that pixel alone, so that tiles need no overlap."""
+    reads_decibels = False
+    """Whether it takes calibrated radar, through its `filter_for` the scene. `--threshold` is then in decibels."""
     takes_coords = False
     trained_with_coords = False
     tile = DEFAULT_TILE
     """Set before `load`."""
+
+    def filter_for(self, tiles: Iterable[NDArray[np.float32]], level: float | None) -> SceneFilter:
+        """`tiles` are small, and from all over the scene. `level` is the user's threshold."""
+        raise NotImplementedError
 
     def process_raster(self, raster: Raster) -> TileInput:
         import torch

@@ -64,6 +64,16 @@ class Summary:
     """`time.monotonic()` when the model was ready, or None if it was not needed."""
     seconds: float = 0.0
     """Seconds from `started` to the last finished item."""
+    totals: list[dict[str, Any]] = field(default_factory=list)
+    """For scenes that were combined: the whole area's rows, as in `--summary`."""
+    mosaics: list[str] = field(default_factory=list)
+    """The files that `--mosaic` stands for."""
+
+    def add(self, other: "Summary") -> None:
+        """Count a further run's items as this one's."""
+        for name in ("processed", "reused", "already_done", "failed", "repeated", "seconds", "skipped", "errors"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.counts += Counter({name: count for name, count in other.counts.items() if name != Tally.OLD_TABLE_KEPT})
 
     @property
     def succeeded(self) -> int:

@@ -107,7 +107,9 @@ def _finest_first(file: _LayerFile) -> tuple[int, str]:
 
 
 def _best_layer_first(file: _LayerFile) -> tuple[int, int, str]:
-    return list(KINDS).index(str(kind_named(file.layer.name))), *_finest_first(file)
+    return list(KINDS).index(
+        str(kind_named(file.layer.name) or kind_named(os.path.basename(file.path)))
+    ), *_finest_first(file)
 
 
 def acquisitions_of(item: Item) -> tuple[Acquisition, ...]:

@@ -1,6 +1,7 @@
 """Type promotion for the columns that come from a user's data: to a wider number, and at the widest to text."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import date, time
@@ -14,6 +15,11 @@ from mmtool.core.storage.names import printable
 
 _MISFIT = (ValueError, TypeError, OverflowError, pa.ArrowException)
 _TEXT = pa.string()
+
+
+def is_formula(text: str) -> bool:
+    """Whether a spreadsheet would run the text."""
+    return re.match(r"(?![-+]?[\d.]+\Z)[-=+@\t\r]", text) is not None
 
 
 def as_text(value: object) -> str:

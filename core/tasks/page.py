@@ -106,8 +106,8 @@ class Page:
                 if value is not None and abs(value) < 1e30:
                     card.measures[name] = self.worst[name](value, card.measures.get(name, value))
 
-    def write(self, good: int, failed: int) -> None:
-        """Write the page. `good` and `failed` count all the job's items, shown or not."""
+    def write(self, good: int, failed: int, opening: str = "") -> None:
+        """`good` and `failed` count all the job's items, shown or not. `opening` is HTML that precedes the cards."""
         counts = [(self._shown[False], good, self.verb), (self._shown[True], failed, "failed")]
         facts = [
             f"{total:,} {verb}" + (f" (showing {shown:,})" if shown < total else "") for shown, total, verb in counts
@@ -120,6 +120,7 @@ class Page:
             page = Template(asset("page.html")).substitute(
                 style=asset("page.css"),
                 title=self.title,
+                opening=printable(opening),
                 facts=escape(printable(f"{', '.join(facts)}. Model: {self.model}")),
                 orders="".join(sort_option(name, self.worst[name] is min) for name in sortable),
                 page_cards=PAGE_CARDS,

@@ -18,14 +18,13 @@ from mmtool.core.storage.content import File
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import printable
 from mmtool.core.storage.urls import is_url
-from mmtool.core.table.values import as_text
+from mmtool.core.table.values import as_text, is_formula
 from mmtool.core.tasks.export.drafts import Drafts, held
 from mmtool.core.tasks.ledger import Ledger
 
 log = logging.getLogger(__name__)
 
 _NAMES = {"metadata.jsonl", "metadata.csv", "metadata.parquet"}
-_FORMULA = re.compile(r"(?![-+]?[\d.]+\Z)[-=+@\t\r]")
 _PITFALLS = {
     r"(?:^|[-/._ 0-9])(?:train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?)[-/._ 0-9]": (
         "The imagefolder loader guesses splits from names such as %r, and then misses the captions. "
@@ -63,7 +62,7 @@ class Metadata:
                 log.warning(_PITFALLS[pattern], record["file_name"])
         is_first, self._file = self._file is None, self._file or self.drafts.new(self.path)
         if self.path.suffix.lower() == ".csv":
-            record["file_name"] = "./" * bool(_FORMULA.match(record["file_name"])) + record["file_name"]
+            record["file_name"] = "./" * is_formula(record["file_name"]) + record["file_name"]
             cells = [value if isinstance(value, int | float | None) else self._cell(value) for value in record.values()]
             writer = csv.writer(lines := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
             writer.writerows([[*record], cells] if is_first else [cells])
@@ -81,7 +80,7 @@ class Metadata:
 
         A trainer's tokenizer drops the space, whereas the usual apostrophe would become part of the caption.
         """
-        if not _FORMULA.match(text := as_text(value)):
+        if not is_formula(text := as_text(value)):
             return text
         if "formula" not in self._warned:
             self._warned.add("formula")

@@ -1,7 +1,8 @@
 """`mmtool.core.segment`."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,15 +12,16 @@ from mmtool.core.run.executors import run
 from mmtool.core.run.options import RunOptions
 from mmtool.core.run.summary import Summary
 from mmtool.core.sources.guard import OutputGuard
+from mmtool.core.sources.listing import Listing
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import Output, layout_of
 from mmtool.core.table.snapshot import kind_of, peek
-from mmtool.core.tasks.segment.polygons import PolygonFile
+from mmtool.core.table.spec import Row
 from mmtool.core.tasks.segment.report import Report
 from mmtool.core.tasks.segment.settings import SegmentSettings
 from mmtool.core.tasks.segment.task import SegmentTask
-from mmtool.core.tasks.segment.zones import zones_output
+from mmtool.core.tasks.segment.zones import table_beside
 
 
 @SegmentFlags.keywords_of
@@ -38,19 +40,32 @@ def segment(
     """
     table = None if output is None else layout_of(output)
     flags = _flags(keywords, None if keywords.get("overwrite") else table)
-    settings, polygon_file = SegmentSettings.of(flags), None
-    if flags.polygons and settings.exports_polygons:
-        require(not flags.shard, f"{flags.polygons} covers a whole job. Add it to a last run without --shard.")
-        polygon_file = PolygonFile(flags.polygons, flags.overwrite)
-    outputs = _layouts(
-        table, None if polygon_file else flags.polygons, flags.zones is not None, flags.shard is not None
-    )
+    settings, is_shard = SegmentSettings.of(flags), flags.shard is not None
+    outputs = _layouts(table, flags.polygons if settings.polygons else None, flags.zones is not None, is_shard)
     options = RunOptions.of(flags, outputs, on_row, on_progress)
     report = None if flags.report is None else Report(flags.report, flags.overwrite)
+    dry_table = table_beside(table, "before", in_parts=is_shard) if table and flags.before else None
+    files = [file.path for file in (settings.polygon_file, settings.combining.summary) if file]
+    _check_distinct([*files, *(layout.path for layout in [*outputs, dry_table] if layout)])
     named = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
-    guard = OutputGuard([*outputs, flags.masks, flags.report, flags.polygons if polygon_file else None])
-    task = partial(SegmentTask, settings, report=report, polygon_file=polygon_file, table=table)
-    return run(task, settings.hardware, settings.listing(named, flags.null, guard), options)
+    guard = OutputGuard([*outputs, dry_table, flags.masks, flags.report, *files])
+    listing, map_before = settings.listing(named, flags.null, guard), None
+    if flags.before:
+        dry_options = replace(options, outputs=[dry_table], on_row=lambda _: None)
+        map_before = partial(_map_before, settings, settings.listing(flags.before, flags.null, guard), dry_options)
+    gathers = table is None and (files or report or settings.combining.asked_by)
+    task = partial(
+        SegmentTask, settings, report=report, table=table, gathered=[] if gathers else None, map_before=map_before
+    )
+    return run(task, settings.hardware, listing, options)
+
+
+def _map_before(settings: SegmentSettings, listing: Listing, options: RunOptions, summary: Summary) -> list[Row]:
+    """The rows are those of the scenes that `--before` names now, whichever others its table holds."""
+    rows: list[Row] = []
+    dry = run(partial(SegmentTask, settings.for_masks_alone(), gathered=rows), settings.hardware, listing, options)
+    summary.add(dry)
+    return rows
 
 
 def _flags(keywords: dict[str, Any], table: Output | None) -> SegmentFlags:
@@ -77,7 +92,12 @@ def _layouts(main: Output | None, polygons: AnyPath | None, has_zones: bool, is_
     if has_zones:
         if main is None:
             raise UsageError("--zones writes a table beside the output. Name one, as in -o floods.parquet.")
-        layouts.append(zones_output(main, in_parts=is_shard))
-    paths = [layout.path for layout in layouts if layout]
-    require(len(set(paths)) == len(paths), "--polygons must differ from the output, and from its table of zones.")
+        layouts.append(table_beside(main, "zones", in_parts=is_shard))
     return layouts
+
+
+def _check_distinct(paths: Sequence[object]) -> None:
+    require(
+        len(set(paths)) == len(paths),
+        "--polygons and --summary must differ from each other, from the output, and from the tables beside it.",
+    )

@@ -12,11 +12,24 @@ from mmtool.core.rasters.grid import Box, Grid
 from mmtool.core.rasters.overlay import Overlay
 
 NEW, USUAL, UNKNOWN = 1, 2, 3
+RECEDED, NOT_SEEN_BEFORE = 3, 4
+"""The last two classes with `--before`, which also knows where water has gone."""
 _UNKNOWN_NAME = "baseline unknown"
 
 
 def with_baseline(class_names: Sequence[str]) -> tuple[str, ...]:
     return class_names[0], f"new {class_names[1]}", f"usual {class_names[1]}", _UNKNOWN_NAME
+
+
+def with_before(class_names: Sequence[str]) -> tuple[str, ...]:
+    return *with_baseline(class_names)[:UNKNOWN], "receded", "unknown"
+
+
+def unknown_class(class_names: Sequence[str]) -> int | None:
+    """The class of water that may be new or usual. None unless the classes tell those apart."""
+    if tuple(class_names[RECEDED:]) == ("receded", "unknown"):
+        return NOT_SEEN_BEFORE
+    return UNKNOWN if has_baseline(class_names) else None
 
 
 def has_baseline(class_names: Sequence[str]) -> bool:

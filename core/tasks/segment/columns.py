@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mmtool.core.table.spec import Row
-from mmtool.core.tasks.segment.baseline import has_baseline
+from mmtool.core.tasks.segment.baseline import unknown_class
 
 _CLASS = [("id", pa.int32()), ("name", pa.string())]
 _COUNTS = [(name, pa.int64()) for name in ("true_positives", "false_positives", "false_negatives")]
@@ -42,6 +42,7 @@ ADDED_COLUMNS = {
     "threshold": pa.float64(),
     "snow_pixels": pa.int64(),
     "scored_share": pa.float64(),
+    "acquired": pa.timestamp("us", "UTC"),
 }
 """Columns that a stored segments table may lack."""
 ZONES = {
@@ -62,7 +63,7 @@ POLYGONS = {
 
 CLOUD, SNOW = (255, 255, 255), (225, 240, 245)
 _BACKGROUND = (235, 235, 228)
-_AGAINST_BASELINE = [_BACKGROUND, (255, 40, 40), (0, 110, 255), (190, 90, 255)]
+_CHANGES, _UNKNOWN = [_BACKGROUND, (255, 40, 40), (0, 110, 255), (240, 190, 70)], (190, 90, 255)
 _BY_WORD = {"water|flood": (0, 110, 255), "burn|fire": (230, 60, 20)}
 
 
@@ -81,12 +82,12 @@ def class_names_of(row: Row) -> list[str]:
 def has_background(class_names: Sequence[str]) -> bool:
     """Whether class 0 is only the absence of the others."""
     is_named_so = re.match(r"(no|not|background)\b", class_names[0], re.IGNORECASE) is not None
-    return len(class_names) == 2 or is_named_so or has_baseline(class_names)
+    return len(class_names) == 2 or is_named_so or unknown_class(class_names) is not None
 
 
 def class_colours(class_names: Sequence[str]) -> list[tuple[int, int, int]]:
-    if has_baseline(class_names):
-        return list(_AGAINST_BASELINE)
+    if unknown := unknown_class(class_names):
+        return [*_CHANGES[:unknown], _UNKNOWN]
     colours: list[tuple[int, int, int]] = []
     for number, name in enumerate(class_names):
         red, green, blue = (round(255 * channel) for channel in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.75, 0.9))

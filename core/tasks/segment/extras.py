@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,10 +10,12 @@ from PIL import Image
 
 from mmtool.core.errors import ItemError, WriteFailure, describe
 from mmtool.core.media.images import read_picture
-from mmtool.core.rasters.gdal import gdal_reason
+from mmtool.core.rasters.dates import acquired_at
+from mmtool.core.rasters.gdal import gdal_reason, gdal_settings
 from mmtool.core.registry.segment_family import Segmenter, SegmentFamily
 from mmtool.core.run.task import Results
 from mmtool.core.sources.items import Item
+from mmtool.core.sources.scenes import acquisitions_of
 from mmtool.core.storage.atomic import hidden_beside
 from mmtool.core.storage.content import open_content
 from mmtool.core.storage.names import printable
@@ -20,7 +23,7 @@ from mmtool.core.table.journal import spilled
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.segment import scoring
 from mmtool.core.tasks.segment.columns import POLYGONS, class_names_of
-from mmtool.core.tasks.segment.outputs import preview_beside
+from mmtool.core.tasks.segment.outputs import is_photo, preview_beside
 from mmtool.core.tasks.segment.planning import ScenePlan, plan_scene
 from mmtool.core.tasks.segment.polygons import polygon_rows
 from mmtool.core.tasks.segment.preview import photo_preview, scene_preview, write_png
@@ -36,6 +39,7 @@ class Extras:
         """Add the extras. If one fails, the row gets an error but keeps its mask, so the model need not run again."""
         settings, mask, names = self.settings, self.settings.outputs.here(row["mask_path"]), class_names_of(row)
         try:
+            row = row | {"acquired": acquired(item)}
             if settings.outputs.lacks_preview(row):
                 row = row | {"preview_path": self._preview(item, plan, mask, names)}
             if settings.labels:
@@ -72,6 +76,12 @@ class Extras:
         columns, warnings = scoring.scores(mask, label, self.family.class_names) if label else unmatched
         others = [text for text in row["warnings"] if not text.startswith(scoring.WARNINGS)]
         return {**dict.fromkeys(scoring.COLUMNS), **columns, "warnings": [*others, *warnings]}
+
+
+def acquired(item: Item) -> datetime | None:
+    """A series has the date of its last scene."""
+    with gdal_settings():
+        return None if is_photo(item) else acquired_at(acquisitions_of(item)[-1], item.name)
 
 
 def _kept(rows: Iterable[Row], columns: Mapping[str, pa.DataType], mask: str, name: str) -> list[Row]:

@@ -30,8 +30,10 @@ def skip_reason(settings: SegmentSettings, path: str) -> str | None:
         return "mask"
     if settings.labels and settings.labels.includes(path):
         return "label"
-    given = settings.refinements.files
-    return "baseline, cloud mask or area" if given and fs.file_id(path) in map(fs.file_id, given) else None
+    if settings.combining.mosaics and settings.combining.mosaics.includes(path):
+        return "mosaic"
+    given = [*settings.refinements.files, *(exposure.path for exposure in settings.combining.exposures)]
+    return "baseline, cloud mask, area or exposure" if given and fs.file_id(path) in map(fs.file_id, given) else None
 
 
 def photos(settings: SegmentSettings, items: Iterator[Item], skipped: Counter[str]) -> Iterator[Item]:

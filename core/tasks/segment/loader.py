@@ -62,8 +62,17 @@ def check_reading(family: SceneReader, options: SegmentOptions, name: str) -> No
 def _check_for_scenes(family: SegmentFamily, settings: SegmentSettings) -> None:
     refinements, name, count = settings.refinements, family.checkpoint.name, len(family.class_names)
     check_reading(family, settings.options, name)
-    require(count == 2 or not refinements.baseline, f"--baseline needs a model of two classes, and {name} has {count}.")
-    if refinements.threshold:
+    combining = settings.combining
+    for flag, is_given in {
+        "--baseline": refinements.baseline,
+        "--before": combining.has_before,
+        "--combine max": combining.takes_largest,
+    }.items():
+        require(count == 2 or not is_given, f"{flag} needs a model of two classes, and {name} has {count}.")
+    if refinements.threshold and family.reads_decibels:
+        level = refinements.threshold.level
+        require(level is None or -35 < level < -5, f"For {name}, --threshold is in decibels, such as -20.")
+    elif refinements.threshold:
         refinements.threshold.bound(family.class_names, family.is_index)
 
 
@@ -73,9 +82,10 @@ def _check_for_photos(name: str, settings: SegmentSettings) -> None:
         **{flag: value != usual[flag] for flag, value in settings.options.footer().items()},
         **{flag: getattr(refinements, flag) for flag in ("cloud_mask", "aoi", "baseline", "threshold", "min_area")},
         "probabilities": settings.outputs.probabilities,
-        "polygons": settings.polygons or settings.exports_polygons,
+        "polygons": settings.polygons or settings.polygon_file,
         "zones": settings.zones,
     }
+    require(not settings.combining.asked_by, f"{settings.combining.asked_by} is for scenes, and {name} is for photos.")
     for flag, value in given.items():
         require(not value, f"{flag_of(flag)} is for scenes, and {name} is a model for photos.")
 

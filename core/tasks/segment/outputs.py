@@ -95,6 +95,10 @@ class Outputs:
         path = os.path.join(self.folder, name := os.path.basename(stored))
         return fetched(f"{self.url}/{name}") if self.url and not fs.is_file(path) else path
 
+    def found(self, stored: str) -> str | None:
+        """The file, in --masks or else where it was written."""
+        return next(filter(fs.is_file, [self.here(stored), stored]), None)
+
     def uploaded(self, row: Row) -> Row:
         """The row to store. With an object store, its new files are uploaded and their local copies removed."""
         if not self.url:

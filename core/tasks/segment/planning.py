@@ -1,8 +1,9 @@
 """Planning a scene before its first tile: bands, scale, clouds and the tiles to run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,11 @@ from mmtool.core.rasters.dates import dates_of
 from mmtool.core.rasters.gdal import gdal_settings
 from mmtool.core.rasters.grid import Box, Grid
 from mmtool.core.rasters.placing import box_around
+from mmtool.core.rasters.radar import read_decibels, refuse_raw, to_decibels
 from mmtool.core.rasters.reflectance import UNKNOWN_SCALE, Evidence, Scaling, to_reflectance
 from mmtool.core.rasters.scene import ALPHA, Acquisition, Scene, sample_of
 from mmtool.core.rasters.tiling import Tiling
-from mmtool.core.registry.segment_family import PixelRule, SceneReader
+from mmtool.core.registry.segment_family import PixelRule, SceneFilter, SceneReader
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.scenes import acquisitions_of
 from mmtool.core.table.spec import Row
@@ -37,6 +39,7 @@ _BRIGHT_COUNT = 150
 _MOST_DISPUTED = 0.25
 """The share of a scene that two thresholds may map differently. Wet fields alone can make it an eighth."""
 _FAR_DEVIATIONS = 5
+_SURVEY_SIDE, _SURVEY_TILES_A_SIDE = 64, 48
 _REMEDY = "Give --scale and --offset so that value x scale + offset is on that scale"
 
 
@@ -58,6 +61,7 @@ class ScenePlan:
     """Groups of the chosen bands, each with a level. A pixel above it in all of a group is too bright for water."""
     facts: Row
     """The columns that record these decisions."""
+    filter: SceneFilter | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,8 @@ def area_on(grid: Grid, refinements: Refinements) -> Any:
 def plan_scene(item: Item, family: SceneReader, options: SegmentOptions, refinements: Refinements) -> ScenePlan:
     acquisitions = acquisitions_of(item)
     needs = needs_of(family) if len(acquisitions) == 1 else replace(needs_of(family), frames=1)
+    if family.reads_decibels:
+        refuse_raw(acquisitions[0].name)
     with gdal_settings():
         grid = _grid_of(item, needs, options)
         area = area_on(grid, refinements) if refinements.aoi else None
@@ -119,6 +125,7 @@ def plan_scene(item: Item, family: SceneReader, options: SegmentOptions, refinem
         [value for plan in plans for value in getattr(plan.scaling, name)] for name in ("scale", "offset")
     )
     scaling = Scaling(scales, offsets, " | ".join(dict.fromkeys(plan.scaling.how for plan in plans)))
+    scaling.is_power = plans[0].scaling.is_power
     warnings = [text for plan in plans for text in far_from_training(plan.sample, family)]
     coords = family.trained_with_coords if options.coords is None else options.coords
     dates = [date for plan in plans for date in plan.dates or ()] if coords else []
@@ -132,7 +139,7 @@ def plan_scene(item: Item, family: SceneReader, options: SegmentOptions, refinem
         warnings.append("no date is in the name or the tags, so the model gets none")
     if not grid.is_placed:
         warnings.append("the scene has no place on the Earth, so it has no footprint, areas or location")
-    facts = {
+    facts: Row = {
         "bands": [name for plan in plans for name in plan.names],
         "bands_from": " | ".join(dict.fromkeys(plan.bands.how for plan in plans)),
         "scale": scaling.scale,
@@ -143,7 +150,24 @@ def plan_scene(item: Item, family: SceneReader, options: SegmentOptions, refinem
     }
     levels = _cloud_levels(family, plans[0]) if family.raw_scale is None else []
     known_dates, located = dates if len(dates) == family.frames else None, coords and grid.is_placed
-    return ScenePlan(item, grid, tiling, indexes, scaling, known_dates, located, clouds, area, levels, facts)
+    plan = ScenePlan(item, grid, tiling, indexes, scaling, known_dates, located, clouds, area, levels, facts)
+    if not family.reads_decibels:
+        return plan
+    with gdal_settings():
+        fitted = family.filter_for(_survey(plan), refinements.threshold.level if refinements.threshold else None)
+    facts |= {"threshold": fitted.level, "warnings": [*warnings, *fitted.warnings]}
+    return replace(plan, filter=fitted)
+
+
+def _survey(plan: ScenePlan) -> Iterator[NDArray[np.float32]]:
+    """Small tiles of decibels, spread evenly over all that is mapped."""
+    top, left, height, width = box = plan.tiling.box
+    down, across = (max(_SURVEY_SIDE, side // _SURVEY_TILES_A_SIDE) for side in (height, width))
+    with closing(Scene(acquisitions_of(plan.item), plan.grid)) as scene:
+        scene.choose(plan.indexes)
+        with closing(Clouds(plan.clouds, plan.grid)) as masks:
+            for row, column in product(range(top, top + height, down), range(left, left + width, across)):
+                yield read_decibels(scene, masks, plan.scaling, Box(row, column, *[_SURVEY_SIDE] * 2).within(box))
 
 
 def _cloud_levels(family: SceneReader, plan: _DatePlan) -> list[tuple[list[int], float]]:
@@ -247,6 +271,8 @@ def _check_refinements(grid: Grid, box: Box, refinements: Refinements) -> None:
 def scaling_for(
     evidence: Evidence, family: SceneReader, options: SegmentOptions, threshold: Threshold | None
 ) -> Scaling:
+    if family.reads_decibels:
+        return to_decibels(evidence, options.scale, options.offset)
     ratios_only = family.means is None
     if family.raw_scale is None:
         scaling = to_reflectance(evidence, options.scale, options.offset, ratios_only=ratios_only)

@@ -87,7 +87,7 @@ def publish(
         "nodata_pixels": int(view_counts[View.NO_DATA : View.CLEAR].sum()),
         "cloud_pixels": int(view_counts[View.CLOUD]) if plan.clouds else None,
         "snow_pixels": int(view_counts[View.SNOW]) if plan.clouds else None,
-        "threshold": level,
+        "threshold": plan.facts.get("threshold", level),
         "warnings": [*plan.facts["warnings"], *warnings],
     }
 
@@ -130,13 +130,17 @@ def _classes(draft: MaskWriter, level: float | None, never_bright: list[int], st
 def _writers(
     grid: Grid, class_names: Sequence[str], mask_names: Sequence[str], paths: Mapping[str, str], stack: ExitStack
 ) -> list[CogWriter]:
-    colours: dict[int, tuple[int, ...]] = {n: (*colour, 255) for n, colour in enumerate(class_colours(mask_names))}
-    writers = [CogWriter(Path(paths["mask_path"]), grid, "uint8", NODATA, ["class"], _tags(mask_names), colours)]
+    writers = [mask_writer(Path(paths["mask_path"]), grid, mask_names, {})]
     stack.callback(writers[0].discard)
     if path := paths.get("probabilities_path"):
         writers.append(CogWriter(Path(path), grid, "float32", math.nan, class_names, _tags(class_names)))
         stack.callback(writers[1].discard)
     return writers
+
+
+def mask_writer(path: Path, grid: Grid, names: Sequence[str], tags: Mapping[str, str]) -> CogWriter:
+    colours: dict[int, tuple[int, ...]] = {n: (*colour, 255) for n, colour in enumerate(class_colours(names))}
+    return CogWriter(path, grid, "uint8", NODATA, ["class"], {**_tags(names), **tags}, colours)
 
 
 def _tags(names: Sequence[str]) -> dict[str, str]:
@@ -159,8 +163,8 @@ def refined(
         yield from ((strip, read_divided(strip)) for strip in box.strips())
         return
     first = int(has_background(class_names))
-    new_specks = _specks(box, read_divided, [NEW], grid, min_area)
-    for strip, classes, specks in _specks(box, read, range(first, len(class_names)), grid, min_area):
+    new_specks = specks_in(box, read_divided, [NEW], grid, min_area)
+    for strip, classes, specks in specks_in(box, read, range(first, len(class_names)), grid, min_area):
         if baseline:
             _, classes, slivers = next(new_specks)
             specks |= slivers
@@ -172,7 +176,7 @@ def refined(
         yield strip, classes
 
 
-def _specks(
+def specks_in(
     box: Box, read: Reader, wanted: Collection[int], grid: Grid, min_area: float
 ) -> Iterator[tuple[Box, Classes, NDArray[np.bool_]]]:
     for strip in labelled_strips(box, read, wanted, lambda strip_box: grid.areas(*strip_box)):

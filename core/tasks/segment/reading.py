@@ -14,6 +14,7 @@ from mmtool.core.errors import ItemError
 from mmtool.core.rasters.clouds import Clouds, Cover
 from mmtool.core.rasters.grid import Box
 from mmtool.core.rasters.placing import pixels_in
+from mmtool.core.rasters.radar import read_decibels
 from mmtool.core.rasters.scene import Pixels, Scene
 from mmtool.core.rasters.tiling import Tile
 from mmtool.core.registry.inputs import Raster
@@ -46,6 +47,8 @@ class Run:
     tiles: list[Tile]
     pixels: Pixels | None = None
     clouds: NDArray[np.uint8] | None = None
+    filtered: NDArray[np.float32] | None = None
+    """What the plan's filter makes of the pixels, if it has one."""
 
 
 def open_scene(plan: ScenePlan) -> Scene:
@@ -67,8 +70,16 @@ def read_runs(plan: ScenePlan, start: int = 0) -> Generator[Run]:
             while tiles := list(islice(row, max(1, READ_BYTES // tile_bytes))):
                 first, last = tiles[0], tiles[-1]
                 box = Box(first.top, first.left, first.height, last.left + last.width - first.left)
-                yield Run(tiles, scene.read(*box), clouds.read(box) if plan.clouds else None) if wanted else Run(tiles)
+                yield _read(plan, scene, clouds, tiles, box) if wanted else Run(tiles)
     check_unchanged(plan.item)
+
+
+def _read(plan: ScenePlan, scene: Scene, clouds: Clouds, tiles: list[Tile], box: Box) -> Run:
+    filtered = None
+    if plan.filter:
+        around = box.grown(plan.filter.margin)
+        filtered = plan.filter.apply(read_decibels(scene, clouds, plan.scaling, around))[:, *box.slices_in(around)]
+    return Run(tiles, scene.read(*box), clouds.read(box) if plan.clouds else None, filtered)
 
 
 def check_unchanged(item: Item) -> None:
@@ -96,8 +107,11 @@ def raster_of(plan: ScenePlan, run: Run, tile: Tile, frames: int) -> tuple[Raste
         views *= pixels_in(plan.area, tile.box)
     if not (is_clear := views == View.CLEAR).any():
         return None, views
-    values = plan.scaling.apply(pixels.values)
-    values[~valid] = 0  # as in training
+    if run.filtered is None:
+        values = plan.scaling.apply(pixels.values)
+        values[~valid] = 0  # as in training
+    else:
+        values = run.filtered[:, :, start : start + tile.width]
     for bands, level in plan.cloud_levels:
         views[is_clear & np.logical_and.reduce([values[band] > level for band in bands])] = View.BRIGHT
     location = None

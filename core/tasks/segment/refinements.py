@@ -20,7 +20,7 @@ from mmtool.core.rasters.placing import Placer
 from mmtool.core.rasters.side_files import fingerprint as side_fingerprint
 from mmtool.core.rasters.side_files import side_files
 from mmtool.core.rasters.tiling import Floats
-from mmtool.core.rasters.vectors import box_features, read_features, vector_file
+from mmtool.core.rasters.vectors import Features, box_features, read_features, vector_file
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import digest
@@ -47,7 +47,7 @@ class Threshold:
             level = None if text.strip().lower() == OTSU else float(text)
         except ValueError:
             raise UsageError(f"--threshold takes a number, otsu, or CLASS=NUMBER, and not {value!r}.") from None
-        require(level is None or -1 < level < 1, "--threshold must be below 1, and above -1 for an index or else 0.")
+        require(level is None or level < 1, "--threshold must be below 1.")
         return cls(level, name.strip())
 
     @property
@@ -61,7 +61,8 @@ class Threshold:
         if number is None or (is_index and number != 1):
             listed = ", ".join(class_names[is_index:][:20])
             raise UsageError(f"--threshold needs one of the classes {listed}, as in '{class_names[-1]}=0.3'.")
-        require(is_index or self.level is None or self.level > 0, "--threshold is a probability: above 0, and below 1.")
+        least, kind = (-1, "an index") if is_index else (0, "a probability")
+        require(self.level is None or self.level > least, f"--threshold is {kind}: above {least}, and below 1.")
         return Cut(number, self.level, is_index)
 
 
@@ -140,6 +141,10 @@ class Area:
     placer: Placer
     setting: str | list[float]
     path: str | None = None
+
+    @property
+    def features(self) -> Features:
+        return self.placer.features
 
     @classmethod
     def parse(cls, given: AnyPath | Sequence[float]) -> "Area":

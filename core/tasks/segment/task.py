@@ -5,13 +5,15 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mmtool.core.compute.hardware import Hardware
+from mmtool.core.errors import ItemError
 from mmtool.core.flags.segment import SegmentFlags
 from mmtool.core.loading.checkpoint import model_aliases, model_settings
 from mmtool.core.rasters.gdal import gdal_settings
@@ -27,19 +29,20 @@ from mmtool.core.storage import fs
 from mmtool.core.storage.kinds import IMAGES, SCENES
 from mmtool.core.storage.names import digest
 from mmtool.core.storage.urls import is_url
-from mmtool.core.table import parquet
 from mmtool.core.table.identity import Stamp
 from mmtool.core.table.layout import Output
 from mmtool.core.table.migrations import FIRST_RELEASE
+from mmtool.core.table.snapshot import snapshot
 from mmtool.core.table.spec import INT8_KL, Evolution, Footer, Row, TableSpec
 from mmtool.core.tasks.segment.columns import ADDED_COLUMNS, POLYGONS, SEGMENTS
-from mmtool.core.tasks.segment.extras import Extras, read_photo
+from mmtool.core.tasks.segment.combiner import Combiner
+from mmtool.core.tasks.segment.extras import Extras, acquired, read_photo
 from mmtool.core.tasks.segment.listing import OUTSIDE, SceneLister, photos
 from mmtool.core.tasks.segment.loader import SegmentLoader, segment_family
 from mmtool.core.tasks.segment.mask import progress_folder, read_suspect
 from mmtool.core.tasks.segment.outputs import beside_scene, is_photo, side_files_of
 from mmtool.core.tasks.segment.planning import plan_scene
-from mmtool.core.tasks.segment.polygons import PolygonFile
+from mmtool.core.tasks.segment.polygons import write_scenes_polygons
 from mmtool.core.tasks.segment.report import Report
 from mmtool.core.tasks.segment.settings import SegmentSettings
 
@@ -47,6 +50,7 @@ log = logging.getLogger(__name__)
 
 HASHED_FIRST_BYTES = 32 << 20
 """A larger scene that is new is hashed after its tiles, so that the first starts at once."""
+_FOR_ALL_SCENES = ("path", "mask_path", "classes", "geometry", "acquired")
 _SHOWN_WARNINGS = 10
 _SURELY_SAVED_SECONDS = 30
 _MAPPING_RULES = 2
@@ -65,10 +69,15 @@ class SegmentTask(Task):
         stored: Footer | None,
         listing: Listing | None,
         report: Report | None = None,
-        polygon_file: PolygonFile | None = None,
         table: Output | None = None,
+        gathered: list[Row] | None = None,
+        map_before: Callable[[Summary], list[Row]] | None = None,
     ) -> None:
-        """It narrows the `listing` to scenes or to photos. The `polygon_file` is made from the masks in `table`."""
+        """It narrows the `listing` to scenes or to photos.
+
+        What covers all scenes is made from the rows of `table`, or else from those that the run puts in `gathered`.
+        `map_before` maps the dry scenes, counts them in the summary, and returns their rows.
+        """
         checkpoint = find_checkpoint(settings.model, Segmenter, stored)  # type: ignore[type-abstract]
         self.family = segment_family(checkpoint, settings)
         """Not loaded."""
@@ -92,12 +101,11 @@ class SegmentTask(Task):
         self.load = SegmentLoader(settings, self.model, hardware, self._mask_key)
         self.decoder = partial(read_suspect, settings.outputs.folder, self._mask_key) if on_scenes else read_photo
         self._stored, self._extras = StoredWork(settings, self._mask_key), Extras(settings, self.family)
-        self._report, self._polygon_file, self._table = report, polygon_file, table
-        self._streamed: list[Row] = []
-        """For the `polygon_file`, where there is no table to read the rows from."""
+        self._report, self._table, self._gathered, self._map_before = report, table, gathered, map_before
+        self._combines = on_scenes and bool(settings.combining.asked_by or report)
         self._checkpoints: deque[tuple[float, Path]] = deque()
         """Those of finished scenes. Each is removed once its row is surely on disk."""
-        self.has_report = report is not None
+        self.has_report = report is not None or gathered is not None
         if report:
             report.model = checkpoint.name
         if listing and isinstance(self.family, SegmentFamily):
@@ -108,8 +116,8 @@ class SegmentTask(Task):
             listing.narrow(IMAGES, partial(photos, settings))
 
     def __getstate__(self) -> dict[str, object]:
-        """The report stays with the driver."""
-        return vars(self) | {"_report": None}
+        """What `finalize` needs stays with the driver."""
+        return vars(self) | dict.fromkeys(["_report", "_gathered", "_map_before"])
 
     def admit(self, job: Job, earlier: StoredRows) -> bool:
         job.content = remote_content(job.item) or _local_content(job.item, earlier)
@@ -144,10 +152,7 @@ class SegmentTask(Task):
             summary.counts[Tally.WARNINGS] += 1
             if summary.counts[Tally.WARNINGS] <= _SHOWN_WARNINGS:
                 log.warning("%s: %s.", job.item.path.replace("\n", "\\n"), warning)
-        if self._report:
-            self._report.add(job.item.path, row, self.settings.outputs)
-        if self._polygon_file and self._table is None:
-            self._streamed.append({"path": job.item.path, "mask_path": None, **row})
+        self._note(job.item, row)
         if row.get("mask_path") and fs.exists(folder := self._progress_folder(job.item)):
             self._checkpoints.append((time.monotonic(), folder))
         self._remove_checkpoints(time.monotonic() - _SURELY_SAVED_SECONDS)
@@ -159,10 +164,16 @@ class SegmentTask(Task):
     def finalize(self, summary: Summary) -> None:
         if summary.skipped[OUTSIDE] and not summary.settled:
             log.warning("No scene touches --aoi. Its numbers are west,south,east,north: longitude comes first.")
-        if self._polygon_file and not summary.counts[Tally.OLD_TABLE_KEPT]:
-            self._polygon_file.write(self._scene_rows, self.settings.outputs)
+        settings, footer, overview = self.settings, self.tables[0].settings, ""
+        counts = summary.succeeded, summary.failed  # without the dry scenes, which have no cards
+        is_current = not summary.counts[Tally.OLD_TABLE_KEPT]
+        dry_rows = self._map_before(summary) if self._map_before and is_current else []
+        if is_current and self._combines:
+            overview = Combiner(settings, footer, bool(self._report)).run(self._mapped_rows(), dry_rows, summary)
+        if is_current and settings.polygon_file and not settings.combining.asked_by:
+            write_scenes_polygons(settings.polygon_file, self._mapped_rows(), settings.outputs, footer)
         if self._report:
-            self._report.write(summary.succeeded, summary.failed)
+            self._report.write(*counts, overview)
 
     @property
     def revisits(self) -> bool:
@@ -182,16 +193,26 @@ class SegmentTask(Task):
             return False
         if not (self._stored.has_mask(item, row) and self._stored.has_scores(item, row)):
             return False
-        if self._report:
-            self._report.add(item.path, row, self.settings.outputs)
+        if self.settings.combining.asked_by and not row.get("acquired") and _has_date(item):
+            return False  # the row is older than that column
+        self._note(item, row)
         fs.remove_tree(self._progress_folder(item))  # a run may have been killed between the row and this
         return True
 
-    def _scene_rows(self) -> Iterator[Row]:
-        yield from self._streamed
-        for path in self._table.files() if self._table else ():
-            for group in parquet.row_groups(path, ["path", "mask_path", "classes"]):
-                yield from group.to_pylist()
+    def _note(self, item: Item, row: Row) -> None:
+        if self._report:
+            self._report.add(item.path, row, self.settings.outputs)
+        if self._gathered is not None and row.get("mask_path"):
+            self._gathered.append({name: row.get(name) for name in _FOR_ALL_SCENES} | {"path": item.path})
+
+    def _mapped_rows(self) -> list[Row]:
+        if self._table is None:
+            return self._gathered or []
+        if not self._table.files():
+            return []
+        with snapshot(self._table.shown) as stored:
+            groups = stored.row_groups([name for name in _FOR_ALL_SCENES if name in stored.schema.names])
+            return [row for group in groups for row in group.to_pylist() if row["mask_path"]]
 
     def _progress_folder(self, item: Item) -> Path:
         return progress_folder(self.settings.outputs.folder, self._mask_key, item)
@@ -199,6 +220,12 @@ class SegmentTask(Task):
     def _remove_checkpoints(self, until: float) -> None:
         while self._checkpoints and self._checkpoints[0][0] <= until:
             fs.remove_tree(self._checkpoints.popleft()[1])
+
+
+def _has_date(item: Item) -> bool:
+    with suppress(ItemError):
+        return acquired(item) is not None
+    return False
 
 
 def _local_content(item: Item, earlier: StoredRows) -> str | None:

@@ -37,7 +37,7 @@ class SceneResults:
     def draft(self, plan: ScenePlan, *, resumes: bool) -> MaskWriter:
         names, outputs, threshold = self.family.class_names, self.settings.outputs, self.settings.refinements.threshold
         folder = progress_folder(outputs.folder, self.mask_key, plan.item)
-        cut = threshold.bound(names, self.family.is_index) if threshold else None
+        cut = threshold.bound(names, self.family.is_index) if threshold and not plan.filter else None
         return MaskWriter(plan, len(names), cut, outputs.probabilities, folder, resumes=resumes)
 
     def of(self, job: Job, plan: ScenePlan, draft: MaskWriter) -> Results:

@@ -3,7 +3,8 @@
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,22 +30,24 @@ from mmtool.core.tasks.segment.options import NODATA
 
 log = logging.getLogger(__name__)
 
+_NAME = re.compile(r"(?<!var)(?<!nl_)name|^nom|_(en|es|fr|pt)$", re.IGNORECASE)
 MAX_REPEATED_BYTES = 1 << 20
 """If all zone outlines together exceed this, a zone's outline is left out of the rows of scenes that it misses."""
 
 
-def zones_output(output: Output, *, in_parts: bool) -> Output:
+def table_beside(output: Output, kind: str, *, in_parts: bool) -> Output:
+    """The table for `--zones` or `--before`: KIND.parquet, or NAME.KIND.parquet beside an output of another name."""
+
+    def named(name: str) -> str:
+        stem = name[: -len(".parquet")] if name.lower().endswith(".parquet") else name
+        return f"{kind}.parquet" if name == "segments.parquet" else f"{stem}.{kind}.parquet"
+
     if isinstance(output, Remote):
         folder, _, name = output.shown.rstrip("/").rpartition("/")
-        require(not folder.endswith("/"), "--zones writes a table beside the output, which cannot be a whole bucket.")
-        return layout_of(f"{folder}/{_zones_name(name)}" + "/" * in_parts)
+        require(not folder.endswith("/"), f"--{kind} writes a table beside the output, which cannot be a whole bucket.")
+        return layout_of(f"{folder}/{named(name)}" + "/" * in_parts)
     shown = output.shown if output.shown.name not in ("", "..") else output.path
-    return layout_of(os.fspath(Path(shown).with_name(_zones_name(shown.name))) + os.sep * in_parts)
-
-
-def _zones_name(output: str) -> str:
-    stem = output[: -len(".parquet")] if output.lower().endswith(".parquet") else output
-    return "zones.parquet" if output == "segments.parquet" else f"{stem}.zones.parquet"
+    return layout_of(os.fspath(Path(shown).with_name(named(shown.name))) + os.sep * in_parts)
 
 
 class Zones:
@@ -52,19 +55,36 @@ class Zones:
         self.path = vector_file(os.fspath(source))[0]
         self._features = features = read_features(os.fspath(source), "--zones")
         self._placer, self._has_warned = Placer(features), False
-        taken, names = {"path", "error", *RESUME_COLUMNS, *ZONES}, []
-        for name in features.attributes.column_names:
-            while name.casefold() in taken or name.startswith("_"):
-                name = f"zone_{name}"
-            taken.add(name.casefold())
-            names.append(name)
-        self._attributes = features.attributes.rename_columns(names)
+        self._attributes = self.attributes_beside(["path", "error", *RESUME_COLUMNS, *ZONES])
         attribute_types = {
             field.name: widest([getattr(field.type, "storage_type", field.type)]) for field in self._attributes.schema
         }
         self.columns: dict[str, pa.DataType] = {**attribute_types, **ZONES}
         values = json.dumps(self._attributes.to_pydict(), default=str)
         self.setting = f"file {digest(features.fingerprint, values)[:12]}"
+
+    def attributes_beside(self, columns: Iterable[str]) -> pa.Table:
+        """The zones' attributes. One whose name is taken gets a prefix."""
+        taken, names = set(map(str.casefold, columns)), []
+        for name in self._features.attributes.column_names:
+            while name.casefold() in taken or name.startswith("_"):
+                name = f"zone_{name}"
+            taken.add(name.casefold())
+            names.append(name)
+        return self._features.attributes.rename_columns(names)
+
+    @cached_property
+    def shapes(self) -> Any:
+        """In longitude and latitude."""
+        return to_lon_lat(self._features.shapes, self._features.crs)
+
+    @property
+    def names(self) -> list[str]:
+        """From the text attribute that tells most zones apart, preferring one that is called a name."""
+        columns = self._features.attributes.to_pydict()
+        texts = [title for title, values in columns.items() if any(isinstance(value, str) for value in values)]
+        best = max(texts, key=lambda title: (bool(_NAME.search(title)), len(set(columns[title]))), default=None)
+        return [(best and columns[best][n]) or f"Zone {n}" for n in range(len(self._features.shapes))]
 
     def rows(self, mask_path: str, class_names: Sequence[str]) -> Iterator[Row]:
         outlines, totals = self._outlines
@@ -98,8 +118,7 @@ class Zones:
     @cached_property
     def _outlines(self) -> tuple[list[bytes], list[float]]:
         """The zones' outlines as WKB in longitude and latitude, and their areas in km2."""
-        shapes = to_lon_lat(self._features.shapes, self._features.crs)
-        return list(shapely.to_wkb(shapes)), [0.0 if shape.is_empty else area_km2(shape) for shape in shapes]
+        return list(shapely.to_wkb(self.shapes)), [0.0 if shape.is_empty else area_km2(shape) for shape in self.shapes]
 
     def _attribute_rows(self) -> Iterator[Row]:
         if not self._attributes.num_columns:

@@ -25,7 +25,7 @@ _LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
 class LlamaCpp(Engine):
     program = "llama-server"
-    installing = "Install it with `brew install llama.cpp` or `conda install -c conda-forge llama.cpp`."
+    installing = "Install it with `brew install llama.cpp`, or from github.com/ggml-org/llama.cpp/releases."
     key_variable = "LLAMA_API_KEY"
     usual_slots = 4
     variables: ClassVar[Mapping[str, str]] = dict.fromkeys(
