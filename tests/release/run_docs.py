@@ -62,6 +62,9 @@ def make_inputs(web):
     with rasterio.open("band.tif") as scene:
         area = geopandas.GeoDataFrame({"name": ["Valley"]}, geometry=[box(*scene.bounds)], crs=scene.crs)
     area.to_crs(4326).to_file("valley.geojson"), area.to_file("districts.gpkg")
+    write("worldpop.tif", counts(1).astype("float32"))
+    for folder, name in ("dry", "S2A_MSIL2A_dry"), ("flood", "S2B_MSIL2A_flood"):
+        os.mkdir(folder), shutil.copy(f"{name}.SAFE.zip", folder)
 
 
 def blocks(page):

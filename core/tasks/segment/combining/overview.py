@@ -82,11 +82,13 @@ def _finding(mosaics: Sequence[Mosaic], totals: Totals, peak: Row) -> str:
     elif len(totals.dates) > 1:
         when += f", the most of {len(totals.dates)} dates"
     area = "not known" if peak["area_km2"] is None else f"{_number(peak['area_km2'])} km²"
-    exposed = "; ".join(f"{own.label}: {_number(peak[own.name], 0)}" for own in totals.exposures)
-    seen = f"{peak['seen_share']:.0%} of the {totals.zone_km2[-1]:,.1f} km² was seen."
-    rest = " Nothing is known of the rest, so there may be more." * (peak["seen_share"] < 0.995)
-    title = escape(f"{peak['class'].capitalize()}: {area}{when}")
-    return f"<h1>{title}</h1><p>{escape(f'Within it, {exposed}. ' * bool(exposed) + seen + rest)}</p>"
+    lines = [
+        f"{own.label[0].upper()}{own.label[1:]} within it: {_number(peak[own.name], 0)}." for own in totals.exposures
+    ]
+    lines.append(f"Of the area's {totals.zone_km2[-1]:,.1f} km², {peak['seen_share']:.0%} was seen.")
+    lines += ["Nothing is known of the rest, so there may be more."] * (peak["seen_share"] < 0.995)
+    title = f"{peak['class'].capitalize()}: {area}{when}"
+    return f"<h1>{escape(title)}</h1><p>{escape(' '.join(lines))}</p>"
 
 
 def _legend(names: Sequence[str]) -> str:

@@ -67,11 +67,16 @@ class Totals:
         total, unknown = self.by_date[day].get(zone), unknown_class(self.class_names)
         share = min(1.0, total.seen_km2 / self.zone_km2[zone]) if total else 0.0
         for number, name in enumerate(self.class_names):
-            row = {"date": day, "class": name, "area_km2": None, "seen_share": 1.0 if share > 0.999 else share}
+            row = {
+                "date": day,
+                "class": name,
+                "area_km2": None,
+                "seen_share": 1.0 if share > 0.999 else round(share, 6),
+            }
             row |= {exposure.name: None for exposure in self.exposures}
             is_undecided = total and unknown and total.km2[unknown] and not total.km2[[NEW, USUAL]].any()
             if total and total.km2.any() and not (is_undecided and number in (NEW, USUAL)):
-                row["area_km2"] = area = float(total.km2[number])
+                row["area_km2"] = round(area := float(total.km2[number]), 9)
                 for place, exposure in enumerate(self.exposures if number >= has_background(self.class_names) else ()):
                     if not area or total.unmeasured_km2[place, number] < area * (1 - 1e-9):
                         row[exposure.name] = round(float(total.exposed[place, number]), 6)
