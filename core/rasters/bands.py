@@ -210,6 +210,8 @@ def match_bands(
 
 
 def _refuse_radar(descriptions: Sequence[str], file_name: str, needs: BandNeeds) -> None:
+    if set(needs.names) == {"VV", "VH"} and all(map(label_of, descriptions)):
+        raise ItemError("the scene is optical, and the model needs radar's VV and VH, for the scenes of --before too")
     texts = descriptions if any(descriptions) else [os.path.basename(file_name)]
     if set(needs.names) <= OPTICAL and any(map(is_radar, texts)):
         raise ItemError(

@@ -60,7 +60,7 @@ def _tagged(tags: Mapping[str, str]) -> list[str]:
 
 def _names(path: str) -> list[str]:
     folder, name = os.path.split(without_query(path))
-    return [name, os.path.basename(folder)]
+    return [name, os.path.basename(folder.removesuffix("/measurement"))]  # where Sentinel-1 keeps its rasters
 
 
 def _stated(path: str) -> Iterator[str]:

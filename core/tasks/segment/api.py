@@ -15,6 +15,7 @@ from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.listing import Listing
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
+from mmtool.core.storage.urls import is_url
 from mmtool.core.table.layout import Output, layout_of
 from mmtool.core.table.snapshot import kind_of, peek
 from mmtool.core.table.spec import Row
@@ -53,10 +54,14 @@ def segment(
     if flags.before:
         dry_options = replace(options, outputs=[dry_table], on_row=lambda _: None)
         map_before = partial(_map_before, settings, settings.listing(flags.before, flags.null, guard), dry_options)
-    gathers = table is None and (files or report or settings.combining.asked_by)
-    task = partial(
-        SegmentTask, settings, report=report, table=table, gathered=[] if gathers else None, map_before=map_before
+    gathers = report or settings.combining.asked_by or (files and table is None)
+    folders = (
+        []
+        if flags.limit
+        else [name for name in map(os.path.expanduser, named) if not is_url(name) and fs.is_folder(name)]
     )
+    whole_job: dict[str, Any] = {"gathered": [] if gathers else None, "map_before": map_before, "folders": folders}
+    task = partial(SegmentTask, settings, report=report, table=table, **whole_job)
     return run(task, settings.hardware, listing, options)
 
 

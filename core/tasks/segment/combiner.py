@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import shapely
 
-from mmtool.core.errors import ItemError, MmtoolError
+from mmtool.core.errors import ItemError, MmtoolError, require
 from mmtool.core.rasters.dates import first_moment
 from mmtool.core.rasters.gdal import gdal_settings, open_raster
 from mmtool.core.rasters.geometry import to_lon_lat
@@ -22,12 +22,12 @@ from mmtool.core.run.summary import Summary
 from mmtool.core.storage import fs
 from mmtool.core.storage.names import digest
 from mmtool.core.table.spec import Footer, Row
-from mmtool.core.tasks.segment.baseline import with_before
+from mmtool.core.tasks.segment.baseline import unknown_class, with_before
 from mmtool.core.tasks.segment.columns import class_names_of
 from mmtool.core.tasks.segment.combining.mosaic import Mosaic, Rules
 from mmtool.core.tasks.segment.combining.overview import overview
 from mmtool.core.tasks.segment.combining.settings import SUMMARY_COLUMNS, MosaicFiles
-from mmtool.core.tasks.segment.combining.sites import StoredMask, TooWide, sites_of
+from mmtool.core.tasks.segment.combining.sites import Site, StoredMask, TooWide, sites_of
 from mmtool.core.tasks.segment.combining.totals import Totals
 from mmtool.core.tasks.segment.polygons import write_polygons
 from mmtool.core.tasks.segment.settings import SegmentSettings
@@ -42,39 +42,73 @@ class Combiner:
     settings: SegmentSettings
     footer: Footer
     wants_overview: bool
+    notes: list[str]
+    """What whoever reads the report must know. It grows as the work goes on."""
 
     def run(self, rows: Sequence[Row], dry_rows: Sequence[Row], summary: Summary) -> str:
         """Write what was asked for. Returns the HTML that a report opens with."""
         asked, dry_names = self.settings.combining, {os.path.basename(row["mask_path"]) for row in dry_rows}
-        rows = [row for row in rows if os.path.basename(row["mask_path"]) not in dry_names]
+        wet_rows = [row for row in rows if os.path.basename(row["mask_path"]) not in dry_names]
+        require(wet_rows or not rows, "--before names every scene. Give it the dry ones alone.")
+        if summary.failed:
+            self.notes.append(f"{summary.failed:,} of the scenes could not be mapped, and so count as not seen.")
         with gdal_settings(), tempfile.TemporaryDirectory(prefix="mmtool-") as scratch:
-            if not (masks := self._masks(rows)):
+            if not (masks := self._masks(wet_rows)):
                 if asked.asked_by and not summary.failed:
                     raise MmtoolError(f"{asked.asked_by} needs a scene that has a place on the Earth, and none has.")
                 return ""
-            names = tuple(class_names_of(rows[0]))
-            rules = Rules(
-                with_before(names) if asked.has_before else names,
-                asked.takes_largest,
-                self._masks(dry_rows) if asked.has_before else None,
-                self.settings.refinements.min_area,
-            )
             try:
-                mosaics = _mosaics(masks, rules, asked.mosaics or MosaicFiles(Path(scratch, "mosaic.tif")))
+                sites = sites_of(masks)
             except TooWide:
                 if asked.asked_by:
                     raise
                 return ""
-            totals = Totals(self._zones(masks), rules.class_names, asked.exposures)
-            for mosaic in mosaics:
-                mosaic.write()
-                totals.add(mosaic)
-            self._write(mosaics, totals)
-            if asked.asked_by:
-                summary.totals = [row for day in totals.dates for row in totals.rows(len(totals.outlines) - 1, day)]
-                summary.mosaics = [os.fspath(mosaic.path) for mosaic in mosaics if asked.mosaics]
-            zones = self.settings.zones
-            return overview(mosaics, totals, zones.names if zones else []) if self.wants_overview else ""
+            names, before = tuple(class_names_of(wet_rows[0])), None
+            if asked.has_before:
+                self._check_before(before := self._masks(dry_rows), masks, has_failures=bool(summary.failed))
+                names = with_before(names)
+            rules, zones = (
+                Rules(names, asked.takes_largest, before, self.settings.refinements.min_area),
+                self._zones(masks),
+            )
+            combined = self._combined(sites, rules, zones, asked.mosaics or MosaicFiles(Path(scratch, "asked.tif")))
+            self._write(*combined, summary)
+            if not self.wants_overview:
+                return ""
+            period, daily = combined, combined[1]
+            has_extent = len(names) == 2 or unknown_class(names)
+            if has_extent and len({site.day_of(mask) for site in sites for mask in site.masks}) > 1:
+                other_rules = replace(rules, takes_largest=not rules.takes_largest)
+                other = self._combined(sites, other_rules, zones, MosaicFiles(Path(scratch, "other.tif")))
+                period, daily = (combined, other[1]) if rules.takes_largest else (other, combined[1])
+            self.notes.extend(f"The {own.name} are from {os.path.basename(own.path)}." for own in asked.exposures)
+            return overview(*period, daily, self.settings.zones.names if self.settings.zones else [], self.notes)
+
+    def _combined(
+        self, sites: Sequence[Site], rules: Rules, zones: Any, files: MosaicFiles
+    ) -> tuple[list[Mosaic], Totals]:
+        mosaics = _mosaics(sites, rules, files)
+        totals = Totals(zones, rules.class_names, self.settings.combining.exposures)
+        for mosaic in mosaics:
+            mosaic.write()
+            totals.add(mosaic)
+        return mosaics, totals
+
+    def _warn(self, message: str) -> None:
+        log.warning("%s", message)
+        self.notes.append(message)
+
+    def _check_before(self, before: Sequence[StoredMask], masks: Sequence[StoredMask], *, has_failures: bool) -> None:
+        covered = shapely.union_all([mask.outline for mask in masks])
+        if not any(covered.intersects(mask.outline) for mask in before) and not has_failures:
+            raise MmtoolError("No scene of --before overlaps the others, so no water could be told as new.")
+        dry, wet = (sorted(mask.acquired.date() for mask in own if mask.acquired) for own in (before, masks))
+        if dry and wet and dry[-1] >= wet[0]:
+            self._warn(
+                f"A scene of --before is from {dry[-1]}, and one of the others from {wet[0]}. Is it the dry one?"
+            )
+        elif dry:
+            self.notes.append(f"The usual water is that of {' to '.join(map(str, sorted({dry[0], dry[-1]})))}.")
 
     def _masks(self, rows: Iterable[Row]) -> list[StoredMask]:
         aoi, masks = self.settings.refinements.aoi, []
@@ -104,9 +138,13 @@ class Combiner:
             return np.array([whole])
         shapes = self.settings.zones.shapes
         touched = shapes[shapely.STRtree(shapes).query(whole, "intersects")]
+        if missed := len(shapes) - len(touched):
+            self.notes.append(
+                f"No image shows {missed:,} of the {len(shapes):,} zones, which are no part of that area."
+            )
         return np.append(shapes, _within(shapely.union_all(shapely.make_valid(touched)), None))
 
-    def _write(self, mosaics: Sequence[Mosaic], totals: Totals) -> None:
+    def _write(self, mosaics: Sequence[Mosaic], totals: Totals, summary: Summary) -> None:
         asked, zones = self.settings.combining, self.settings.zones
         footer = {**self.footer, "combine": "max" if asked.takes_largest else "day"}
         if asked.summary:
@@ -122,12 +160,16 @@ class Combiner:
             write_polygons(self.settings.polygon_file, "date", sources, footer, made_of)
         for stale in set(asked.mosaics.existing() if asked.mosaics else ()) - {mosaic.path for mosaic in mosaics}:
             fs.remove(stale)
-        _warn_of_short_exposures(totals)
+        for warning in _exposure_warnings(totals):
+            self._warn(warning)
+        if asked.asked_by:
+            summary.totals = [row for day in totals.dates for row in totals.rows(len(totals.outlines) - 1, day)]
+            summary.mosaics = [os.fspath(mosaic.path) for mosaic in mosaics if asked.mosaics]
 
 
-def _mosaics(masks: Sequence[StoredMask], rules: Rules, files: MosaicFiles) -> list[Mosaic]:
+def _mosaics(sites: Sequence[Site], rules: Rules, files: MosaicFiles) -> list[Mosaic]:
     """The largest extent of a period has the period's last date."""
-    sites, groups = sites_of(masks), defaultdict[tuple[str | None, int], list[StoredMask]](list)
+    groups = defaultdict[tuple[str | None, int], list[StoredMask]](list)
     last_day = max(filter(None, (site.day_of(mask) for site in sites for mask in site.masks)), default=None)
     for number, site in enumerate(sites):
         for mask in site.masks:
@@ -153,10 +195,12 @@ def _summary_rows(totals: Totals, attributes: pa.Table, has_zones: bool) -> Iter
             yield from ({"zone_index": zone, **own, **row, "geometry": outline} for row in totals.rows(zone, day))
 
 
-def _warn_of_short_exposures(totals: Totals) -> None:
+def _exposure_warnings(totals: Totals) -> Iterator[str]:
     wholes = list(filter(None, (zones.get(len(totals.outlines) - 1) for zones in totals.by_date.values())))
     mapped = sum(total.km2[1:].sum() for total in wholes)
-    for place, exposure in enumerate(totals.exposures):
-        if (missed := sum(total.unmeasured_km2[place].sum() for total in wholes)) > _NOTABLE_SHARE * mapped:
-            message = "%s does not cover %.0f%% of what was mapped, so `%s` counts nothing there."
-            log.warning(message, exposure.path, 100 * missed / mapped, exposure.name)
+    for place, exposure in enumerate(totals.exposures if mapped else ()):
+        name, missed = os.path.basename(exposure.path), sum(total.unmeasured_km2[place].sum() for total in wholes)
+        if missed > _NOTABLE_SHARE * mapped:
+            yield f"{name} does not cover {missed / mapped:.0%} of what was mapped, so no {exposure.name} count there."
+        elif sum(total.exposed[place].sum() for total in wholes) < 1e-9:
+            yield f"{name} has no {exposure.name} anywhere in what was mapped."

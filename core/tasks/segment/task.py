@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -72,11 +72,13 @@ class SegmentTask(Task):
         table: Output | None = None,
         gathered: list[Row] | None = None,
         map_before: Callable[[Summary], list[Row]] | None = None,
+        folders: Sequence[str] = (),
     ) -> None:
         """It narrows the `listing` to scenes or to photos.
 
         What covers all scenes is made from the rows of `table`, or else from those that the run puts in `gathered`.
-        `map_before` maps the dry scenes, counts them in the summary, and returns their rows.
+        `map_before` maps the dry scenes, counts them in the summary, and returns their rows. `folders` are those
+        among the sources that the run reads to their end.
         """
         checkpoint = find_checkpoint(settings.model, Segmenter, stored)  # type: ignore[type-abstract]
         self.family = segment_family(checkpoint, settings)
@@ -102,6 +104,7 @@ class SegmentTask(Task):
         self.decoder = partial(read_suspect, settings.outputs.folder, self._mask_key) if on_scenes else read_photo
         self._stored, self._extras = StoredWork(settings, self._mask_key), Extras(settings, self.family)
         self._report, self._table, self._gathered, self._map_before = report, table, gathered, map_before
+        self._folders = tuple(os.path.join(os.path.abspath(folder), "") for folder in folders)
         self._combines = on_scenes and bool(settings.combining.asked_by or report)
         self._checkpoints: deque[tuple[float, Path]] = deque()
         """Those of finished scenes. Each is removed once its row is surely on disk."""
@@ -169,7 +172,8 @@ class SegmentTask(Task):
         is_current = not summary.counts[Tally.OLD_TABLE_KEPT]
         dry_rows = self._map_before(summary) if self._map_before and is_current else []
         if is_current and self._combines:
-            overview = Combiner(settings, footer, bool(self._report)).run(self._mapped_rows(), dry_rows, summary)
+            rows, notes = self._without_gone(self._mapped_rows())
+            overview = Combiner(settings, footer, bool(self._report), notes).run(rows, dry_rows, summary)
         if is_current and settings.polygon_file and not settings.combining.asked_by:
             write_scenes_polygons(settings.polygon_file, self._mapped_rows(), settings.outputs, footer)
         if self._report:
@@ -213,6 +217,21 @@ class SegmentTask(Task):
         with snapshot(self._table.shown) as stored:
             groups = stored.row_groups([name for name in _FOR_ALL_SCENES if name in stored.schema.names])
             return [row for group in groups for row in group.to_pylist() if row["mask_path"]]
+
+    def _without_gone(self, rows: list[Row]) -> tuple[list[Row], list[str]]:
+        """A scene that has left one of this run's folders does not count. Also gives a note on those from elsewhere."""
+        listed = {os.path.basename(row["mask_path"]) for row in self._gathered or ()}
+        others = [row["path"] for row in rows if os.path.basename(row["mask_path"]) not in listed]
+        gone = {path for path in others if os.path.abspath(path).startswith(self._folders)}
+        if gone:
+            log.warning(
+                "%d of the table's scenes are gone, such as %s. The totals leave them out.", len(gone), min(gone)
+            )
+        notes = []
+        if earlier := len(set(others) - gone):
+            notes.append(f"The totals include {earlier:,} of the table's scenes from other sources.")
+            log.info("%s", notes[0])
+        return [row for row in rows if row["path"] not in gone], notes
 
     def _progress_folder(self, item: Item) -> Path:
         return progress_folder(self.settings.outputs.folder, self._mask_key, item)

@@ -8,7 +8,7 @@ from mmtool.core.rasters.bands import BandNeeds, match_bands
 
 def test_two_unnamed_bands_may_be_radar_so_bands_is_not_the_first_advice():
     needs = BandNeeds(("GREEN", "SWIR_1"))
-    with pytest.raises(ItemError, match=r"name a model for radar with -m\. Only if the bands are the optical GREEN"):
+    with pytest.raises(ItemError, match=r"use -m sar\. Only if the bands are the optical GREEN"):
         match_bands(["", ""], "a.tif", needs)
     assert match_bands(["", ""], "a.tif", needs, ["2", "1"]).indexes == [1, 0]
 

@@ -39,12 +39,13 @@ class Exposure:
         require(fs.is_file(path), f"No such file for --exposure: {path}.")
         try:
             with gdal_settings(), open_raster(path, allow_remote=allow_remote) as file:
-                grid, count, has_palette = Grid.of(file), file.count, file.colorinterp[0].name == "palette"
+                grid, count, is_8_bit = Grid.of(file), file.count, file.dtypes[0] == "uint8"
         except ItemError as error:
             raise UsageError(f"Cannot use {path} for --exposure: {error}.") from error
         require(count == 1, f"--exposure takes a raster of one band, and {path} has {count}.")
         require(grid.is_placed and not grid.gcps, f"{path} has no coordinate system to place it by.")
-        require(classes or not has_palette, f"{path} holds classes. Name one, as in --exposure {text}:40.")
+        advice = f"Name one, as in --exposure {text}:40. If they are counts, save it as float32."
+        require(classes or not is_8_bit, f"{path} holds 8-bit values, as a map of classes does. {advice}")
         return cls(form["name"], path, classes, grid, allow_remote)
 
     @property

@@ -33,28 +33,32 @@ _UNSEEN = (150, 150, 150)
 _PARTLY_SEEN = 0.9
 
 
-def overview(mosaics: Sequence[Mosaic], totals: Totals, zone_names: Sequence[str]) -> str:
+def overview(
+    mosaics: Sequence[Mosaic], totals: Totals, daily: Totals, zone_names: Sequence[str], notes: Sequence[str]
+) -> str:
+    """`mosaics` and `totals` are of the period's largest extent, where the classes have one. `notes` are plain text."""
     names, whole = totals.class_names, len(totals.outlines) - 1
-    by_date = [list(totals.rows(whole, day)) for day in totals.dates]
+    by_date = [list(daily.rows(whole, day)) for day in daily.dates]
     # The page is about one class: the water or the new water, and else the largest.
     areas = np.sum([[row["area_km2"] or 0 for row in rows] for rows in by_date], axis=0)
     first = int(has_background(names))
     subject = NEW if unknown_class(names) else first + int(areas[first:].argmax())
     peaks = {zone: _peak(totals, zone, subject) for zone in range(len(zone_names))}
-    ranked = sorted(peaks, key=lambda zone: _extent(peaks[zone]), reverse=True)
+    ranked = sorted(peaks, key=lambda zone: _extent(peaks[zone][subject]), reverse=True)
     by_site: dict[Site, list[Mosaic]] = defaultdict(list)
     for mosaic in mosaics:
         by_site[mosaic.site].append(mosaic)
     sites = sorted(by_site.values(), key=lambda own: -sum(len(mosaic.masks) for mosaic in own))
-    flooded = [zone for zone in ranked[:_MOST_NUMBERED] if peaks[zone]["area_km2"]]
+    flooded = [zone for zone in ranked[:_MOST_NUMBERED] if peaks[zone][subject]["area_km2"]]
     maps = "".join(_map(own, totals, subject, flooded) for own in sites[:_MOST_MAPS])
-    notes = ["Each place shows the most that any date found."] * (len(by_date) > 1)
-    notes += ["The numbers are the ranks in the table."] * bool(flooded)
-    notes += [f"These are {_MOST_MAPS} of {len(sites)} separate sites."] * (len(sites) > _MOST_MAPS)
-    ranking = _ranking([(zone_names[zone], totals.zone_km2[zone], peaks[zone]) for zone in ranked], totals)
+    caption = ["Each place shows the most that any date found."] * (len(by_date) > 1)
+    caption += ["The numbers are the ranks in the table."] * bool(flooded)
+    caption += [f"These are {_MOST_MAPS} of {len(sites)} separate sites."] * (len(sites) > _MOST_MAPS)
+    ranking = _ranking([(zone, zone_names[zone], peaks[zone]) for zone in ranked], totals, daily, subject)
+    listed = "".join(f"<li>{escape(note)}</li>" for note in notes)
     return (
-        f'<section id="overview">{_finding(mosaics, totals, _peak(totals, whole, subject))}<div>'
-        f"<figure>{maps}<figcaption>{_legend(names)}<br>{' '.join(notes)}</figcaption></figure>"
+        f'<section id="overview">{_finding(totals, daily, subject)}{f"<ul>{listed}</ul>" * bool(notes)}<div>'
+        f"<figure>{maps}<figcaption>{_legend(names)}<br>{' '.join(caption)}</figcaption></figure>"
         f"<div>{ranking}<h2>By date</h2>{_chart([rows[subject] for rows in by_date], names, subject)}</div>"
         "</div></section>"
     )
@@ -64,8 +68,13 @@ def _extent(row: Row) -> tuple[float, float]:
     return -1 if row["area_km2"] is None else row["area_km2"], row["seen_share"]
 
 
-def _peak(totals: Totals, zone: int, subject: int) -> Row:
-    return max((list(totals.rows(zone, day))[subject] for day in totals.dates), key=_extent)
+def _peak(totals: Totals, zone: int, subject: int) -> list[Row]:
+    """The zone's rows, by class, on the date with most of the subject."""
+    return max((list(totals.rows(zone, day)) for day in totals.dates), key=lambda rows: _extent(rows[subject]))
+
+
+def _percent(share: float) -> str:
+    return "under 1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
 def _number(value: float | None, decimals: int = 2) -> str:
@@ -74,21 +83,33 @@ def _number(value: float | None, decimals: int = 2) -> str:
     return f"under {10**-decimals:g}" if 0 < value < 10**-decimals / 2 else f"{value:,.{decimals}f}"
 
 
-def _finding(mosaics: Sequence[Mosaic], totals: Totals, peak: Row) -> str:
+def _finding(totals: Totals, daily: Totals, subject: int) -> str:
+    whole, days = len(totals.outlines) - 1, list(filter(None, daily.dates))
+    rows, worst_day = _peak(totals, whole, subject), _peak(daily, whole, subject)[subject]
+    peak, is_period = rows[subject], totals is not daily
+
+    def exposed(row: Row) -> list[str]:
+        return [
+            f"{own.label[0].upper()}{own.label[1:]} in it: {_number(row[own.name], 0)}." for own in totals.exposures
+        ]
+
     when = f" on {peak['date']}" if peak["date"] else ""
-    if mosaics[0].rules.takes_largest:
-        days = sorted(filter(None, (mosaic.site.day_of(mask) for mosaic in mosaics for mask in mosaic.masks)))
-        when = f" at some time from {days[0]} to {days[-1]}" if len(set(days)) > 1 else when
-    elif len(totals.dates) > 1:
-        when += f", the most of {len(totals.dates)} dates"
+    if is_period:
+        when = f" at some time from {days[0]} to {days[-1]}" if len(days) > 1 else " at some time"
+    seen = f"Of the area's {totals.zone_km2[-1]:,.1f} km², {_percent(peak['seen_share'])} was seen"
+    paragraphs = [[*exposed(peak), seen + (" at least once." if is_period else ".")]]
+    if is_period and worst_day["area_km2"]:
+        most = (
+            f"The most on one day was {_number(worst_day['area_km2'])} km², on {worst_day['date'] or 'no known date'}"
+        )
+        paragraphs[0].append(f"{most}, when {_percent(worst_day['seen_share'])} was seen.")
+    paragraphs[0] += ["There may have been more where it was not."] * (worst_day["seen_share"] < 0.995)
+    if (unknown := unknown_class(totals.class_names)) and (area := rows[unknown]["area_km2"]):
+        doubt = f"Another {_number(area)} km² of water may be new too: that ground was not seen before."
+        paragraphs.append([doubt, *exposed(rows[unknown])])
     area = "not known" if peak["area_km2"] is None else f"{_number(peak['area_km2'])} km²"
-    lines = [
-        f"{own.label[0].upper()}{own.label[1:]} within it: {_number(peak[own.name], 0)}." for own in totals.exposures
-    ]
-    lines.append(f"Of the area's {totals.zone_km2[-1]:,.1f} km², {peak['seen_share']:.0%} was seen.")
-    lines += ["Nothing is known of the rest, so there may be more."] * (peak["seen_share"] < 0.995)
-    title = f"{peak['class'].capitalize()}: {area}{when}"
-    return f"<h1>{escape(title)}</h1><p>{escape(' '.join(lines))}</p>"
+    title = escape(f"{peak['class'].capitalize()}: {area}{when}")
+    return f"<h1>{title}</h1>" + "".join(f"<p>{escape(' '.join(lines))}</p>" for lines in paragraphs)
 
 
 def _legend(names: Sequence[str]) -> str:
@@ -101,17 +122,23 @@ def _legend(names: Sequence[str]) -> str:
     return " ".join(keys)
 
 
-def _ranking(zones: Sequence[tuple[str, float, Row]], totals: Totals) -> str:
+def _ranking(zones: Sequence[tuple[int, str, list[Row]]], totals: Totals, daily: Totals, subject: int) -> str:
+    """Each zone comes with its name and its rows."""
     if not zones:
         return ""
-    has_dates, lines = len(totals.dates) > 1, []
-    heads = ["", "Zone", f"{zones[0][2]['class'].capitalize()}, km²", "Of the zone"]
-    heads += [*(own.label for own in totals.exposures), *["Worst date"] * has_dates, "Seen"]
-    for rank, (name, zone_km2, row) in enumerate(zones[:_MOST_ZONES], 1):
-        area = row["area_km2"]
-        cells = [str(rank) if area else "", name, _number(area), f"{area / zone_km2:.1%}" if area else ""]
+    has_dates, unknown, lines = len(daily.dates) > 1, unknown_class(totals.class_names), []
+    unknown = unknown if unknown and any(rows[unknown]["area_km2"] for *_, rows in zones) else None
+    heads = ["", "Zone", f"{totals.class_names[subject].capitalize()}, km²", "Of the zone"]
+    heads += [*(own.label for own in totals.exposures), *["Unknown, km²"] * bool(unknown)]
+    heads += [*["Worst date"] * has_dates, "Seen"]
+    for rank, (zone, name, rows) in enumerate(zones[:_MOST_ZONES], 1):
+        area = (row := rows[subject])["area_km2"]
+        cells = [str(rank) if area else "", name, _number(area), f"{area / totals.zone_km2[zone]:.1%}" if area else ""]
         cells += ["" if area is None else _number(row[own.name], 0) for own in totals.exposures]
-        cells += [(row["date"] or "no date") if area else ""] * has_dates + [f"{row['seen_share']:.0%}"]
+        if unknown:
+            cells.append(_number(rows[unknown]["area_km2"]) if rows[unknown]["area_km2"] else "")
+        cells += [(_peak(daily, zone, subject)[subject]["date"] or "no date") if area else ""] * has_dates
+        cells.append(_percent(row["seen_share"]))
         kind = ' class="partly"' * (row["seen_share"] < _PARTLY_SEEN)
         lines.append(f"<tr{kind}>{''.join(f'<td>{escape(cell)}</td>' for cell in cells)}</tr>")
     more = f"<p>{len(zones) - _MOST_ZONES:,} more zones are in --summary.</p>" * (len(zones) > _MOST_ZONES)

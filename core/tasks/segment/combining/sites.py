@@ -70,13 +70,15 @@ class Site:
                 f"The scenes span {2 * radius / 1000:,.0f} km without a gap, which is too wide to combine in pixels "
                 f"of {finest.metres:g} m. The masks are saved. Map a part at a time, with --aoi and another -o."
             )
+        west, _, east, _ = shapely.total_bounds([mask.outline for mask in masks])
+        self._day_longitude = self._longitude % 360 if east - west > 359 else self._longitude
         system = f"+proj=laea +lat_0={latitude:.10f} +lon_0={self._longitude:.10f} +datum=WGS84 +units=m"
         self._to_site = pyproj.Transformer.from_crs(4326, system, always_xy=True)
         self._origin = Grid(0, 0, rasterio.crs.CRS.from_proj4(system), Affine.scale(width, -height))
 
     def day_of(self, mask: StoredMask) -> str | None:
-        """By the site's longitude, so that one pass over the antimeridian is one day."""
-        return solar_day(mask.acquired, self._longitude).isoformat() if mask.acquired else None
+        """By the site's longitude, so that one pass over the antimeridian is one day: Fiji's."""
+        return solar_day(mask.acquired, self._day_longitude).isoformat() if mask.acquired else None
 
     def grid_around(self, masks: Sequence[StoredMask]) -> Grid:
         outlines = self.placed([mask.outline for mask in masks], self._origin)

@@ -217,6 +217,26 @@ def test_names_stay_text_in_the_summary_and_the_report_and_the_worst_zone_comes_
     assert "changed since" in cli(*job, "--summary", "a.csv", status=2).stderr
 
 
+def test_the_report_has_the_whole_periods_extent_and_what_is_in_doubt_and_a_removed_scene_stops_counting():
+    scene("in/a_20240131.tif", columns(0, 30), clouds=columns(50, 100))
+    scene("in/b_20240202.tif", columns(80, 100), clouds=columns(0, 50))
+    scene("dry/a_20230101.tif", columns(0, 0), clouds=columns(90, 100)), Path("dry/bad.tif").touch()
+    job = "in", "--before", "dry", "--report", "report.html"
+    for combine in "max", "day":
+        summary(*job, "--combine", combine, status=3)
+        for words in (
+            "New water: 0.16 km² at some time from 2024-01-31 to 2024-02-02",
+            "The most on one day was 0.12 km², on 2024-01-31, when 50% was seen",
+            "Another 0.04 km² of water may be new too",
+            "1 of the scenes could not be mapped",
+        ):
+            assert words in Path("report.html").read_text()
+    os.remove("in/a_20240131.tif"), os.remove("in/a_20240131_SCL.tif")
+    assert {day for _, day, _ in summary(*job, status=3)} == {"2024-02-02"}
+    draw("far.tif", shapely.Point(18, 52).buffer(0.01), 32633, 18, 52)
+    assert "overlaps" in cli("segment", "in", "--before", "far.tif", status=1).stderr
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -241,6 +261,7 @@ def test_wrong_flags_are_refused_before_any_work(flags, message):
     [
         ("T33UUP_20240131T100031_stack.tif", {}, "2024-01-31 10:00:31"),
         ("HLS.S30.T10SEG.2020123T184919.v2.0.tif", {}, "2020-05-02 18:49:19"),
+        ("S1A_IW_20240518T045012/measurement/a.tif", {}, "2024-05-18 04:50:12"),
         ("2023-05-01/a.tif", {}, "2023-05-01 00:00:00"),
         ("a_20200101.tif", {"SENSING_TIME": "2021-03-04T05:06:07.5+02:00"}, "2021-03-04 03:06:07"),
         ("LC08_L2SP_008059_20191201_20200825_02_T1_stack.tif", {}, "2019-12-01 15:13:51"),
