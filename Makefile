@@ -50,7 +50,7 @@ pytest: .venv/installed-dev
 	tests/engines/build-llama-cpp $(CURDIR)/.peers/llama.cpp
 
 engines: .peers/vllm/vllm .peers/llama.cpp/model/mmproj-SmolVLM-256M-f32.gguf
-	$(BIN)/pytest -n0 -v -s tests/engines/real_engines.py
+	$(BIN)/pytest -n0 -v -s tests/engines/real_*.py
 
 docs: .venv/installed-dev
 	set -e; for way in wheel git; do $(BIN)/python -u -m tests.release.run_docs $$way; done

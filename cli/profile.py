@@ -22,7 +22,10 @@ EXAMPLES = """Examples:
 `mmtool profile --estimate -m omni-research/Tarsier-7b --frames 6 --device cuda --memory 24GiB`
 
 `mmtool profile --estimate -m Qwen/Qwen3-8B --context 8192 --concurrency 32 --device cuda --memory 80GiB`
+
+`mmtool profile -m Qwen/Qwen3-8B --gpu L4 --vllm-args "--max-model-len 32K --enforce-eager"`
 """
+_ERROR = 0.05
 _PARTS = {
     "process": "Before the model",
     "weights": "Weights",
@@ -31,6 +34,8 @@ _PARTS = {
     "prefill": "Prefill peak",
     "cache": "KV cache",
     "activations": "Activations",
+    "graphs": "CUDA graphs",
+    "reserve": "Kept free by vLLM",
 }
 
 
@@ -67,7 +72,7 @@ def _show(result: "Profile") -> None:
     budget = size_text(result.budget) + (
         " each" if result.devices or result.deployment.get("tensor_parallel", 1) > 1 else ""
     )
-    kind = "Estimate, from the config alone" if result.is_estimate else "Profile"
+    kind = "Estimate" if result.is_estimate else "Profile"
     say(f"{kind}: {plain(result.model)} ({result.precision} on {result.device}), in {budget}", "bold")
     say(f"For {plain(result.largest)}.\n")
     parts = Table(box=None, pad_edge=False, show_header=False)
@@ -99,7 +104,8 @@ def _show(result: "Profile") -> None:
             *figures,
             "recommended" if row["recommended"] and not result.deployment else "" if row["fits"] else "does not fit",
         )
-    console.print(sizes, "")
+    if not (result.deployment and result.is_estimate):
+        console.print(sizes, "")
     if result.items and result.job_seconds:
         say(f"The whole job, {count(result.items, result.unit)}, should take {duration(result.job_seconds)}.")
     if result.deployment:
@@ -123,34 +129,49 @@ def _show_devices(result: "Profile") -> None:
 
 def show_deployment(result: "Profile") -> None:
     facts = result.deployment
-    titles = ("A token", "In all", "Most sequences", "Longest context")
-    table = Table("Cache", *(Column(title, justify="right") for title in titles), "", box=None, pad_edge=False)
+    titles = ("A token", "In all", "Most sequences", "Longest context", "Fewest GPUs")
+    table = Table("Cache", *(Column(title, justify="right") for title in titles), box=None, pad_edge=False)
     for name, sizing in facts["formats"].items():
         sizes = size_text(result.kv_bytes_per_token[name]), size_text(sizing["cache_bytes"])
-        room = _limit(sizing["most_sequences"]), _limit(sizing["longest_context"])
-        table.add_row(
-            name + " *" * (name == facts["kv_cache"]), *sizes, *room, "" if sizing["fits"] else "does not fit"
-        )
+        room = _limit(sizing["most_sequences"]), _limit(sizing["longest_context"]), str(sizing["fewest_gpus"] or "-")
+        table.add_row(name + " *" * (name == facts["kv_cache"]), *sizes, *room)
     console.print(table)
-    say(f"Layers: {', '.join(f'{number} {kind}' for kind, number in facts['layers'].items())}.\n")
-    asked = result.rows[-1]
-    peak, budget = (
-        size_text(max(asked["predicted_peak_bytes"], asked["measured_peak_bytes"] or 0)),
-        size_text(result.budget),
-    )
-    if facts["fits"]:
-        say(f"It fits: {peak} of {budget}.")
+    layers = ", ".join(f"{number} {kind}" for kind, number in facts["layers"].items())
+    say(f"Layers: {layers}. The weights are counted from the {facts['weights_from']}.\n")
+    if facts["unmodelled_flags"]:
+        say(f"Not modelled, and left out below: {plain(', '.join(facts['unmodelled_flags']))}.", "yellow")
+    if facts["starts"]:
+        _show_start(result)
     else:
-        say(f"It does not fit: it needs {peak} of {budget}.", "yellow")
-    if facts["most_sequences"] or facts["longest_context"]:
-        sequences = f"{count(facts['most_sequences'], 'sequence')} of {facts['context']:,} tokens"
-        say(f"There is room for {sequences}, or {facts['concurrency']:,} of {_limit(facts['longest_context'])}.")
-    say(f"The matching flags, which have not been run:\n{plain(facts['vllm_command'])}")
-    if facts["kv_cache"] in ("int8", "int4"):
-        say("vLLM's integer caches are its own schemes, of about this size. mmtool's KL figures do not apply to them.")
+        say(f"vLLM does not start: {facts['reason']}.", "yellow")
+    if facts["change"]:
+        say(f"The smallest change that starts it: {facts['change']}")
+    if facts["starts"] or facts["change"]:
+        say(plain(facts["vllm_command"]))
+    is_answered = facts["fits"] or (facts["change"] and facts["concurrency"] == 1)
+    if not is_answered and facts["fewest_gpus_command"] not in (None, facts["vllm_command"]):
+        gpus = count(facts["fewest_gpus"], "GPU")
+        say(f"To serve {plain(result.largest)}, on {gpus}:\n{plain(facts['fewest_gpus_command'])}")
+
+
+def _show_start(result: "Profile") -> None:
+    facts, asked = result.deployment, result.rows[-1]
+    room, concurrency = size_text(facts["kv_cache_bytes"]), facts["max_concurrency"]
+    say(
+        f"vLLM starts, with {room} for the cache: {facts['kv_cache_tokens']:,} tokens, or a concurrency of "
+        f"{concurrency:,.2f}x at {facts['context']:,} tokens.",
+        "bold",
+    )
+    if facts["kv_cache_bytes"] * (1 - facts["concurrency"] / concurrency) < _ERROR * result.budget and facts["fits"]:
+        say(f"That is close: the estimate can be off by {_ERROR:.0%} of the card.", "yellow")
+    peak = size_text(max(asked["predicted_peak_bytes"], asked["measured_peak_bytes"] or 0))
+    if facts["fits"]:
+        say(f"It fits: {peak} of {size_text(result.budget)}.")
+    else:
+        say(f"It does not fit {plain(result.largest)}, only {facts['most_sequences']:,} at once.", "yellow")
 
 
 def _limit(number: int) -> str:
-    from mmtool.core.tasks.profile.serving.model import MOST
+    from mmtool.core.tasks.profile.serving.deployment import MOST
 
     return f"{number:,}" + " or more" * (number == MOST)

@@ -31,12 +31,19 @@ class LayerCache:
     window: int | None = None
     state: tuple[int, int] = (0, 0)
     """Values in a sequence's fixed-size recurrent and convolution state: (in the model's type, in float32)."""
-    index_bytes: int = 0
-    """Bytes per token of the index that sparse attention uses to choose its keys."""
+    index_size: int = 0
+    """Values per token in the index that sparse attention chooses its keys by."""
+    compression: int = 0
+    """With compressed attention, how many tokens share an entry beyond the window. 1 keeps the window alone."""
+
+    @property
+    def is_latent(self) -> bool:
+        return self.heads == 1 and len(set(self.sizes)) > 1
 
     @property
     def kind(self) -> str:
-        attention = "latent" if self.heads == 1 and len(set(self.sizes)) > 1 else "sliding" if self.window else "full"
+        attention = "latent" if self.is_latent else "sliding" if self.window else "full"
+        attention = "compressed" if self.compression > 1 else f"sparse {attention}" if self.index_size else attention
         kinds = [f"{attention} attention"] * bool(self.heads) + ["recurrent"] * any(self.state)
         return " and ".join(kinds) or "shared or none"
 
@@ -100,7 +107,7 @@ def _described(layer: Any) -> LayerCache:
     kept = [tensor for name in ("conv_states", "recurrent_states") for tensor in held.pop(name, [])]
     wide = sum(tensor.numel() for tensor in kept if tensor.dtype == torch.float32)
     states = sum(tensor.numel() for tensor in kept) - wide, wide
-    others = sum(tensor.nbytes for tensors in held.values() for tensor in tensors if tensor.ndim > 2)
+    others = sum(tensor.numel() for tensors in held.values() for tensor in tensors if tensor.ndim > 2)
     heads, sizes = cached[0].shape[1] if cached else 0, tuple(tensor.shape[3] for tensor in cached)
     return LayerCache(heads, sizes, getattr(layer, "sliding_window", None), states, others // _TOKENS)
 

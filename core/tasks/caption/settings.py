@@ -80,7 +80,7 @@ class CaptionSettings:
         EngineFlags.within(flags).check_values()
         engine = None
         if flags.engine and flags.engine in ENGINES:
-            words = _words(flags.engine_args)
+            words = split_words(flags.engine_args, "--engine-args")
             engine = EngineChoice(flags.engine, words, flags.kv_cache, flags.server_timeout, request_fields)
         require(engine or not flags.engine_args, "--engine-args needs --engine vllm or --engine llama.cpp.")
         require(flags.server or engine or not request_fields, "--server-option needs --server or --engine.")
@@ -149,12 +149,12 @@ def open_kv_cache(folder: AnyPath | None) -> CacheFormat | None:
     return None if folder is None else entry_points(group="mmtool.kv_caches")["calibrated"].load()(folder)
 
 
-def _words(arguments: str | Sequence[str]) -> tuple[str, ...]:
+def split_words(arguments: str | Sequence[str], flag: str) -> tuple[str, ...]:
     """A text is split as a shell would, and nothing in it is expanded or run."""
     try:
         return tuple(shlex.split(arguments) if isinstance(arguments, str) else map(str, arguments))
     except ValueError as error:
-        raise UsageError(f"Cannot split --engine-args into words: {error}.") from error
+        raise UsageError(f"Cannot split {flag} into words: {error}.") from error
 
 
 def _refuse_with(flag: str, others: Mapping[str, object]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from mmtool.core.compute.backends.devices import device_names, is_absent_gpu
+from mmtool.core.compute.gpus import gpu_named
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.memory import Budget
 from mmtool.core.compute.runtime import Runtime
@@ -42,7 +43,7 @@ from mmtool.core.tasks.profile.meters import Stopwatch
 from mmtool.core.tasks.profile.result import Profile, check_replaceable, claimed, write_profile
 from mmtool.core.tasks.profile.segmenter import SegmentProfiler
 from mmtool.core.tasks.profile.serving.model import is_language_model
-from mmtool.core.tasks.profile.serving.profiler import ServingOptions, ServingProfiler, is_format_name
+from mmtool.core.tasks.profile.serving.profiler import ServingProfiler, is_format_name
 from mmtool.core.tasks.segment.settings import SegmentSettings
 
 _APPLICABLE: dict[str, tuple[type[Flags], ...]] = {
@@ -60,10 +61,14 @@ def profile(
     """Predict and measure a job's memory and speed, by batch size. With no sources, for worst-case dummy input.
 
     Each keyword is the `mmtool profile` flag of the same name. For a language model, or with
-    `context`, `concurrency` or `tensor_parallel`, it sizes a deployment instead.
+    `context`, `concurrency`, `tensor_parallel` or `vllm_args`, it sizes a deployment instead.
     """
     for name in keywords:
         require(name in ProfileFlags.declared(), f"{flag_of(name)} does not apply to a profile.")
+    if gpu := gpu_named(keywords["gpu"]) if keywords.get("gpu") else None:
+        is_alone = keywords.get("device", "auto") in ("auto", "cuda") and keywords.get("memory") is None
+        require(is_alone, "--gpu stands for --device and --memory, so leave those out.")
+        keywords |= {"estimate": True, "device": "cuda", "memory": f"{gpu.gib}GiB"}
     flags = ProfileFlags.from_keywords(keywords)
     estimate, trace = flags.estimate, flags.trace
     job_keywords = {name: value for name, value in keywords.items() if name not in ProfilingFlags.declared()}
@@ -86,15 +91,16 @@ def profile(
         checkpoint = registry.find(choice, Family)  # type: ignore[type-abstract]
         command = _command_for(checkpoint, flags)
         job_keywords = {"model": flags.model} | _applicable(job_keywords, command)
-        if estimate and is_absent_gpu(hardware.device):
-            require(hardware.memory, "To estimate for a GPU that is not here, give its size with --memory.")
+        if gpu or (estimate and is_absent_gpu(hardware.device)):
+            require(
+                hardware.memory, "To estimate for a GPU that is not here, name it with --gpu, or give its --memory."
+            )
             require(hardware.precision != "int8", "--precision int8 is for CPUs.")
-            hardware = replace(hardware, on_remote_gpus=True)
+            hardware = replace(hardware, on_remote_gpus=True, remote_bfloat16=not gpu or gpu.has_bfloat16)
         profiler: CaptionProfiler | SegmentProfiler | EmbedProfiler | ServingProfiler
         if command == "serve":
             require(not named, "A deployment is sized by --context and --concurrency, and takes no sources.")
-            options = ServingOptions(flags.context, flags.concurrency, flags.tensor_parallel, flags.kv_cache)
-            profiler = ServingProfiler(checkpoint, hardware, options)
+            profiler = ServingProfiler(checkpoint, hardware, ServingFlags.within(flags), gpu)
             settings, evolution, listing = profiler.settings, Evolution(), None
         else:
             if command == "caption":
@@ -121,7 +127,9 @@ def profile(
         else:
             runtime = hardware.runtime(precision)
         budget = hardware.memory if estimate and hardware.memory else Budget.of(hardware, runtime.backend).total
-        result = Profile(checkpoint.name, runtime.precision, runtime.device_names, estimate, budget)
+        result = Profile(
+            checkpoint.name, runtime.precision, gpu.name if gpu else runtime.device_names, estimate, budget
+        )
         watch = Stopwatch(runtime.backend)
         with listing.items() if listing else nullcontext() as listed:
             profiler.run(listed and islice(listed, flags.limit), runtime, watch, result)
@@ -166,6 +174,7 @@ def _command_for(checkpoint: Checkpoint, flags: ProfileFlags) -> str:
         return "segment"
     if is_for(EmbedFamily) and not is_for(CaptionFamily):  # type: ignore[type-abstract]
         return "embed"
-    is_asked = {flags.context, flags.concurrency, flags.tensor_parallel} != {None} or is_format_name(flags.kv_cache)
+    asking = flags.context, flags.concurrency, flags.tensor_parallel, flags.vllm_args
+    is_asked = any(value is not None for value in asking) or is_format_name(flags.kv_cache)
     is_text_only = not is_for(CaptionFamily) and is_language_model(checkpoint.config)  # type: ignore[type-abstract]
     return "serve" if is_asked or is_text_only else "caption"

@@ -65,11 +65,7 @@ class Profile:
     That peak is at the recommended batch size. All other figures are then an upper bound for any one device.
     """
     deployment: dict[str, Any] = field(default_factory=dict)
-    """For a served model: its `layers` by kind, the `vllm_command`, and its capacity.
-
-    The capacity is `cache_bytes`, `peak_bytes`, `fits`, `most_sequences` and `longest_context`. `formats` repeats
-    these for each cache format.
-    """
+    """For a served model: whether vLLM `starts`, its `kv_cache_bytes`, and all else that docs/profile.md lists."""
 
     @property
     def bottleneck(self) -> str | None:

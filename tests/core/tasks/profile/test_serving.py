@@ -10,8 +10,10 @@ import transformers as tf
 from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves
 
-from mmtool.core import profile
-from tests.helpers import cli, footer, rows
+from mmtool.core import MmtoolError, profile
+from mmtool.core.loading.checkpoint import Checkpoint
+from tests.core.tasks.profile.start_up_logs import LOGS, estimated
+from tests.helpers import cli, footer, needs_shared, rows
 from tests.kv import OUT, calibrate
 from tests.models.test_weights import save_twins
 
@@ -113,17 +115,22 @@ def test_the_command_and_its_table():
     messages = " ".join(
         cli("profile", "-m", llama_8b(), *job, "--context", 200_000, "--tensor-parallel", 2).stderr.split()
     )
-    for words in "limit of 131072", "does not fit", "have not been run", "--max-num-seqs 5", "--kv-cache-dtype fp8":
+    for words in (
+        "not start",
+        "limit of 131072",
+        "starts it: --max-model-len 131072",
+        "--max-num-seqs 5",
+        "--kv-cache-dtype fp8",
+    ):
         assert words in messages
     assert [row["batch_size"] for row in rows("profile.parquet")] == [1, 2, 4, 5]
     assert footer("profile.parquet")["profile"]["deployment"]["layers"] == {"full attention": 32}
 
 
-@pytest.mark.parametrize("flags", [["int4"], ["int4", "--symmetric"]], ids=str)
-def test_a_calibration_gives_its_own_size(tiny_model, flags):
-    calibrate(tiny_model("gpt2"), "--no-eval", "--format", *flags)
-    found = profile((), None, model=tiny_model("gpt2"), context=100, kv_cache=OUT, **GPU)
-    assert found.memory["cache"] == 100 * json.loads((OUT / "report.json").read_text())["cache_bytes_per_token"]
+def test_a_calibration_stands_for_vllms_format_of_its_bits(tiny_model):
+    calibrate(tiny_model("gpt2"), "--no-eval", "--format", "int4")
+    by_folder, by_name = (profile((), None, model=tiny_model("gpt2"), kv_cache=kv, **GPU) for kv in (OUT, "int4"))
+    assert (by_folder.deployment, "int4_per_token_head" in by_folder.command) == (by_name.deployment, True)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3n_text", "qwen3_next", "deepseek_v3", "llava"])
@@ -163,3 +170,66 @@ def test_what_cannot_be_sized_is_named(config, flags, status, words):
         "profile", "-m", "./model", "--estimate", "--device", "cuda", "--memory", "8GiB", *flags, status=status
     )
     assert words in " ".join(result.stderr.split())
+
+
+@needs_shared
+@pytest.mark.parametrize("number", range(8))
+def test_public_start_up_logs(number):
+    log = json.loads(LOGS.read_text())[number]
+    found, logged = estimated(log), log["logged"]
+    assert found.deployment["starts"] == logged.get("starts", True)
+    assert abs(found.deployment["kv_cache_bytes"] / GIB - logged["available_kv_gib"]) < 0.05 * log["gpu_gib"]
+    if "weights_gib" in logged:
+        assert found.memory["weights"] / GIB == pytest.approx(logged["weights_gib"], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "flags", "reason", "change"),
+    [
+        ("L4", "", "131,072 tokens needs 16.00 GiB", "--max-model-len"),
+        ("L40S", "--gpu-memory-utilization=0.6", "needs 16.00 GiB", "--gpu-memory-utilization 0.7"),
+        ("H100", "-tp 3", "32 attention heads", "--tensor-parallel-size 2"),
+        ("H100", "--max_num_seqs 64 --max-num-batched-tokens 32", "each sequence", "--max-num-batched-tokens 64"),
+        ("H100", "--no-enable-chunked-prefill --max-num-batched-tokens 8K", "(131072)", "--max-num-batched-tokens"),
+        ("H100", "--kv-cache-memory-bytes 1G", "room for 1.00 GiB", "--kv-cache-memory-bytes"),
+        ("T4", "--dtype bfloat16 --max-model-len 2k", "no bfloat16", "--dtype float16 --tensor-parallel-size 2"),
+    ],
+)
+def test_the_change_that_is_advised_starts_it(gpu, flags, reason, change):
+    facts = profile((), None, model=llama_8b(), gpu=gpu, vllm_args=flags).deployment
+    assert (facts["starts"], reason in facts["reason"], facts["change"][: len(change)]) == (False, True, change)
+    assert profile((), None, model="./8b", gpu=gpu, vllm_args=f"{flags} {facts['change']}").deployment["starts"]
+
+
+def test_other_flags_are_named_and_their_values_are_kept_nowhere():
+    flags = "vllm serve --api-key SECRET --cpu-offload-gb=4 --max-model-len auto"
+    said = cli("profile", "-m", llama_8b(), "--gpu", "nvidia l4", "--vllm-args", flags).stderr
+    stored = footer("profile.parquet")
+    assert ("--api-key, --cpu-offload-gb" in said, "SECRET" in said + str(stored)) == (True, False)
+    assert stored["profile"]["deployment"]["max_concurrency"] == 1
+    for wrong in ["--vllm-args", "--max-num-seqs many"], ["--gpu", "H1000"], ["--gpu", "L4", "--memory", "8GiB"]:
+        cli("profile", "-m", "./8b", "--estimate", *wrong, status=2)
+
+
+def test_the_fewest_cards_serve_the_load_and_half_as_many_do_not():
+    job = {"model": llama_8b(), "gpu": "L4", "context": 32768, "concurrency": 16}
+    formats = profile((), None, **job).deployment["formats"]
+    assert [formats[name]["fewest_gpus"] for name in ("bfloat16", "fp8", "int4")] == [8, 4, 2]
+    assert [profile((), None, **job, kv_cache="fp8", tensor_parallel=n).deployment["fits"] for n in (2, 4)] == [0, 1]
+
+
+def test_a_config_with_code_of_its_own_is_read_without_it_or_refused_by_name(tiny_model):
+    expected = profile((), None, model=(folder := config_alone(tiny_model("deepseek_v3"))), **GPU).memory
+    config = json.loads((folder / "config.json").read_text()) | {"auto_map": {"AutoConfig": "no.Such"}}
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "kimi_k2"}))
+    found = profile((), None, model=folder, concurrency=1, **GPU)
+    assert (found.memory, found.command.endswith("--trust-remote-code")) == (expected, True)
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "novel", "architectures": ["Novel"]}))
+    with pytest.raises(MmtoolError, match="of the type novel"):
+        profile((), None, model=folder, concurrency=1, **GPU)
+
+
+def test_the_hubs_headers_give_the_weights_and_none_is_downloaded(monkeypatch):
+    monkeypatch.setattr(Checkpoint, "with_weights", lambda _: pytest.fail("the weights were fetched"))
+    found = profile((), None, model="HuggingFaceTB/SmolLM2-135M-Instruct", gpu="H100")
+    assert (found.memory["weights"], found.deployment["weights_from"]) == (2 * 134_515_008, "safetensors headers")
