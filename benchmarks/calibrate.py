@@ -37,6 +37,22 @@ def speed(folder):
         print_row(name, *figures)
 
 
+def formats(folder):
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
+    LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=49152, initializer_range=0.1)).save_pretrained(folder / "plain")
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder / "plain")
+    job = {"model": folder / "plain", "ids": IDS, "output": folder}
+    print_header("Tiny checkpoints that llm-compressor wrote", "Format", "Largest difference of a scale")
+    for name, expected in contender("quantize_llmcompressor.py", python_of("llmcompressor"), **job).result.items():
+        flags = "--no-eval", "--precision", "float32", "--export", "vllm", "-qo", folder / f"{name}-kv"
+        measure(MMTOOL, "calibrate-kv", IDS, "-m", folder / name, *flags)
+        table = pq.read_table(folder / f"{name}-kv/scales.parquet")
+        scales = [own[0] for kind in "kv" for own in table[f"{kind}_scale"].to_pylist()]
+        print_row(name, f"{max(abs(own / other - 1) for own, other in zip(scales, expected, strict=True)):.0e}")
+
+
 def save_large(folder):
     """Llama 3.2 3B's sizes, a layer to a file. The layers share their random numbers, which are slow to draw."""
     import torch
@@ -77,6 +93,6 @@ if sys.argv[1:2] == ["save"]:
     save_large(Path(sys.argv[2]))
 else:
     print_machine()
-    for part in sys.argv[1:] or ["speed", "memory"]:
+    for part in sys.argv[1:] or ["speed", "formats", "memory"]:
         with tempfile.TemporaryDirectory() as scratch:
-            {"speed": speed, "memory": memory}[part](Path(scratch))
+            {"speed": speed, "formats": formats, "memory": memory}[part](Path(scratch))

@@ -25,7 +25,6 @@ EXAMPLES = """Examples:
 Report = dict[str, Any]
 
 _LARGE_KL = 0.05
-_ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "aphrodite": "Aphrodite"}
 
 
 @with_flags(CalibrationFlags)
@@ -66,15 +65,22 @@ def calibrate_kv(
 def show_evaluation(report: Report, output: str) -> None:
     caches = {_name(cache): cache for cache in report.get("comparison", [report])}
     scale_one = {"fp8, scale 1.0": report | report["scale_one"]} if "scale_one" in report else {}
-    table = Table("Cache", "Bits", "KL", "95% interval", "Top-1", "Perplexity", "Bytes/token", box=None, pad_edge=False)
-    size = f"{report['cache_bytes_per_token_16_bit']:,}"
-    table.add_row("unquantized", "16", "", "", "", _number(report["exact_perplexity"], ".2f"), size)
-    for name, cache in (caches | scale_one).items():
-        scores = _kl(cache["kl"]), _interval(cache.get("kl_interval")), f"{cache['top1_agreement']:.1%}"
-        size = f"{cache['cache_bytes_per_token']:,}"
-        table.add_row(name, f"{cache['bits_per_value']:.3g}", *scores, _number(cache["perplexity"], ".2f"), size)
+    in_vllm = {_vllm_name(cache): cache for cache in report.get("vllm", [])}
+    titles = "Cache", "Bits", "KL", "± 95%", "99th %", "Top-1", "Perplexity", "Bytes/token"
+    table, size = (
+        Table(*titles, box=None, padding=(0, 1, 0, 0), pad_edge=False),
+        f"{report['cache_bytes_per_token_16_bit']:,}",
+    )
+    table.add_row("unquantized", "16", "", "", "", "", _number(report["exact_perplexity"], ".2f"), size)
+    for name, cache in (caches | scale_one | in_vllm).items():
+        margin = _kl(ends[1] - cache["kl"]) if (ends := cache.get("kl_interval")) else ""
+        scores = _kl(cache["kl"]), margin, _number(cache.get("kl_p99"), ".2g")
+        rest = f"{cache['top1_agreement']:.1%}", _number(cache["perplexity"], ".2f")
+        table.add_row(name, f"{cache['bits_per_value']:.3g}", *scores, *rest, f"{cache['cache_bytes_per_token']:,}")
     console.print(table)
     say(f"Over {report['scored_positions']:,} positions of {count(report['held_out']['samples'], 'unseen sample')}.")
+    if in_vllm:
+        say("vLLM's are emulated as they run on a GPU, where fp8 and nvfp4 round the queries too.")
     if "kl_by_position" in report:
         _show_positions(report, caches)
     for name, cache in caches.items():
@@ -126,14 +132,30 @@ def _show_layers(name: str, scores: Report) -> None:
 
 
 def _show_recommendation(report: Report, output: str) -> None:
-    for cache in report["comparison"]:
-        others = [_ENGINES[engine] for engine in cache["engines"]]
-        say(f"{_name(cache)} loads in {', '.join(['mmtool', *others]) if others else 'mmtool only'}.")
-    if best := report["recommended"]:
-        scales = plain(os.path.join(output, report["recommended_scales"]))
-        say(f"Recommended: {best}, the smallest with a KL under {report['max_kl']:g}. Use --kv-cache {scales}", "bold")
-    else:
-        say(f"No format has a KL under {report['max_kl']:g}. Keep the cache unquantized, or raise --max-kl.", "bold")
+    from mmtool.quant.recommending import smallest_under, worst_kl
+
+    limit, in_vllm = report["max_kl"], report.get("vllm", [])
+    for plain_cache in (cache for cache in in_vllm if not (cache["exact_layers"] or cache["wide_keys"])):
+        mixed = [cache for cache in in_vllm if cache["format"] == plain_cache["format"]]
+        for cache in () if worst_kl(plain_cache) <= limit else (own for own in mixed if worst_kl(own) <= limit):
+            setting = cache["flags"] or "vLLM has no setting for that"
+            kept = "twice the bits for keys" if cache["wide_keys"] else f"{len(cache['exact_layers'])} exact layers"
+            say(f"With {kept}, {_vllm_name(plain_cache)} comes under the limit: {setting}.")
+    say(f"\nThe smallest cache whose KL stays under {limit:g}, on the samples and on them joined:")
+    unquantized = "none. Keep the cache unquantized, or raise --max-kl."
+    if in_vllm and (best := smallest_under([cache for cache in in_vllm if cache["flags"]], limit)):
+        export = f", on {plain(os.path.join(output, 'vllm'))}, which --export vllm writes" * best["needs_export"]
+        say(f"For vLLM: {best['flags']}{export}", "bold")
+    elif in_vllm:
+        say(f"For vLLM: {unquantized}", "bold")
+    scales = report["recommended"] and plain(os.path.join(output, report["recommended_scales"]))
+    say(f"For mmtool caption: {f'--kv-cache {scales}' if scales else unquantized}", "bold")
+
+
+def _vllm_name(cache: Report) -> str:
+    exact = f", {len(cache['exact_layers'])} exact" * bool(cache["exact_layers"])
+    keys = f", keys in {8 if cache['format'].endswith('4') else 16}" * cache["wide_keys"]
+    return f"vLLM {cache['format']}{exact}{keys}"
 
 
 def _name(entries: Report) -> str:

@@ -30,6 +30,7 @@ from mmtool.quant.output import exports
 from mmtool.quant.output.folder import OutputFolder
 from mmtool.quant.output.plot import write_plot
 from mmtool.quant.output.tables import compared_scales, read_ranges, write_scales, write_stats
+from mmtool.quant.recommending import calibration_helps, mixtures, recommendation, vllm_caches
 from mmtool.quant.rope import UNKNOWN
 from mmtool.quant.settings import CalibrationSettings, Scheme
 from mmtool.quant.statistics import LayerStatistics
@@ -39,13 +40,11 @@ from mmtool.quant.streaming.replay import Replayer
 from mmtool.quant.streaming.sizing import Sizing
 from mmtool.quant.streaming.workspace import Progress, Workspace
 from mmtool.quant.target_model import TargetModel
+from mmtool.quant.vllm_caches import VllmCache
 
 log = logging.getLogger(__name__)
 
 Report = dict[str, Any]
-
-_WORTHWHILE = 0.8
-"""KL varies by about a fifth between sets of samples, so a smaller gain is noise."""
 
 
 def calibrate_into(folder: OutputFolder, settings: CalibrationSettings, on_layer: Callable[[int, int], None]) -> Report:
@@ -122,6 +121,7 @@ def _calibrate(
     sizing = Sizing(streamed, target.text_config, settings.hardware)
     sizing.rows(max(2, *(len(sample.ids) for sample in [*chosen, *held_out])))
     replayer, workspace = Replayer(streamed), Workspace(output, runtime.device)
+    emulated = vllm_caches(settings, target) if held_out else []
     if progress is None:
         batcher, start = Batcher(streamed, replayer, target.family, settings.data, sizing), []
         with suppress(MmtoolError):  # token ids need no tokenizer
@@ -129,8 +129,14 @@ def _calibrate(
         length = joined_length(max(len(sample.ids) for sample in chosen), target.context)
         splits = {"calibration": batcher.batches(chosen), "held-out": batcher.with_joined(held_out, length, start)}
         progress = begin(workspace, footer, {**splits})
+    if not progress.next:
+        progress.emulated = [cache.name for cache in emulated]
+    emulated = [cache for cache in emulated if cache.name in progress.emulated]
     schemes = {CHOSEN: settings.scheme, **settings.others}
-    LayerByLayer(streamed, replayer, schemes, target.latent_size, workspace, progress).run(on_layer)
+    fp8 = settings.scheme if settings.scheme.format == "fp8" else Scheme()
+    vllm_scheme = fp8 if exports.takes_scales(target.checkpoint) else None
+    layers = LayerByLayer(streamed, replayer, schemes, target.latent_size, workspace, progress, emulated, vllm_scheme)
+    layers.run(on_layer)
     progress.longest = progress.longest or progress.tokens["calibration"] // len(chosen)
     modules = {layer: _stored_name(streamed, module) for layer, module in replayer.attention.items()}
     for layer, source in target.shared_layers.items():
@@ -142,8 +148,31 @@ def _calibrate(
         "calibrated_length": progress.longest,
         "attention_modules": {str(layer): modules[layer] for layer in sorted(modules)},
     }
-    common, variants = evaluate(replayer, workspace, progress, sizing.scored_positions) if held_out else ({}, {})
-    return progress, measured | common, variants
+    if not held_out:
+        return progress, measured, {}
+    scores_of = partial(evaluate, replayer, workspace, progress, at_once=sizing.scored_positions)
+    common, variants = scores_of([*progress.clipped, *(cache.name for cache in emulated)])
+    if settings.compare and (mixed := list(mixtures(emulated, variants, settings.max_kl))):
+        log.info("Trying more bits for some layers, or for the keys, in the formats over --max-kl.")
+        layers.run_further(mixed, on_layer)
+        variants |= scores_of([cache.name for cache in mixed])[1]
+        emulated += mixed
+    entries = [_emulated_entry(cache, progress, vllm_scheme is not None) | variants[cache.name] for cache in emulated]
+    return progress, measured | common | ({"vllm": entries} if entries else {}), variants
+
+
+def _emulated_entry(cache: VllmCache, progress: Progress, has_scales: bool) -> Report:
+    shapes = {layer: [low.shape for low, _ in pair] for layer, pair in progress.ranges.items()}
+    size = sum(cache.token_bytes(layer, own) for layer, own in shapes.items())
+    values = sum(math.prod(shape) for own in shapes.values() for shape in own)
+    return {
+        **asdict(cache),
+        "exact_layers": list(cache.exact_layers),
+        "flags": cache.flags,
+        "needs_export": has_scales and cache.format == "fp8",
+        "bits_per_value": round(8 * size / values, 3),
+        "cache_bytes_per_token": size,
+    }
 
 
 def _write_results(
@@ -209,30 +238,14 @@ def _stored_name(streamed: StreamedModel, module: torch.nn.Module) -> str:
 def scheme_sizes(
     scheme: Scheme, layers: Mapping[int, LayerStatistics], angle_bytes: int, length: int
 ) -> dict[str, Any]:
-    """The rotated scheme also stores RoPE's angles, and a first token, which counts as 16 bits over `length` tokens."""
+    """The rotated scheme also stores RoPE's angles, and a first token in float32, which `length` tokens share."""
     shapes = [value_range.low.shape for statistics in layers.values() for value_range in statistics.ranges]
     kind, values = FORMATS[scheme.format] if scheme.is_rotated else scheme.format, sum(map(math.prod, shapes))
     size = sum(heads * code_bytes(kind, channels) for heads, channels in shapes) + angle_bytes * scheme.is_rotated
-    bits = round(8 * size / values + 16 / length, 3) if scheme.is_rotated else scheme.bits
+    size += math.ceil(4 * values / length) * scheme.is_rotated
+    bits = round(8 * size / values, 3)
     return {"bits_per_value": bits, "cache_bytes_per_token": size, "cache_bytes_per_token_16_bit": 2 * values}
 
 
 def compared(scheme: Scheme, entries: Mapping[str, Any], engines: list[str], scales: str) -> dict[str, Any]:
     return {**asdict(scheme), **entries, "engines": engines, "scales": scales}
-
-
-def calibration_helps(report: Mapping[str, Any]) -> bool:
-    return bool(report["kl"] < _WORTHWHILE * report["scale_one"]["kl"])
-
-
-def worst_kl(entries: Mapping[str, Any]) -> float:
-    return float(max(entries["kl"], entries.get("kl_joined") or 0))
-
-
-def recommendation(report: Mapping[str, Any], max_kl: float) -> dict[str, Any]:
-    """The smallest cache that stays under the limit, on the samples as given and joined."""
-    acceptable = [entry for entry in report["comparison"] if worst_kl(entry) <= max_kl]
-    best: Mapping[str, Any] = min(
-        acceptable, key=lambda entry: (entry["cache_bytes_per_token"], worst_kl(entry)), default={}
-    )
-    return {"max_kl": max_kl, "recommended": best.get("format"), "recommended_scales": best.get("scales")}

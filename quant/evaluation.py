@@ -1,6 +1,7 @@
 """Scoring the held-out samples under each cache, against the exact one."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -36,10 +37,10 @@ class Scored:
 
 
 def evaluate(
-    replayer: Replayer, workspace: Workspace, progress: Progress, at_once: int
+    replayer: Replayer, workspace: Workspace, progress: Progress, names: Sequence[str], at_once: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The report's entries that are common to all variants, and each variant's own."""
-    scored = _score(replayer, workspace, progress, at_once)
+    scored = _score(replayer, workspace, progress, [EXACT, *names], at_once)
     is_unjoined, reach = ~scored.is_joined, int(scored.positions.max()) + 1
     common = {
         "exact_perplexity": _perplexity(scored, EXACT),
@@ -48,7 +49,7 @@ def evaluate(
         "joined_length": reach if scored.is_joined.any() else None,
         "scored_past_calibration": reach > 1.25 * progress.longest,
     }
-    return common, {name: _entries(scored, name, progress) for name in progress.clipped}
+    return common, {name: _entries(scored, name, progress) for name in names}
 
 
 def mean_and_interval(values: Column, samples: Column) -> tuple[float, list[float] | None]:
@@ -82,6 +83,7 @@ def _entries(scored: Scored, name: str, progress: Progress) -> dict[str, Any]:
     return {
         "kl": kl,
         "kl_interval": interval,
+        "kl_p99": float(np.percentile(scored.divergences[name][~scored.is_joined], 99)),
         "kl_joined": kl_joined,
         "kl_joined_interval": joined_interval,
         "kl_by_position": [
@@ -96,7 +98,7 @@ def _entries(scored: Scored, name: str, progress: Progress) -> dict[str, Any]:
         ],
         "top1_agreement": float(scored.agreements[name][~scored.is_joined].mean()),
         "perplexity": _perplexity(scored, name),
-        "clipped": [{"layer": layer, "keys": k, "values": v} for layer, (k, v) in progress.clipped[name].items()],
+        "clipped": [{"layer": n, "keys": k, "values": v} for n, (k, v) in progress.clipped.get(name, {}).items()],
         "layer_errors": shares,
         "costliest_layers": [
             share["layer"] for share in sorted(shares, key=lambda share: -share["share"])[:_NAMED_LAYERS]
@@ -109,8 +111,8 @@ def _perplexity(scored: Scored, name: str) -> float | None:
     return math.exp(min(float(losses.mean()), 700)) if len(losses) else None
 
 
-def _score(replayer: Replayer, workspace: Workspace, progress: Progress, at_once: int) -> Scored:
-    names, first_sample = [EXACT, *progress.clipped], 0
+def _score(replayer: Replayer, workspace: Workspace, progress: Progress, names: list[str], at_once: int) -> Scored:
+    first_sample = 0
     facts: list[Column] = []
     figures: dict[str, list[torch.Tensor]] = {name: [] for name in names}
     for number in range(progress.batches["held-out"]):

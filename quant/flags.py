@@ -36,7 +36,7 @@ class CalibrationFlags(OverwriteFlags, StdinFlags, HardwareFlags, DatasetFlags, 
     )
     eval: tuple[Path, ...] = flag((), "Evaluation", "Default: samples held out of the sources.", "SOURCE", repeats=True)
     no_eval: bool = flag(False, "Evaluation", "Do not evaluate the quantized cache.")
-    compare: bool = flag(False, "Evaluation", "Score fp8, int8 and int4, and recommend one.", recorded=True)
+    compare: bool = flag(False, "Evaluation", "Score mmtool's and vLLM's formats, and recommend one.", recorded=True)
     max_kl: float = flag(0.01, "Evaluation", "What a recommended format must stay under.", "KL")
     tensor_parallel: int = flag(1, "Output", "Ranks, for sglang and aphrodite.", "N")
     device: str = flag("auto", "Hardware", "auto, cpu, mps, cuda or cuda:N.")

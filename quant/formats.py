@@ -96,3 +96,6 @@ class Quantizer:
 
     def _steps(self, states: Tensor) -> Tensor:
         return (states.float() - self.zero).div_(self.scale)
+
+
+UNSCALED_FP8 = Quantizer("fp8", torch.ones(1, 1, 1), torch.zeros(1, 1, 1))

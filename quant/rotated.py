@@ -74,7 +74,7 @@ class RotatedQuantizer:
         states = states.float()
         if self.rope and angles is not None:
             states = self.rope.turned(states, angles, back=True)
-        steps = (states - self.zero).div_(self.scale) @ _hadamard(states.shape[-1], states.device)
+        steps = (states - self.zero).div_(self.scale) @ hadamard(states.shape[-1], states.device)
         norms = steps.square().mean(-1, True).sqrt_() if self.format == "int4" else steps.abs().amax(-1, True) / 127
         norms = norms.clamp_(max=_LARGEST_HALF).half()
         steps /= norms.float().clamp_(min=1e-12)
@@ -94,13 +94,13 @@ class RotatedQuantizer:
             levels = codes.float()
         else:
             levels = _levels(codes.device)[torch.cat([codes >> 4 & 15, codes & 15], dim=-1).int()]
-        steps = levels.mul_(norms.view(*codes.shape[:-1], 1)) @ _hadamard(levels.shape[-1], codes.device)
+        steps = levels.mul_(norms.view(*codes.shape[:-1], 1)) @ hadamard(levels.shape[-1], codes.device)
         states = steps.mul_(self.scale).add_(self.zero)
         return (self.rope.turned(states, angles) if self.rope and angles is not None else states).to(dtype)
 
 
 @cache
-def _hadamard(size: int, device: torch.device) -> Tensor:
+def hadamard(size: int, device: torch.device) -> Tensor:
     """A block-diagonal Sylvester Hadamard matrix. It is orthogonal and symmetric, and so its own inverse."""
     with torch.inference_mode(False):
         block = torch.ones(1, 1)

@@ -43,6 +43,11 @@ class TargetModel:
         self.layer_types: list[str] = getattr(self.text_config, "layer_types", None) or []
 
     @property
+    def head_size(self) -> int:
+        config = self.text_config.per_layer_config[0]
+        return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+    @property
     def shared_layers(self) -> dict[int, int]:
         """Maps each layer that reuses keys and values to their source: the last layer of its type that stores them."""
         modes = list(enumerate(getattr(self.text_config, "kv_sharing_modes", None) or ()))

@@ -19,7 +19,7 @@ from mmtool.core.compute.split import place
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.loading.checkpoint import ADAPTER_CONFIG, Checkpoint
 from mmtool.core.loading.lora import Adapter
-from mmtool.core.loading.quantization import CONFIG_KEYS, quantization_of
+from mmtool.core.loading.quantization import CONFIG_KEYS, quantization_of, refuse_unless_held
 from mmtool.core.loading.weights import StoredWeights, renamer
 from mmtool.core.storage import fs
 
@@ -74,6 +74,7 @@ class _Unread:
 
 def load_model(loader: Any, checkpoint: Checkpoint, config: Any, runtime: Runtime, **options: Any) -> Any:
     """Load the model, with quantized weights dequantized and any adapter merged. `options` go to its constructor."""
+    refuse_unless_held(checkpoint)
     folder = checkpoint.with_weights()
     options |= {"config": config, "dtype": runtime.dtype, "output_loading_info": True}
     options["use_kernels"] = False  # or transformers may fetch code from the hub, and run it

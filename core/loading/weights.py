@@ -15,7 +15,14 @@ from torch import Tensor
 
 from mmtool.core.errors import MmtoolError, describe
 from mmtool.core.loading.checkpoint import ADAPTER_WEIGHTS, Checkpoint
-from mmtool.core.loading.quantization import Quantization, quantization_of, refusal
+from mmtool.core.loading.four_bit import dequantized, packed_weights
+from mmtool.core.loading.quantization import (
+    Quantization,
+    quantization_of,
+    refusal,
+    refuse_unless_held,
+    stated_quantization,
+)
 from mmtool.core.storage import fs
 
 Renamer = Callable[[str], tuple[str, bool]]
@@ -82,7 +89,10 @@ def renamer(model: Any) -> Renamer:
 
 
 class StoredWeights:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, *, layerwise: bool = False) -> None:
+        """`layerwise` is for a reader that holds one layer at a time, which can afford any scheme."""
+        if not layerwise:
+            refuse_unless_held(checkpoint)
         stated = quantization_of(checkpoint)
         self._name, self._scheme = checkpoint.base.name, stated or Quantization()
         self._files = tensor_files(checkpoint)
@@ -90,35 +100,42 @@ class StoredWeights:
         for path in set(self._files.values()):
             with opened(path) as file:
                 self._types |= {key: file.get_slice(key).get_dtype() for key in list(file.keys())}
-        for key in self._files:
+        self._config = stated_quantization(checkpoint)
+        self._packed = packed_weights(self._types) if self._scheme.layerwise else {}
+        unpacked = self._files.keys() - {key for parts in self._packed.values() for key in parts.values()}
+        keys = [key for key in self._files if key in unpacked]
+        for key in keys:
             if scheme := _FOREIGN.get(key.rpartition(".")[2]):
                 raise refusal(checkpoint, scheme)
         self._kept_open: Callable[[Path], Any] = lru_cache(4)(
             lambda path: safe_open(fs.local_path(path), "pt", backend="pread")
         )
-        self._coded = {key.removesuffix("_packed"): key for key in self._files if self._holds_codes(key)}
-        self.names = [*self._coded, *filter(self._is_plain, self._files)]
+        self._coded = {key.removesuffix("_packed"): key for key in keys if self._holds_codes(key)}
+        self.names = [*self._packed, *self._coded, *filter(self._is_plain, keys)]
         """Tensor names as an unquantized checkpoint would have them. Empty if there are no safetensors files."""
         self.is_quantized = bool(stated or self._coded)
 
     @property
     def precision(self) -> str | None:
         """The one floating-point type of the unquantized tensors, if they have just one. A config can misstate it."""
-        plain = (name for name in self.names if name not in self._coded and not name.endswith("_scale"))
+        plain = (name for name in self.names if not self._is_coded(name) and not name.endswith("_scale"))
         floats = {self._types[name] for name in plain if "F" in self._types[name]}
         return _FLOATS.get(floats.pop()) if len(floats) == 1 else None
 
     def read(self, name: str) -> Tensor:
         """Read a tensor. A quantized weight is dequantized to float32."""
-        return self._dequantized(name) if name in self._coded else self._stored(name)
+        return self._dequantized(name) if self._is_coded(name) else self._stored(name)
 
     def mapped(self, name: str) -> Tensor:
         """Like `read`, but an unquantized tensor is memory-mapped, so only the pages that are used are read."""
-        if name in self._coded:
+        if self._is_coded(name):
             return self._dequantized(name)
         with opened(self._files[name]) as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
+
+    def _is_coded(self, name: str) -> bool:
+        return name in self._coded or name in self._packed
 
     def _holds_codes(self, key: str) -> bool:
         has_scale = f"{key}_scale" in self._files or f"{key}_scale_inv" in self._files
@@ -138,26 +155,31 @@ class StoredWeights:
         return next((self._stored(key) for ending in endings if (key := f"{name}_{ending}") in self._files), None)
 
     def _dequantized(self, name: str) -> Tensor:
+        try:
+            if parts := self._packed.get(name):
+                return dequantized({ending: self._stored(key) for ending, key in parts.items()}, self._config)
+            return self._scaled(name)
+        except (ValueError, LookupError, RuntimeError) as error:
+            raise MmtoolError(f"The quantized tensor {name} of {self._name} cannot be read: {error}.") from error
+
+    def _scaled(self, name: str) -> Tensor:
         # Despite its name, the `fp8` method's `scale_inv` multiplies the codes too.
         codes, scale = self._stored(self._coded[name]), self._companion(name, "scale", "scale_inv")
         zero, groups, shape = (self._companion(name, ending) for ending in ("zero_point", "g_idx", "shape"))
-        try:
-            if scale is None or not scale.is_floating_point() or codes.dtype == torch.uint8:
-                raise ValueError("it has no scale of a known kind")
-            if self._coded[name] != name:
-                if shape is None:
-                    raise ValueError("its shape is not stored")
-                rows, columns = shape.tolist()[-2:]
-                bits = _bits_of(codes.shape[-1], columns)
-                codes = _unpacked(codes, bits, columns)
-                if zero is not None and zero.dtype == torch.int32:  # packed along the rows
-                    zero = _unpacked(zero.mT, bits, rows).mT
-            values = codes.float()
-            if zero is not None:
-                values -= self._spread(zero, values.shape, groups)
-            return values.mul_(self._spread(scale, values.shape, groups))
-        except (ValueError, IndexError, RuntimeError) as error:
-            raise MmtoolError(f"The quantized tensor {name} of {self._name} cannot be read: {error}.") from error
+        if scale is None or not scale.is_floating_point() or codes.dtype == torch.uint8:
+            raise ValueError("it has no scale of a known kind")
+        if self._coded[name] != name:
+            if shape is None:
+                raise ValueError("its shape is not stored")
+            rows, columns = shape.tolist()[-2:]
+            bits = _bits_of(codes.shape[-1], columns)
+            codes = _unpacked(codes, bits, columns)
+            if zero is not None and zero.dtype == torch.int32:  # packed along the rows
+                zero = _unpacked(zero.mT, bits, rows).mT
+        values = codes.float()
+        if zero is not None:
+            values -= self._spread(zero, values.shape, groups)
+        return values.mul_(self._spread(scale, values.shape, groups))
 
     def _spread(self, values: Tensor, shape: torch.Size, groups: Tensor | None) -> Tensor:
         """Expand per-tensor, per-row, per-group or per-block values so that they broadcast over the weight.

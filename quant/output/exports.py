@@ -182,12 +182,19 @@ _WRITERS: dict[str, Callable[[Export, Path], None]] = {"vllm": _vllm, "sglang": 
 ENGINES = tuple(_WRITERS)
 
 
+def takes_scales(checkpoint: Checkpoint) -> bool:
+    """Whether vLLM loads cache scales beside these weights."""
+    return _method(checkpoint) in (*_COMPRESSED, "fp8", "modelopt")
+
+
 def _check_vllm_weights(checkpoint: Checkpoint, per_head: bool) -> None:
     require(not checkpoint.adapter, "--export vllm links to a model's files. Merge the adapter, and name the result.")
     method = _method(checkpoint)
     advice = "Use the model's compressed-tensors or unquantized weights"
     require(
-        method in (*_COMPRESSED, "fp8", "modelopt"), f"--export vllm: a {method} model has no cache scales. {advice}."
+        takes_scales(checkpoint),
+        f"--export vllm: vLLM loads no cache scales for quant_method {method}, and runs fp8 at a scale of 1. "
+        f"Leave out --export to measure that. {advice} to give it scales.",
     )
     require(
         method in _COMPRESSED or not per_head,

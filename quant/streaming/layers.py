@@ -2,16 +2,16 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mmtool.core.compute.out_of_memory import attempt, halved
 from mmtool.core.errors import MmtoolError
-from mmtool.quant.formats import Quantizer, Range
+from mmtool.quant.formats import UNSCALED_FP8, Quantizer, Range
 from mmtool.quant.rope import NONE, Rope
 from mmtool.quant.rotated import Moments
 from mmtool.quant.settings import Scheme
@@ -19,6 +19,7 @@ from mmtool.quant.statistics import AnyQuantizer, LayerStatistics
 from mmtool.quant.streaming.model import StreamedModel
 from mmtool.quant.streaming.replay import Batch, Call, Carried, Replayer, ending
 from mmtool.quant.streaming.workspace import Progress, Workspace
+from mmtool.quant.vllm_caches import VllmCache, queries_in_fp8
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,9 @@ class Tap:
 
     def __call__(self, keys: Tensor, values: Tensor, embeddings: Any) -> tuple[Tensor, Tensor]:
         return keys, values
+
+    def around_attention(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def begin_batch(self) -> None:
         pass
@@ -96,6 +100,20 @@ class FakeQuantizer(Tap):
         return restored
 
 
+class Emulator(Tap):
+    """One layer of a cache of vLLM's."""
+
+    def __init__(self, cache: VllmCache, layer: int, fp8: Sequence[Quantizer]) -> None:
+        self._cache, self._layer, self._fp8 = cache, layer, fp8
+
+    def __call__(self, keys: Tensor, values: Tensor, embeddings: Any) -> tuple[Tensor, Tensor]:
+        restored = partial(self._cache.restored, self._layer)
+        return restored(0, keys, self._fp8[0]), restored(1, values, self._fp8[1])
+
+    def around_attention(self) -> AbstractContextManager[None]:
+        return queries_in_fp8() if self._cache.rounds_queries(self._layer) else nullcontext()
+
+
 def begin(workspace: Workspace, settings: dict[str, Any], splits: dict[str, Iterable[Batch]]) -> Progress:
     """Store the batches of `calibration` and `held-out`. Returns the progress before the first layer."""
     workspace.clear()
@@ -134,6 +152,9 @@ class LayerByLayer:
     latent_size: int | None
     workspace: Workspace
     progress: Progress
+    emulated: Sequence[VllmCache]
+    vllm_scheme: Scheme | None
+    """That of the fp8 scales which vLLM would load. None if it loads none for this checkpoint."""
     max_rows: int = 1 << 30
 
     def run(self, on_layer: Callable[[int, int], None]) -> None:
@@ -148,6 +169,23 @@ class LayerByLayer:
             self.progress.next = index + 1
             self.workspace.commit(self.progress, obsolete=str(index))
         on_layer(depth, depth)
+
+    def run_further(self, caches: Sequence[VllmCache], on_layer: Callable[[int, int], None]) -> None:
+        """Pass the held-out samples through all layers again, under caches that the first pass has suggested."""
+        for index in range(depth := len(self.streamed.layers)):
+            on_layer(index, depth)
+            with self.streamed.holding(index):
+                for cache in caches:
+                    self._pass(index, "held-out", cache.name, self._emulator(cache, index))
+            self.workspace.commit(self.progress, obsolete=str(index))
+        on_layer(depth, depth)
+
+    def _emulator(self, cache: VllmCache, index: int) -> Emulator:
+        fp8: Sequence[Quantizer] = [UNSCALED_FP8] * 2
+        if self.vllm_scheme and index in self.progress.ranges:
+            ranges = statistics_of(self.progress, index, self.latent_size).ranges_for(self.vllm_scheme)
+            fp8 = [Quantizer.fit(self.vllm_scheme, seen, f"keys or values of layer {index}") for seen in ranges]
+        return Emulator(cache, index, [quantizer.to(self.streamed.runtime.device) for quantizer in fp8])
 
     def _calibrate(self, index: int) -> dict[str, list[AnyQuantizer]]:
         """Each variant's quantizers. There are none for a layer without a KV cache."""
@@ -164,7 +202,7 @@ class LayerByLayer:
             progress.moments[index] = [moments.mean_and_deviation for moments in observer.moments]
         statistics, device = statistics_of(progress, index, self.latent_size), self.streamed.runtime.device
         fitted = {name: statistics.quantizers(scheme, index) for name, scheme in self.schemes.items()}
-        fitted[SCALE_ONE] = [Quantizer("fp8", torch.ones(1, 1, 1), torch.zeros(1, 1, 1))] * 2
+        fitted[SCALE_ONE] = [UNSCALED_FP8] * 2
         return {name: [quantizer.to(device) for quantizer in pair] for name, pair in fitted.items()}
 
     def _evaluate(self, index: int, fitted: Mapping[str, list[AnyQuantizer]]) -> None:
@@ -178,6 +216,10 @@ class LayerByLayer:
                 self.progress.clipped.setdefault(name, {})[index] = tap.clipped_shares()
             if fitted and name != SCALE_ONE:
                 self.progress.errors.setdefault(name, {})[index] = self._own_error(index, FakeQuantizer(fitted[name]))
+        for cache in self.emulated:
+            self._pass(index, "held-out", cache.name, emulator := self._emulator(cache, index))
+            if fitted:
+                self.progress.errors.setdefault(cache.name, {})[index] = self._own_error(index, emulator)
 
     def _own_error(self, index: int, tap: Tap) -> float:
         """The error from this layer alone: its output's relative squared error on the first batch's exact input."""
@@ -204,7 +246,9 @@ class LayerByLayer:
             parts = [slice(start, start + step) for start in range(0, rows, step)]
             calls = [batch.call] if step == rows else [_some_rows(batch.call, part, rows) for part in parts]
             inputs = [carried and carried.rows(part) for part in parts]
-            return Carried.joined([self.replayer.run(index, *pair, hook) for pair in zip(calls, inputs, strict=True)])
+            with tap.around_attention():
+                outputs = [self.replayer.run(index, *pair, hook) for pair in zip(calls, inputs, strict=True)]
+            return Carried.joined(outputs)
 
         while (output := attempt(self.streamed.runtime.backend, partial(run, min(rows, self.max_rows)))) is None:
             if min(rows, self.max_rows) == 1:

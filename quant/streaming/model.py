@@ -32,7 +32,7 @@ class Weights:
 
         self._model, self._device, self._name = model, device, checkpoint.name
         self._empty = model.state_dict(keep_vars=True)
-        self._files = StoredWeights(checkpoint)
+        self._files = StoredWeights(checkpoint, layerwise=True)
         if not self._files.names:
             raise MmtoolError(f"{checkpoint.name} has no safetensors files, and only those can be read layer by layer.")
         self._tables: dict[str, Tensor] = {}

@@ -36,6 +36,8 @@ class Progress:
     """By layer: how many channels of a head RoPE turns."""
     errors: dict[str, dict[int, float]] = field(default_factory=dict)
     """By variant and layer: how much the layer's output changes when only its own cache is quantized."""
+    emulated: list[str] = field(default_factory=list)
+    """The caches of vLLM's that go through the layers with the others. A run of an earlier release has none."""
 
 
 class Workspace:

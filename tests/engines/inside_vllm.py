@@ -4,6 +4,7 @@ import json
 import shlex
 import sys
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import torch
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -16,6 +17,10 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Slid
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 type(current_platform).check_and_update_config = classmethod(lambda *_: None)  # the CPU's own limits are not a GPU's
+b200 = Mock(get_device_total_memory=lambda: 178 << 30, get_device_name=lambda: "B200")
+b200.is_cpu = b200.is_tpu = b200.is_device_capability = lambda *_: False
+with patch("vllm.engine.arg_utils.current_platform", b200):
+    AsyncEngineArgs.get_batch_defaults = Mock(return_value=AsyncEngineArgs.get_batch_defaults(1))
 parser = make_arg_parser(FlexibleArgumentParser())
 
 
@@ -26,7 +31,7 @@ def answer(job):
     validate_parsed_serve_args(arguments)
     config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
     config.scheduler_config.async_scheduling = "--no-async-scheduling" not in job["command"]
-    layers = {}
+    config.cache_config.kv_cache_layout, layers = "LBNHC", {}
     for number, (size, window) in enumerate(job["pools"]):
         spec = AttentionSpec(block_size=16, num_kv_heads=1, head_size=size, head_size_v=0, dtype=torch.uint8)
         manager, more = (SlidingWindowManager, {"sliding_window": window}) if window else (FullAttentionManager, {})

@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from mmtool.core import profile
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.tasks.profile.serving.model import ServedModel
+from mmtool.quant.formats import UNSCALED_FP8
+from mmtool.quant.vllm_caches import VllmCache
 from tests.core.tasks.profile.start_up_logs import LOGS
 from tests.helpers import ROOT, needs_shared
 
@@ -29,6 +32,10 @@ def in_vllm(script, *arguments):
 def test_vllm_accepts_every_command_and_sets_aside_as_much_for_a_sequence():
     jobs = []
     for log in json.loads(LOGS.read_text()):
+        if (stated := log["config"].get("quantization_config", {})).get("quant_algo") == "MIXED_PRECISION":
+            stated["quantized_layers"] = {
+                "lm_head": {"quant_algo": "NVFP4", "group_size": 16}
+            }  # the log's copy lacks it
         (folder := Path(log["model"])).mkdir(), (folder / "config.json").write_text(json.dumps(log["config"]))
         model = ServedModel(ModelChoice(folder).find(), torch.bfloat16)
         asked = profile((), None, model=folder, gpu="H100", context=32768, concurrency=16).deployment
@@ -46,7 +53,11 @@ def test_vllm_accepts_every_command_and_sets_aside_as_much_for_a_sequence():
     Path("jobs.json").write_text(json.dumps(jobs)), in_vllm("inside_vllm.py", "jobs.json")
     answers = dict(zip((job["command"] for job in jobs), json.loads(Path("jobs.json").read_text()), strict=True))
     print(f"\n{len(jobs)} commands, of which {sum(bool(job['ours']) for job in jobs)} with their cache")  # noqa: T201
-    assert answers == {job["command"]: pytest.approx(job["ours"], rel=0.01) for job in jobs}
+    assert [
+        (job["command"], job["ours"], answers[job["command"]])
+        for job in jobs
+        if answers[job["command"]] != pytest.approx(job["ours"], rel=0.01)
+    ] == []
 
 
 @pytest.mark.parametrize("mebibytes", [45, 46])
@@ -62,3 +73,13 @@ def test_a_real_start_on_either_side_of_the_limit(mebibytes):
     tokens = re.search(r"size: ([\d,]+) tokens", line)
     assert facts["starts"] == bool(tokens) == (mebibytes == 46)
     assert not tokens or facts["kv_cache_tokens"] == pytest.approx(int(tokens[1].replace(",", "")), abs=32)
+
+
+@pytest.mark.parametrize("size", [64, 96])
+def test_the_emulated_caches_give_back_what_vllms_own_code_does(size):
+    states = torch.randn(16, 2, size) * torch.randn(size).exp() + torch.randn(size)
+    states[0] = 0
+    save_file({"states": states}, "states.safetensors"), in_vllm("vllm_kernels.py", "states.safetensors")
+    for name, expected in load_file("states.safetensors").items():
+        found = VllmCache(name).restored(0, 0, states, UNSCALED_FP8)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, msg=name)

@@ -11,16 +11,19 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from peft import IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, GptOssConfig, Mxfp4Config
 
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.loading.weights import StoredWeights
+from tests import tiny
 from tests.captioning import caption
 from tests.helpers import SAMPLES, captions, cli, footer, needs_avx2
+from tests.kv import assert_statistics_of, calibrate, write_ids
 
 pytestmark = pytest.mark.slow
 
 FP8 = torch.float8_e4m3fn
+UNREAD = "bitsandbytes", "rotations"
 COMPRESSED = {
     "FP8 by channel": ("float-quantized", {"type": "float", "strategy": "channel"}),
     "FP8 by block": ("float-quantized", {"type": "float", "strategy": "block", "block_structure": [16, 16]}),
@@ -84,6 +87,57 @@ SCHEMES = {
 }
 
 
+def in_fp4(kind):
+    """A weight of random codes. The first of a byte's two is in its low bits."""
+
+    def quantize(weight):
+        codes, group = torch.randint(16, weight.shape), 16
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * (1 - 2 * (codes >> 3))
+        packed, shape = (codes[:, ::2] | codes[:, 1::2] << 4).byte(), (len(weight), weight.shape[1] // group)
+        if kind == "MXFP4":
+            powers = torch.randint(120, 123, shape, dtype=torch.uint8)
+            scale, stored = 2.0 ** (powers.float() - 127), {"weight_packed": packed, "weight_scale": powers}
+        else:
+            scale, stored = (small := (torch.rand(shape) + 1).to(FP8)).float() / 64, {"weight_scale": small}
+            stored |= {"weight_packed": packed, "weight_global_scale": torch.tensor([64.0])} if kind == "NVFP4" else {}
+            stored |= {"weight": packed, "weight_scale_2": torch.tensor(1 / 64)} if kind == "ModelOpt" else {}
+        return stored, values * scale.repeat_interleave(group, 1)
+
+    return quantize
+
+
+def in_words(kind):
+    """AutoAWQ interleaves eight outputs in a word. GPTQ packs and reorders inputs, and stores zeros less one."""
+
+    def words(codes, order=range(8)):
+        return (codes.unflatten(1, (-1, 8))[..., list(order)] << torch.arange(0, 32, 4)).sum(2).to(torch.int32)
+
+    def quantize(weight):
+        outputs, inputs = weight.shape
+        codes, zeros = torch.randint(16, (inputs, outputs)), torch.randint(1, 16, (inputs // 16, outputs))
+        scales, groups = (torch.rand(zeros.shape) / 50).half(), torch.arange(inputs) // 16
+        if kind == "awq":
+            stored = {
+                name: words(own, (0, 2, 4, 6, 1, 3, 5, 7)) for name, own in [("qweight", codes), ("qzeros", zeros)]
+            }
+        else:
+            groups = groups[torch.randperm(inputs)]
+            stored = {"qweight": words(codes.T).T, "qzeros": words(zeros - 1), "g_idx": groups.int()}
+        return stored | {"scales": scales}, ((codes - zeros[groups]) * scales.float()[groups]).T.contiguous()
+
+    return quantize
+
+
+LAYERWISE = {
+    **{name: (in_words(name), {"quant_method": name, "bits": 4, "group_size": 16}) for name in ("awq", "gptq")},
+    **{
+        name: (in_fp4(name), {"quant_method": "compressed-tensors", "format": f"{name.lower()}-pack-quantized"})
+        for name in ("NVFP4", "MXFP4")
+    },
+    "ModelOpt NVFP4": (in_fp4("ModelOpt"), {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+}
+
+
 def change_json(path, **more):
     Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | more))
 
@@ -91,7 +145,7 @@ def change_json(path, **more):
 def save_twins(model, scheme):
     """Into ./quantized and ./twin."""
     torch.manual_seed(0)
-    (quantize, stated), plain = SCHEMES[scheme], load_file(model / "model.safetensors")
+    (quantize, stated), plain = (SCHEMES | LAYERWISE)[scheme], load_file(model / "model.safetensors")
     stored = dict(plain)
     for name in [name for name in plain if "vision" not in name and name.endswith("proj.weight")]:
         parts, plain[name] = quantize(stored.pop(name))
@@ -150,6 +204,34 @@ def test_the_vllm_export_keeps_the_weights_scheme_and_replaces_old_cache_scales(
     assert Path("heads").exists() == is_compressed
 
 
+@pytest.mark.parametrize("scheme", LAYERWISE)
+def test_what_people_serve_calibrates_as_its_twin_and_is_exported_untouched(scheme, tiny_model):
+    save_twins(tiny_model("llava"), scheme)
+    assert torch.equal(scales_of("quantized"), scales_of("twin"))
+    takes_scales = scheme not in ("awq", "gptq")
+    job = "calibrate-kv", SAMPLES, "-m", "quantized", "-o", "quantized-kv", "--export", "vllm"
+    assert ("scale of 1" not in cli(*job, status=0 if takes_scales else 2).stderr) == takes_scales
+    for path in [Path("quantized-kv/vllm/model-00001-of-00002.safetensors")] * takes_scales:
+        assert path.read_bytes() == Path("quantized/model.safetensors").read_bytes()
+
+
+def test_gpt_oss_calibrates_as_transformers_reads_it():
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_local_experts": 4, "num_hidden_layers": 2, "head_dim": 16}
+    config = GptOssConfig(**sizes, vocab_size=tiny.VOCABULARY, num_attention_heads=4, num_key_value_heads=2)
+    tiny.random_model(AutoModelForCausalLM, config).save_pretrained("model")
+    stored = load_file("model/model.safetensors")
+    for name in [name for name in stored if name.endswith("_proj")]:
+        experts, inputs, outputs = stored.pop(name).shape
+        stored[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        stored[f"{name}_scales"] = torch.randint(120, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+    save_file({name: tensor.clone() for name, tensor in stored.items()}, "model/model.safetensors")
+    change_json("model/config.json", quantization_config={"quant_method": "mxfp4"})
+    ids = write_ids("ids.jsonl", [20] * 3)
+    calibrate("./model", "ids.jsonl", "--no-eval")
+    model = AutoModelForCausalLM.from_pretrained("model", quantization_config=Mxfp4Config(dequantize=True)).float()
+    assert_statistics_of(model, [{"input_ids": torch.tensor([row])} for row in ids])
+
+
 @needs_avx2
 def test_they_take_the_int8_path_too(tiny_model, pictures):
     save_twins(tiny_model("llava"), "fp8 method")
@@ -171,7 +253,7 @@ def test_they_take_the_int8_path_too(tiny_model, pictures):
 def test_other_schemes_are_refused_by_name_before_the_weights_are_needed(stated, name, tiny_model):
     shutil.copytree(tiny_model("llava"), "model", ignore=shutil.ignore_patterns("*.safetensors"))
     change_json("model/config.json", quantization_config=stated)
-    for command in ("caption", SAMPLES), ("calibrate-kv",), ("profile", "--estimate"):
+    for command in ("caption", SAMPLES), ("profile", "--estimate"), *[("calibrate-kv",)] * (name in UNREAD):
         message = " ".join(cli(*command, "-m", "model", status=1).stderr.split())
         assert name in message
         assert "Name the unquantized model" in message

@@ -20,6 +20,8 @@ ROTATED = ("rotated8", "rotated4")
 NORM_BYTES = 2
 FORMATS = {"fp8": "fp8", "int8": "rotated8", "int4": "rotated4"}
 """The default kind for each format name."""
+VLLM_CACHE_DTYPES = {"fp8": "fp8", "int8": "int8_per_token_head", "int4": "int4_per_token_head", "nvfp4": "nvfp4"}
+"""vLLM's own formats, whose integers are coded otherwise than ours."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,12 @@ class CodedLayer:
 
 def code_bytes(kind: str, size: int) -> int:
     return (size // 2 if kind.endswith("4") else size) + NORM_BYTES * (kind in ROTATED)
+
+
+def vllm_vector_bytes(format: str | None, size: int, itemsize: int) -> int:
+    """The integer formats have a float32 scale for each vector, and nvfp4 a byte for each 16 values."""
+    sizes = {None: size * itemsize, "fp8": size, "int8": size + 4, "int4": size // 2 + 4}
+    return sizes.get(format, size // 2 + size // 16)
 
 
 def hadamard_block(size: int) -> int:

@@ -15,7 +15,7 @@ from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import require
 from mmtool.core.flags.caption import CaptionFlags
 from mmtool.core.loading.checkpoint import Checkpoint, model_aliases, model_settings, revisions_of
-from mmtool.core.loading.quantization import quantization_of
+from mmtool.core.loading.quantization import refuse_unless_held
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.decoding import decode
 from mmtool.core.registry.modalities import DecodeOptions
@@ -265,6 +265,6 @@ def _resolved_model(
         settings.kv_cache.check(checkpoint)
     check_features(sources, checkpoint)
     if stored is None and checkpoint.given_config is None:
-        quantization_of(checkpoint)  # a scheme that cannot be read is refused before anything is written
+        refuse_unless_held(checkpoint)  # a scheme that cannot be read is refused before anything is written
     earlier = None if earlier and earlier.get("engine") else earlier
     return resolve_model(checkpoint, CaptionFamily, hardware, earlier)  # type: ignore[type-abstract]

@@ -198,7 +198,10 @@ class Deployment:
                 yield self.changed(**{name: size if size > 1 else None for name, size in sizes.items()})
 
     def _allocated(self, in_flight: int) -> int:
-        """One sequence's blocks. Layers of each kind are padded to whole groups, and a state takes a whole block."""
+        """One sequence's blocks.
+
+        vLLM gives all layers pages of one size, and pads those that do not divide it, and each kind to whole groups.
+        """
         pools, block, total = self.pools, self.args.block_size or 16, 0.0
         widest, state = (max(getattr(pool, name) for pool in pools) for name in ("token_bytes", "state_bytes"))
         if widest and state:
@@ -210,7 +213,12 @@ class Deployment:
                 size = max(state, widest * block) * (1 if self.args.enable_prefix_caching is False else 2)
             else:
                 tokens = min(self.context, pool.window - 1 + in_flight) if pool.window else self.context
-                size = (math.ceil(tokens / block) + bool(pool.window)) * block * pool.token_bytes
+                is_padded = widest % pool.token_bytes and not self.model.is_compressed
+                size = (
+                    (math.ceil(tokens / block) + bool(pool.window))
+                    * block
+                    * (widest if is_padded else pool.token_bytes)
+                )
             total += math.ceil(count / group) * group * size
         return math.ceil(total)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from mmtool.core.compute.backends.coding import vllm_vector_bytes
 from mmtool.core.compute.memory import layer_working_bytes
 from mmtool.core.errors import MmtoolError, describe, require
 from mmtool.core.loading.cache_layout import LayerCache, cache_layout
@@ -99,7 +100,7 @@ class ServedModel:
                 pools.append(Pool((_COMPRESSED_ENTRY_BYTES + (index and index + 4)) / ratio))
                 pools.append(Pool(8 * overlap * (size + index), overlap * ratio))
             return pools
-        head = sum(_vector_bytes(size, cache_format, itemsize) for size in layer.sizes)
+        head = sum(vllm_vector_bytes(cache_format, size, itemsize) for size in layer.sizes)
         index = layer.index_size + 4 if layer.is_latent and layer.index_size else layer.index_size * itemsize
         if index and layer.is_latent and cache_format:  # the rotary key keeps 16 bits, and 128 values share a scale
             head = layer.sizes[0] + layer.sizes[0] // 32 + 2 * layer.sizes[1]
@@ -162,12 +163,6 @@ def number(config: Any, *names: str) -> int:
     """The first of `names` that the config sets, or 0. For a per-layer list, its largest value."""
     values = (getattr(config, name, None) for name in names)
     return next((max(value) if isinstance(value, list) else int(value) for value in values if value), 0)
-
-
-def _vector_bytes(size: int, cache_format: str | None, itemsize: int) -> int:
-    """The integer formats have a float32 scale for each vector, and nvfp4 a byte for each 16 values."""
-    sizes = {None: size * itemsize, "fp8": size, "int8": size + 4, "int4": size // 2 + 4}
-    return sizes.get(cache_format, size // 2 + size // 16)
 
 
 def _is_known(kind: object) -> bool:

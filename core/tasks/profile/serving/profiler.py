@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from mmtool.core.compute.backends.coding import VLLM_CACHE_DTYPES
 from mmtool.core.compute.gpus import Gpu
 from mmtool.core.compute.hardware import Hardware, PrecisionTraits, resolve_precision
 from mmtool.core.compute.runtime import Runtime
@@ -25,7 +26,7 @@ from mmtool.core.tasks.profile.serving.deployment import GIB, MOST, Deployment
 from mmtool.core.tasks.profile.serving.measuring import TextRunner, TransformersRun
 from mmtool.core.tasks.profile.serving.model import ServedModel
 from mmtool.core.tasks.profile.serving.remedies import difference, starting_variant
-from mmtool.core.tasks.profile.serving.vllm_args import CACHE_DTYPES, LONGEST_THAT_FITS, VllmArgs
+from mmtool.core.tasks.profile.serving.vllm_args import LONGEST_THAT_FITS, VllmArgs
 from mmtool.core.tasks.profile.serving.weights import ServedWeights
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ _ANY_GPU_CAPABILITY = 9.0
 
 
 def is_format_name(kv_cache: AnyPath | None) -> bool:
-    is_name = isinstance(kv_cache, str) and (kv_cache in CACHE_DTYPES or kv_cache in CACHE_DTYPES.values())
+    is_name = isinstance(kv_cache, str) and (kv_cache in VLLM_CACHE_DTYPES or kv_cache in VLLM_CACHE_DTYPES.values())
     return is_name and not fs.exists(f"{kv_cache}/scales.parquet")
 
 
@@ -134,7 +135,7 @@ class ServingProfiler:
         profile.unit, profile.largest = "token", f"{self._concurrency:,} x {served.context:,} tokens"
         profile.memory = shown.parts | profile.memory
         chosen = served.cache_format or self.precision
-        dtypes = {self.precision: self.precision if self._model.declares_fp8_cache else None, **CACHE_DTYPES}
+        dtypes = {self.precision: self.precision if self._model.declares_fp8_cache else None, **VLLM_CACHE_DTYPES}
         dtypes[chosen], formats = served.args.kv_cache_dtype, {}
         for name, dtype in dtypes.items():
             variant, in_vllm = shown.changed(kv_cache_dtype=dtype), served.changed(kv_cache_dtype=dtype)
@@ -174,15 +175,15 @@ class ServingProfiler:
     def _cache_dtype(self, kv_cache: AnyPath | None, context: int | None) -> str | None:
         """A calibration of integers stands for vLLM's scheme of as many bits. One of fp8 may have an export for it."""
         if is_format_name(kv_cache):
-            return CACHE_DTYPES.get(str(kv_cache), str(kv_cache))
+            return VLLM_CACHE_DTYPES.get(str(kv_cache), str(kv_cache))
         is_there = kv_cache is None or is_url(kv_cache) or fs.exists(kv_cache)
-        require(is_there, f"--kv-cache takes {', '.join(CACHE_DTYPES)} or a calibration, not {kv_cache}.")
+        require(is_there, f"--kv-cache takes {', '.join(VLLM_CACHE_DTYPES)} or a calibration, not {kv_cache}.")
         if (calibration := open_kv_cache(kv_cache)) is None:
             return None
         calibration.check(self.checkpoint)
         calibration.note_length(context or USUAL_CONTEXT)
         self._export = export if fs.is_folder(export := f"{str(kv_cache).rstrip('/')}/vllm") else None
-        return CACHE_DTYPES[calibration.made_with["format"]]
+        return VLLM_CACHE_DTYPES[calibration.made_with["format"]]
 
     def _command(self, deployment: Deployment) -> str:
         base, adapter = self.checkpoint.base, self.checkpoint.adapter

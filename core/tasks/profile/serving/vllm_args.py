@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
+from mmtool.core.compute.backends.coding import VLLM_CACHE_DTYPES
 from mmtool.core.errors import UsageError, flag_of, require
 
-CACHE_DTYPES = {"fp8": "fp8", "int8": "int8_per_token_head", "int4": "int4_per_token_head", "nvfp4": "nvfp4"}
-"""vLLM's name for each of our formats."""
 FORMAT_OF = {
     **dict.fromkeys(("auto", "float16", "bfloat16")),
-    **{dtype: name for name, dtype in CACHE_DTYPES.items()},
+    **{dtype: name for name, dtype in VLLM_CACHE_DTYPES.items()},
     **{
         "fp8_e4m3": "fp8",
         "fp8_e5m2": "fp8",
