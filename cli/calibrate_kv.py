@@ -1,6 +1,8 @@
 """`mmtool calibrate-kv`."""
 
+import math
 import os
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
@@ -85,10 +87,10 @@ def show_evaluation(report: Report, output: str) -> None:
         _show_positions(report, caches)
     for name, cache in caches.items():
         _show_layers(name, cache)
-    if report.get("calibration_helps") is False:
-        say("Calibration gains nothing here: plain fp8, at scale 1.0, does about as well.")
     if "comparison" in report:
         _show_recommendation(report, output)
+    elif report.get("calibration_helps") is False:
+        say("Calibration gains nothing here: plain fp8, at scale 1.0, does about as well.")
 
 
 def warn_of_damage(report: Report) -> None:
@@ -138,18 +140,24 @@ def _show_recommendation(report: Report, output: str) -> None:
     for plain_cache in (cache for cache in in_vllm if not (cache["exact_layers"] or cache["wide_keys"])):
         mixed = [cache for cache in in_vllm if cache["format"] == plain_cache["format"]]
         for cache in () if worst_kl(plain_cache) <= limit else (own for own in mixed if worst_kl(own) <= limit):
-            setting = cache["flags"] or "vLLM has no setting for that"
+            setting = _serving(cache, output) if cache["flags"] else "vLLM has no such setting for this format"
             kept = "twice the bits for keys" if cache["wide_keys"] else f"{len(cache['exact_layers'])} exact layers"
             say(f"With {kept}, {_vllm_name(plain_cache)} comes under the limit: {setting}.")
     say(f"\nThe smallest cache whose KL stays under {limit:g}, on the samples and on them joined:")
     unquantized = "none. Keep the cache unquantized, or raise --max-kl."
     if in_vllm and (best := smallest_under([cache for cache in in_vllm if cache["flags"]], limit)):
-        export = f", on {plain(os.path.join(output, 'vllm'))}, which --export vllm writes" * best["needs_export"]
-        say(f"For vLLM: {best['flags']}{export}", "bold")
+        say(f"For vLLM: {_serving(best, output)}", "bold")
+        if (best.get("kl_interval") or [math.inf])[-1] > limit:
+            say("Its interval reaches past the limit. To be sure, score more text with --eval-samples.", "yellow")
     elif in_vllm:
         say(f"For vLLM: {unquantized}", "bold")
     scales = report["recommended"] and plain(os.path.join(output, report["recommended_scales"]))
     say(f"For mmtool caption: {f'--kv-cache {scales}' if scales else unquantized}", "bold")
+
+
+def _serving(cache: Mapping[str, Any], output: str) -> str:
+    export = f", on {plain(os.path.join(output, 'vllm'))}, which --export vllm writes"
+    return f"{cache['flags']}{export if cache['needs_export'] else ''}"
 
 
 def _vllm_name(cache: Report) -> str:

@@ -139,16 +139,17 @@ def show_deployment(result: "Profile") -> None:
     layers = ", ".join(f"{number} {kind}" for kind, number in facts["layers"].items())
     say(f"Layers: {layers}. The weights are counted from the {facts['weights_from']}.\n")
     if facts["unmodelled_flags"]:
-        say(f"Not modelled, and left out below: {plain(', '.join(facts['unmodelled_flags']))}.", "yellow")
+        names = plain(", ".join(facts["unmodelled_flags"]))
+        say(f"Not modelled: {names}. The answer and the command below are without them.", "yellow")
     if facts["starts"]:
         _show_start(result)
     else:
         say(f"vLLM does not start: {facts['reason']}.", "yellow")
-    if facts["change"]:
+    is_answered = facts["fits"] or (facts["change"] and (facts["concurrency"] == 1 or not facts["fewest_gpus"]))
+    if facts["change"] and is_answered:
         say(f"The smallest change that starts it: {facts['change']}")
-    if facts["starts"] or facts["change"]:
+    if facts["starts"] or is_answered:
         say(plain(facts["vllm_command"]))
-    is_answered = facts["fits"] or (facts["change"] and facts["concurrency"] == 1)
     if not is_answered and facts["fewest_gpus_command"] not in (None, facts["vllm_command"]):
         gpus = count(facts["fewest_gpus"], "GPU")
         say(f"To serve {plain(result.largest)}, on {gpus}:\n{plain(facts['fewest_gpus_command'])}")

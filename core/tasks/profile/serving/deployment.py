@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from mmtool.core.compute.gpus import Gpu
 from mmtool.core.compute.memory import MIB, size_text
-from mmtool.core.tasks.profile.serving.model import Pool, ServedModel
+from mmtool.core.tasks.profile.serving.model import Pool, ServedModel, takes_float16
 from mmtool.core.tasks.profile.serving.vllm_args import FORMAT_OF, VllmArgs
 from mmtool.core.tasks.profile.serving.weights import ServedWeights, Split
 
@@ -96,8 +96,13 @@ class Deployment:
     def pools(self) -> Counter[Pool]:
         """Those of the fullest GPU."""
         pools = Counter[Pool]()
-        for layer, count in Counter(self.model.layers).items():
-            for pool in self.model.pools(layer, self.cache_format, self.split.tensor):
+        skipped = set(self.args.kv_cache_dtype_skip_layers or ())
+        layers = Counter(
+            (layer, None if skipped & {str(index), layer.window and "sliding_window"} else self.cache_format)
+            for index, layer in enumerate(self.model.layers)
+        )
+        for (layer, cache_format), count in layers.items():
+            for pool in self.model.pools(layer, cache_format, self.split.tensor):
                 pools[pool] += math.ceil(count / self.split.pipeline)
         return pools
 
@@ -230,6 +235,16 @@ class Deployment:
             yield undivided
         if self.args.dtype == "bfloat16" and not self.gpu.has_bfloat16:
             yield f"the {self.gpu.name} has no bfloat16"
+        if self.args.dtype == "float16" and not takes_float16(model.checkpoint):
+            yield "this model overflows in float16"
+        if self.args.enable_expert_parallel and not model.has_experts:
+            yield "expert parallelism needs a mixture of experts"
+        if (self.args.block_size or 16) % 16:
+            yield "the attention kernels take blocks of a multiple of 16 tokens"
+        if self.gpu.capability < 9 and any(
+            layer.index_size for layer in model.layers if layer.is_latent or layer.compression
+        ):
+            yield f"the {self.gpu.name} has no kernel for sparse latent attention"
         if model.quantization.get("quant_method") == "mxfp4" and not self.gpu.has_bfloat16:
             yield f"the {self.gpu.name} has no kernel for MXFP4 weights"
         if unsupported := self.unsupported_cache:
@@ -267,6 +282,8 @@ class Deployment:
         for heads in {layer.heads for layer in self.model.layers} - {0}:
             if heads % ranks and ranks % heads:
                 return f"a tensor parallelism of {ranks} does not divide the model's {heads} KV heads"
+        if (groups := self.model.weight_groups) % ranks:
+            return f"a tensor parallelism of {ranks} does not divide the {groups} groups of the quantized MLP"
         return None
 
     @property

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _SHAPED_LIKE = {"mimo": "qwen2", "internlm2": "llama", "internlm3": "llama", "minicpm": "llama"}
 """Types that come with code of their own, and have the tensor sizes and the cache of one that transformers knows."""
 _UNSPLIT_ITEM_TOKENS = {"gemma3": 260, "gemma4": 280, "paligemma": 1024}
+_OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 _GEMMA_4_VIDEO_TOKENS = 32 * 78
 _MOST_IMAGE_TOKENS = 16384
 """Qwen-VL's usual limit, for a tower that takes any size and has no processor's config beside it."""
@@ -34,6 +35,11 @@ def is_language_model(config: Mapping[str, Any]) -> bool:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as causal_models
 
     return config.get("model_type") in causal_models or "AutoModelForCausalLM" in config.get("auto_map", {})
+
+
+def takes_float16(checkpoint: Checkpoint) -> bool:
+    """Whether vLLM runs it in that type."""
+    return checkpoint.config.get("model_type") not in _OVERFLOW_IN_FLOAT16
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,17 @@ class ServedModel:
     def quantization(self) -> Mapping[str, Any]:
         stated = stated_quantization(self.checkpoint)
         return {**stated, **stated.get("quantization", {})}
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(number(self.text, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"))
+
+    @property
+    def weight_groups(self) -> int:
+        """How many scales lie along the input of a dense MLP's last matrix, or 0. Ranks cannot share a group."""
+        schemes = (group.get("weights") or {} for group in self.quantization.get("config_groups", {}).values())
+        size = max(scheme.get("group_size") or 0 for scheme in (self.quantization, *schemes))
+        return 0 if size <= 0 or self.has_experts else number(self.text, "intermediate_size") // int(size)
 
     @property
     def is_compressed(self) -> bool:

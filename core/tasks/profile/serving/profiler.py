@@ -24,7 +24,7 @@ from mmtool.core.tasks.profile.meters import Stopwatch
 from mmtool.core.tasks.profile.result import LOADING_MARGIN, Profile, batch_sizes
 from mmtool.core.tasks.profile.serving.deployment import GIB, MOST, Deployment
 from mmtool.core.tasks.profile.serving.measuring import TextRunner, TransformersRun
-from mmtool.core.tasks.profile.serving.model import ServedModel
+from mmtool.core.tasks.profile.serving.model import ServedModel, takes_float16
 from mmtool.core.tasks.profile.serving.remedies import difference, starting_variant
 from mmtool.core.tasks.profile.serving.vllm_args import LONGEST_THAT_FITS, VllmArgs
 from mmtool.core.tasks.profile.serving.weights import ServedWeights
@@ -49,8 +49,16 @@ class ServingProfiler:
         args, self._unmodelled = VllmArgs.parse(split_words(flags.vllm_args or "", "--vllm-args"), checkpoint.name)
         traits = PrecisionTraits.of(checkpoint.config)
         stated = None if args.dtype == "auto" else args.dtype
+        if gpu and not gpu.has_bfloat16 and not stated and hardware.precision == "auto":
+            stated = "float16" if takes_float16(checkpoint) else "float32"
         self.precision = stated or resolve_precision(hardware, None, lambda: traits)
         self._model = model = ServedModel(checkpoint, getattr(torch, self.precision))
+        method, asked_method = model.quantization.get("quant_method", "modelopt"), args.quantization
+        require(
+            not asked_method or (method in asked_method if model.quantization else asked_method == "fp8"),
+            f"--quantization {args.quantization} cannot be sized for this checkpoint. Leave it out, since vLLM reads a "
+            "checkpoint's own. Of the methods that quantize at start-up, fp8 alone is modelled.",
+        )
         self._concurrency = flags.concurrency or hardware.batch_size or 1
         self._export: str | None = None
         own: dict[str, Any] = {"max_model_len": flags.context, "tensor_parallel_size": flags.tensor_parallel}

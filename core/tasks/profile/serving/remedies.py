@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from mmtool.core.tasks.profile.serving.deployment import Deployment
+from mmtool.core.tasks.profile.serving.model import takes_float16
 from mmtool.core.tasks.profile.serving.vllm_args import VllmArgs
 
 _USEFUL_CONTEXT = 1024
@@ -28,6 +29,12 @@ def _mended(deployment: Deployment) -> Deployment:
         deployment = deployment.changed(max_model_len=model.context_limit)
     if args.dtype == "bfloat16" and not deployment.gpu.has_bfloat16:
         deployment = deployment.changed(dtype="float16")
+    if args.dtype == "float16" and not takes_float16(model.checkpoint):
+        deployment = deployment.changed(dtype="bfloat16")
+    if args.enable_expert_parallel and not model.has_experts:
+        deployment = deployment.changed(enable_expert_parallel=False)
+    if (args.block_size or 16) % 16:
+        deployment = deployment.changed(block_size=16)
     if deployment.unsupported_cache:
         others = (deployment.changed(kv_cache_dtype=dtype) for dtype in ("fp8", str(model.dtype).split(".")[1]))
         deployment = next((other for other in others if not other.unsupported_cache), deployment)
@@ -42,6 +49,7 @@ def _mended(deployment: Deployment) -> Deployment:
 def _roomier(deployment: Deployment) -> Iterator[Deployment]:
     args = deployment.args
     if args.kv_cache_memory_bytes:
+        yield deployment.changed(kv_cache_memory_bytes=max(1, deployment.room))
         yield deployment.changed(kv_cache_memory_bytes=deployment.request_bytes * 101 // 100 + (1 << 20))
     if args.gpu_memory_utilization:
         shares = range(int(100 * args.gpu_memory_utilization) + 1, 101)

@@ -40,6 +40,7 @@ class VllmArgs:
     pipeline_parallel_size: int | None = None
     data_parallel_size: int | None = None
     kv_cache_dtype: str | None = None
+    kv_cache_dtype_skip_layers: list[str] | None = None
     gpu_memory_utilization: float | None = None
     kv_cache_memory_bytes: int | None = None
     block_size: int | None = None
@@ -74,7 +75,7 @@ class VllmArgs:
             if isinstance(value, bool):
                 words.append(flag_of(name if value else f"no_{name}"))
             elif value is not None:
-                words += [flag_of(name), str(value)]
+                words += [flag_of(name), *(value if isinstance(value, list) else [str(value)])]
         return words
 
     def allows(self, modality: str) -> bool:
@@ -90,7 +91,8 @@ class _Parser(argparse.ArgumentParser):
 def _reading(name: str, kind: str) -> dict[str, Any]:
     special: dict[str, dict[str, Any]] = {
         "dtype": {"type": lambda text: _DTYPES.get(text, text), "choices": sorted(set(_DTYPES.values()))},
-        "kv_cache_dtype": {"choices": list(FORMAT_OF)},
+        "kv_cache_dtype": {"type": cache_dtype},
+        "kv_cache_dtype_skip_layers": {"nargs": "+"},
         "max_model_len": {"type": length},
         "gpu_memory_utilization": {"type": share},
         "limit_mm_per_prompt": {"type": json_object},
@@ -112,6 +114,12 @@ def count(text: str) -> int:
 
 def length(text: str) -> int:
     return LONGEST_THAT_FITS if text in ("-1", "auto") else count(text)
+
+
+def cache_dtype(text: str) -> str:
+    if text not in FORMAT_OF:
+        raise argparse.ArgumentTypeError(f"{text} is not modelled, only {', '.join(FORMAT_OF)}")
+    return text
 
 
 def share(text: str) -> float:

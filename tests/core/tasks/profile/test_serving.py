@@ -192,6 +192,9 @@ def test_public_start_up_logs(number):
         ("H100", "--max_num_seqs 64 --max-num-batched-tokens 32", "each sequence", "--max-num-batched-tokens 64"),
         ("H100", "--no-enable-chunked-prefill --max-num-batched-tokens 8K", "(131072)", "--max-num-batched-tokens"),
         ("H100", "--kv-cache-memory-bytes 1G", "room for 1.00 GiB", "--kv-cache-memory-bytes"),
+        ("H100", "--kv-cache-memory-bytes 61G", "it lacks", "--kv-cache-memory-bytes 64"),
+        ("H100", "-ep", "mixture of experts", "--no-enable-expert-parallel"),
+        ("H100", "--block-size 7", "multiple of 16", "--block-size 16"),
         ("T4", "--dtype bfloat16 --max-model-len 2k", "no bfloat16", "--dtype float16 --tensor-parallel-size 2"),
     ],
 )
@@ -199,6 +202,38 @@ def test_the_change_that_is_advised_starts_it(gpu, flags, reason, change):
     facts = profile((), None, model=llama_8b(), gpu=gpu, vllm_args=flags).deployment
     assert (facts["starts"], reason in facts["reason"], facts["change"][: len(change)]) == (False, True, change)
     assert profile((), None, model="./8b", gpu=gpu, vllm_args=f"{flags} {facts['change']}").deployment["starts"]
+
+
+@pytest.mark.parametrize(
+    ("config", "gpu", "flags", "reason"),
+    [
+        (tf.DeepseekV32Config, "A100", "-tp 8 -pp 4", "no kernel for sparse latent attention"),
+        (tf.Gemma3TextConfig, "H100", "--dtype half", "overflows in float16"),
+    ],
+)
+def test_what_a_model_does_not_run_with(config, gpu, flags, reason):
+    config(num_hidden_layers=4).save_pretrained("model")
+    assert reason in profile((), None, model="./model", gpu=gpu, vllm_args=flags).deployment["reason"]
+
+
+def test_without_bfloat16_it_is_float16_but_for_the_models_that_overflow():
+    tf.Gemma3TextConfig(num_hidden_layers=2, dtype="bfloat16").save_pretrained("gemma")
+    found = [profile((), None, model=model, gpu="T4").precision for model in (llama_8b(dtype="bfloat16"), "./gemma")]
+    assert found == ["float16", "float32"]
+
+
+def test_ranks_cannot_share_a_group_of_weights_and_the_checkpoint_names_its_method():
+    model = llama_8b(quantization_config={"quant_method": "awq", "bits": 4, "group_size": 2048})
+    assert "the 7 groups" in profile((), None, model=model, gpu="H100", vllm_args="-tp 2").deployment["reason"]
+    assert profile((), None, model=model, gpu="H100", vllm_args="-q awq_marlin").deployment["starts"]
+    cli("profile", "-m", model, "--gpu", "H100", "--vllm-args", "-q fp8", status=2)
+    cli("profile", "-m", llama_8b(), "--gpu", "H100", "--vllm-args", "-q awq", status=2)
+
+
+def test_layers_that_skip_the_quantized_cache_keep_16_bits():
+    flags = "--kv-cache-dtype fp8 --kv-cache-dtype-skip-layers 0 1 2 3"
+    found = profile((), None, model=llama_8b(), gpu="H100", vllm_args=flags)
+    assert (found.kv_bytes_per_token["fp8"], flags in found.command) == ((28 + 2 * 4) * 2 * 1024, True)
 
 
 def test_other_flags_are_named_and_their_values_are_kept_nowhere():
