@@ -56,6 +56,6 @@ docs: .venv/installed-dev
 	set -e; for way in wheel git; do $(BIN)/python -u -m tests.release.run_docs $$way; done
 
 bench: .venv/installed-dev
-	set -e; for name in rates caption precision startup quality schema_accuracy labels dataset_loop features embed segment combine calibrate kv_cache memory_model large_jobs large_datasets storage server_client ray_driver faults; do \
+	set -e; for name in rates caption precision startup quality schema_accuracy labels dataset_loop features documents embed segment combine calibrate kv_cache memory_model large_jobs large_datasets storage server_client ray_driver faults; do \
 		$(BIN)/python benchmarks/$$name.py; \
 	done

@@ -8,11 +8,12 @@ from harness import CACHE
 
 REQUIREMENTS = {
     "terratorch": ["terratorch==1.2.11"],  # later ones need Python 3.12
+    "docling": ["docling[vlm]==2.155.0"],
     "llmcompressor": ["llmcompressor==0.15.0"],
     # optimum-intel exports SmolVLM only with this transformers.
     "openvino": ["optimum-intel[openvino]==2.2.*", "transformers==4.57.6", "num2words", "pillow", "torchvision"],
 }
-SAME_TORCH = {"terratorch", "openvino"}
+SAME_TORCH = {"docling", "terratorch", "openvino"}
 
 
 def python_of(peer):

@@ -83,9 +83,10 @@ def _show(rows: list[dict[str, Any]]) -> None:
     table.add_column(overflow="fold")
     names_prompts = len({row["item_id"] for row in rows}) < len(rows)
     for row in sorted(rows, key=lambda row: str(row["path"])):
-        text = " ".join(row["caption"].split())
+        text = " ".join(without_doctags(row["caption"]).split())
         text += f" ({row['probability']:.0%})" if is_label and row.get("probability") is not None else ""
         text = f"{row['prompt']} {text}" if is_label or names_prompts else text
         start = f" at {row['start']:g} s" if has_clips and row["start"] is not None else ""
+        start += f", page {row['page']}" if row.get("page") and "mmtool_page" not in row else ""
         table.add_row(Text(plain(row["path"] + start)), Text(plain(text if len(text) <= 240 else text[:237] + "...")))
     console.print(table)

@@ -20,6 +20,8 @@ EXAMPLES = """Examples:
 `mmtool export captions.parquet --folder train/10_ohwx --max-side 1024 --prefix "ohwx, " --single-line`
 
 `mmtool export captions.parquet --where "repetition < 0.2" --webdataset shards/ --report report.html`
+
+`mmtool export pages.parquet --markdown text/`
 """
 
 
@@ -33,6 +35,11 @@ def export(keywords: dict[str, Any], table: TableName, *, quiet: Quiet = False, 
             done = core.export(table, **keywords, on_progress=on_progress)
         if not quiet:
             _summarise(done, *map(keywords.get, ("metadata", "webdataset", "folder", "report")))
+            if folder := keywords.get("markdown"):
+                marked = f" Marked {count(done.marked_pages, 'page')} as failed, cut or left out." * bool(
+                    done.marked_pages
+                )
+                say(f"Wrote {count(done.documents, 'document')} to {plain(folder)}.{marked}")
         note_sidecars(done.counts, quiet, "Add --single-line.")
         if done.too_long:
             limit = f"{done.max_tokens} tokens of {plain(done.tokenizer or '')}"
@@ -47,7 +54,7 @@ def export(keywords: dict[str, Any], table: TableName, *, quiet: Quiet = False, 
 def _summarise(
     done: "Exported", metadata: str | None, webdataset: str | None, folder: str | None, report: str | None
 ) -> None:
-    left_out = f" Left out {count(done.error_rows, 'error row')}." if done.error_rows else ""
+    left_out = f" Left out {count(done.error_rows, 'error row')}." if done.error_rows and not done.documents else ""
     say(f"Selected {count(done.captions, 'caption')}.{left_out}")
     converted = (
         f" ({done.converted:,} encoded again, to be upright, smaller or in another format)" if done.converted else ""

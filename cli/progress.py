@@ -34,6 +34,7 @@ SIDECAR_NOTES = {
     Tally.SIDECARS_OF_OTHERS: "Kept {} from another table. Choose another ending, or use `mmtool export --overwrite`.",
     Tally.SIDECARS_CLASHING: "Left out {} whose name is taken or cannot be written, as the warnings say.",
     Tally.SIDECARS_IMPOSSIBLE: "Left out {} for items that are not a single file.",
+    Tally.SIDECARS_OF_PAGES: "Left out {} for pages after the first. For whole documents, use `export --markdown`.",
 }
 
 

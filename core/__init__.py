@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from mmtool.core.compute.runtime import Runtime
     from mmtool.core.errors import ItemError, MmtoolError, UsageError
     from mmtool.core.loading.checkpoint import Checkpoint
-    from mmtool.core.media.clips import Clip
     from mmtool.core.media.features import ImageFeatures
+    from mmtool.core.media.pieces import Clip, Page
     from mmtool.core.media.video import Video
     from mmtool.core.registry.caption_family import CaptionFamily, KVCache, Prefilled, TextSizes, TunedFamily
     from mmtool.core.registry.inputs import Prompt, Raster, Visual
@@ -50,6 +50,7 @@ __all__ = [
     "Match",
     "MmtoolError",
     "Modality",
+    "Page",
     "Prefilled",
     "Profile",
     "Prompt",
@@ -83,8 +84,8 @@ _MODULES = {
     "compute.runtime": ["Runtime"],
     "errors": ["ItemError", "MmtoolError", "UsageError"],
     "loading.checkpoint": ["Checkpoint"],
-    "media.clips": ["Clip"],
     "media.features": ["ImageFeatures"],
+    "media.pieces": ["Clip", "Page"],
     "media.video": ["Video"],
     "registry.caption_family": ["CaptionFamily", "KVCache", "Prefilled", "TextSizes", "TunedFamily"],
     "registry.inputs": ["Prompt", "Raster", "Visual"],

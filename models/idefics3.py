@@ -45,6 +45,11 @@ class _SideBySide(torch.nn.Module):
 class Idefics3(Tuned):
     model_types = ("idefics3", "smolvlm")
     maps_views = True
+    plain_tokens = (  # Docling's DocTags
+        r"</?(doctag|text|title|paragraph|caption|footnote|formula|code|picture|chart|otsl|form|smiles|group|nl"
+        r"|references?|[efluxs]cel|[cr]hed"
+        r"|(list|ordered|unordered|page|section|checkbox|key|value|link|text|loc|rec)_\w*)>?"
+    )
 
     def __init__(self, checkpoint: Checkpoint, detail: str) -> None:
         super().__init__(checkpoint, detail)

@@ -144,6 +144,7 @@ class ExportFlags(UrlFlags, SidecarFlags):
     folder: Path | None = flag(None, "Common", "Write images and .txt files, for kohya and its kin.", "DIR")
     metadata: Path | None = flag(None, "Common", "Write metadata.jsonl or .csv, for imagefolder.", "FILE")
     webdataset: Path | None = flag(None, "Common", "Write tar shards of images and captions.", "FOLDER")
+    markdown: Path | None = flag(None, "Common", "Write a Markdown file for each document.", "DIR")
     report: Path | None = flag(None, "Common", "Write an HTML page of thumbnails and captions.", "FILE")
     where: str | None = flag(None, "Common", "Only these rows, as a DuckDB expression.", "SQL")
     prompt: str | None = flag(None, "Input", "Only this prompt's rows. A part of its text will do.", alias="-p")

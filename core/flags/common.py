@@ -79,6 +79,7 @@ class InputFlags(UrlFlags, DatasetFlags):
 
     include: tuple[str, ...] = flag((), "Input", "Take only files named so.", "GLOB", repeats=True)
     exclude: tuple[str, ...] = flag((), "Input", "Leave out files named so.", "GLOB", repeats=True)
+    pages: str | None = flag(None, "Input", "Take only these pages of each document.", "1-3,7")
     min_size: int | None = flag(None, "Input", "Skip images with a shorter side.", "PIXELS")
     exif: bool = flag(
         False, "Input", "Add the time taken, the camera and the position.", recorded=True, from_footer=bool

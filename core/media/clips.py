@@ -3,20 +3,14 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from mmtool.core.errors import ItemError
+from mmtool.core.media.pieces import Clip
 from mmtool.core.media.video import Player, Video, frame_rate, opened, reading_video, shown, start_of, time_of
 
 _SLIVER = 0.25
 """A last clip shorter than this many seconds is merged into the one before."""
-
-
-class Clip(NamedTuple):
-    start: float
-    end: float
-    """In seconds from the first frame."""
-    is_last: bool = False
 
 
 def clips_of(duration: float, seconds: float) -> Iterator[Clip]:

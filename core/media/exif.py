@@ -18,12 +18,17 @@ from mmtool.core.storage.names import printable
 COLUMNS = {"taken": pa.timestamp("ms"), "camera": pa.string(), "latitude": pa.float64(), "longitude": pa.float64()}
 
 
-def exif_values(source: BinaryIO | Image.Image) -> dict[str, Any]:
+def exif_values(
+    source: BinaryIO | Image.Image, tags_of: Callable[[BinaryIO], Image.Exif] | None = None
+) -> dict[str, Any]:
     """The values of the EXIF columns. A missing or damaged tag gives None, not an error."""
     values: dict[str, Any] = dict.fromkeys(COLUMNS)
     readers: list[Callable[[Image.Exif], Mapping[str, Any]]] = [_time, _camera, _position]
     with suppress(Exception):
-        exif = (source if isinstance(source, Image.Image) else open_image(source)).getexif()
+        if isinstance(source, Image.Image):
+            exif = source.getexif()
+        else:
+            exif = tags_of(source) if tags_of else open_image(source).getexif()
         for read in readers:
             with suppress(Exception):
                 values |= read(exif)

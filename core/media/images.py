@@ -2,20 +2,20 @@
 
 import io
 import threading
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from mmtool.core.errors import ItemError, describe
 from mmtool.core.media import jpeg
 from mmtool.core.media.colour import HDR_TRANSFERS, to_eight_bits, to_srgb, tone_mapped
+from mmtool.core.media.tiff_pages import TiffPage, tiff_page
 
-RAW_FILE = "it is a camera's raw file, of which only a preview could be read; develop it to JPEG or TIFF first"
 MAX_PIXELS = 300_000_000
 MAX_SQUARE_SIDE = 4096
 EXACT_SIDE = 2048
@@ -23,10 +23,8 @@ EXACT_SIDE = 2048
 
 # An allow-list, so that a file cannot reach a plugin that starts another program, as EPS does.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "HEIF", "JPEG2000", "PPM")
-_BIG_TIFF, _FLOAT, _GREY, _RGB = 43, 3, 1, 2
-"""TIFF's codes for a version, a sample format and two photometric interpretations."""
-_REDUCED = 1
-"""The bit of NewSubfileType that marks a smaller copy of another image."""
+_FLOAT, _GREY, _RGB = 3, 1, 2
+"""TIFF's codes for a sample format and two photometric interpretations."""
 _HUGE_PIXELS = 60_000_000
 _one_huge_image = threading.Lock()
 
@@ -47,12 +45,11 @@ class Picture:
     """The upright size of the original, which `image` may be smaller than."""
 
 
-def read_picture(file: BinaryIO, useful_side: int | None = None) -> Picture:
-    """A large image may be reduced, as long as both sides keep `useful_side` pixels."""
-    try:
-        _refuse_raw(file)
-        if _is_deep_tiff(file):
-            return _deep_tiff(file, useful_side)
+def read_picture(file: BinaryIO, useful_side: int | None = None, page: int = 1) -> Picture:
+    """A large image may be reduced, as long as both sides keep `useful_side` pixels. `page` is a TIFF's."""
+    with decoding_errors():
+        if tiff := tiff_page(file, page):
+            return _tiff(file, tiff, useful_side)
         image = open_image(file)
         if image.format not in ("JPEG", "MPO"):
             return as_viewed(image, useful_side)
@@ -65,6 +62,12 @@ def read_picture(file: BinaryIO, useful_side: int | None = None) -> Picture:
             if not (repaired := jpeg.completed(data)):
                 raise
             return as_viewed(open_image(io.BytesIO(repaired)), useful_side)
+
+
+@contextmanager
+def decoding_errors() -> Iterator[None]:
+    try:
+        yield
     except ItemError:
         raise
     except Image.DecompressionBombError as error:
@@ -76,8 +79,8 @@ def read_picture(file: BinaryIO, useful_side: int | None = None) -> Picture:
 
 def header_size(file: BinaryIO) -> tuple[int, int]:
     try:
-        if tags := _tiff_tags(file):
-            return tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
+        if tiff := tiff_page(file, 1):
+            return tiff.tags[ExifTags.Base.ImageWidth], tiff.tags[ExifTags.Base.ImageLength]
         return open_image(file).size
     except Exception as error:
         raise ItemError(f"cannot read the header: {describe(error)}") from error
@@ -138,32 +141,20 @@ def open_image(file: BinaryIO) -> Image.Image:
         raise ItemError("not an image in a known format, or its header is damaged") from error
 
 
-def _refuse_raw(file: BinaryIO) -> None:
-    """A camera's raw file is a TIFF whose first page is a preview."""
-    tags, names = _tiff_tags(file), ExifTags.Base
-    is_canon = file.read(10)[8:] == b"CR"
-    file.seek(0)
-    if tags and (is_canon or names.DNGVersion in tags or tags.get(names.NewSubfileType, 0) & _REDUCED):
-        raise ItemError(RAW_FILE)
+def _tiff(file: BinaryIO, page: TiffPage, useful_side: int | None) -> Picture:
+    if _is_deep_tiff(page.tags):
+        return _deep_tiff(file, page, useful_side)
+    (image := open_image(file)).seek(page.directory)
+    across, down = image.info.get("dpi", (0, 0))
+    if image.mode == "1" and 1.5 * down < across < 3 * down:  # a fax's pixels are twice as tall as they are wide
+        check_size(*image.size)
+        image = image.resize((image.width, round(image.height * across / down)))
+    return as_viewed(image, useful_side)
 
 
-def _tiff_tags(file: BinaryIO) -> Mapping[int, Any]:
-    """The tags of a TIFF's first page. Empty for any other format."""
-    start = file.read(16)
-    try:
-        if not start.startswith(tuple(TiffImagePlugin.PREFIXES)):
-            return {}
-        tags = TiffImagePlugin.ImageFileDirectory_v2(start if start[2] == _BIG_TIFF else start[:8])
-        file.seek(tags.next)
-        tags.load(file)
-        return tags
-    finally:
-        file.seek(0)
-
-
-def _is_deep_tiff(file: BinaryIO) -> bool:
+def _is_deep_tiff(tags: Mapping[int, Any]) -> bool:
     """Whether a TIFF needs GDAL. Pillow handles photos with a colour profile, CMYK and most grey types."""
-    tags, names = _tiff_tags(file), ExifTags.Base
+    names = ExifTags.Base
     bits, kind = tags.get(names.BitsPerSample, (1,))[0], tags.get(names.SampleFormat, (1,))[0]
     channels, photometric = tags.get(names.SamplesPerPixel, 1), tags.get(names.PhotometricInterpretation)
     if channels == 1:
@@ -174,12 +165,12 @@ def _is_deep_tiff(file: BinaryIO) -> bool:
     return photometric == _RGB and bits > 8 and not is_photo
 
 
-def _deep_tiff(file: BinaryIO, useful_side: int | None) -> Picture:
+def _deep_tiff(file: BinaryIO, page: TiffPage, useful_side: int | None) -> Picture:
     from mmtool.core.media.tiff import read_deep_tiff
 
-    orientation = _tiff_tags(file).get(ExifTags.Base.Orientation, 1)
+    orientation = page.tags.get(ExifTags.Base.Orientation, 1)
     with _one_huge_image:
-        image, width, height = read_deep_tiff(file, check_size)
+        image, width, height = read_deep_tiff(file, page.directory, check_size)
     image.getexif()[ExifTags.Base.Orientation] = orientation
     size = (height, width) if orientation in (5, 6, 7, 8) else (width, height)
     return Picture(as_viewed(image, useful_side).image, *size)

@@ -2,12 +2,13 @@
 
 import io
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from PIL import ExifTags, Image
+from PIL import Image
 
 from mmtool.core.errors import ItemError, describe
 from mmtool.core.media import jpeg
@@ -20,17 +21,27 @@ _PNG_CHUNKS = b"IHDR PLTE IDAT IEND tRNS gAMA cHRM sRGB iCCP sBIT cICP acTL fcTL
 _WEBP_CHUNKS = (b"VP8 ", b"VP8L", b"VP8X", b"ALPH", b"ICCP", b"ANIM", b"ANMF")
 """The chunks that the pixels and their colours need."""
 _WEBP_HAS_METADATA = 0b1100
+_OF_THE_STORED_PIXELS = (*range(254, 267), 273, 274, 277, 278, 279, 284, *range(322, 326), 330, 513, 514, 50740)
+"""The tags for the orientation, and for how a TIFF or a raw file lays out its data."""
 _MUXERS = {".qt": "mov", ".divx": "avi", ".mpe": "mpeg", ".m4v": "mp4"}
 """The muxer for extensions that FFmpeg does not know, or for which its default accepts fewer codecs."""
 
 
 def shared_image(data: bytes, ending: str, *, keep_metadata: bool, max_side: int | None) -> tuple[bytes, bool]:
     """The image in the format of `ending`, and whether it had to be encoded again."""
-    with suppress(ItemError):  # Pillow cannot open some TIFFs that `encoded_image` reads
+    with suppress(ItemError):  # Pillow cannot open some TIFFs that `read_picture` reads
         fits = max_side is None or max(open_image(io.BytesIO(data)).size) <= max_side
         if fits and (copy := copied_image(data, ending, keep_metadata=keep_metadata)):
             return copy, False
-    return encoded_image(data, ending, keep_metadata=keep_metadata, max_side=max_side), True
+    tags = partial(tags_of, io.BytesIO(data)) if keep_metadata else Image.Exif
+    return encoded_image(read_picture(io.BytesIO(data)).image, tags, ending, max_side), True
+
+
+def tags_of(file: BinaryIO) -> Image.Exif:
+    """Empty for a format that Pillow does not open."""
+    with suppress(ItemError):
+        return open_image(file).getexif()
+    return Image.Exif()
 
 
 def copied_image(data: bytes, ending: str, *, keep_metadata: bool) -> bytes | None:
@@ -46,15 +57,16 @@ def copied_image(data: bytes, ending: str, *, keep_metadata: bool) -> bytes | No
     return data[:8] + b"".join(_png_chunks(data)) if kind == "PNG" else _bare_webp(data)
 
 
-def encoded_image(data: bytes, ending: str, *, keep_metadata: bool, max_side: int | None = None) -> bytes:
-    """Re-encode the image as the model saw it: upright and in sRGB."""
-    image, file = read_picture(io.BytesIO(data)).image, io.BytesIO()
+def encoded_image(image: Image.Image, tags: Callable[[], Image.Exif], ending: str, max_side: int | None) -> bytes:
+    """The image is as the model saw it: upright and in sRGB."""
+    file = io.BytesIO()
     image.info = {}
     if max_side:
         image.thumbnail((max_side, max_side), Image.Resampling.LANCZOS)
     try:
-        exif = open_image(io.BytesIO(data)).getexif() if keep_metadata else Image.Exif()
-        exif.pop(ExifTags.Base.Orientation, None)
+        exif = tags()
+        for tag in _OF_THE_STORED_PIXELS:
+            exif.pop(tag, None)
         image.save(file, IMAGE_FORMATS[ending], quality=95, subsampling=0, exif=exif.tobytes() if exif else b"")
     except (OSError, ValueError, TypeError) as error:
         raise ItemError(f"cannot convert it to {ending}: {describe(error)}") from error

@@ -18,11 +18,17 @@ _MAX_BLOCK_BYTES = 2 << 30
 _COLOURS = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 
 
-def read_deep_tiff(file: BinaryIO, check_size: Callable[[int, int], None]) -> tuple[Image.Image, int, int]:
+def read_deep_tiff(
+    file: BinaryIO, directory: int, check_size: Callable[[int, int], None]
+) -> tuple[Image.Image, int, int]:
     """An 8-bit image, which is reduced if it is large, and the original's width and height."""
     file.seek(0)
     try:
-        with gdal_settings(), rasterio.MemoryFile(file.read()) as memory, memory.open(driver="GTiff") as tiff:
+        with (
+            gdal_settings(),
+            rasterio.MemoryFile(file.read()) as memory,
+            rasterio.open(f"GTIFF_DIR:{directory + 1}:{memory.name}", driver="GTiff") as tiff,
+        ):
             check_size(tiff.width, tiff.height)
             if tiff.dtypes[0].startswith("complex"):
                 raise ItemError("the TIFF holds complex numbers")

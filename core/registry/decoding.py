@@ -9,7 +9,7 @@ from PIL import Image
 
 from mmtool.core.errors import ItemError, describe
 from mmtool.core.media.features import ImageFeatures
-from mmtool.core.media.images import RAW_FILE, Picture, as_viewed, padded
+from mmtool.core.media.images import Picture, as_viewed, padded
 from mmtool.core.media.video import Video
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.inputs import Visual
@@ -17,7 +17,7 @@ from mmtool.core.registry.modalities import DecodeOptions, Modality
 from mmtool.core.registry.registry import registry
 from mmtool.core.sources.items import MAX_IMAGES, Item
 from mmtool.core.storage.content import File, open_content
-from mmtool.core.storage.kinds import RAW_EXTENSIONS, SIGNATURE_BYTES, extension_of
+from mmtool.core.storage.kinds import SIGNATURE_BYTES
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,6 @@ def decode_for(
 def open_part(item: Item, part: File | bytes) -> Iterator[tuple[BinaryIO, Modality]]:
     """An encoded part of the item, with the modality that decodes it."""
     name = part.path if isinstance(part, File) and len(item.parts) > 1 else item.name
-    if extension_of(name) in RAW_EXTENSIONS - registry.decodable_files().extensions:
-        raise ItemError(RAW_FILE)
     try:
         with open_content(part) as file:
             if not (start := file.read(SIGNATURE_BYTES)):
@@ -81,7 +79,9 @@ def _decoded(item: Item, part: object, options: DecodeOptions) -> object:
     if isinstance(part, File | bytes):
         with open_part(item, part) as (file, modality):
             assert modality.decode
-            return modality.decode(file, replace(options, clip=item.clip))
+            part = modality.decode(file, replace(options, piece=item.piece))
+        if modality.input_type:
+            return part
     return as_viewed(part, options.useful_side) if isinstance(part, Image.Image) else part
 
 

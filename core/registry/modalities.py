@@ -1,6 +1,5 @@
 """Modalities: the kinds of input. Each says which files are of its kind, and how it becomes tensors by default."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol, runtime_checkable
@@ -8,9 +7,10 @@ from typing import Any, BinaryIO, Protocol, runtime_checkable
 from PIL import Image
 
 from mmtool.core.errors import ItemError
-from mmtool.core.media.clips import Clip, clips_of, duration_of, read_clip
+from mmtool.core.media.clips import clips_of, duration_of, read_clip
 from mmtool.core.media.features import ImageFeatures
 from mmtool.core.media.images import read_picture
+from mmtool.core.media.pieces import Clip, Piece
 from mmtool.core.media.video import Video, read_video
 from mmtool.core.registry.inputs import Raster
 from mmtool.core.storage.kinds import IMAGES, RASTERS, VIDEOS, FileKind
@@ -26,16 +26,16 @@ class DecodeOptions:
     useful_side: int | None = None
     """A large image may be reduced, as long as both sides keep this many pixels."""
     clip_seconds: float | None = None
-    """For `split`: how long each piece should be."""
-    clip: Clip | None = None
+    """For `split`: how long each clip should be. With None, nothing is cut into clips."""
+    piece: Piece | None = None
     """For `decode`: which piece to read, of those that `split` gave. None is the whole file."""
 
 
 @dataclass(frozen=True)
 class Modality:
     name: str
-    input_type: type
-    """Its subclasses belong to the modality too."""
+    input_type: type | None
+    """Its subclasses belong to the modality too. None makes this a decoder, whose `decode` gives an image."""
     processor: Processor | None
     """The default, which a family replaces by listing this name in its `processors`. None goes through `as_images`."""
     files: FileKind | None = None
@@ -44,8 +44,16 @@ class Modality:
     """Reads one of the `files` as an `input_type`, or raises `ItemError`. With it, `caption` takes those files in."""
     as_images: Callable[[Any], Sequence[Image.Image]] | None = None
     """Shows an input as RGB images: to a model that knows only those, to a server, and in the report."""
-    split: Callable[[BinaryIO, DecodeOptions], Iterable[Clip]] | None = None
+    split: Callable[[BinaryIO, DecodeOptions], Iterable[Piece]] | None = None
     """Cuts one of the `files` into pieces, each of which becomes an item with its own rows."""
+    text: Callable[[BinaryIO, DecodeOptions], str] | None = None
+    """The text that a file or a piece holds, which is `{text}` in a prompt."""
+    exif: Callable[[BinaryIO], Image.Exif] | None = None
+    """A file's tags, where Pillow cannot read them."""
+    on_request: bool = False
+    """Whether a folder's listing takes the `files` only for a document model, or for an --include of their ending."""
+    twins: frozenset[str] = frozenset()
+    """One of the `files` is passed over if it is listed beside a file of its stem with one of these extensions."""
 
 
 @runtime_checkable
@@ -56,8 +64,8 @@ class TorchTensor(Protocol):
 
 
 def _decode_video(file: BinaryIO, options: DecodeOptions) -> Video:
-    if options.clip:
-        return read_clip(file, options.clip, options.frames, options.useful_side)
+    if isinstance(options.piece, Clip):
+        return read_clip(file, options.piece, options.frames, options.useful_side)
     return read_video(file, options.frames, options.useful_side)
 
 
@@ -94,7 +102,7 @@ VIDEO = Modality(
     VIDEOS,
     _decode_video,
     lambda video: video.frames,
-    lambda file, options: clips_of(duration_of(file), options.clip_seconds or math.inf),
+    lambda file, options: clips_of(duration_of(file), options.clip_seconds) if options.clip_seconds else (),
 )
 BUILT_IN = (
     IMAGE,

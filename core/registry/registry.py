@@ -92,16 +92,23 @@ class Registry:
         return list(self._modalities.values())
 
     def modality_of(self, value: object) -> Modality:
-        modalities = self.modalities()
-        by_type = {modality.input_type: modality for modality in modalities}
+        by_type = {modality.input_type: modality for modality in self.modalities() if modality.input_type}
         for kind in (*type(value).__mro__, TorchTensor):
             if kind in by_type and isinstance(value, kind):
                 return by_type[kind]
-        supported = ", ".join(f"{modality.name} ({modality.input_type.__name__})" for modality in modalities)
+        supported = ", ".join(f"{modality.name} ({kind.__name__})" for kind, modality in by_type.items())
         raise ItemError(f"no modality takes a {type(value).__name__}; supported: {supported}")
 
-    def decodable_files(self) -> FileKind:
-        return reduce(operator.or_, (kind.files for kind in self.modalities() if kind.files and kind.decode))
+    def decodable_files(self, is_requested: Callable[[FileKind], bool] = bool) -> FileKind:
+        """`is_requested` decides for the modalities that are taken only `on_request`."""
+        kinds = (
+            kind.files
+            if not kind.on_request or is_requested(kind.files)
+            else FileKind("", frozenset(), on_request=kind.files.extensions)
+            for kind in self.modalities()
+            if kind.files and kind.decode
+        )
+        return reduce(operator.or_, kinds)
 
     def modality_of_file(self, name: str, start: bytes) -> Modality:
         """Where the extension and the first bytes disagree, the bytes win. An unknown file is tried as an image."""

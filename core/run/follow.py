@@ -14,7 +14,7 @@ from pathlib import PurePath
 
 from mmtool.core.run.sharing import ShardPlan
 from mmtool.core.run.task import Job
-from mmtool.core.sources.filters import EXCLUDED, NOT_INCLUDED
+from mmtool.core.sources.filters import EXCLUDED, NOT_INCLUDED, OTHER_PAGES
 from mmtool.core.sources.items import MEMORY_STAMP
 from mmtool.core.storage import fs
 from mmtool.core.storage.content import file_sha256, stamp_of
@@ -73,7 +73,7 @@ class Follower:
         """
         listing = share.listing
         read = (listing.read_whole - share.pieces) | (self._emptied if listing.read_whole else set())
-        is_filtered = listing.skipped[EXCLUDED] or listing.skipped[NOT_INCLUDED]
+        is_filtered = any(listing.skipped[reason] for reason in (EXCLUDED, NOT_INCLUDED, OTHER_PAGES))
         lists = {fs.real_path(source.location) for source in listing.sources if source.location and source.holds_files}
         manifests = set() if is_filtered else {source_id(path, self._folder) for path in lists & read}
 

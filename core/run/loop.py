@@ -190,7 +190,7 @@ class _Run:
     def _earlier_rows(self, job: Job) -> list[Row]:
         """The item's stored rows. Falls back to a lookup by path, for a moved project."""
         table = self._tables[0]
-        if job.stored_key or job.inherited is not None or not table.had_rows:
+        if job.stored_key or job.inherited is not None or job.item.piece or not table.had_rows:
             return stored_rows(table, job)
         return [row for entry in table.at_path(job.item.path, "") for row in table.rows(entry)]
 

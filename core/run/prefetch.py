@@ -100,8 +100,8 @@ def with_downloads(jobs: Iterator[Job]) -> Generator[Job]:
 
 
 def _needs_download(job: Job) -> bool:
-    """Clips are read by range requests instead, or each would fetch the whole video."""
-    return not (job.item.problem or job.item.clip) and any(map(is_download, job.item.parts))
+    """Pieces are read by range requests instead, or each would fetch the whole file."""
+    return not (job.item.problem or job.item.piece) and any(map(is_download, job.item.parts))
 
 
 def _downloaded(job: Job) -> Job:

@@ -103,12 +103,13 @@ class Matcher:
         for key in removed:
             self._claim(key)
 
-    def drop_clips_after(self, video: Item, end: float) -> None:
-        """A video that has become shorter keeps no rows past its end."""
-        for entry in self._table.at_path(video.path, None) if self._table.had_rows else ():
-            if entry.stamp.content != video.stamp and entry.stamp.origin in {self._origin, *self._moved_from}:
-                start = next((row["start"] for row in self._table.rows(entry)), None)
-                if start and start >= end and self._claim(entry.key):
+    def drop_later_pieces(self, last: Item) -> None:
+        """A file that has become shorter keeps no rows past its end. One that is no longer split has one page."""
+        end = last.piece.position if last.piece else 1
+        for entry in self._table.at_path(last.path, None) if self._table.had_rows else ():
+            if entry.stamp.content != last.stamp and entry.stamp.origin in {self._origin, *self._moved_from}:
+                positions = (row[name] or 0 for row in self._table.rows(entry) for name in self._table.positions)
+                if max(positions, default=0) > end and self._claim(entry.key):
                     self._table.revise(entry.key, [])
 
     def close(self) -> None:
@@ -141,6 +142,7 @@ class Matcher:
                 entry for entry in self._table.at_path(item.path, question.prompts) if entry.stamp.origin in origins
             ],
             item,
+            is_exact=item.piece is not None,
         )
 
     def _new_key(self, group: str, variant: str) -> str:
@@ -149,17 +151,29 @@ class Matcher:
             key = digest(key, variant)
         return key
 
-    def _take(self, pool: str, find: Callable[[], list[Entry]], item: Item, owner: Table | None = None) -> Entry | None:
-        """Claim an entry from `find`. Multiple entries are cached, so that a group of N rows takes O(N) time."""
+    def _take(
+        self,
+        pool: str,
+        find: Callable[[], list[Entry]],
+        item: Item,
+        owner: Table | None = None,
+        *,
+        is_exact: bool = False,
+    ) -> Entry | None:
+        """Claim an entry from `find`, which with `is_exact` must be of the item's variant.
+
+        Multiple entries are cached, so that a group of N rows takes O(N) time.
+        """
         if not self._database.execute("SELECT 1 FROM filled WHERE pool = ?", (pool,)).fetchone():
-            if len(entries := find()) < 2:
+            if len(entries := find()) < 2 and not is_exact:
                 return next((entry for entry in entries if self._insert("claimed", entry.key)), None)
             self._insert("filled", pool)
             self._offer(pool, entries)
-        return self._take_offered(pool, item, owner or self._table)
+        return self._take_offered(pool, item, owner or self._table, is_exact=is_exact)
 
-    def _take_offered(self, pool: str, item: Item, table: Table) -> Entry | None:
-        for condition, values in ("pool = ? AND variant = ?", (pool, item.variant)), ("pool = ?", (pool,)):
+    def _take_offered(self, pool: str, item: Item, table: Table, *, is_exact: bool = False) -> Entry | None:
+        of_variant, of_any = ("pool = ? AND variant = ?", (pool, item.variant)), ("pool = ?", (pool,))
+        for condition, values in (of_variant,) if is_exact else (of_variant, of_any):
             while row := self._database.execute(f"SELECT * FROM offered WHERE {condition} LIMIT 1", values).fetchone():
                 self._database.execute("DELETE FROM offered WHERE pool = ? AND variant = ? AND key = ?", row)
                 if self._insert("claimed", row[2]):
@@ -206,12 +220,14 @@ class Plan:
         """The items that are new, changed or failed, among the shard's part of the first `limit`."""
         listed = 0
         for order, (item, question) in enumerate(islice(self._distinct(items, share, limit), limit), 1):
-            if item.clip and item.clip.is_last:
-                self._matcher.drop_clips_after(item, item.clip.end)
+            if item.piece and item.piece.is_last:
+                self._matcher.drop_later_pieces(item)
             if not share.holds(question.group, item.dealt):
                 continue
             listed += 1
             job, entry = self._matcher.job_for(item, question, order)
+            if entry and entry.stamp.variant != item.variant and not (item.piece or item.problem):
+                self._matcher.drop_later_pieces(item)
             if entry and self._is_done(job.item, entry):
                 self._summary.already_done += 1
             else:
@@ -240,6 +256,8 @@ class Plan:
             return True
         if first.is_rejected or not has_results:
             return first.is_rejected and is_unchanged
+        if item.problem and first.stamp.content == item.stamp != UNREADABLE_STAMP:  # it could not be split just now
+            return True
         if not is_unchanged or any(entry and not _is_same(entry.stamp, item) for entry in entries[1:]):
             return False
         return not self._task.revisits or self._still_done(item, self._tables[0].rows(first), self._summary)

@@ -29,6 +29,7 @@ class Tally(StrEnum):
     SIDECARS_OF_OTHERS = "sidecars of another table"
     SIDECARS_CLASHING = "sidecars clashing"
     SIDECARS_IMPOSSIBLE = "sidecars impossible"
+    SIDECARS_OF_PAGES = "sidecars of later pages"
     SIDECARS_MULTILINE = "sidecars of several lines"
     SCENES_LISTED = "scenes listed"
     TILES_LISTED = "tiles listed"

@@ -1,23 +1,27 @@
 """Filtering items by name or size."""
 
 import os
-from collections.abc import Iterable
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from itertools import islice
+from itertools import groupby, islice
 from unicodedata import normalize
 
 from braceexpand import UnbalancedBracesError, braceexpand
 from PIL import Image
 
-from mmtool.core.errors import ItemError
+from mmtool.core.errors import ItemError, require
 from mmtool.core.media.images import header_size
+from mmtool.core.media.pieces import MAX_PAGES
 from mmtool.core.sources.items import Item
 from mmtool.core.storage.content import File, open_content
+from mmtool.core.storage.kinds import extension_of
 from mmtool.core.storage.urls import without_query
 
-EXCLUDED, NOT_INCLUDED = "excluded", "not included"
-"""Why a file was skipped."""
+EXCLUDED, NOT_INCLUDED, OTHER_PAGES, TWIN = "excluded", "not included", "not in --pages", "raw with a twin"
+"""Why a file or a page was skipped."""
 
 
 def matches(item: Item, globs: Iterable[str]) -> bool:
@@ -33,6 +37,35 @@ def matches(item: Item, globs: Iterable[str]) -> bool:
         ):
             return True
     return False
+
+
+def page_ranges(text: str) -> list[range]:
+    """From a text such as `1-3,7,10-`."""
+    ranges = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,9})\s*(-\s*(\d{1,9})?\s*)?", part)
+        first, last = (int(match[1]), int(match[3] or (MAX_PAGES if match[2] else match[1]))) if match else (0, 0)
+        require(1 <= first <= last, f"--pages takes page numbers from 1, as in 1-3,7,10-, and not {text!r}.")
+        ranges.append(range(first, last + 1))
+    return ranges
+
+
+def without_twins(items: Iterable[Item], twins: Mapping[str, Collection[str]], skipped: Counter[str]) -> Iterator[Item]:
+    """`twins` has, for an extension, those that it gives way to. In a sorted listing, twins are neighbours."""
+    for _, group in groupby(items, lambda item: os.path.splitext(item.name)[0].lower()):
+        seen, waiting = set(), []
+        for item in group:
+            seen.add(extension := extension_of(item.name))
+            is_listed_by_user = item.source and not item.is_embedded  # a manifest's row
+            if extension in twins and not is_listed_by_user:
+                waiting.append((item, twins[extension]))
+            else:
+                yield item
+        for item, rivals in waiting:
+            if seen.isdisjoint(rivals):
+                yield item
+            else:
+                skipped[TWIN] += 1
 
 
 def is_smaller(item: Item, side: int) -> bool:

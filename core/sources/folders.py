@@ -4,6 +4,8 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterator
+from copy import copy
+from dataclasses import replace
 from itertools import takewhile
 
 from mmtool.core.errors import describe
@@ -57,6 +59,11 @@ class Walker:
                 yield entry
 
     def glob(self, pattern: str) -> Iterator[Item]:
+        if (extension := extension_of(pattern)) in self.kind.on_request - self.kind.extensions:
+            walker = copy(self)
+            walker.kind = replace(self.kind, extensions=self.kind.extensions | {extension})
+            yield from walker.glob(pattern)
+            return
         if is_remote(pattern):
             yield from self._objects(remote.glob(pattern))
             return

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from mmtool.core.errors import ItemError, describe
-from mmtool.core.media.clips import Clip
+from mmtool.core.media.pieces import Piece
 from mmtool.core.storage import fs, remote
 from mmtool.core.storage.content import File, file_sha256, stamp_of
 from mmtool.core.storage.names import digest, printable
@@ -53,8 +53,8 @@ class Item:
     """A bit for each split of the job that assigned the item's whole partition to this shard."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     """Values derived from the content, so not part of the item's identity: hint texts, EXIF tags, clip times."""
-    clip: Clip | None = None
-    """The item's time range, if it is a clip of a video."""
+    piece: Piece | None = None
+    """Which clip or page of its file it is."""
     prompts: tuple[str, ...] = ()
     """For a redone item: the prompts to ask verbatim, in place of the job's."""
 
@@ -92,8 +92,8 @@ def _remote_item(url: str) -> Item:
 
 def content_hash(item: Item) -> str:
     """The SHA-256 of the item's bytes; with several parts, of their hashes in order."""
-    if item.clip and isinstance(item.parts[0], File):
-        with _one_video:
+    if item.piece and isinstance(item.parts[0], File):
+        with _one_file:
             return _hash_once(item.parts[0])
     return item.content or joint_hash([_hash_part(part) for part in item.parts])
 
@@ -111,8 +111,8 @@ def _hash_part(part: File | bytes) -> str:
         raise ItemError(f"cannot read the file: {describe(error)}") from error
 
 
-_hash_once, _one_video = lru_cache(8)(_hash_part), threading.Lock()
-"""A long video is read once for all of its clips."""
+_hash_once, _one_file = lru_cache(8)(_hash_part), threading.Lock()
+"""A long file is read once for all of its pieces."""
 
 
 @dataclass(frozen=True)

@@ -196,12 +196,14 @@ class Listing:
         return self._regroup(items, walker.skipped) if self._regroup else items
 
     def _is_stranger(self, path: str) -> bool:
-        return fs.is_file(path) and not self._kind.includes(path)
+        return fs.is_file(path) and not (self._kind.includes(path) or extension_of(path) in self._kind.on_request)
 
     def _checked(self, files: Files) -> Files:
         walker = Walker(self._kind, Counter())
         if not fs.is_file(files.path) and next(files.items(walker), None) is None:
             nothing = "it is empty" if fs.is_folder(files.path) else "nothing matches"
             detail = f"found {tally(walker.skipped)}" if walker.skipped else nothing
-            raise UsageError(f"No {self._kind.noun} in {files.path}: {detail}.")
+            unasked = sorted(self._kind.on_request & walker.skipped.keys())
+            advice = f" To take the {unasked[0]} files, add --include '*{unasked[0]}'." if unasked else ""
+            raise UsageError(f"No {self._kind.noun} in {files.path}: {detail}.{advice}")
         return files

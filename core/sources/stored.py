@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from mmtool.core.errors import ItemError, MmtoolError, describe
-from mmtool.core.media.clips import Clip
+from mmtool.core.media.pieces import Piece, PieceColumns
 from mmtool.core.sources.datasets.opening import open_dataset
 from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.folders import Walker
@@ -18,6 +18,7 @@ from mmtool.core.storage.names import printable
 from mmtool.core.storage.urls import admit, is_url, is_web
 from mmtool.core.table.identity import Stamp
 from mmtool.core.table.places import container_of
+from mmtool.core.table.snapshot import Snapshot, own_or_free_column
 from mmtool.core.table.spec import Row
 
 
@@ -26,7 +27,7 @@ class StoredItem:
     place: str
     """The item's path, as seen from the working folder."""
     rows: list[Row]
-    clip: Clip | None = None
+    piece: Piece | None = None
     spared: frozenset[str] = frozenset()
     """The prompts of the stored rows that are not selected for the redo."""
     link: Item | None = None
@@ -54,15 +55,16 @@ class StoredItem:
                 raise ItemError("the image has changed since its row was made; run the table's first command again")
 
 
-def clip_of(row: Row, has_clips: bool) -> Clip | None:
-    return Clip(row["start"], row["end"]) if has_clips and row["start"] is not None else None
+def piece_columns(table: Snapshot) -> PieceColumns:
+    """A table from before pages lacks their column. It is then given a name that is free."""
+    return PieceColumns(bool(table.footer.get("clip_seconds")), own_or_free_column(table, "page"))
 
 
 def located(stored: Iterable[StoredItem], selection: Selection) -> Iterator[tuple[StoredItem, Item]]:
     """Pair each stored item with its current item. Pass a container's items together, so that it is read once."""
     for container, group in groupby(stored, lambda record: record.container):
         pairs = _members(container, group, selection) if container else _files(group, selection)  # noqa: B031
-        yield from ((record, replace(item, path=record.rows[0]["path"], clip=record.clip)) for record, item in pairs)
+        yield from ((record, replace(item, path=record.rows[0]["path"], piece=record.piece)) for record, item in pairs)
 
 
 def _files(stored: Iterable[StoredItem], selection: Selection) -> Iterator[tuple[StoredItem, Item]]:

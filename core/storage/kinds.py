@@ -20,11 +20,14 @@ class FileKind:
     """A regular expression for the first bytes of such a file, to find those with a wrong extension or none."""
     lookalikes: frozenset[str] = frozenset()
     """Extensions of other formats that begin with the same bytes."""
+    on_request: frozenset[str] = frozenset()
+    """Extensions of files that are taken where they are named, and that a folder's listing leaves out."""
 
     def __or__(self, other: "FileKind") -> "FileKind":
         signature = b"|".join(filter(None, [self.signature, other.signature])) or None
-        nouns = f"{self.noun} or {other.noun}"
-        return FileKind(nouns, self.extensions | other.extensions, signature, self.lookalikes | other.lookalikes)
+        nouns = self.noun if other.noun in self.noun else f"{self.noun} or {other.noun}"
+        sets = self.extensions | other.extensions, self.lookalikes | other.lookalikes
+        return FileKind(nouns, sets[0], signature, sets[1], self.on_request | other.on_request)
 
     def matches(self, start: bytes) -> bool:
         """Whether a file with these first bytes is of this kind."""
@@ -55,8 +58,9 @@ class _Videos(FileKind):
         return super().matches(start) or (start[4:8] == b"ftyp" and not IMAGES.matches(start))
 
 
-RAW_EXTENSIONS = extensions("3fr arw cr2 dcr dng erf iiq mos nef nrw pef sr2 srf srw")
-"""Camera raw files that are TIFFs inside, of which Pillow would show only a thumbnail."""
+RAW_EXTENSIONS = extensions("3fr arw cr2 cr3 crw dcr dng erf iiq kdc mos mrw nef nrw orf pef raf rw2 rwl sr2 srf srw")
+"""Camera raw files. Most are TIFFs inside, of which Pillow would show only a thumbnail."""
+TIFF_SIGNATURE = rb"II[*+]\0|MM\0[*+]"
 COMPANION_EXTENSIONS = extensions("thm lrv lrf")
 """The thumbnail and the small copy that cameras write beside a video."""
 IMAGES = FileKind(
@@ -80,7 +84,7 @@ MEDIA = IMAGES | VIDEOS
 RASTERS = FileKind(
     "GeoTIFFs",
     extensions("tif tiff geotiff gtiff jp2"),
-    rb"II[*+]\0|MM\0[*+]",
+    TIFF_SIGNATURE,
     lookalikes=IMAGES.lookalikes | extensions("msk aux rrd"),  # overviews and masks beside a scene are TIFFs too
 )
 SCENES = FileKind(

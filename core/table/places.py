@@ -73,11 +73,6 @@ def container_of(path: str) -> str | None:
     return next((head for head in heads if is_url(head) or fs.exists(head)), None)
 
 
-def stretch_path(video: str, start: float, end: float) -> str:
-    """The path of a video clip, with its time range as a W3C media fragment."""
-    return f"{video}#t={start:.10g},{end:.10g}"
-
-
 def _unescaped(path: str) -> str:
     """The reverse of `printable`."""
     return re.sub(r"\\x([89a-f][0-9a-f])", lambda match: chr(0xDC00 + int(match[1], 16)), path)

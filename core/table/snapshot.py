@@ -96,6 +96,10 @@ def own_column(table: Snapshot, name: str) -> str | None:
     return name if name in table.schema.names and not is_users else None
 
 
+def own_or_free_column(table: Snapshot, name: str) -> str:
+    return own_column(table, name) or "mmtool_" * (name in map(str.casefold, table.schema.names)) + name
+
+
 @contextmanager
 def snapshot(table: AnyPath) -> Iterator[Snapshot]:
     name = os.fspath(table)

@@ -1,7 +1,7 @@
 """What a table is: its columns, its footer, and which stored tables a run may resume."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -67,6 +67,8 @@ class TableSpec:
     """Whether its rows are cheaply derived from another table's. If so, it is rebuilt when its settings differ."""
     marks: Marks | None = None
     """Given for a table whose rows follow their files; see `run/follow.py`."""
+    positions: Sequence[str] = ()
+    """The columns that say where in its file a clip or a page lies."""
 
     @property
     def schema(self) -> pa.Schema:

@@ -25,7 +25,7 @@ class Table:
     """Only the saver thread writes. Signals arrive in the main thread, so they cannot cut a write short."""
 
     def __init__(self, store: Store, spec: TableSpec) -> None:
-        self.schema, self.marks = spec.schema, spec.marks
+        self.schema, self.marks, self.positions = spec.schema, spec.marks, spec.positions
         self._store = store
         self._lock = threading.Condition()
         self._item_index = ItemIndex(spec.question_column, spec.marks)

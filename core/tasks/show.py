@@ -10,15 +10,16 @@ import pyarrow as pa
 
 from mmtool.core.errors import require
 from mmtool.core.flags.declaration import several
+from mmtool.core.sources.stored import piece_columns
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.urls import is_url
-from mmtool.core.table.places import Places, stretch_path
+from mmtool.core.table.places import Places
 from mmtool.core.table.query import SelectedRows, quoted, selected
 from mmtool.core.table.snapshot import Snapshot, kind_of, own_column, snapshot
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.curation import Curation
-from mmtool.core.tasks.caption.selection import CURATED_KINDS, selected_rows
+from mmtool.core.tasks.caption.selection import CURATED_KINDS, selected_rows, used_piece_columns
 
 _SCALES = "scales.parquet"
 
@@ -48,19 +49,20 @@ def selected_paths(
 ) -> Iterator[str]:
     """The distinct paths, sorted, relative to the current folder.
 
-    If only some of a video's clips are selected, each is listed with its time range.
+    If only some of a file's clips or pages are selected, each is listed with its time range or its number.
     """
     with snapshot(_table_at(table)) as stored, _selected(stored, where, several(join), match) as rows:
         require("item_stamp" in stored.schema.names, f"A table of {kind_of(stored.footer)} has no paths.")
         places = Places(stored.folder)
-        stretch = "NULL AS start, NULL AS stop"
-        if stored.footer.get("clip_seconds"):
-            is_partial = "path IN (SELECT path FROM whole ANTI JOIN t USING (item_id))"
-            stretch = f'CASE WHEN {is_partial} THEN start END AS start, CASE WHEN {is_partial} THEN "end" END AS stop'
+        pieces = piece_columns(stored) if kind_of(stored.footer) in CURATED_KINDS else None
+        is_partial = "path IN (SELECT path FROM whole ANTI JOIN t USING (item_id))"
+        chosen = "".join(
+            f", if({is_partial}, {name}, NULL) AS {name}" for name in map(quoted, pieces.all if pieces else ())
+        )
         last, origin = None, "';' || split_part(item_stamp, ';', 2)"
-        for row in rows.stream(f"SELECT DISTINCT path, {origin} AS stamp, {stretch} FROM t ORDER BY ALL"):
-            path = places.from_here(row["path"], row["stamp"])
-            if (path := path if row["start"] is None else stretch_path(path, row["start"], row["stop"])) != last:
+        for row in rows.stream(f"SELECT DISTINCT path, {origin} AS stamp{chosen} FROM t ORDER BY ALL"):
+            path, piece = places.from_here(row["path"], row["stamp"]), pieces and pieces.piece(row)
+            if (path := piece.path_in(path) if piece else path) != last:
                 yield (last := path)
 
 
@@ -209,7 +211,7 @@ class Overview:
     def _worst(self) -> dict[str, list[Row]]:
         orders, names = _SORTED_BY.get(self._kind, {}), _NAMES.get(self._kind, ["path"])
         if self._kind == "captions":
-            names = ["path", *(["start"] if self._table.footer.get("clip_seconds") else []), "prompt", "caption"]
+            names = ["path", *used_piece_columns(self._table, self._rows, with_end=False), "prompt", "caption"]
             signs = (
                 {"probability": "", "coverage": ""}
                 if self._has_choices

@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 _LARGEST_GROUP = 128
 _OF_TABLES_ALONE = (*RESUME_COLUMNS, *curation.COLUMNS)
-_NOT_FOR_BATCHES = ("path", "prompt", "width", "height", "sha256", "made_with", *_OF_TABLES_ALONE)
+_NOT_FOR_BATCHES = ("path", "prompt", "width", "height", "sha256", "made_with", "page", *_OF_TABLES_ALONE)
 
 _LIKELY = ("image", "images", "bytes", "video", "img", "jpg", "png", "webp")
 """Usual names of columns that hold the image itself. These are preferred to a column of paths."""
@@ -87,7 +87,7 @@ class Captioner:
         if not isinstance(data, Mapping):
             return self.caption(data)
         inputs = self._settings.inputs
-        changes_rows = inputs.include or inputs.exclude or inputs.min_size or inputs.clip_seconds
+        changes_rows = inputs.include or inputs.exclude or inputs.min_size or inputs.clip_seconds or inputs.pages
         require(
             not changes_rows, "Filters and clip_seconds change the number of rows, so they do not apply to a batch."
         )

@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from mmtool.core.media import exif
+from mmtool.core.media.pieces import PieceColumns
 from mmtool.core.sources.datasets import features
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.source import Source
@@ -30,6 +31,7 @@ ADDED_COLUMNS: dict[str, pa.DataType] = {
     "logprob": pa.float64(),
     "repetition": pa.float64(),
     "made_with": pa.string(),
+    "page": pa.int32(),
     **curation.COLUMNS,
 }
 """Nullable columns that a stored table may lack."""
@@ -69,6 +71,10 @@ class ExtraColumns:
 
     def name_of(self, base_name: str) -> str:
         return self._added.get(base_name, base_name)
+
+    @property
+    def pieces(self) -> PieceColumns:
+        return PieceColumns("start" in self.optional_types, self.name_of("page"))
 
     def built_in(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """mmtool's own values, under the names that they have in this table."""

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 
-from mmtool.core.table.snapshot import Snapshot, kind_of, own_column
+from mmtool.core.table.snapshot import Snapshot, kind_of, own_or_free_column
 from mmtool.core.table.spec import Marks, Row
 
 COLUMNS = {"model_caption": pa.string(), "rejected": pa.bool_(), "gone": pa.bool_(), "sidecars_read": pa.string()}
@@ -50,11 +51,7 @@ class Curation:
 
     @classmethod
     def of(cls, table: Snapshot) -> "Curation":
-        taken = {name.casefold() for name in table.schema.names}
-        return cls(
-            lambda name: own_column(table, name) or "mmtool_" * (name in taken) + name,
-            has_captions=kind_of(table.footer) == "captions",
-        )
+        return cls(partial(own_or_free_column, table), has_captions=kind_of(table.footer) == "captions")
 
     def read(self, row: Row) -> Curated:
         model_caption, rejected, _, sidecars_read = map(row.get, self.names.values())

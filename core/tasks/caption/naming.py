@@ -14,11 +14,12 @@ from mmtool.core.sources.datasets.opening import open_dataset
 from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.listing import Listing
+from mmtool.core.sources.stored import piece_columns
 from mmtool.core.storage import fs
 from mmtool.core.storage.names import one_line, printable
 from mmtool.core.storage.urls import is_url, is_web, without_secrets
 from mmtool.core.table.identity import Stamp
-from mmtool.core.table.places import Places, stretch_path
+from mmtool.core.table.places import Places
 from mmtool.core.table.snapshot import Snapshot
 
 
@@ -57,13 +58,14 @@ def find_named(names: Sequence[str], table: Snapshot, selection: Selection) -> N
 def _matching(marks: set[str], table: Snapshot, places: Places) -> tuple[set[str], set[str]]:
     """The ids of the items that have one of the marks, and the marks that some item has."""
     ids, met = set(), set()
-    times = ["start", "end"] if table.footer.get("clip_seconds") else []
-    for group in table.row_groups(["path", "item_id", "item_stamp", *times]):
-        for path, key, stamp, *stretch in zip(*group.to_pydict().values(), strict=True):
+    pieces = piece_columns(table)
+    for group in table.row_groups(["path", "item_id", "item_stamp", *pieces.all]):
+        for row in group.to_pylist():
+            path, key, stamp = row["path"], row["item_id"], row["item_stamp"]
             place = places.from_here(path, stamp)
             as_stored = _normal(path) if place != path and not fs.exists(path) else ""
-            as_clip = _normal(stretch_path(place, *stretch)) if stretch and stretch[0] is not None else ""
-            if matched := marks & {_normal(place), as_stored, as_clip, key, Stamp.parse(stamp).group}:
+            as_piece = _normal(piece.path_in(place)) if (piece := pieces.piece(row)) else ""
+            if matched := marks & {_normal(place), as_stored, as_piece, key, Stamp.parse(stamp).group}:
                 ids.add(key)
                 met |= matched
     return ids, met

@@ -20,7 +20,7 @@ from mmtool.core.sources.items import UNREADABLE_STAMP, Item, content_hash
 from mmtool.core.sources.listing import Listing
 from mmtool.core.sources.naming import stdin_paths
 from mmtool.core.sources.source import Source
-from mmtool.core.sources.stored import StoredItem, clip_of, located
+from mmtool.core.sources.stored import StoredItem, located, piece_columns
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import digest, printable
@@ -44,7 +44,7 @@ _SHAPING = ("choices", "schema", "keep", "exif", "clip_seconds")
 
 def find_stored(named: Named, table: Snapshot, where: str | None) -> list[StoredItem]:
     """The named items that have rows to redo. An edit is spared, unless its item is named by its own path."""
-    curation, places, items = Curation.of(table), Places(table.folder), []
+    curation, places, pieces, items = Curation.of(table), Places(table.folder), piece_columns(table), []
     rows: dict[str, list[Row]] = defaultdict(list)
     for row in table.rows_of(named.ids):
         rows[row["item_id"]].append(row)
@@ -57,9 +57,10 @@ def find_stored(named: Named, table: Snapshot, where: str | None) -> list[Stored
         if curation.is_hidden(answers[0]):
             named.skipped["gone" if answers[0].get(curation.marks.gone) else "rejected"] += 1
         elif any(row["prompt"] not in spared for row in answers):
-            clip = clip_of(answers[0], bool(table.footer.get("clip_seconds")))
             place = places.from_here(answers[0]["path"], answers[0]["item_stamp"])
-            items.append(StoredItem(place, answers, clip, frozenset(spared), named.links.get(place)))
+            items.append(
+                StoredItem(place, answers, pieces.piece(answers[0]), frozenset(spared), named.links.get(place))
+            )
         elif edited:
             named.skipped["edited"] += 1
     return sorted(items, key=lambda item: item.container or "")
@@ -97,9 +98,8 @@ class Redone(Source):
         self.types = {**self.types, **{field: self.schema.field(name).type for field, name in present.items()}}
 
     def listing(self) -> Listing:
-        """The filters apply. The items are split into clips already, and keep their hints' stamps."""
-        filtering = replace(self._inputs, placeholders=(), clip_seconds=None)
-        return Listing([self], self._selection.kind, regroup=filtering.listed)
+        """The filters apply. The items are split already, and keep their hints' stamps."""
+        return Listing([self], self._selection.kind, regroup=self._inputs.filtered)
 
     def items(self, walker: Walker) -> Iterator[Item]:
         walker.skipped.update(self.named.skipped)

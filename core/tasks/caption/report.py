@@ -9,7 +9,8 @@ from types import MappingProxyType
 
 from PIL import Image
 
-from mmtool.core.media.clips import Clip
+from mmtool.core.media.pieces import Page as DocumentPage
+from mmtool.core.media.pieces import Piece
 from mmtool.core.registry.decoding import decode
 from mmtool.core.registry.modalities import DecodeOptions
 from mmtool.core.registry.registry import registry
@@ -59,11 +60,11 @@ class Cards:
         is_edited = row.get(self.name_of("model_caption")) is not None
         return {name: None if is_edited else row.get(self.name_of(name)) for name in self.measures}
 
-    def body(self, rows: list[Row], clip: Clip | None, *, names_prompts: bool) -> str:
-        times = f"<h3>{clip.start:g} to {clip.end:g} s</h3>" if clip else ""
+    def body(self, rows: list[Row], piece: Piece | None, *, names_prompts: bool) -> str:
+        where = f"<h3>{piece.label}</h3>" if piece else ""
         values = ((name, rows[0].get(name)) for name in self.kept)
         kept = (f"{name}: {as_text(value)[:_LONGEST_VALUE]}" for name, value in values if value is not None)
-        return times + "".join(self._answer(row, names_prompts or len(rows) > 1) for row in rows) + notes(kept)
+        return where + "".join(self._answer(row, names_prompts or len(rows) > 1) for row in rows) + notes(kept)
 
     def _answer(self, row: Row, names_prompt: bool) -> str:
         prompt = f"<h3>{escape(row['prompt'])}</h3>" if names_prompt and row["prompt"] else ""
@@ -98,10 +99,12 @@ class Report(Page):
 
     def add(self, item: Item, rows: list[Row]) -> None:
         body, measures = (
-            self.cards.body(rows, item.clip, names_prompts=bool(item.variant)),
+            self.cards.body(
+                rows, item.piece, names_prompts=bool(item.variant) and not isinstance(item.piece, DocumentPage)
+            ),
             list(map(self.cards.measures_of, rows)),
         )
-        failed, start = any(row.get("error") is not None for row in rows), item.clip.start if item.clip else 0
+        failed, start = any(row.get("error") is not None for row in rows), item.piece.position if item.piece else 0
         picture, content = partial(picture_of, item, self.side), rows[0].get("sha256") or ""
         self.add_card(item.path, picture, body, measures, failed=failed, content=content, start=start)
 

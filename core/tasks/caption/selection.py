@@ -17,6 +17,8 @@ import duckdb
 import pyarrow as pa
 
 from mmtool.core.errors import UsageError, require
+from mmtool.core.media.pieces import PieceColumns
+from mmtool.core.sources.stored import piece_columns
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.query import SelectedRows, connected, keep_where, quoted
 from mmtool.core.table.snapshot import Snapshot, kind_of, snapshot
@@ -63,7 +65,7 @@ def selected_rows(
         sources, fields, several = "whole own", "own.*", []
         for number, (alias, other) in enumerate(others.items(), 1):
             keys = _joinable_view(database, number, other, table)
-            same = " AND ".join(f"own.{key} IS NOT DISTINCT FROM other{number}.{key}" for key in keys)
+            same = same_piece(table, "own", piece_columns(other), f"other{number}")
             sources += (
                 f" LEFT JOIN (SELECT DISTINCT sha256 AS mmtool_sha256, mmtool_path FROM other{number}) twin{number}"
                 f" ON (own.sha256 = twin{number}.mmtool_sha256 AND own.path = twin{number}.mmtool_path)"
@@ -76,7 +78,7 @@ def selected_rows(
             fields += f", other{number} AS {quoted(alias)}"
             several += [alias] if _mentions(where, alias) and _has_several(database, f"other{number}", keys) else []
         database.execute(f"CREATE VIEW joined AS SELECT {fields} FROM {sources} WHERE {' AND '.join(shown) or 'true'}")
-        image = ["path", "sha256", *(["start"] if table.footer.get("clip_seconds") else [])]
+        image = ["sha256", item_order(table)]
         if is_by_image and where and not _mentions(where, "prompt") and _has_several(database, "whole", image):
             several.append(str(table.output.shown))
         require(
@@ -88,6 +90,27 @@ def selected_rows(
         _one_row_each(database, table, others, [*columns, *(top[:1] if top else ())])
         database.execute(f"CREATE VIEW t AS FROM single {_highest(database, *top) if top else ''}")
         yield SelectedRows(database)
+
+
+def item_order(table: Snapshot) -> str:
+    """The SQL columns that tell images apart, and put a file's clips or pages in order."""
+    return ", ".join(["path", *map(quoted, piece_columns(table).keys)])
+
+
+def used_piece_columns(table: Snapshot, rows: SelectedRows, *, with_end: bool = True) -> list[str]:
+    """Without the page's, if no row has one."""
+    pieces = piece_columns(table)
+    has_pages = rows.one(f"SELECT count({quoted(pieces.page)}) FROM whole")
+    return [name for name in (pieces.all if with_end else pieces.keys) if has_pages or name != pieces.page]
+
+
+def same_piece(table: Snapshot, view: str, other: PieceColumns, other_view: str) -> str:
+    """The condition that two rows are about one image. A row for a whole file is about its first page."""
+    pages = (
+        f"coalesce({name}.{quoted(own.page)}, 1)" for name, own in ((view, piece_columns(table)), (other_view, other))
+    )
+    keys = ("sha256", *["start"] * other.has_clips)
+    return " AND ".join([" = ".join(pages), *(f"{view}.{key} IS NOT DISTINCT FROM {other_view}.{key}" for key in keys)])
 
 
 def alias_of(path: AnyPath) -> str:
@@ -117,6 +140,8 @@ def _curated_view(database: duckdb.DuckDBPyConnection, name: str, stored: str, t
         for column, kind in curation.types.items()
         if column not in table.schema.names
     )
+    if (page := piece_columns(table).page) not in table.schema.names:
+        absent += f", NULL::INTEGER AS {quoted(page)}"
     if kind_of(table.footer) == "embeddings":
         absent += f", '' AS prompt, {quoted(text) if (text := text_column(table)) else 'NULL'}::VARCHAR AS caption"
     columns = {field: quoted(curation.names.get(field, field)) for field in _EDITS.names[2:]}
@@ -137,7 +162,7 @@ def _joinable_view(database: duckdb.DuckDBPyConnection, number: int, other: Snap
     has_clips = bool(other.footer.get("clip_seconds"))
     is_alike = not has_clips or other.footer["clip_seconds"] == table.footer.get("clip_seconds")
     require(is_alike, f"{other.output.shown} has other clips than this table, so --join cannot match them.")
-    keys, names = ["sha256", *(["start"] if has_clips else [])], Curation.of(other).names
+    keys, names = ["sha256", *map(quoted, piece_columns(other).keys)], Curation.of(other).names
     _curated_view(database, f"curated{number}", f"stored{number}", other, sidecar_edits(other))
     question = "caption" if kind_of(other.footer) == "embeddings" else "prompt"  # an image may have several texts
     views = (

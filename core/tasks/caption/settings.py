@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import UsageError, require
 from mmtool.core.flags.caption import CaptionFlags, EngineFlags, SamplingFlags
 from mmtool.core.loading.checkpoint import ModelChoice
+from mmtool.core.registry.presets import preset_of
 from mmtool.core.sources.datasets.features import StoredFeatures
 from mmtool.core.sources.guard import OutputGuard
 from mmtool.core.sources.listing import Listing
@@ -44,6 +45,7 @@ log = logging.getLogger(__name__)
 def caption_flags(keywords: Mapping[str, Any], footer: Footer | None = None) -> CaptionFlags:
     """Recorded flags that are left out come from the table's `footer`, unless a flag that is given rules them out."""
     stored = {**footer, **(footer.get(UNCONFIRMED) or {})} if footer else {}
+    keywords = _with_preset(keywords, stored)
     if stored.get("revision") == ON_A_SERVER and not keywords.get("server"):
         require("model" in keywords, "A server made this table. Add --server, or a model with -m.")
     if keywords.get("server"):
@@ -59,6 +61,15 @@ def caption_flags(keywords: Mapping[str, Any], footer: Footer | None = None) -> 
     if keywords.get("redo") and stored.get("kv_cache") and not keywords.get("kv_cache"):
         log.warning("The table does not say where its --kv-cache is, so these rows are made without one.")
     return CaptionFlags.from_keywords(keywords if keywords.get("redo") else with_stored_keep(keywords, stored), stored)
+
+
+def _with_preset(keywords: Mapping[str, Any], stored: Footer) -> Mapping[str, Any]:
+    """The preset's settings are defaults, unless the table was made by its model and so has its own."""
+    if not (preset := preset_of(keywords.get("model"))):
+        return keywords
+    is_served = keywords.get("server") or keywords.get("engine") == "vllm"
+    defaults = {**preset.flags, **({"server_option": preset.request_fields} if is_served else {})}
+    return {**({} if stored.get("model") == preset.model else defaults), **keywords, "model": preset.model}
 
 
 @dataclass(frozen=True)
@@ -85,11 +96,13 @@ class CaptionSettings:
         require(engine or not flags.engine_args, "--engine-args needs --engine vllm or --engine llama.cpp.")
         require(flags.server or engine or not request_fields, "--server-option needs --server or --engine.")
         choices = () if flags.choices == () else parse_choices(flags.choices)
+        inputs = InputSettings.within(flags, placeholders=tuple(placeholders(flags.prompt)), adds_exif=adds_exif)
+        preset = preset_of(flags.model)
         return cls(
             ModelChoice(flags.model, flags.revision, flags.trust_remote_code),
             Hardware.parse(flags),
             GenerationOptions.within(flags, system=flags.system or None, choices=choices),
-            InputSettings.within(flags, placeholders=tuple(placeholders(flags.prompt)), adds_exif=adds_exif),
+            replace(inputs, reads_documents=bool(preset and preset.reads_documents)),
             None if flags.schema is None else AnswerSchema(flags.schema),
             open_kv_cache(flags.kv_cache),
             flags.save_features is not None,

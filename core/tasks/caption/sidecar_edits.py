@@ -16,6 +16,7 @@ from pathlib import Path
 
 from mmtool.core.errors import MmtoolError
 from mmtool.core.sources.items import Item
+from mmtool.core.sources.stored import piece_columns
 from mmtool.core.storage import fs
 from mmtool.core.storage.content import file_sha256, stamp_of
 from mmtool.core.storage.fs import AnyPath
@@ -89,7 +90,7 @@ def _with_sidecars(
     table: Snapshot, curation: Curation, only: Collection[str] | None
 ) -> Iterator[tuple[str, list[tuple[Entry, bytes]], list[Row]]]:
     """Each image that may have a new edit, with its sidecars' entries and texts, and its rows."""
-    places, read_column = Places(table.folder), curation.names["sidecars_read"]
+    places, read_column, page = Places(table.folder), curation.names["sidecars_read"], piece_columns(table).page
 
     @lru_cache(16)
     def written_in(folder: str, origin: str) -> tuple[str, dict[str, list[Entry]]]:
@@ -99,7 +100,7 @@ def _with_sidecars(
                 by_image[printable(entry["image"])].append(entry)
         return place, by_image
 
-    wanted = ["path", "item_stamp", "item_id", "prompt", "caption", "sha256", "error", *curation.types]
+    wanted = ["path", "item_stamp", "item_id", "prompt", "caption", "sha256", "error", *curation.types, page]
     for group in table.row_groups(wanted):
         read = group[read_column].to_pylist() if read_column in group.column_names else [None] * len(group)
         suspects: dict[str, tuple[list[tuple[Entry, bytes]], list[int]]] = {}
@@ -116,7 +117,8 @@ def _with_sidecars(
         for image, (sidecars, numbers) in suspects.items():
             rows = (row for number in numbers for row in group.slice(number, 1).to_pylist())
             sidecars.sort(key=lambda pair: fs.status(Path(image).with_name(pair[0]["name"])).st_mtime)
-            yield image, sidecars, [row for row in rows if row["error"] is None and not row.get(curation.marks.gone)]
+            present = (row for row in rows if row["error"] is None and not row.get(curation.marks.gone))
+            yield image, sidecars, [row for row in present if row.get(page) in (None, 1)]
 
 
 def _texts(folder: str, entries: list[Entry]) -> Iterator[tuple[Entry, bytes]]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mmtool.core.errors import MmtoolError, describe, require
+from mmtool.core.media.pieces import is_later_page
 from mmtool.core.registry.registry import registry
 from mmtool.core.run.summary import Tally
 from mmtool.core.sources.items import Item
@@ -133,6 +134,9 @@ class Sidecars:
         is_left_out: Callable[[str], bool] = lambda _: False,
     ) -> None:
         """`earlier` returns the rows that `row` replaces. An image that `is_left_out` gets no say in a name clash."""
+        if is_later_page(item.piece):
+            counts[Tally.SIDECARS_OF_PAGES] += 1
+            return
         if not self.fits(item):
             counts[Tally.SIDECARS_IMPOSSIBLE] += 1
             return

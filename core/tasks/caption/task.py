@@ -12,10 +12,11 @@ from typing import Any, Protocol
 
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.engine.options import GenerationOptions
-from mmtool.core.errors import require
+from mmtool.core.errors import ItemError, require
 from mmtool.core.flags.caption import CaptionFlags
 from mmtool.core.loading.checkpoint import Checkpoint, model_aliases, model_settings, revisions_of
 from mmtool.core.loading.quantization import refuse_unless_held
+from mmtool.core.media.pieces import is_later_page
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.decoding import decode
 from mmtool.core.registry.modalities import DecodeOptions
@@ -116,6 +117,8 @@ class CaptionTask(Task):
         return Question(digest(item.key, asked) if uses_columns else item.key, asked)
 
     def admit(self, job: Job, earlier: StoredRows) -> bool:
+        if self._settings.saves_features and is_later_page(job.item.piece):
+            raise ItemError("--save-features stores one image for each file, so it takes only a document's first page")
         return self._settings.inputs.admit(job) and super().admit(job, earlier)
 
     def work(self, item: Item, content: str) -> str:
@@ -147,10 +150,11 @@ class CaptionTask(Task):
             )
         redone = unchanged if self._is_redone(unchanged := self._unchanged(job, earlier)) else []
         results = [curation.carried(redone or results[0], earlier()), *results[1:]]
-        if job.moved_from and job.content:
+        if job.moved_from and job.content and not is_later_page(job.item.piece):
             self._moves.follow(job.moved_from, job.item, job.content, curation.read(results[0][0]))
         self._tally(results[0], summary.counts)
-        about_item = {"sha256": job.content, **self._settings.inputs.facts_of(job.item), **self._columns.kept(job.item)}
+        facts = self._settings.inputs.facts_of(job.item, self._columns.pieces.page)
+        about_item = {"sha256": job.content, **facts, **self._columns.kept(job.item)}
         results = [[row | about_item for row in rows] for rows in results]
         self._write_beside(job.item, results[0], summary, earlier)
         return results
@@ -214,7 +218,10 @@ class CaptionTask(Task):
         }
         evolution = extra.evolution(stored, footer, CaptionFlags.recorded_defaults(), model_aliases(self._checkpoint))
         types = columns.CAPTIONS | extra.added_types | extra.optional_types | extra.answer_types | extra.kept_types
-        tables = [TableSpec(types, footer, evolution=evolution, question_column="prompt", marks=self._curation.marks)]
+        marks, positions = self._curation.marks, extra.pieces.keys
+        tables = [
+            TableSpec(types, footer, evolution=evolution, question_column="prompt", marks=marks, positions=positions)
+        ]
         if settings.saves_features:
             names = ["command", "model", "revision", *self.backend.footer(), "image_column", "keep", *_PIXEL_SETTINGS]
             feature_footer = {name: footer[name] for name in names} | {"table": "features"}
@@ -223,7 +230,7 @@ class CaptionTask(Task):
 
 
 def work_of(item: Item, content: str, texts: Iterable[str]) -> str:
-    return digest(f"{content} {item.clip.start} {item.clip.end}" if item.clip else content, *sorted(texts))
+    return digest(item.piece.content_in(content) if item.piece else content, *sorted(texts))
 
 
 def _generation_options(

@@ -22,7 +22,7 @@ from mmtool.core.storage.kinds import VIDEOS, extension_of
 from mmtool.core.storage.urls import is_url
 from mmtool.core.table.places import Places
 from mmtool.core.table.snapshot import Snapshot, snapshot
-from mmtool.core.tasks.caption.selection import selected_rows
+from mmtool.core.tasks.caption.selection import item_order, selected_rows
 from mmtool.core.tasks.embed.encoder import Vectors
 from mmtool.core.tasks.embed.layout import LIKE, SAME, SIDE, correlations
 from mmtool.core.tasks.embed.matches import Match, MatchReport
@@ -51,7 +51,7 @@ def dedupe(
     page = None if report is None else MatchReport(report, overwrite=False)
     with snapshot(table) as stored:
         check_embeddings(stored, "dedupe")
-        image = "path, start" if stored.footer["clip_seconds"] else "path"
+        image = item_order(stored)
         with selected_rows(stored, where, join=several(join), match=match) as rows:
             ranked = rows.arrow(
                 f"SELECT DISTINCT ON ({image}) * FROM t WHERE error IS NULL "

@@ -63,11 +63,15 @@ class EmbedImages(Task):
         self._inputs, self._score = inputs, score
         self._marks = Marks(extra.name_of("gone"), extra.name_of("rejected"))
         columns = own | {EMBEDDING: self.encoder.column_type} | dict.fromkeys(self._marks, pa.bool_())
+        columns[extra.pieces.page] = pa.int32()
         columns = {name: kind for name, kind in columns.items() if score or name != "score"}
         footer = {**self.encoder.settings, **inputs.settings(), "frames": frames, "score": score}
         aliases = model_aliases(self.encoder.model.checkpoint)
         evolution = extra.evolution(stored, footer, ImageFlags.recorded_defaults(), aliases)
-        self.tables = [TableSpec(columns | extra.kept_types, footer, evolution=evolution, marks=self._marks)]
+        marks, positions = self._marks, extra.pieces.keys
+        self.tables = [
+            TableSpec(columns | extra.kept_types, footer, evolution=evolution, marks=marks, positions=positions)
+        ]
         self.load = partial(_start, self.encoder, frames, score)
         self.decoder = partial(decode, options=DecodeOptions(frames))
         self._frames = frames
@@ -91,7 +95,8 @@ class EmbedImages(Task):
         item, (gone, rejected) = job.item, self._marks
         size = sum(part.size if isinstance(part, File) else len(part) for part in item.parts if _is_encoded(part))
         marks = {gone: None, rejected: any(row[rejected] for row in earlier()) or None}
-        about_item = {"sha256": job.content, "file_size": size or None, **self._inputs.facts_of(item), **marks}
+        facts = self._inputs.facts_of(item, self._extra.pieces.page)
+        about_item = {"sha256": job.content, "file_size": size or None, **facts, **marks}
         return [[results[0][0] | about_item | self._extra.kept(item)]]
 
 

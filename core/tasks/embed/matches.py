@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from html import escape
 
-from mmtool.core.sources.stored import StoredItem, clip_of
+from mmtool.core.sources.stored import StoredItem, piece_columns
 from mmtool.core.storage.names import printable
-from mmtool.core.table.places import Places, stretch_path
+from mmtool.core.table.places import Places
 from mmtool.core.table.snapshot import Snapshot
 from mmtool.core.table.spec import Row
 from mmtool.core.tasks.caption.report import Report, notes, stored_picture
@@ -17,7 +17,7 @@ from mmtool.core.tasks.page import Page
 @dataclass(frozen=True)
 class Match:
     path: str
-    """From the current folder. A clip's has its time range, as `edit` takes it."""
+    """From the current folder. A clip's has its time range and a page's its number, as `edit` takes it."""
     similarity: float
     """The cosine with the query, or with the best image of its group."""
     row: Row = field(repr=False)
@@ -26,9 +26,8 @@ class Match:
 
     @classmethod
     def of(cls, row: Row, similarity: float, table: Snapshot, places: Places) -> "Match":
-        place, clip = places.from_here(row["path"], row["item_stamp"]), clip_of(row, bool(table.footer["clip_seconds"]))
-        path = stretch_path(place, clip.start, clip.end) if clip else place
-        return cls(path, similarity, row, StoredItem(place, [row], clip))
+        place, piece = places.from_here(row["path"], row["item_stamp"]), piece_columns(table).piece(row)
+        return cls(piece.path_in(place) if piece else place, similarity, row, StoredItem(place, [row], piece))
 
     @property
     def size(self) -> str:

@@ -13,7 +13,7 @@ from mmtool.core.storage.names import printable
 from mmtool.core.table.places import Places
 from mmtool.core.table.query import SelectedRows
 from mmtool.core.table.snapshot import Snapshot, snapshot
-from mmtool.core.tasks.caption.selection import selected_rows
+from mmtool.core.tasks.caption.selection import item_order, selected_rows
 from mmtool.core.tasks.embed.matches import Match, MatchReport
 from mmtool.core.tasks.embed.queries import Queries
 from mmtool.core.tasks.embed.vectors import check_embeddings, similarities
@@ -53,7 +53,7 @@ def search(
 def best_matches(table: Snapshot, rows: SelectedRows, scored: pa.Table, top: int) -> list[Match]:
     """Only the best candidates are looked up among the selected rows, and more of them if too few are there."""
     places, candidates = Places(table.folder), top
-    image = "path, start" if table.footer["clip_seconds"] else "path"
+    image = item_order(table)
     while True:
         candidates *= _WIDENING
         best = pc.top_k_unstable(scored["similarity"], candidates) if len(scored) > candidates else None

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -26,12 +27,13 @@ from mmtool.core.table.snapshot import Snapshot, own_column, snapshot
 from mmtool.core.tasks.caption.columns import text_column
 from mmtool.core.tasks.caption.curation import Curation
 from mmtool.core.tasks.caption.report import Report
-from mmtool.core.tasks.caption.selection import check_kind, selected_rows
+from mmtool.core.tasks.caption.selection import check_kind, item_order, selected_rows, used_piece_columns
 from mmtool.core.tasks.caption.sidecars import Sidecars, Wording
 from mmtool.core.tasks.export.copies import Copier
 from mmtool.core.tasks.export.drafts import held
 from mmtool.core.tasks.export.exporter import Exported, Exporter
 from mmtool.core.tasks.export.folder import TrainingFolder
+from mmtool.core.tasks.export.markdown import Documents
 from mmtool.core.tasks.export.metadata import Metadata
 from mmtool.core.tasks.export.rows import chosen_prompt, stored_items, with_images
 from mmtool.core.tasks.export.tokens import token_limit
@@ -57,8 +59,8 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
     has_copies = flags.webdataset is not None or flags.folder is not None
     is_for_training = bool(flags.sidecar or flags.metadata or has_copies or flags.tokenizer or flags.max_tokens)
     require(
-        is_for_training or flags.report,
-        "Say what to export: --sidecar .txt, --folder, --metadata, --webdataset or --report.",
+        is_for_training or flags.report or flags.markdown,
+        "Say what to export: --sidecar .txt, --folder, --metadata, --webdataset, --markdown or --report.",
     )
     require(has_copies or not flags.max_side, "--max-side needs --webdataset or --folder.")
     require(flags.sidecar or not flags.overwrite_sidecars, "--overwrite-sidecars needs --sidecar.")
@@ -70,7 +72,10 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
         stored = stack.enter_context(snapshot(table))
         check_kind(stored, "`export`")
         prompts, text = _prompts(stored), flags.text if flags.text != "caption" else text_column(stored)
-        require(text or not is_for_training, "These embeddings have no text. Name a kept or a joined one with --text.")
+        require(
+            text or not (is_for_training or flags.markdown),
+            "These embeddings have no text. Name a kept or a joined one with --text.",
+        )
         text = text or "caption"
         is_other_text = text != "caption"
         is_by_image = is_other_text or flags.match or (is_for_training and stored.footer.get("choices"))
@@ -93,9 +98,9 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
             replacing = {"overwrite": flags.overwrite, "overwrite_sidecars": flags.overwrite_sidecars}
             sidecars = Sidecars(flags.sidecar, wording, ledger, **replacing, column=text)
             sidecars.check_hints(InputSettings(placeholders=tuple(placeholders(prompts))).hints)
-        if has_several and not flags.where and (sidecars or flags.folder is not None):
+        if has_several and not flags.where and (sidecars or flags.folder or flags.markdown):
             listed = "".join(f"\n  {prompt}" for prompt in stored.footer["prompt"])
-            raise UsageError(f"A sidecar holds one caption. Choose a prompt with --prompt:{listed}")
+            raise UsageError(f"A text file holds one caption for an image. Choose a prompt with --prompt:{listed}")
         shards, copier = None, partial(Copier, flags.keep_metadata, flags.max_side)
         if flags.webdataset is not None:
             sql = r"SELECT DISTINCT lower(regexp_extract(path, '\.\w+$')) AS ending FROM t WHERE error IS NULL"
@@ -107,7 +112,7 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
             Curation.of(stored),
             text,
             is_other_text or flags.match is not None,
-            _columns(stored, flags.keep, names_prompt),
+            _columns(stored, rows, flags.keep, names_prompt),
             None,
             sidecars,
             None if flags.metadata is None else Metadata(flags.metadata, ledger, stack),
@@ -118,6 +123,9 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
         _check_not_sources([flags.metadata, flags.report, *(shards.drafts.earlier if shards else ())], stored)
         for output in exporter.files:
             output.drafts.check_replaceable(flags.overwrite)
+        documents = None if flags.markdown is None else Documents(flags.markdown, stored, rows, ledger, stack)
+        if documents:
+            documents.drafts.check_replaceable(flags.overwrite)
         if flags.report is not None:
             stack.enter_context(held(page := Path(flags.report).expanduser(), page.parent))
         exporter.limit = token_limit(flags.tokenizer, flags.max_tokens) if is_for_training else None
@@ -131,14 +139,18 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
             Selection(columns, kind=registry.decodable_files(), links=links),
             rows.one("SELECT count(DISTINCT path) FROM t"),
         )
-        pairs = with_images(stored_items(stored, rows, chosen, prompts), selection)
-        for done, (_, group) in enumerate(groupby(pairs, lambda pair: pair[0].place), 1):
-            exporter.add([(item, stored_item.rows) for stored_item, item in group])
-            if on_progress:
-                on_progress(min(done, total), total)
-        return exporter.publish(
-            may_shrink=bool(flags.overwrite or flags.where or flags.prompt or flags.by), left_out=_hidden(stored, rows)
-        )
+        may_shrink, left_out = bool(flags.overwrite or flags.where or flags.prompt or flags.by), _hidden(stored, rows)
+        if is_for_training or flags.report:
+            pairs = with_images(stored_items(stored, rows, chosen, prompts), selection)
+            for done, (_, group) in enumerate(groupby(pairs, lambda pair: pair[0].place), 1):
+                exporter.add([(item, stored_item.rows) for stored_item, item in group])
+                if on_progress:
+                    on_progress(min(done, total), total)
+        result = exporter.publish(may_shrink=may_shrink, left_out=left_out)
+        if documents:
+            documents.write(stored_items(stored, rows, chosen, prompts), text)
+            documents.publish(result, may_lack=math.inf if may_shrink else left_out)
+        return result
 
 
 def _prompts(table: Snapshot) -> list[str]:
@@ -152,8 +164,7 @@ def _prompts(table: Snapshot) -> list[str]:
 
 def _has_questions(table: Snapshot, rows: query.SelectedRows) -> bool:
     """Whether a dataset asks several questions about one image."""
-    times = ", start" if table.footer.get("clip_seconds") else ""
-    return bool(rows.all(f"SELECT 1 FROM whole GROUP BY path{times} HAVING count(DISTINCT prompt) > 1 LIMIT 1"))
+    return bool(rows.all(f"SELECT 1 FROM whole GROUP BY {item_order(table)} HAVING count(DISTINCT prompt) > 1 LIMIT 1"))
 
 
 def _hidden(table: Snapshot, rows: query.SelectedRows) -> int:
@@ -175,12 +186,8 @@ def _warn_of_other_sidecars(table: Snapshot, rows: query.SelectedRows, sidecars:
         )
 
 
-def _columns(table: Snapshot, keep: Iterable[str], names_prompt: bool) -> dict[str, str]:
-    names = [
-        *(["prompt"] if names_prompt else []),
-        *(["start", "end"] if table.footer.get("clip_seconds") else []),
-        *keep,
-    ]
+def _columns(table: Snapshot, rows: query.SelectedRows, keep: Iterable[str], names_prompt: bool) -> dict[str, str]:
+    names = [*["prompt"] * names_prompt, *used_piece_columns(table, rows), *keep]
     return {f"source_{name}" if name in _TAKEN else name: name for name in names}
 
 

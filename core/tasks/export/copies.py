@@ -1,11 +1,17 @@
 """An item's image or video as an export holds it."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from mmtool.core.errors import ItemError, describe
-from mmtool.core.media.stripping import IMAGE_FORMATS, copied_video, shared_image
+from PIL import Image
+
+from mmtool.core.errors import ItemError
+from mmtool.core.media.pieces import Clip
+from mmtool.core.media.stripping import IMAGE_FORMATS, copied_video, encoded_image, shared_image, tags_of
+from mmtool.core.registry.decoding import decode, open_part
+from mmtool.core.registry.modalities import DecodeOptions
 from mmtool.core.sources.items import Item
-from mmtool.core.storage.content import File, open_content
+from mmtool.core.storage.content import File
 from mmtool.core.storage.kinds import SIGNATURE_BYTES, VIDEOS, extension_of
 
 _SIGNATURES = {".jpg": b"\xff\xd8\xff", ".png": b"\x89PNG", ".webp": b"RIFF"}
@@ -19,13 +25,16 @@ class Copier:
     """How many images it has encoded again."""
 
     def copy(self, item: Item, ending: str) -> bytes:
-        if len(item.parts) != 1 or not isinstance(item.parts[0], File | bytes) or item.clip:
+        if len(item.parts) != 1 or not isinstance(item.parts[0], File | bytes) or isinstance(item.piece, Clip):
             raise ItemError("a sample holds one whole image or video")
-        try:
-            with open_content(item.parts[0]) as file:
-                data = file.read()
-        except OSError as error:
-            raise ItemError(f"cannot read the file: {describe(error)}") from error
+        with open_part(item, item.parts[0]) as (file, modality):
+            if modality.input_type is None and ending in IMAGE_FORMATS:  # no trainer reads a decoder's format
+                self.converted += 1
+                (image,) = decode(item, DecodeOptions()).inputs
+                assert isinstance(image, Image.Image)
+                tags = partial(modality.exif or tags_of, file) if self.keeps_metadata else Image.Exif
+                return encoded_image(image, tags, ending, self.max_side)
+            data = file.read()
         if ending not in IMAGE_FORMATS:
             return copied_video(data, ending, keep_metadata=self.keeps_metadata)
         if VIDEOS.matches(data[:SIGNATURE_BYTES]):

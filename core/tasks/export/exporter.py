@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from mmtool.core.errors import ItemError, MmtoolError
+from mmtool.core.media.pieces import is_later_page
 from mmtool.core.run.summary import MAX_LISTED_ERRORS
 from mmtool.core.sources.items import Item
 from mmtool.core.table.spec import Row
@@ -36,6 +37,10 @@ class Exported:
     metadata_rows: int = 0
     samples: int = 0
     folder_images: int = 0
+    documents: int = 0
+    """Markdown files."""
+    marked_pages: int = 0
+    """Pages that are marked in those as failed, cut or left out."""
     converted: int = 0
     """Images that were encoded again, to be upright, smaller or in another format."""
     counts: Counter[str] = field(default_factory=Counter)
@@ -77,16 +82,17 @@ class Exporter:
         values = ((item, row, row[self.text_column]) for item, row in captioned)
         captioned = [(item, row | {"caption": "" if value is None else as_text(value)}) for item, row, value in values]
         if self.is_by_image:
-            captioned = list({(item.clip, row["caption"]): (item, row) for item, row in captioned}.values())
+            captioned = list({(item.piece, row["caption"]): (item, row) for item, row in captioned}.values())
+        texts = {row["caption"] for item, row in captioned if not is_later_page(item.piece)}
         for item, row in captioned:
             if not row["caption"] and self.text_column != "caption":
                 problem = f"it has no {self.text_column}; select with --where \"{self.text_column} != ''\""
                 item = replace(item, problem=problem)
-            self._add_caption(item, row, is_alone=len({other_row["caption"] for _, other_row in captioned}) == 1)
+            self._add_caption(item, row, is_alone=len(texts) == 1 or is_later_page(item.piece))
         for item, rows in pairs if self.report else ():
             self._items[any(row["error"] is not None for row in rows)] += 1
             assert self.report
-            self.report.add(Item(item.path, "", clip=item.clip, variant=item.variant) if item.problem else item, rows)
+            self.report.add(Item(item.path, "", piece=item.piece, variant=item.variant) if item.problem else item, rows)
 
     def publish(self, *, may_shrink: bool, left_out: int) -> Exported:
         """Publish the outputs. They may shrink by the table's `left_out` rows, which are gone or rejected.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mmtool.core.errors import require
+from mmtool.core.media.pieces import Page
 from mmtool.core.sources.items import Item
 from mmtool.core.storage import fs
 from mmtool.core.storage.content import File
@@ -61,7 +62,8 @@ class TrainingFolder:
     def _free_stem(self, item: Item) -> str:
         name = os.path.basename(item.name.partition("?")[0] if is_url(item.name) else item.name)
         plain = re.sub(r"[^\w -]", "_", unicodedata.normalize("NFC", os.path.splitext(name)[0]))
-        stem = free = plain[:_LONGEST_STEM].strip(" -") or "image"
+        stem = plain[:_LONGEST_STEM].strip(" -") or "image"
+        stem = free = f"{stem}-p{item.piece.number}" if isinstance(item.piece, Page) else stem
         while _comparable(free) in self._stems:
             self._repeats[stem] += 1
             free = f"{stem}-{self._repeats[stem] + 1}"

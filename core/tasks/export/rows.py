@@ -12,7 +12,7 @@ from mmtool.core.run.prefetch import CONCURRENCY
 from mmtool.core.sources.datasets.rows import Selection
 from mmtool.core.sources.items import Item
 from mmtool.core.sources.prompts import prompt_of
-from mmtool.core.sources.stored import StoredItem, clip_of, located
+from mmtool.core.sources.stored import StoredItem, located, piece_columns
 from mmtool.core.storage.background import in_background
 from mmtool.core.storage.content import downloaded, is_download
 from mmtool.core.storage.names import printable
@@ -20,6 +20,7 @@ from mmtool.core.table import query
 from mmtool.core.table.places import Places
 from mmtool.core.table.snapshot import Snapshot
 from mmtool.core.table.spec import Row
+from mmtool.core.tasks.caption.selection import item_order
 
 
 def chosen_prompt(text: str, prompts: Sequence[str]) -> str:
@@ -37,15 +38,15 @@ def stored_items(
     table: Snapshot, rows: query.SelectedRows, prompt: str | None, prompts: Sequence[str]
 ) -> Iterator[StoredItem]:
     """The items in path order, which keeps together an archive's members and all prompts for one image."""
-    places, has_clips = Places(table.folder), bool(table.footer.get("clip_seconds"))
-    ordered = rows.stream(f"SELECT * FROM t ORDER BY path, sha256, {'start, ' * has_clips}item_id, prompt")
+    places, pieces = Places(table.folder), piece_columns(table)
+    ordered = rows.stream(f"SELECT * FROM t ORDER BY {item_order(table)}, sha256, item_id, prompt")
     for _, group in groupby(ordered, lambda row: row["item_id"]):
         item_rows = list(group)
         if item_rows := item_rows if prompt is None else _answers(item_rows, prompt, prompts, table):
             yield StoredItem(
                 places.from_here(item_rows[0]["path"], item_rows[0]["item_stamp"]),
                 item_rows,
-                clip_of(item_rows[0], has_clips),
+                pieces.piece(item_rows[0]),
             )
 
 
@@ -81,7 +82,7 @@ def _arrived(stored: StoredItem, item: Item | Future[Item]) -> tuple[StoredItem,
 def _loaded(stored: StoredItem, item: Item) -> Item:
     try:
         if not item.problem and any(row["error"] is None for row in stored.rows):
-            item = item if item.clip else replace(item, parts=tuple(map(downloaded, item.parts)))
+            item = item if item.piece else replace(item, parts=tuple(map(downloaded, item.parts)))
             stored.check_content(item)
     except (MmtoolError, OSError) as error:
         return replace(item, problem=printable(describe(error)))

@@ -27,6 +27,7 @@ from mmtool.core.loading.checkpoint import Checkpoint, ModelChoice
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.embed_family import EmbedFamily
 from mmtool.core.registry.family import Family
+from mmtool.core.registry.presets import preset_of
 from mmtool.core.registry.registry import registry
 from mmtool.core.registry.segment_family import Segmenter
 from mmtool.core.sources.guard import OutputGuard
@@ -69,6 +70,8 @@ def profile(
         is_alone = keywords.get("device", "auto") in ("auto", "cuda") and keywords.get("memory") is None
         require(is_alone, "--gpu stands for --device and --memory, so leave those out.")
         keywords |= {"estimate": True, "device": "cuda", "memory": f"{gpu.gib}GiB"}
+    if preset := preset_of(keywords.get("model")):
+        keywords["model"] = preset.model
     flags = ProfileFlags.from_keywords(keywords)
     estimate, trace = flags.estimate, flags.trace
     job_keywords = {name: value for name, value in keywords.items() if name not in ProfilingFlags.declared()}

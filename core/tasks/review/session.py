@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from mmtool.core.errors import require
-from mmtool.core.sources.stored import StoredItem, clip_of
+from mmtool.core.sources.stored import StoredItem, piece_columns
 from mmtool.core.storage.atomic import is_locked
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.layout import Layout, layout_of
@@ -22,7 +22,7 @@ from mmtool.core.table.writers import Writers
 from mmtool.core.tasks import edit
 from mmtool.core.tasks.caption.curation import Curation
 from mmtool.core.tasks.caption.report import WORST, Cards, notes, stored_picture
-from mmtool.core.tasks.caption.selection import alias_of, check_kind, selected_rows
+from mmtool.core.tasks.caption.selection import alias_of, check_kind, item_order, selected_rows
 from mmtool.core.tasks.caption.sidecar_edits import take_sidecar_edits
 from mmtool.core.tasks.page import thumbnail
 from mmtool.core.tasks.review.ranking import SIMILARITY, Ranking
@@ -81,7 +81,7 @@ class Session:
             source, order = "t", _order(table, chosen)
             if self.ranking and (chosen.search.strip() or chosen.like):
                 examples = rows.all("FROM whole WHERE item_id = ?", chosen.like)
-                source = f"t LEFT JOIN {self.ranking.add_to(rows, chosen.search, next(iter(examples), None))}"
+                source = f"t LEFT JOIN {self.ranking.add_to(table, rows, chosen.search, next(iter(examples), None))}"
                 order = f"max({SIMILARITY}) DESC, {order}"
             total = rows.all(f"SELECT count(DISTINCT item_id) AS items FROM t WHERE {condition}", *values)[0]["items"]
             pages = max(1, -(-total // PAGE_CARDS))
@@ -145,13 +145,13 @@ class Session:
         for key in filter(by_id.__contains__, ids):
             rows = list({row["prompt"]: row for row in by_id[key]}.values())
             first = rows[0]
-            clip = clip_of(first, bool(table.footer.get("clip_seconds")))
-            self._shown[key] = StoredItem(places.from_here(first["path"], first["item_stamp"]), rows, clip)
+            piece = piece_columns(table).piece(first)
+            self._shown[key] = StoredItem(places.from_here(first["path"], first["item_stamp"]), rows, piece)
             self._shown.move_to_end(key)
             states = [state for state, column in curation.marks._asdict().items() if first.get(column)]
             states += ["failed"] if any(row["error"] is not None for row in rows) else []
             is_usual = table.footer.get("prompt") == [first["prompt"]]
-            body = f"<h2>{escape(first['path'])}</h2>{cards.body(rows, clip, names_prompts=not is_usual)}"
+            body = f"<h2>{escape(first['path'])}</h2>{cards.body(rows, piece, names_prompts=not is_usual)}"
             body += notes(sorted({_label(row[alias]) for row in by_id[key] for alias in map(alias_of, self._join)}))
             described.append({"id": key, "states": states, "html": body, "answers": list(map(_answer, rows))})
         while len(self._shown) > _REMEMBERED_CARDS:
@@ -180,7 +180,7 @@ def _matching(table: Snapshot, chosen: Filter) -> tuple[str, list[str]]:
 
 
 def _order(table: Snapshot, chosen: Filter) -> str:
-    by_name = f"min(path), {'min(start), ' * bool(table.footer.get('clip_seconds'))}item_id"
+    by_name = f"min(({item_order(table)})), item_id"
     if not chosen.order:
         return by_name
     cards = Cards.of(table)

@@ -190,13 +190,13 @@ def test_a_jpeg_may_end_in_zeros_only_after_its_pixels(swatch, kept, is_whole):
 
 
 @pytest.mark.parametrize("named", [False, True])
-def test_companions_bins_and_raw_files_get_no_caption(swatch, named):
+def test_companions_bins_and_raw_thumbnails_get_no_caption(swatch, named):
     for name in "a.png", "a.THM", "b.LRV", "c.lrf", "#recycle/a.png", "#snapshot/1/a.png", "@Recently-Snapshot/a.png":
         paint(f"card/{name}", 1)
     Image.new("RGB", (160, 120)).save("card/d.nef", "TIFF")
     Image.new("RGB", (160, 120)).save("card/e.tif", tiffinfo={254: 1, 50706: b"\1\4\0\0"})  # a DNG by its tags
     swatch.caption(*(filter(Path.is_file, Path("card").iterdir()) if named else ["card"]), status=3)
-    assert captions() == {"card/a.png": "#000001", "card/e.tif": None} | ({"card/d.nef": None} if named else {})
+    assert captions() == {"card/a.png": "#000001", "card/d.nef": None, "card/e.tif": None}
     assert "nothing matches" in swatch.caption("card/*/*.png", status=2).stderr
 
 

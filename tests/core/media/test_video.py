@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from mmtool.core import ItemError
-from mmtool.core.media.clips import Clip, duration_of, read_clip
+from mmtool.core.media.clips import duration_of, read_clip
+from mmtool.core.media.pieces import Clip
 from mmtool.core.media.video import frame_numbers, read_video
 from mmtool.core.storage.kinds import VIDEOS
 from tests.captioning import caption

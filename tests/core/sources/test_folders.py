@@ -54,7 +54,8 @@ def test_a_source_with_no_images_says_what_it_found(swatch):
     for name in ("a.pdf", "b.pdf", "c.txt"):
         Path("papers", name).touch()
     assert "No images or videos in papers: found 2 .pdf, 1 .txt" in swatch.caption("papers", status=2).stderr
-    assert "found papers/a.pdf" in swatch.caption("papers/a.pdf", status=2).stderr
+    assert "--include '*.pdf'" in swatch.caption("papers", status=2).stderr
+    assert "found papers/c.txt" in swatch.caption("papers/c.txt", status=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""File formats that join the registry through entry points, as another package's would."""

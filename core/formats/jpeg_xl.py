@@ -1,0 +1,45 @@
+"""JPEG XL, through libjxl."""
+
+from importlib.util import find_spec
+from typing import Any, BinaryIO
+
+from PIL import Image
+from PIL.ExifTags import Base
+
+from mmtool.core.errors import ItemError, missing_extra
+from mmtool.core.formats.isolation import isolated
+from mmtool.core.media.images import Picture, as_viewed
+from mmtool.core.registry.modalities import DecodeOptions, Modality
+from mmtool.core.storage.kinds import FileKind, extensions
+
+
+def _decode(file: BinaryIO, options: DecodeOptions) -> Picture:
+    if not find_spec("pillow_jxl"):
+        raise ItemError(missing_extra("Reading JPEG XL", "jxl"))
+    return isolated(_read, file, options.useful_side)
+
+
+def _read(file: BinaryIO, useful_side: int | None) -> Picture:
+    if not (image := _opened(file)).jpeg:  # libjxl has turned it, unless it gave back the JPEG that it was made from
+        image.getexif().pop(Base.Orientation, None)
+    return as_viewed(image, useful_side)
+
+
+def _opened(file: BinaryIO) -> Any:
+    import pillow_jxl  # noqa: F401
+
+    return Image.open(file, formats=["JXL"])
+
+
+def _exif(file: BinaryIO) -> Image.Exif:
+    (exif := Image.Exif()).load(isolated(_exif_bytes, file))
+    return exif
+
+
+def _exif_bytes(file: BinaryIO) -> bytes:
+    return bytes(_opened(file).info.get("exif") or b"")
+
+
+JPEG_XL = Modality(
+    "jpeg-xl", None, None, FileKind("images", extensions("jxl"), rb"\xff\x0a|\0\0\0\x0cJXL "), _decode, exif=_exif
+)
