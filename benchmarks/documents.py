@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from harness import MMTOOL, contender, has_bfloat16, measure, print_header, print_machine, print_row
 from known_pages import plain, write_clean, write_scanned
 from peers import python_of
+from pypdfium2 import PdfDocument
 from reportlab.pdfgen.canvas import Canvas
 
 from mmtool.core.media.doctags import as_markdown
@@ -48,15 +49,19 @@ def accuracy(folder):
 
 
 def speed(folder):
-    truth = write_clean(pdf := folder / "clean.pdf", PAGES)
+    truth = write_clean(clean := folder / "clean.pdf", PAGES)
+    write_scanned(clean, scanned := folder / "scanned.pdf")
+    mixed = PdfDocument.new()
+    for source, numbers in (clean, range(PAGES // 2)), (scanned, range(PAGES // 2, PAGES)):
+        mixed.import_pages(PdfDocument(source), list(numbers))
+    mixed.save(pdf := folder / "mixed.pdf")
     job = {"pdf": pdf, "model": GRANITE.model, "precision": "bfloat16" if has_bfloat16() else "float32"}
     own(pdf, "--pages", "1")  # the proof of int8 is made once
-    header("Whole command, clean pages")
+    header("Whole command, ten clean pages and ten scanned")
     run, pages, tokens = own(pdf)
     report("mmtool", run, pages, truth, tokens)
-    for batch in 4, 10:
-        run = contender("documents_transformers.py", **job, **GRANITE.flags, batch=batch)
-        report(f"transformers, batch {batch}", run, map(as_markdown, run.result["pages"]), truth, run.result["tokens"])
+    run = contender("documents_transformers.py", **job, **GRANITE.flags, batch=10)
+    report("transformers, batch 10", run, map(as_markdown, run.result["pages"]), truth, run.result["tokens"])
     run = contender("documents_docling.py", python_of("docling"), **job)
     report("docling", run, run.result["pages"], truth)
 

@@ -76,4 +76,4 @@ def write_scanned(clean, path):
 
 def plain(markdown):
     """The text without Markdown's marks, on one line."""
-    return " ".join(re.sub(r"(?m)<!--.*?-->|^#+ |^ *- (• )?|\|[-:| ]+\|$|\|", " ", markdown).split())
+    return " ".join(re.sub(r"(?m)<!--.*?-->|^#+ |^ *- (· )?|\|[-:| ]+\|$|\|", " ", markdown).split())

@@ -12,6 +12,7 @@ from mmtool.cli.options import Debug, Output, Quiet, with_flags
 from mmtool.cli.progress import exit_if_errors, note_following, note_sidecars, progress, summarise
 from mmtool.cli.session import command
 from mmtool.core.flags.caption import CaptionFlags
+from mmtool.core.media.doctags import without_doctags
 from mmtool.core.run.summary import Tally
 
 EXAMPLES = """Examples:

@@ -1,6 +1,6 @@
 """Idefics3, SmolVLM and SmolVLM2."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
 
 import torch
@@ -61,6 +61,17 @@ class Idefics3(Tuned):
         if (mask := visual.pixels.get("pixel_attention_mask")) is not None:  # as int64, it is nearly the image's size
             return replace(visual, pixels={**visual.pixels, "pixel_attention_mask": mask.bool()})
         return visual
+
+    def encode_images(self, pixels: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """A page's blank tiles are alike, so one of them goes through the tower for all."""
+        views = {name: value.flatten(0, 1) for name, value in pixels.items()}
+        is_blank = torch.stack([(value.flatten(1) == 1).all(1) for value in views.values()]).all(0)
+        if is_blank.sum() < 2:
+            return super().encode_images(pixels)
+        numbers = torch.arange(len(is_blank), device=is_blank.device)
+        needed, places = torch.unique(torch.where(is_blank, numbers[is_blank][0], numbers), return_inverse=True)
+        features = super().encode_images({name: value[needed][None] for name, value in views.items()})
+        return torch.unflatten(features, 0, (len(needed), -1))[places].flatten(0, 1)
 
     def weight_bytes(self, runtime: Runtime) -> WeightBytes:
         base, config = super().weight_bytes(runtime), self.config

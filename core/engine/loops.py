@@ -2,6 +2,7 @@
 
 A cycle in prose is a loop once it is long. Lists and dashed rules repeat legitimately, so a cycle of lines, numbered
 or not, or of punctuation is a loop only if the model never leaves it. A cycle in a table or in JSON is never a loop.
+DocTags loop once several elements repeat an earlier one's box on the page.
 """
 
 import re
@@ -17,21 +18,34 @@ _ONE_ENTRY = re.compile(r"^[^,]*(, \w+)\1+,[^,]*$")
 """A list on one line, such as "empty, empty, empty"."""
 _COUNTER = re.compile(r"(?m)^[ *#]*\d+(?:[.):](?!\d)|\Z)|\0")
 """A list entry's number, which is compared as a NUL."""
+_BOX, _REPEATED_BOXES = re.compile(r"<\w+>(?:<loc_\d+>){4}(?=[^<]*</)"), 4
 _ENDINGS = [re.compile(pattern) for pattern in (r"[.!?]\S?(?=\s)|[\n\u3002]", r"[,;\u3001\uff0c]", r"\S(?=\s)")]
 """Where to cut, the best first: after a sentence, a clause or a word."""
 
 
 def is_looping(text: str) -> bool:
     """Whether a partial answer is looping and should be ended."""
-    return _period(text.rstrip("\ufffd"), is_cut=False) is not None
+    return bool(_before_repeated_boxes(text) or _period(text.rstrip("\ufffd"), is_cut=False))
 
 
 def without_loop(text: str, *, is_cut: bool) -> str | None:
     """The text up to the end of its loop's first cycle, or None if it has no loop. `is_cut`: the model was cut off."""
+    if is_cut and (start := _before_repeated_boxes(text)):
+        return start
     text = text.rstrip("\ufffd")  # half of a character
     counters = iter(_COUNTER.findall(text))
     kept = _first_cycle(_COUNTER.sub("\0", text), is_cut=is_cut)
     return kept and re.sub("\0", lambda _: next(counters), kept)
+
+
+def _before_repeated_boxes(text: str) -> str | None:
+    """The text up to its last element with a box of its own, if enough boxes repeat."""
+    boxes = list(_BOX.finditer(text))
+    firsts = {box[0]: number for number, box in reversed(list(enumerate(boxes)))}
+    if len(boxes) - len(firsts) < _REPEATED_BOXES:
+        return None
+    following = boxes[max(firsts.values()) + 1 :]
+    return text[: following[0].start() if following else None].rstrip()
 
 
 def _first_cycle(text: str, *, is_cut: bool) -> str | None:

@@ -1,5 +1,6 @@
 """JPEG XL, through libjxl."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, BinaryIO
 
@@ -22,7 +23,8 @@ def _decode(file: BinaryIO, options: DecodeOptions) -> Picture:
 def _read(file: BinaryIO, useful_side: int | None) -> Picture:
     if not (image := _opened(file)).jpeg:  # libjxl has turned it, unless it gave back the JPEG that it was made from
         image.getexif().pop(Base.Orientation, None)
-    return as_viewed(image, useful_side)
+    picture = as_viewed(image, useful_side)
+    return replace(picture, image=picture.image.copy())  # the plugin's own class cannot be sent back
 
 
 def _opened(file: BinaryIO) -> Any:

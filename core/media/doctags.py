@@ -7,6 +7,10 @@ from mmtool.core.errors import missing_extra, require
 
 _OPENING = re.compile(r"<(\w+)>(?=<loc_|<list_item>)")
 """An element begins with its place on the page, and a list with its first entry."""
+_BULLET = re.compile(r"(<list_item>(?:<loc_\d+>)*)[\u00b7\u2022\u25a0\u25aa\u25cf-] ")
+"""The model reads a list's printed bullets too, and Markdown adds its own."""
+_LESS_THAN = "\ue000"
+"""Stands for a "<" in the page's own text. docling-core would drop all from there to the next ">"."""
 
 
 def is_doctags(text: str) -> bool:
@@ -24,9 +28,19 @@ def as_markdown(text: str) -> str:
         return text
     require(find_spec("docling_core"), missing_extra("Turning DocTags into Markdown", "docling"))
     from docling_core.types.doc.document import DoclingDocument, DocTagsDocument
+    from docling_core.types.doc.tokens import DocumentToken
 
-    tags = DocTagsDocument.from_doctags_and_image_pairs([_closed(text)], [None])
-    return str(DoclingDocument.load_from_doctags(tags).export_to_markdown())
+    known = {*DocumentToken.get_special_tokens(), "<page_break>"}
+
+    def shielded(match: re.Match[str]) -> str:
+        is_tag = match[0].replace("/", "") in known or re.fullmatch(r"</?\w*_[^<> ]*>", match[0])
+        return match[0] if is_tag else _LESS_THAN + match[0][1:]
+
+    text = re.sub(r"<[^<>]*>?", shielded, _closed(_BULLET.sub(r"\1", text)))
+    document = DoclingDocument.load_from_doctags(DocTagsDocument.from_doctags_and_image_pairs([text], [None]))
+    for part in (*document.texts, *(cell for table in document.tables for cell in table.data.table_cells)):
+        part.text = part.text.replace(_LESS_THAN, "<")
+    return str(document.export_to_markdown())
 
 
 def _closed(text: str) -> str:

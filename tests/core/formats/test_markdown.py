@@ -1,0 +1,109 @@
+"""`-m docling` and `export --markdown`."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from reportlab.pdfgen.canvas import Canvas
+
+from mmtool.core.engine.loops import is_looping, without_loop
+from mmtool.core.media.doctags import as_markdown
+from mmtool.core.tasks.caption.settings import caption_flags
+from mmtool.models.base.tuned import Tuned
+from mmtool.models.docling import GRANITE
+from tests.core.formats.test_pages import pdf, tiff
+from tests.helpers import cli, rows
+
+AT = "<loc_1><loc_2><loc_30><loc_40>"
+TABLE = f"<otsl>{AT}<ched>City<ched>Year<nl><fcel>Oslo<ecel><nl></otsl>"
+
+
+def export(*flags, status=0):
+    return cli("export", "captions.parquet", "--markdown", "text", *flags, status=status).stderr
+
+
+def test_headings_lists_and_tables():
+    tags = (
+        f"<doctag><section_header_level_1>{AT}Title</section_header_level_1>\n<text>{AT}a <b> c, x < 5 and y > 3</text>"
+    )
+    tags += f"<unordered_list><list_item>{AT}· one</list_item></unordered_list>{TABLE}</doctag>"
+    lines = [" ".join(line.split()) for line in as_markdown(tags).splitlines() if line and "--" not in line]
+    assert lines == ["## Title", "a &lt;b&gt; c, x &lt; 5 and y &gt; 3", "- one", "| City | Year |", "| Oslo | |"]
+
+
+@pytest.mark.parametrize(
+    "end", [f"<text>{AT}last", f"<ordered_list><list_item>{AT}last</li", f"<otsl>{AT}<fcel>a<fcel>b<nl><fcel>last"]
+)
+def test_the_element_in_which_a_page_was_cut_is_kept(end):
+    text = as_markdown(f"<doctag><text>{AT}first</text>\n{end}")
+    assert ("first" in text, "last" in text, "<" in text, "&lt;" in text) == (True, True, False, False)
+
+
+def test_empty_cells_are_no_loop():
+    for text in f"<doctag><otsl>{AT}" + "<ecel><ecel><ecel><nl>" * 99, "| a | b |\n" + "|  |  |\n" * 99:
+        assert (is_looping(text), without_loop(text, is_cut=True)) == (False, None)
+
+
+def test_elements_loop_when_their_boxes_repeat_and_not_when_their_words_do():
+    form = "".join(f"<text><loc_1><loc_{n}><loc_9><loc_{n + 5}>Yes</text>\n" for n in range(40))
+    assert (is_looping(form), is_looping(form + form[:300])) == (False, True)
+    assert without_loop(form + form[:300], is_cut=True) == form.strip()
+
+
+def test_a_file_for_each_document_in_page_order_with_failures_in_their_places(swatch):
+    pdf("in/a.pdf", range(1, 12), {2: (20_000, 20)}), pdf("in/sub/b.pdf", [1]), tiff("in/sub/b.tif", [2, 3])
+    swatch.caption("in", "--include", "*.{pdf,tif}", status=3)
+    cli("edit", "captions.parquet", "in/a.pdf#page=4", "--reject")
+    cli("edit", "captions.parquet", "in/a.pdf#page=5", "--set", "# Mine\n\n| a |")
+    swatch.caption("in/a.pdf#page=3", "--redo", "--max-new-tokens", 3), Path("in").rename("elsewhere")
+    assert "Wrote 3 documents to text. Marked 3 pages" in export()
+    assert sorted(map(str, Path("text").rglob("*.md"))) == ["text/a.md", "text/sub/b.pdf.md", "text/sub/b.tif.md"]
+    blocks = [block for block in Path("text/a.md").read_text().strip().split("\n\n") if not block.startswith("<!--")]
+    wanted = ["#000001", "Page 2 could not be read: the page is too large", "#00", "Page 3 was cut at the token limit"]
+    wanted += ["Page 4 is left out", "# Mine", "| a |", *(f"#{number:06x}" for number in range(6, 12))]
+    assert all(words in block for words, block in zip(wanted, blocks, strict=True))
+
+
+def test_no_text_of_a_persons_is_replaced_and_no_export_shrinks_unasked(swatch):
+    swatch.caption(pdf("a.pdf", [1, 2]), pdf("b.pdf", [3])), Path("text").mkdir(), Path("text/b.md").write_text("mine")
+    assert ("not as an export left it" in export(status=2), Path("text/b.md").read_text()) == (True, "mine")
+    export("--overwrite"), export(), swatch.caption("a.pdf", "--overwrite")
+    assert ("is left as it was" in export(status=1), Path("text/b.md").exists()) == (True, True)
+    Path("text/notes.md").write_text("mine"), export("--overwrite")
+    assert sorted(path.name for path in Path("text").glob("*.md")) == ["a.md", "notes.md"]
+
+
+def test_the_presets_settings_yield_to_the_users_and_to_its_tables():
+    flags = caption_flags({"model": "docling", "max_new_tokens": 9, "server": "http://localhost:1"})
+    assert (flags.model, flags.detail, flags.max_new_tokens) == (GRANITE.model, "high", 9)
+    assert flags.server_option == {"skip_special_tokens": False}
+    assert caption_flags({"model": "docling"}, {"model": GRANITE.model, "detail": "low"}).detail == "low"
+    assert caption_flags({"model": "docling", "redo": True}, {"model": "other", "detail": "low"}).detail == "high"
+
+
+def test_blank_tiles_give_the_features_that_each_would_alone(tiny_model, monkeypatch):
+    from mmtool.models.idefics3 import Idefics3
+
+    compared, shortcut = [], Idefics3.encode_images
+
+    def both(family, pixels):
+        compared.append((shortcut(family, pixels), Tuned.encode_images(family, pixels), pixels["pixel_values"][0]))
+        return compared[-1][0]
+
+    (page := Image.new("RGB", (600, 600), "white")).paste("navy", (500, 0, 600, 60)), page.save("a.png")
+    monkeypatch.setattr(Idefics3, "encode_images", both)
+    cli("caption", "a.png", "-m", tiny_model("idefics3"), "--detail", "high", "--max-new-tokens", 1, status=(0, 3))
+    found, expected, views = compared[-1]
+    assert 2 <= sum(bool((view == 1).all()) for view in views) < len(views)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.slow
+def test_docling_reads_a_folders_pdf():
+    Path("scans").mkdir()
+    (canvas := Canvas("scans/a.pdf", (600, 149))).setFont("Helvetica", 12)
+    canvas.drawString(40, 100, sentence := "The river rose in the night, and 1,204 people left the town.")
+    canvas.save()
+    cli("caption", "scans", "-m", "docling", "--max-new-tokens", 60, "--precision", "float32"), export()
+    assert (sentence in Path("text/a.md").read_text(), rows()[0]["caption"][:8]) == (True, "<doctag>")
