@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mmtool.core.registry.caption_family import CaptionFamily, KVCache, Prefilled, TextSizes, TunedFamily
     from mmtool.core.registry.inputs import Prompt, Raster, Visual
     from mmtool.core.registry.modalities import DecodeOptions, Modality
+    from mmtool.core.registry.presets import Preset
     from mmtool.core.registry.registry import register_family, register_modality
     from mmtool.core.registry.segment_family import SegmentFamily, TileInput
     from mmtool.core.run.summary import Summary
@@ -52,6 +53,7 @@ __all__ = [
     "Modality",
     "Page",
     "Prefilled",
+    "Preset",
     "Profile",
     "Prompt",
     "Raster",
@@ -90,6 +92,7 @@ _MODULES = {
     "registry.caption_family": ["CaptionFamily", "KVCache", "Prefilled", "TextSizes", "TunedFamily"],
     "registry.inputs": ["Prompt", "Raster", "Visual"],
     "registry.modalities": ["DecodeOptions", "Modality"],
+    "registry.presets": ["Preset"],
     "registry.registry": ["register_family", "register_modality"],
     "registry.segment_family": ["SegmentFamily", "TileInput"],
     "run.summary": ["Summary"],

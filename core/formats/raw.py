@@ -21,7 +21,7 @@ _TIFF_HEADERS = {b"II": b"II*\0", b"MM": b"MM\0*"}
 
 
 def _decode(file: BinaryIO, options: DecodeOptions) -> Picture:
-    if not find_spec("rawpy"):
+    if not (find_spec("rawpy") and find_spec("tifffile")):
         raise ItemError(missing_extra("Reading a camera's raw file", "raw"))
     return isolated(_read, file, options.useful_side)
 
@@ -35,6 +35,8 @@ def _read(file: BinaryIO, useful_side: int | None) -> Picture:
             with suppress(rawpy.LibRawNoThumbnailError, rawpy.LibRawUnsupportedThumbnailError, OSError, ItemError):
                 if preview := _preview(raw, useful_side):
                     return preview
+            if _is_cut_dng(file):
+                raise ItemError("the raw file is cut short")
             return _developed(raw, useful_side)
     except rawpy.LibRawError as error:
         raise ItemError("the raw file is damaged, or from a camera that LibRaw does not know") from error
@@ -48,6 +50,19 @@ def _preview(raw: Any, useful_side: int | None) -> Picture | None:
     is_turned_already = (image.width - image.height) * (sizes.width - sizes.height) < 0
     image.getexif()[Base.Orientation] = 1 if is_turned_already else _ORIENTATION_OF_FLIP[sizes.flip]
     return as_viewed(image, useful_side)
+
+
+def _is_cut_dng(file: BinaryIO) -> bool:
+    """LibRaw develops a compressed DNG's missing tiles as black, without a word."""
+    from tifffile import TiffFile, TiffFileError
+
+    size = file.seek(0, io.SEEK_END)
+    with suppress(TiffFileError), TiffFile(file, offset=0) as tiff:
+        first = tiff.pages.first
+        images = [first, *(first.pages or ())] if first.is_dng else []
+        tiles = (tile for image in images for tile in zip(image.dataoffsets, image.databytecounts, strict=False))
+        return any(start + length > size for start, length in tiles)
+    return False
 
 
 def _developed(raw: Any, useful_side: int | None) -> Picture:

@@ -18,6 +18,7 @@ import geopandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import rasterio
+from reportlab.pdfgen.canvas import Canvas
 from shapely import box
 
 from tests.core.tasks.caption.test_server_dialects import Handler, Mock
@@ -40,10 +41,10 @@ def install(way, folder):
     subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
     pip = [folder / "env/bin/python", "-m", "pip", "--quiet"]
     subprocess.run(["git", "clone", "--quiet", ROOT, folder / "clone"], check=True)
-    package = f"mmtool[clip,s3,video] @ git+file://localhost{folder}/clone"
+    package = f"mmtool[clip,docling,s3,video] @ git+file://localhost{folder}/clone"
     if way == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, folder / "clone"], check=True)
-        package = f"{next(folder.glob('*.whl'))}[clip,s3,video]"
+        package = f"{next(folder.glob('*.whl'))}[clip,docling,s3,video]"
     subprocess.run([*pip, "install", package], check=True)
     shutil.rmtree(folder / "clone")
 
@@ -65,6 +66,9 @@ def make_inputs(web):
     write("worldpop.tif", counts(1).astype("float32"))
     for folder, name in ("dry", "S2A_MSIL2A_dry"), ("flood", "S2B_MSIL2A_flood"):
         os.mkdir(folder), shutil.copy(f"{name}.SAFE.zip", folder)
+    os.mkdir("scans")
+    invoice = Canvas("scans/a.pdf")
+    invoice.drawString(72, 720, "This invoice is due at the end of May."), invoice.save()
 
 
 def blocks(page):

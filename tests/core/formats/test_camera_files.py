@@ -11,6 +11,7 @@ import tifffile
 from PIL import Image, ImageOps
 from PIL.ExifTags import IFD, Base
 
+from mmtool.core import ItemError
 from mmtool.core.formats.jpeg_xl import JPEG_XL
 from mmtool.core.formats.raw import RAW
 from mmtool.core.media.exif import exif_values
@@ -59,6 +60,15 @@ def test_a_raw_file_is_its_full_preview_or_is_developed_and_is_upright(preview_s
         picture = RAW.decode(file, DecodeOptions())
     wanted = turned(scene() if preview_side == 24 else Image.fromarray(tifffile.imread("a.dng")), orientation)
     assert (picture.width, picture.height, corners(picture.image)) == (*wanted.size, corners(wanted))
+
+
+def test_a_dng_that_ends_before_its_compressed_tiles_is_not_developed_as_black():
+    with tifffile.TiffFile(dng("a.dng"), mode="r+") as file:
+        mosaic = file.pages.first.pages[0]
+        mosaic.tags["Compression"].overwrite(7)
+    Path("a.dng").write_bytes(Path("a.dng").read_bytes()[: mosaic.dataoffsets[0] + 100])
+    with open("a.dng", "rb") as file, pytest.raises(ItemError, match="cut short"):
+        RAW.decode(file, DecodeOptions())
 
 
 @pytest.mark.parametrize("is_named", [False, True])
