@@ -12,6 +12,9 @@ from mmtool.core.loading.checkpoint import Checkpoint
 from mmtool.core.registry.inputs import Visual
 from mmtool.models.base.tuned import Tuned
 
+_BOX_TOKENS = 20
+"""The most that the four `<loc_N>` of a DocTags element take."""
+
 
 class _ViewByView(torch.nn.Module):
     """Runs a module one view at a time, for batch invariance: summation order can depend on the number of rows."""
@@ -55,6 +58,13 @@ class Idefics3(Tuned):
         super().__init__(checkpoint, detail)
         images = self.processor.image_processor
         self.useful_side = (images.max_image_size if detail == "low" else images.size)["longest_edge"]
+        self._table_tags = [self.tokenizer.get_added_vocab().get(tag) for tag in ("<otsl>", "<nl>", "</otsl>")]
+
+    def banned_after(self, answer: list[int]) -> Sequence[int]:
+        """A table has a row. Docling's models often close one right after its box, which loses all of its cells."""
+        opening, row_end, closing = self._table_tags
+        latest = next((token for token in reversed(answer[-_BOX_TOKENS - 1 :]) if token in (opening, row_end)), -1)
+        return [closing] if latest == opening else ()
 
     def process_images(self, images: Sequence[Image.Image]) -> Visual:
         visual = super().process_images(images)

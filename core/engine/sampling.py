@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -28,6 +29,8 @@ class Sampler:
     constraint: Constraint | None = None
     backend: Backend | None = None
     """If None, noise is drawn row by row on any device."""
+    banned_after: Callable[[list[int]], Iterable[int]] = lambda _: ()
+    """The tokens that may not follow an answer so far."""
 
     def extend(self, sequences: list[Sequence], logits: Tensor) -> None:
         """Give each sequence one more token, or end it. `logits` is (sequences, vocabulary)."""
@@ -36,6 +39,9 @@ class Sampler:
             scores = self._penalised(scores, sequences)
         if self.constraint:
             scores = self._constrained(scores, sequences, self.constraint)
+        elif banned := [(row, token) for row, own in enumerate(sequences) for token in self.banned_after(own.tokens)]:
+            scores = scores.clone()
+            scores[self._sent(torch.tensor(banned), scores).unbind(1)] = -math.inf
         if self.options.temperature:
             scores = self._with_noise(scores, sequences)
         best, tokens = scores.max(dim=-1)

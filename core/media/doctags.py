@@ -22,6 +22,11 @@ def without_doctags(text: str) -> str:
     return re.sub(r"(</?\w+>\s*)+", " ", text) if is_doctags(text) else text
 
 
+def has_unread_table(text: str) -> bool:
+    """Through a server, nothing keeps the model from closing a table before its first cell."""
+    return bool(re.search(r"<otsl>(<loc_\d+>)*</otsl>", text))
+
+
 def as_markdown(text: str) -> str:
     """Any other text is taken to be Markdown already."""
     if not is_doctags(text):

@@ -139,6 +139,10 @@ class CaptionFamily(Family):
         """What transformers' image processor is told for the detail and the pixel limit. vLLM is told the same."""
         return {}
 
+    def banned_after(self, answer: list[int]) -> Sequence[int]:
+        """The tokens that may not follow this answer so far."""
+        return ()
+
     def dummy_input(self) -> Image.Image:
         side = self.useful_side or 4096
         return Image.new("RGB", (side, side), "olive")

@@ -66,7 +66,7 @@ class CaptionWorker(Worker[PreparedItem]):
         constraint = (
             Constraint(schema.grammar, schema.choices, family.tokenizer, stop, family.detokenize) if schema else None
         )
-        sampler = Sampler(stop, options, penalty, constraint, memory.runtime.backend)
+        sampler = Sampler(stop, options, penalty, constraint, memory.runtime.backend, family.banned_after)
         self._runner = Runner(family, memory.runtime, sampler, cache_format, on_timing)
 
     def prepare(self, job: Job) -> PreparedItem:

@@ -10,7 +10,7 @@ from itertools import groupby, takewhile
 from pathlib import Path
 
 from mmtool.core.errors import MmtoolError, require
-from mmtool.core.media.doctags import as_markdown
+from mmtool.core.media.doctags import as_markdown, has_unread_table
 from mmtool.core.media.pieces import Page
 from mmtool.core.sources.stored import StoredItem
 from mmtool.core.storage import fs
@@ -97,8 +97,10 @@ class Documents:
         if row["error"] is not None:
             yield self._mark(f"{subject} could not be read: {row['error']}")
             return
-        if text := as_markdown(as_text(row[column] or "")):
+        if text := as_markdown(answer := as_text(row[column] or "")):
             yield text
+        if has_unread_table(answer):
+            yield self._mark(f"{subject} has a table that the model did not read.")
         if cut := _CUTS.get(row.get("finish") or ""):
             yield self._mark(f"{subject} {cut}.")
 

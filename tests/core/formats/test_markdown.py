@@ -7,11 +7,16 @@ import torch
 from PIL import Image
 from reportlab.pdfgen.canvas import Canvas
 
+from mmtool.core import Prompt, Visual
 from mmtool.core.engine.loops import is_looping, without_loop
+from mmtool.core.engine.sampling import Sampler
+from mmtool.core.engine.sequence import Sequence
+from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.media.doctags import as_markdown
 from mmtool.core.tasks.caption.settings import caption_flags
 from mmtool.models.base.tuned import Tuned
 from mmtool.models.docling import GRANITE
+from mmtool.models.idefics3 import Idefics3
 from tests.core.formats.test_pages import pdf, tiff
 from tests.helpers import cli, rows
 
@@ -107,3 +112,23 @@ def test_docling_reads_a_folders_pdf():
     canvas.save()
     cli("caption", "scans", "-m", "docling", "--max-new-tokens", 60, "--precision", "float32"), export()
     assert (sentence in Path("text/a.md").read_text(), rows()[0]["caption"][:8]) == (True, "<doctag>")
+
+
+@pytest.mark.slow
+def test_a_table_cannot_be_closed_before_its_first_row():
+    family = Idefics3(ModelChoice(GRANITE.model).find(), "high")
+    opened = "<doctag><otsl><loc_100><loc_179><loc_402><loc_245>"
+    answers = [Sequence(Prompt([], Visual()), 99) for _ in range(3)]
+    for answer, text in zip(answers, [opened, f"{opened}<fcel>a<nl>", "<doctag>"], strict=True):
+        answer.tokens = family.tokenizer.encode(text, add_special_tokens=False)
+    logits = torch.zeros(3, len(family.tokenizer))
+    logits[:, family.tokenizer.convert_tokens_to_ids(["</otsl>", "<fcel>"])] = torch.tensor([2.0, 1.0])
+    Sampler(frozenset(), banned_after=family.banned_after).extend(answers, logits)
+    assert [family.detokenize(answer.tokens[-1:]) for answer in answers] == ["<fcel>", "</otsl>", "</otsl>"]
+
+
+def test_a_table_without_cells_is_marked(swatch):
+    swatch.caption(pdf("a.pdf", [1]))
+    cli("edit", "captions.parquet", "a.pdf", "--set", f"<doctag><text>{AT}words</text><otsl>{AT}</otsl></doctag>")
+    export()
+    assert Path("text/a.md").read_text().endswith("Page 1 has a table that the model did not read.\n")
