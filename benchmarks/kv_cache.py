@@ -19,12 +19,14 @@ STEPS = 24
 def compared(title, folder, *arguments):
     measure(MMTOOL, "calibrate-kv", *arguments, "--compare", "--overwrite", "-qo", folder)
     report = json.loads((folder / "report.json").read_text())
-    for own in report["comparison"]:
-        low, high = own["kl_interval"]
-        kl = f"{own['kl']:.2g} ({low:.2g} to {high:.2g})"
-        print_row(
-            title, own["format"], kl, f"{own['kl_joined']:.2g}", report["joined_length"], f"{own['bits_per_value']:.2f}"
-        )
+    caches = {cache["format"]: cache for cache in report["comparison"]}
+    for cache in report["vllm"]:
+        if not cache["exact_layers"]:
+            caches[f"vLLM {cache['format']}{', wide keys' * cache['wide_keys']}"] = cache
+    for name, cache in caches.items():
+        low, high = cache["kl_interval"]
+        kls = f"{cache['kl']:.2g} ({low:.2g} to {high:.2g})", f"{cache['kl_joined']:.2g}"
+        print_row(title, name, *kls, report["joined_length"], f"{cache['bits_per_value']:.2f}")
 
 
 def quality(folder):
