@@ -19,6 +19,7 @@ from mmtool.core.media.doctags import as_markdown
 from mmtool.models.docling import GRANITE
 
 PAGES = 20
+BATCHES = 4, 10
 
 
 def own(pdf, *flags):
@@ -60,8 +61,9 @@ def speed(folder):
     header("Whole command, ten clean pages and ten scanned")
     run, pages, tokens = own(pdf)
     report("mmtool", run, pages, truth, tokens)
-    run = contender("documents_transformers.py", **job, **GRANITE.flags, batch=10)
-    report("transformers, batch 10", run, map(as_markdown, run.result["pages"]), truth, run.result["tokens"])
+    for batch in BATCHES:
+        run = contender("documents_transformers.py", **job, **GRANITE.flags, batch=batch)
+        report(f"transformers, batch {batch}", run, map(as_markdown, run.result["pages"]), truth, run.result["tokens"])
     run = contender("documents_docling.py", python_of("docling"), **job)
     report("docling", run, run.result["pages"], truth)
 
