@@ -46,7 +46,12 @@ def caption(
     first_rows: list[dict[str, Any]] = []
 
     def remember(row: dict[str, Any]) -> None:
-        if len(first_rows) < SHOWN_CAPTIONS and row["error"] is None and (not redo or row.get("made_with")):
+        if (
+            len(first_rows) < SHOWN_CAPTIONS
+            and row["error"] is None
+            and row["caption"]
+            and (not redo or row.get("made_with"))
+        ):
             first_rows.append(row)
 
     with command(quiet=quiet, debug=debug, resumable=not streams):

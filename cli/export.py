@@ -41,6 +41,10 @@ def export(keywords: dict[str, Any], table: TableName, *, quiet: Quiet = False, 
                 )
                 say(f"Wrote {count(done.documents, 'document')} to {plain(folder)}.{marked}")
         note_sidecars(done.counts, quiet, "Add --single-line.")
+        if kept := done.kept_documents:
+            say(f"Kept {count(len(kept), 'earlier document')}, which --overwrite would replace:", "yellow")
+            for path, reason in kept[:SHOWN_ERRORS]:
+                say(f"  {plain(path)} {reason}.")
         if done.too_long:
             limit = f"{done.max_tokens} tokens of {plain(done.tokenizer or '')}"
             say(f"Warning: {count(done.too_long, 'caption')} past {limit}, which a trainer cuts.", "yellow")
@@ -48,6 +52,7 @@ def export(keywords: dict[str, Any], table: TableName, *, quiet: Quiet = False, 
             say(f"{count(done.failed, 'caption')} could not be exported.", "yellow")
             for path, message in done.errors[:SHOWN_ERRORS]:
                 say(f"  {plain(path)}: {plain(message)}")
+        if done.failed or done.kept_documents:
             raise typer.Exit(SOME_ERRORS)
 
 

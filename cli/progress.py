@@ -135,6 +135,7 @@ def _draw_bar(view: Callable[[], View | None], done: threading.Event) -> None:
 def summarise(
     summary: Summary, verb: str, unit: str, output: str, reused: str = "reused the results of the same content"
 ) -> None:
+    from mmtool.core.sources.filters import OTHER_PAGES
     from mmtool.core.sources.source import tally
 
     parts = []
@@ -143,7 +144,9 @@ def summarise(
         parts.append(f"{verb} {count(summary.processed, unit)} in {timing}.")
     elif not (summary.reused or summary.failed or summary.counts[Tally.GONE] or summary.counts[Tally.EDITS_TAKEN]):
         parts.append("Nothing to do.")
-    if copies := summary.reused - summary.counts[Tally.MOVED]:
+    if blank := summary.counts[Tally.BLANK]:
+        parts.append(f"{count(blank, 'blank page')}.")
+    if copies := summary.reused - summary.counts[Tally.MOVED] - blank:
         parts.append(f"{copies:,} {reused}.")
     if summary.already_done:
         parts.append(f"{summary.already_done:,} already done.")
@@ -152,8 +155,11 @@ def summarise(
     say(" ".join(parts))
     if summary.repeated:
         say(f"Left out {count(summary.repeated, 'repeat')} of a file that was already listed.")
-    if summary.skipped:
-        say(f"Skipped {count(summary.skipped.total(), 'file')}: {plain(tally(summary.skipped))}.")
+    files = summary.skipped.copy()
+    if pages := files.pop(OTHER_PAGES, 0):
+        say(f"Left out {count(pages, 'page')} not in --pages.")
+    if files:
+        say(f"Skipped {count(files.total(), 'file')}: {plain(tally(files))}.")
 
 
 def note_following(summary: Summary, unit: str) -> None:

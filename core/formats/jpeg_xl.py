@@ -30,7 +30,10 @@ def _read(file: BinaryIO, useful_side: int | None) -> Picture:
 def _opened(file: BinaryIO) -> Any:
     import pillow_jxl  # noqa: F401
 
-    return Image.open(file, formats=["JXL"])
+    try:
+        return Image.open(file, formats=["JXL"])
+    except RuntimeError as error:  # its own message is advice on building libjxl
+        raise ItemError("the JPEG XL file is damaged or cut short") from error
 
 
 def _exif(file: BinaryIO) -> Image.Exif:

@@ -1,5 +1,6 @@
 """The pieces that a file is split into, each of which is an item: a video's clips and a document's pages."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -59,6 +60,13 @@ def pages_of(count: int) -> Iterator[Page]:
     if count > MAX_PAGES:
         raise ItemError(f"it has more pages than the limit of {MAX_PAGES:,}; split the file")
     return (Page(number, number == count) for number in range(1, count + 1))
+
+
+def split_name(name: str) -> tuple[str, Piece | None]:
+    """The inverse of `path_in`."""
+    if match := re.fullmatch(r"(?s)(.+)#(?:page=([1-9]\d*)|t=(\d+\.?\d*),(\d+\.?\d*))", name):
+        return match[1], Page(int(match[2])) if match[2] else Clip(float(match[3]), float(match[4]))
+    return name, None
 
 
 def is_later_page(piece: Piece | None) -> bool:

@@ -11,6 +11,7 @@ from itertools import chain
 from pathlib import Path
 
 from mmtool.core.errors import ItemError, WriteFailure, describe
+from mmtool.core.media.pieces import Page
 from mmtool.core.run.crash_guard import CrashGuard
 from mmtool.core.run.prefetch import Prefetcher, Step, with_downloads
 from mmtool.core.run.resume import Matcher, Plan, StillDone
@@ -55,7 +56,8 @@ class Recorder:
         if errors:
             summary.failed += 1
             if len(summary.errors) < MAX_LISTED_ERRORS:
-                summary.errors.append((job.item.path, errors[0]))
+                path, piece = job.item.path, job.item.piece
+                summary.errors.append((piece.path_in(path) if isinstance(piece, Page) else path, errors[0]))
         elif reused:
             summary.reused += 1
             summary.counts.update([Tally.MOVED] * bool(job.inherited))
@@ -131,12 +133,10 @@ class _Run:
         try:
             if job.item.problem:
                 raise ItemError(job.item.problem)
-            earlier = cache(partial(self._earlier_rows, job))
-            if not self._task.admit(job, earlier):
-                return self._skip
-            if job.content and (step := self._reuse_cached_rows(job, job.content, earlier)):
-                return step
             self._guard.enter(job.item, self._tables[0].entry(job.stored_key or job.item.key))
+            if step := self._without_model(job):
+                self._guard.leave(job.item)
+                return step
             prepared = decode(job)
             if not self._task.streams_input:
                 self._guard.leave(job.item)
@@ -146,6 +146,13 @@ class _Run:
             log.debug("%s failed", job.item.path, exc_info=True)
             return partial(self._record_with_duplicates, job, self._task.failure(job, printable(describe(error))))
         return partial(self._hand_over, job, prepared)
+
+    def _without_model(self, job: Job) -> Callable[[], None] | None:
+        """The step that skips the job or reuses rows for it. The task may decode the item to tell."""
+        earlier = cache(partial(self._earlier_rows, job))
+        if not self._task.admit(job, earlier):
+            return self._skip
+        return self._reuse_cached_rows(job, job.content, earlier) if job.content else None
 
     def _reuse_cached_rows(self, job: Job, content: str, earlier: StoredRows) -> Callable[[], None] | None:
         """Wait for a job in flight that does the same work, or take stored rows. None if the model must run."""

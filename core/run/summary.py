@@ -21,6 +21,8 @@ class Tally(StrEnum):
     """These count in `Summary.skipped` too."""
     MOVED = "moved"
     """These count in `Summary.reused` too."""
+    BLANK = "blank"
+    """Pages without ink. They count in `Summary.reused` too, since they need no model."""
     GONE = "gone"
     EDITS_TAKEN = "edits taken from sidecars"
     OLD_TABLE_KEPT = "old table kept"

@@ -205,5 +205,6 @@ class Listing:
             detail = f"found {tally(walker.skipped)}" if walker.skipped else nothing
             unasked = sorted(self._kind.on_request & walker.skipped.keys())
             advice = f" To take the {unasked[0]} files, add --include '*{unasked[0]}'." if unasked else ""
+            advice += " To read their text, use `caption -m docling`." * (".pdf" in unasked)
             raise UsageError(f"No {self._kind.noun} in {files.path}: {detail}.{advice}")
         return files

@@ -62,6 +62,7 @@ class Files(Source):
     def __init__(self, path: str) -> None:
         if not fs.exists(path, follow_links=False) and (is_web(path) or not glob.has_magic(path)):
             hint = " mmtool reads s3, gs, az, hf, http and https." if "://" in path and not is_url(path) else ""
+            hint += " Choose a document's pages with --pages." * ("#page=" in path)
             raise UsageError(f"No such file or folder: {path}.{hint}")
         self.path = self.location = path
 

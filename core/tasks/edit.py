@@ -10,6 +10,7 @@ from itertools import groupby
 from mmtool.core.errors import UsageError, require
 from mmtool.core.flags.declaration import several
 from mmtool.core.sources.naming import stdin_paths
+from mmtool.core.sources.stored import piece_columns
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.table.editing import editing
 from mmtool.core.table.query import quoted
@@ -209,10 +210,9 @@ def _targets(
     with_hidden: bool,
     from_sidecars: Edits,
 ) -> Iterator[list[Target]]:
-    curation = Curation.of(table)
-    columns = ", ".join(
-        f"w.{quoted(name)}" for name in ("item_id", "prompt", "path", "caption", "error", *curation.types)
-    )
+    curation, pieces = Curation.of(table), piece_columns(table)
+    names = "item_id", "prompt", "path", "caption", "error", *curation.types, *pieces.all
+    columns = ", ".join(f"w.{quoted(name)}" for name in names)
     is_named, values = ("true", []) if ids is None else ("item_id IN (SELECT unnest(?::VARCHAR[]))", [list(ids)])
     query = (
         f"SELECT {columns}, t.item_id IS NOT NULL AS is_selected FROM whole w LEFT JOIN t USING (item_id, prompt) "
@@ -223,7 +223,7 @@ def _targets(
             yield [
                 Target(
                     (key, row["prompt"]),
-                    row["path"],
+                    piece.path_in(row["path"]) if (piece := pieces.piece(row)) else row["path"],
                     curation.read(row),
                     row["is_selected"],
                     row["error"] is not None,

@@ -9,6 +9,7 @@ from types import MappingProxyType
 
 from PIL import Image
 
+from mmtool.core.media.doctags import without_doctags
 from mmtool.core.media.pieces import Page as DocumentPage
 from mmtool.core.media.pieces import Piece
 from mmtool.core.registry.decoding import decode
@@ -73,11 +74,11 @@ class Cards:
         )
         remarks, kind = [", ".join(measures)], _FINISH_CLASSES.get(row.get("finish") or "")
         if (original := row.get(self.name_of("model_caption"))) is not None:
-            remarks, kind = [f"Edited. The model wrote: {original}"], "edited"
+            remarks, kind = [f"Edited. The model wrote: {without_doctags(original)}"], "edited"
         if made_with := row.get(self.name_of("made_with")):
             remarks.append(f"Redone by {json.loads(made_with)['model']}")
         marked = f' class="{kind}"' if kind else ""
-        text = f'<p dir="auto"{marked}>{escape(row.get("error") or row["caption"] or "")}</p>'
+        text = f'<p dir="auto"{marked}>{escape(row.get("error") or without_doctags(row["caption"] or ""))}</p>'
         return prompt + text + notes(remarks)
 
 

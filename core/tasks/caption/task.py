@@ -10,12 +10,15 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Protocol
 
+from PIL import Image
+
 from mmtool.core.compute.hardware import Hardware
 from mmtool.core.engine.options import GenerationOptions
 from mmtool.core.errors import ItemError, require
 from mmtool.core.flags.caption import CaptionFlags
 from mmtool.core.loading.checkpoint import Checkpoint, model_aliases, model_settings, revisions_of
 from mmtool.core.loading.quantization import refuse_unless_held
+from mmtool.core.media import ink
 from mmtool.core.media.pieces import is_later_page
 from mmtool.core.registry.caption_family import CaptionFamily
 from mmtool.core.registry.decoding import decode
@@ -129,7 +132,7 @@ class CaptionTask(Task):
         if len(self.tables) == 1 and (unchanged := self._unchanged(job, earlier)):
             return [unchanged]
         copied = super().reuse(job, earlier, same_work)
-        return copied if copied and not self._is_redone(copied[0]) else None
+        return copied if copied and not self._is_redone(copied[0]) else self._if_blank(job.item)
 
     def check(self, item: Item) -> None:
         decode(item, DecodeOptions(self._options.frames, useful_side=64))
@@ -153,6 +156,7 @@ class CaptionTask(Task):
         if job.moved_from and job.content and not is_later_page(job.item.piece):
             self._moves.follow(job.moved_from, job.item, job.content, curation.read(results[0][0]))
         self._tally(results[0], summary.counts)
+        summary.counts.update([Tally.BLANK] * (results[0][0].get("finish") == "blank" and not job.inherited))
         facts = self._settings.inputs.facts_of(job.item, self._columns.pieces.page)
         about_item = {"sha256": job.content, **facts, **self._columns.kept(job.item)}
         results = [[row | about_item for row in rows] for rows in results]
@@ -174,6 +178,17 @@ class CaptionTask(Task):
         warn_of_low_coverage(summary.counts[Tally.DOUBTFUL_LABELS])
         if self._report and not summary.counts[Tally.OLD_TABLE_KEPT]:
             self._report.write(summary.succeeded, summary.failed)
+
+    def _if_blank(self, item: Item) -> Results | None:
+        """A document model is not shown a blank page."""
+        settings = self._settings
+        if not settings.inputs.reads_documents or settings.schema or settings.saves_features or self._options.choices:
+            return None
+        decoded = decode(item, DecodeOptions(1, useful_side=ink.SIDE))
+        if not all(isinstance(page, Image.Image) and ink.is_blank(page) for page in decoded.inputs):
+            return None
+        empty = {"caption": "", "finish": "blank", "tokens": 0, "width": decoded.width, "height": decoded.height}
+        return [[{"prompt": text, **empty} for text in prompts.asked(self._options.prompt, item)]]
 
     def _is_redone(self, rows: list[Row]) -> bool:
         return any(row.get(self._made_with) for row in rows)

@@ -1,6 +1,7 @@
 """Turning words or an example image into a vector that compares with a table's."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -8,11 +9,13 @@ from mmtool.core.compute.hardware import Hardware
 from mmtool.core.compute.out_of_memory import Batcher
 from mmtool.core.errors import ItemError, UsageError, require
 from mmtool.core.loading.checkpoint import ModelChoice, revisions_of
+from mmtool.core.media.pieces import Page, split_name
 from mmtool.core.registry.decoding import decode
 from mmtool.core.registry.embed_family import EmbedFamily, ImageEncoder
 from mmtool.core.registry.modalities import DecodeOptions
 from mmtool.core.registry.registry import registry
 from mmtool.core.sources.items import file_item
+from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.names import printable
 from mmtool.core.table.spec import Footer
@@ -33,7 +36,10 @@ class Queries:
         return mean_direction(self._with_text_tower.of_texts([printable(text.strip())]))
 
     def of_image(self, path: AnyPath) -> Vectors:
-        item = file_item(os.path.expanduser(path))
+        """A document stands for its first page, unless `path` names a piece as `search` prints it."""
+        name = os.path.expanduser(path)
+        file, piece = (name, None) if fs.exists(name) else split_name(name)
+        item = replace(file_item(file), piece=piece or Page(1))
         try:
             if item.problem:
                 raise ItemError(item.problem)
@@ -45,7 +51,7 @@ class Queries:
                 Encoder(family, Batcher(runtime.backend, 1)).of_views(registry.process(family, inputs))
             )
         except ItemError as error:
-            raise UsageError(f"Cannot search by {item.path}: {error}.") from error
+            raise UsageError(f"Cannot search by {printable(name) if piece else item.path}: {error}.") from error
 
     @cached_property
     def _with_text_tower(self) -> Encoder:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -124,8 +123,6 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
         for output in exporter.files:
             output.drafts.check_replaceable(flags.overwrite)
         documents = None if flags.markdown is None else Documents(flags.markdown, stored, rows, ledger, stack)
-        if documents:
-            documents.drafts.check_replaceable(flags.overwrite)
         if flags.report is not None:
             stack.enter_context(held(page := Path(flags.report).expanduser(), page.parent))
         exporter.limit = token_limit(flags.tokenizer, flags.max_tokens) if is_for_training else None
@@ -148,8 +145,7 @@ def export(table: AnyPath, *, on_progress: Callable[[int, int], None] | None = N
                     on_progress(min(done, total), total)
         result = exporter.publish(may_shrink=may_shrink, left_out=left_out)
         if documents:
-            documents.write(stored_items(stored, rows, chosen, prompts), text)
-            documents.publish(result, may_lack=math.inf if may_shrink else left_out)
+            documents.write(stored_items(stored, rows, chosen, prompts), text, result, overwrite=flags.overwrite)
         return result
 
 

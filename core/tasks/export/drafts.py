@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from mmtool.core.errors import MmtoolError, describe, require
+from mmtool.core.errors import MmtoolError, UsageError, describe, require
 from mmtool.core.storage import fs
 from mmtool.core.storage.atomic import hidden_beside, locked
 from mmtool.core.storage.content import stamp_of
@@ -34,6 +34,13 @@ def held(target: Path, folder: Path) -> Iterator[None]:
         yield
 
 
+def why_not_ours(path: Path, ledger: Ledger) -> str | None:
+    entry = ledger.entry(path)
+    if fs.is_link(path) or entry.get("stamp") != stamp_of(fs.status(path)):
+        return "exists, and is not as an export left it"
+    return None if entry["table"] == ledger.table_id(path) else "is another table's export"
+
+
 class Drafts:
     def __init__(self, target: Path, ledger: Ledger, earlier: list[Path]) -> None:
         """`target` is the file or folder that the user named, and `earlier` are the files that it holds."""
@@ -44,11 +51,8 @@ class Drafts:
     def check_replaceable(self, overwrite: bool) -> None:
         for path in self.earlier:
             require(not fs.is_folder(path), f"{path} is a folder.")
-            if not overwrite:
-                entry, remedy = self._ledger.entry(path), "Choose another name, or replace it with --overwrite."
-                is_untouched = not fs.is_link(path) and entry.get("stamp") == stamp_of(fs.status(path))
-                require(is_untouched, f"{path} exists, and is not as an export left it. {remedy}")
-                require(entry["table"] == self._ledger.table_id(path), f"{path} is another table's export. {remedy}")
+            if not overwrite and (problem := why_not_ours(path, self._ledger)):
+                raise UsageError(f"{path} {problem}. Choose another name, or replace it with --overwrite.")
 
     def new(self, path: Path) -> BinaryIO:
         self._files[path] = fs.open_file(hidden_beside(path, "tmp"), "wb")

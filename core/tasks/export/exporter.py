@@ -41,6 +41,8 @@ class Exported:
     """Markdown files."""
     marked_pages: int = 0
     """Pages that are marked in those as failed, cut or left out."""
+    kept_documents: list[tuple[str, str]] = field(default_factory=list)
+    """The Markdown files that were not replaced, each with the reason."""
     converted: int = 0
     """Images that were encoded again, to be upright, smaller or in another format."""
     counts: Counter[str] = field(default_factory=Counter)

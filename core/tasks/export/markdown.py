@@ -9,21 +9,22 @@ from contextlib import ExitStack
 from itertools import groupby, takewhile
 from pathlib import Path
 
-from mmtool.core.errors import MmtoolError, require
+from mmtool.core.errors import require
 from mmtool.core.media.doctags import as_markdown, has_unread_table
 from mmtool.core.media.pieces import Page
-from mmtool.core.sources.stored import StoredItem
+from mmtool.core.sources.stored import StoredItem, piece_columns
 from mmtool.core.storage import fs
 from mmtool.core.storage.fs import AnyPath
 from mmtool.core.storage.urls import is_url, without_query
 from mmtool.core.table.places import Places, container_of
-from mmtool.core.table.query import SelectedRows
+from mmtool.core.table.query import SelectedRows, quoted
 from mmtool.core.table.snapshot import Snapshot
 from mmtool.core.table.spec import Row
 from mmtool.core.table.values import as_text
-from mmtool.core.tasks.export.drafts import Drafts, held, writing
+from mmtool.core.tasks.caption.curation import Curation
+from mmtool.core.tasks.export.drafts import Drafts, held, why_not_ours, writing
 from mmtool.core.tasks.export.exporter import Exported
-from mmtool.core.tasks.ledger import Ledger, entries_in
+from mmtool.core.tasks.ledger import Ledger
 
 log = logging.getLogger(__name__)
 
@@ -33,64 +34,71 @@ _LONGEST_NAME = 220
 
 
 class Documents:
+    """Each file is replaced on its own, so that one that must be kept does not hold up the others."""
+
     def __init__(self, folder: AnyPath, table: Snapshot, rows: SelectedRows, ledger: Ledger, stack: ExitStack) -> None:
         self._folder = folder = Path(_local(folder)).expanduser()
         require(fs.is_folder(folder) or not fs.exists(folder), f"--markdown takes a folder, and {folder} is a file.")
         stack.enter_context(held(folder, folder))
-        places = Places(table.folder)
-        listed = rows.stream("SELECT path, min(item_stamp) FROM whole GROUP BY path ORDER BY path")
-        names = _names({row["path"]: places.from_here(*row.values()) for row in listed})
-        self._targets = {path: folder / name for path, name in names.items()}
-        wanted = {self._targets[row["path"]] for row in rows.stream("SELECT DISTINCT path FROM t")}
-        ours = (
-            path
-            for inner, _ in fs.walk(str(folder))
-            for entry in entries_in(inner)
-            if entry.get("is_document") and entry["table"] == ledger.table_id(path := Path(inner, entry["name"]))
+        places, marks = Places(table.folder), Curation.of(table).marks
+        listed = rows.all(
+            f"SELECT path, min(item_stamp) AS stamp, count(*) FILTER ({' OR '.join(map(quoted, marks))}) AS hidden,"
+            f" max({quoted(piece_columns(table).page)}) FILTER (NOT {quoted(marks.gone)}) AS last_page"
+            " FROM whole GROUP BY path ORDER BY path"
         )
-        self.drafts = Drafts(folder, ledger, sorted(filter(fs.exists, {*wanted, *ours})))
-        stack.callback(self.drafts.discard)
+        self._stored = {row["path"]: row for row in listed}
+        self._names = _names({row["path"]: places.from_here(row["path"], row["stamp"]) for row in listed})
+        self._ledger = ledger
         self._counts: Counter[str] = Counter()
         if table.is_unfinished:
             log.warning("The table is not finished, so documents may lack their last pages.")
 
-    def write(self, items: Iterable[StoredItem], column: str) -> None:
+    def write(self, items: Iterable[StoredItem], column: str, result: Exported, *, overwrite: bool) -> None:
+        total: Counter[str] = Counter()
         for path, pages in groupby(items, lambda item: item.rows[0]["path"]):
-            target = self._targets[path]
-            with writing(target):
-                fs.make_folder(target.parent)
-                with self.drafts.new(target) as file:
-                    for number, block in enumerate(self._blocks(pages, column)):
-                        file.write(b"\n" * bool(number) + f"{block}\n".encode(errors="replace"))
-            self._counts["documents"] += 1
+            target, stored, self._counts = self._folder / self._names[path], self._stored[path], Counter()
+            text = "\n".join(f"{block}\n" for block in self._blocks(pages, column, stored["last_page"] or 0))
+            read = self._counts["read"]
+            if not overwrite and (reason := self._why_kept(target, read + stored["hidden"])):
+                result.kept_documents.append((str(target), reason))
+            else:
+                self._replace(target, text, read)
+                result.documents += 1
+                result.marked_pages += self._counts["marked"]
+            total += self._counts
+        result.captions, result.error_rows = total["read"], total["failed"]
 
-    def publish(self, result: Exported, may_lack: float) -> None:
-        """`may_lack` is how many pages fewer than the earlier export this one can have."""
-        counts, earlier = self._counts, self.drafts.earlier_captions()
-        if self.drafts.earlier and (not counts["read"] or counts["read"] + may_lack < earlier):
-            raise MmtoolError(
-                f"{self._folder} is left as it was: it has {earlier:,} pages, and this export would have "
-                f"{counts['read']:,}.\nFinish the table, or replace the export with --overwrite."
-            )
-        with writing(self._folder):
-            self.drafts.publish(counts["read"], is_document=True)
-        result.captions, result.error_rows = counts["read"], counts["failed"]
-        result.documents, result.marked_pages = counts["documents"], counts["marked"]
+    def _why_kept(self, target: Path, pages: int) -> str | None:
+        if not fs.exists(target, follow_links=False):
+            return None
+        earlier = self._ledger.entry(target).get("captions", 0)
+        shrinks = f"has {earlier:,} pages, which is more than this export has" if pages < earlier else None
+        return why_not_ours(target, self._ledger) or shrinks
 
-    def _blocks(self, items: Iterable[StoredItem], column: str) -> Iterator[str]:
+    def _replace(self, target: Path, text: str, pages: int) -> None:
+        drafts = Drafts(target, self._ledger, [])
+        with writing(target), ExitStack() as stack:
+            stack.callback(drafts.discard)
+            fs.make_folder(target.parent)
+            drafts.new(target).write(text.encode(errors="replace"))
+            drafts.publish(pages)
+
+    def _blocks(self, items: Iterable[StoredItem], column: str, last_page: int) -> Iterator[str]:
         expected = 1
         for item in items:
             if isinstance(item.piece, Page):
-                if (missing := item.piece.number - expected) > 0:
-                    pages = (
-                        f"Page {expected} is" if missing == 1 else f"Pages {expected} to {item.piece.number - 1} are"
-                    )
-                    yield self._mark(f"{pages} left out.", missing)
+                yield from self._left_out(range(expected, item.piece.number))
                 expected = item.piece.number + 1
             if item.piece:
                 yield f"<!-- {item.piece.label} -->"
             for row in item.rows:
                 yield from self._of_row(row, column, item.piece.label.capitalize() if item.piece else "This file")
+        yield from self._left_out(range(expected, last_page + 1))
+
+    def _left_out(self, pages: range) -> Iterator[str]:
+        if pages:
+            subject = f"Page {pages[0]} is" if len(pages) == 1 else f"Pages {pages[0]} to {pages[-1]} are"
+            yield self._mark(f"{subject} left out.", len(pages))
 
     def _of_row(self, row: Row, column: str, subject: str) -> Iterator[str]:
         self._counts["read" if row["error"] is None else "failed"] += 1

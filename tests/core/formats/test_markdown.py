@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from reportlab.pdfgen.canvas import Canvas
 
 from mmtool.core import Prompt, Visual
@@ -13,6 +14,10 @@ from mmtool.core.engine.sampling import Sampler
 from mmtool.core.engine.sequence import Sequence
 from mmtool.core.loading.checkpoint import ModelChoice
 from mmtool.core.media.doctags import as_markdown
+from mmtool.core.media.ink import is_blank
+from mmtool.core.registry.presets import Preset
+from mmtool.core.tasks.caption import settings
+from mmtool.core.tasks.caption.report import Cards
 from mmtool.core.tasks.caption.settings import caption_flags
 from mmtool.models.base.tuned import Tuned
 from mmtool.models.docling import GRANITE
@@ -70,13 +75,72 @@ def test_a_file_for_each_document_in_page_order_with_failures_in_their_places(sw
     assert all(words in block for words, block in zip(wanted, blocks, strict=True))
 
 
-def test_no_text_of_a_persons_is_replaced_and_no_export_shrinks_unasked(swatch):
+def files():
+    return {path.name: path.read_text() for path in Path("text").glob("*.md")}
+
+
+def test_a_persons_text_is_kept_and_holds_up_no_other_document(swatch):
     swatch.caption(pdf("a.pdf", [1, 2]), pdf("b.pdf", [3])), Path("text").mkdir(), Path("text/b.md").write_text("mine")
-    assert ("not as an export left it" in export(status=2), Path("text/b.md").read_text()) == (True, "mine")
-    export("--overwrite"), export(), swatch.caption("a.pdf", "--overwrite")
-    assert ("is left as it was" in export(status=1), Path("text/b.md").exists()) == (True, True)
-    Path("text/notes.md").write_text("mine"), export("--overwrite")
-    assert sorted(path.name for path in Path("text").glob("*.md")) == ["a.md", "notes.md"]
+    assert "text/b.md exists, and is not as an export left it" in export(status=3)
+    assert ("#000002" in files()["a.md"], files()["b.md"]) == (True, "mine")
+    export("--overwrite"), export()
+    assert "#000003" in files()["b.md"]
+
+
+def test_a_selection_deletes_no_document_and_shortens_one_only_when_told_to(swatch):
+    swatch.caption(pdf("a.pdf", [1, 2, 3]), pdf("b.pdf", [4])), export()
+    Path("text/b.md").write_text("mine")
+    before = files()
+    export("--where", "path = 'a.pdf'")
+    assert ("has 3 pages" in export("--where", "page = 2", status=3), files()) == (True, before)
+    export("--where", "page = 2", "--overwrite")
+    assert (files()["a.md"].endswith("Page 3 is left out.\n"), files()["b.md"]) == (True, "mine")
+    export("--overwrite"), cli("edit", "captions.parquet", "a.pdf#page=1", "--reject"), export()
+    assert files()["a.md"].startswith("> **[mmtool]** Page 1 is left out.")
+
+
+@pytest.mark.parametrize("kind", ["ordered_list", "unordered_list"])
+def test_a_list_keeps_its_printed_numbers(kind):
+    entries = f"<list_item>{AT}3. a</list_item><list_item>{AT}4) b</list_item>"
+    assert as_markdown(f"<doctag><{kind}>{entries}</{kind}></doctag>") == "3. a\n4. b"
+
+
+def test_only_a_header_in_the_margin_is_left_out():
+    sideways = "<page_header><loc_428><loc_66><loc_439><loc_241>sideways</page_header>"
+    footer = "<page_footer><loc_248><loc_474><loc_256><loc_481>12</page_footer>"
+    assert as_markdown(f"<doctag><page_header>{AT}running</page_header>{sideways}{footer}</doctag>") == "sideways"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_noise_shading_and_dust_are_no_ink_and_one_faint_word_is(seed):
+    rng = np.random.default_rng(seed)
+    scale, paper = (1, 2)[seed % 2], rng.uniform(60, 240)
+    width, height = 1275 * scale, 1650 * scale
+    values = rng.normal(paper, rng.uniform(0, 7), (height, width)) + np.linspace(-10, 10, width)
+    draw = ImageDraw.Draw(page := Image.fromarray(values.clip(0, 255).astype(np.uint8)))
+    for x, y in rng.integers(0, width, (20, 2)):
+        draw.ellipse((x, y, x + 2 * scale, y + 2 * scale), fill=0)
+    assert is_blank(page)
+    grey = paper - 90 if paper > 128 else paper + 90
+    draw.text(rng.uniform(0, width - 200, 2), "Note", int(grey), ImageFont.load_default(17 * scale))  # 8 points
+    assert not is_blank(page)
+
+
+def test_a_document_model_is_shown_a_blank_page_only_in_a_redo(swatch, monkeypatch):
+    monkeypatch.setattr(settings, "preset_of", lambda model: Preset(str(model), {}, reads_documents=True))
+    canvas = Canvas("a.pdf", (200, 300))
+    canvas.drawString(20, 20, "Words"), canvas.showPage(), canvas.showPage(), canvas.save()
+    said = swatch.caption("a.pdf").stderr
+    assert ("Captioned 1 image" in said, "1 blank page." in said, "reused" in said) == (True, True, False)
+    assert {row["page"]: (row["caption"], row["finish"]) for row in rows()}[2] == ("", "blank")
+    assert (export().count("Marked"), files()["a.md"].endswith("<!-- page 2 -->\n")) == (0, True)
+    swatch.caption("a.pdf#page=2", "--redo")
+    assert {row["page"]: row["caption"] for row in rows()}[2] == "#ffffff"
+
+
+def test_a_card_shows_the_words_of_doctags():
+    row = {"prompt": "", "caption": f"<doctag><text>{AT}a < b</text>\n{TABLE}</doctag>"}
+    assert ">a &lt; b\nCity Year\nOslo</p>" in Cards().body([row], None, names_prompts=False)
 
 
 def test_the_presets_settings_yield_to_the_users_and_to_its_tables():

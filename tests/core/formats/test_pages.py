@@ -195,6 +195,9 @@ def test_a_crash_or_a_hang_in_the_helper_costs_one_call(monkeypatch, request, wo
 def test_pages_are_embedded_searched_joined_and_exported(swatch, tiny_model):
     swatch.caption(pdf("a.pdf", [0xFF0000, 0x00FF00, 0x0000FF]))
     cli("embed", "a.pdf", "-m", tiny_model("clip")), paint("green.png", 0x00FF00)
+    for name, found in ("a.pdf", "a.pdf#page=1"), ("a.pdf#page=3", "a.pdf#page=3"):
+        assert core.search("embeddings.parquet", image=name)[0].path == found
+    assert core.edit("captions.parquet", where="page = 2", reject=True, dry_run=True).paths == ["a.pdf#page=2"]
     best = core.search("embeddings.parquet", image="green.png", join="captions.parquet")
     assert (len(best), best[0].path) == (3, "a.pdf#page=2")
     where = "captions.caption = '#0000ff'"

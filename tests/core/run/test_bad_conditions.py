@@ -35,8 +35,8 @@ rasterio.open = crashing(rasterio.open, str)
 """
 
 
-@pytest.mark.parametrize("command", ["caption", "segment"])
-def test_a_file_that_crashes_its_decoder_blocks_one_run_only(swatch, installed_plugin, command):
+@pytest.mark.parametrize(("command", "flags"), [("caption", []), ("caption", ["--min-size", "1"]), ("segment", [])])
+def test_a_file_that_crashes_its_decoder_blocks_one_run_only(swatch, installed_plugin, command, flags):
     for number, name in enumerate(["a", "b-crash", "c"]):
         write(f"in/{name}.tif", counts(seed=number)) if command == "segment" else paint(f"in/{name}.png", number)
     Path("site").mkdir()
@@ -44,7 +44,7 @@ def test_a_file_that_crashes_its_decoder_blocks_one_run_only(swatch, installed_p
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([os.path.abspath("site"), str(installed_plugin)])}
     for status in (-signal.SIGABRT, 3, 3):
         words = (command, "in", "-o", "out.parquet", "-m", swatch.folder if command == "caption" else "mndwi")
-        finish(start(*words, env=environment, prelude=limited("CORE", 0) + CRASHING_DECODERS), status=status)
+        finish(start(*words, *flags, env=environment, prelude=limited("CORE", 0) + CRASHING_DECODERS), status=status)
     errors = {Path(row["path"]).stem: row["error"] for row in rows("out.parquet")}
     assert errors == {"a": None, "b-crash": "the file crashes its decoder (signal 6)", "c": None}
 
