@@ -24,7 +24,7 @@ from mmtool.core.table.values import as_text
 from mmtool.core.tasks.caption.curation import Curation
 from mmtool.core.tasks.export.drafts import Drafts, held, why_not_ours, writing
 from mmtool.core.tasks.export.exporter import Exported
-from mmtool.core.tasks.ledger import Ledger
+from mmtool.core.tasks.ledger import Ledger, entries_in
 
 log = logging.getLogger(__name__)
 
@@ -41,47 +41,69 @@ class Documents:
         require(fs.is_folder(folder) or not fs.exists(folder), f"--markdown takes a folder, and {folder} is a file.")
         stack.enter_context(held(folder, folder))
         places, marks = Places(table.folder), Curation.of(table).marks
+        is_hidden = " OR ".join(map(quoted, marks))
         listed = rows.all(
-            f"SELECT path, min(item_stamp) AS stamp, count(*) FILTER ({' OR '.join(map(quoted, marks))}) AS hidden,"
+            f"SELECT path, min(item_stamp) AS stamp, count(DISTINCT item_id) FILTER ({is_hidden}) AS hidden,"
+            f" count(DISTINCT item_id) FILTER (NOT ({is_hidden})) AS shown, min(sha256) AS content,"
             f" max({quoted(piece_columns(table).page)}) FILTER (NOT {quoted(marks.gone)}) AS last_page"
             " FROM whole GROUP BY path ORDER BY path"
         )
         self._stored = {row["path"]: row for row in listed}
         self._names = _names({row["path"]: places.from_here(row["path"], row["stamp"]) for row in listed})
         self._ledger = ledger
-        self._counts: Counter[str] = Counter()
         if table.is_unfinished:
             log.warning("The table is not finished, so documents may lack their last pages.")
 
     def write(self, items: Iterable[StoredItem], column: str, result: Exported, *, overwrite: bool) -> None:
-        total: Counter[str] = Counter()
+        current = {self._folder / self._names[path] for path, stored in self._stored.items() if stored["shown"]}
+        result.captions = result.error_rows = 0
         for path, pages in groupby(items, lambda item: item.rows[0]["path"]):
-            target, stored, self._counts = self._folder / self._names[path], self._stored[path], Counter()
-            text = "\n".join(f"{block}\n" for block in self._blocks(pages, column, stored["last_page"] or 0))
-            read = self._counts["read"]
-            if not overwrite and (reason := self._why_kept(target, read + stored["hidden"])):
+            target, stored = self._folder / self._names[path], self._stored[path]
+            document = _Document(pages, column, stored["last_page"] or 0)
+            current.add(target)
+            result.captions += document.read
+            result.error_rows += document.failed
+            if not overwrite and (reason := self._why_kept(target, document, stored)):
                 result.kept_documents.append((str(target), reason))
             else:
-                self._replace(target, text, read)
+                self._replace(target, document, stored["content"])
                 result.documents += 1
-                result.marked_pages += self._counts["marked"]
-            total += self._counts
-        result.captions, result.error_rows = total["read"], total["failed"]
+                result.marked_pages += document.marked
+        with writing(self._folder):
+            self._remove_outdated(current)
 
-    def _why_kept(self, target: Path, pages: int) -> str | None:
+    def _why_kept(self, target: Path, document: "_Document", stored: Row) -> str | None:
+        """A file may lose its rejected and gone pages, but not together with any others."""
         if not fs.exists(target, follow_links=False):
             return None
+        pages = document.read + stored["hidden"] * (document.read + document.failed >= stored["shown"])
         earlier = self._ledger.entry(target).get("captions", 0)
         shrinks = f"has {earlier:,} pages, which is more than this export has" if pages < earlier else None
         return why_not_ours(target, self._ledger) or shrinks
 
-    def _replace(self, target: Path, text: str, pages: int) -> None:
+    def _replace(self, target: Path, document: "_Document", content: str | None) -> None:
         drafts = Drafts(target, self._ledger, [])
         with writing(target), ExitStack() as stack:
             stack.callback(drafts.discard)
             fs.make_folder(target.parent)
-            drafts.new(target).write(text.encode(errors="replace"))
-            drafts.publish(pages)
+            drafts.new(target).write(document.text.encode(errors="replace"))
+            drafts.publish(document.read, document=content)
+
+    def _remove_outdated(self, current: set[Path]) -> None:
+        """The unedited files of documents that are renamed, rejected or gone. The table still holds their text."""
+        contents = {stored["content"] for stored in self._stored.values()} - {None}
+        written = {Path(inner, entry["name"]) for inner, _ in fs.walk(str(self._folder)) for entry in entries_in(inner)}
+        for path in filter(fs.exists, written - current):
+            if self._ledger.entry(path).get("document") in contents and not why_not_ours(path, self._ledger):
+                fs.remove(path)
+
+
+class _Document:
+    """One file's Markdown, and how many of its pages were read, failed and marked."""
+
+    def __init__(self, items: Iterable[StoredItem], column: str, last_page: int) -> None:
+        self.read = self.failed = self.marked = 0
+        self.text = "\n".join(f"{block}\n" for block in self._blocks(items, column, last_page))
 
     def _blocks(self, items: Iterable[StoredItem], column: str, last_page: int) -> Iterator[str]:
         expected = 1
@@ -101,10 +123,11 @@ class Documents:
             yield self._mark(f"{subject} left out.", len(pages))
 
     def _of_row(self, row: Row, column: str, subject: str) -> Iterator[str]:
-        self._counts["read" if row["error"] is None else "failed"] += 1
         if row["error"] is not None:
+            self.failed += 1
             yield self._mark(f"{subject} could not be read: {row['error']}")
             return
+        self.read += 1
         if text := as_markdown(answer := as_text(row[column] or "")):
             yield text
         if has_unread_table(answer):
@@ -113,7 +136,7 @@ class Documents:
             yield self._mark(f"{subject} {cut}.")
 
     def _mark(self, note: str, pages: int = 1) -> str:
-        self._counts["marked"] += pages
+        self.marked += pages
         return "> **[mmtool]** " + re.sub(r"([\\`*_<>\[\]])", r"\\\1", " ".join(note.split()))
 
 

@@ -97,6 +97,17 @@ def test_a_selection_deletes_no_document_and_shortens_one_only_when_told_to(swat
     assert (files()["a.md"].endswith("Page 3 is left out.\n"), files()["b.md"]) == (True, "mine")
     export("--overwrite"), cli("edit", "captions.parquet", "a.pdf#page=1", "--reject"), export()
     assert files()["a.md"].startswith("> **[mmtool]** Page 1 is left out.")
+    assert "has 2 pages" in export("--where", "page = 2", status=3)
+
+
+def test_a_file_is_deleted_only_if_it_is_unedited_and_the_table_still_holds_its_text(swatch):
+    for number, name in enumerate(["renamed", "rejected", "edited", "dropped"], 1):
+        pdf(f"in/{name}.pdf", [number])
+    swatch.caption("in", "--include", "*.pdf"), export(), Path("text/edited.md").write_text("mine")
+    Path("in/renamed.pdf").rename("in/new.pdf"), Path("in/dropped.pdf").unlink()
+    swatch.caption("in", "--include", "*.pdf", "--overwrite")
+    cli("edit", "captions.parquet", "in/rejected.pdf", "in/edited.pdf", "--reject"), export()
+    assert sorted(files()) == ["dropped.md", "edited.md", "new.md"]
 
 
 @pytest.mark.parametrize("kind", ["ordered_list", "unordered_list"])
