@@ -16,7 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from mmtool.core.storage import fs
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = 1, -1, -3, -8
 _mapped: MutableMapping[Tensor, int] = WeakTensorKeyDictionary()
 """The address of each tensor that is a view of a file."""
 
@@ -26,6 +26,8 @@ def keep_freed_memory() -> None:
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 256 << 20)
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        # Aligning a tensor leaves small chunks beside it. In fastbins they never merge, so no tensor fits its hole.
+        ctypes.CDLL(None).mallopt(_M_MXFAST, 0)
 
 
 def return_freed_memory() -> None:
